@@ -1,0 +1,36 @@
+"""Slow jobs survive. Stuck jobs explain themselves in seconds. Resumes are exact."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from lightning_collguard.callbacks import CollGuard
+    from lightning_collguard.gather import full_state_dict, full_tensor
+    from lightning_collguard.phases import phase
+    from lightning_collguard.resume.forward import fast_forward
+    from lightning_collguard.strategy import guard
+
+__version__ = "0.1.0"
+__all__ = ["CollGuard", "fast_forward", "full_state_dict", "full_tensor", "guard", "phase"]
+
+# Imported on first use, so that the commands that only read reports start without torch.
+_MODULES = {
+    "CollGuard": "callbacks",
+    "fast_forward": "resume.forward",
+    "full_state_dict": "gather",
+    "full_tensor": "gather",
+    "guard": "strategy",
+    "phase": "phases",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,198 @@
+"""The Trainer's entrance: hooks that mark what a rank is doing."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any, Literal
+
+from lightning.pytorch import Callback
+
+from lightning_collguard import session
+from lightning_collguard.compat import launchers
+from lightning_collguard.compat.patches import mix_into
+from lightning_collguard.diagnosis.evidence import TRAINING
+from lightning_collguard.mixins import SAVE, Marking, path_in
+from lightning_collguard.monitor import monitor
+from lightning_collguard.monitor.activity import Activity, Task
+from lightning_collguard.monitor.monitor import Lease, Monitor
+from lightning_collguard.monitor.places import Places
+from lightning_collguard.notices import survive
+from lightning_collguard.options import Options, disabled
+from lightning_collguard.phases import marked
+
+
+class CollGuard(Callback):
+    """Watches and protects a Trainer. It never changes what is trained. Give it to the Trainer on every rank.
+
+    Durations are seconds or ``timedelta``. ``COLLGUARD_DISABLE=1`` switches the guard off.
+
+    Args:
+        warn_after: Print a verdict after a standstill this long, once per place in the code.
+        stall_timeout: End the job after a standstill this long. ``None``: the timeout that the wait would have had
+            unguarded. ``"auto"``: that, until a phase has a history; then ten times its longest run, and 2 minutes
+            at least.
+        max_wait: Cap on a wait that progress keeps extending.
+        on_stall: ``"warn"`` reports, and ends the job no sooner than torch would have.
+        on_incident: Called once with each incident's dict, on the rank that judged it. It may raise or block.
+        report_dir: Where reports go; ``collguard/`` in the log directory by default. Hosts need not share it.
+    """
+
+    def __init__(
+        self,
+        *,
+        warn_after: float | timedelta = Options.warn_after,
+        stall_timeout: float | timedelta | Literal["auto"] | None = None,
+        max_wait: float | timedelta = Options.max_wait,
+        on_stall: Literal["abort", "warn"] = "abort",
+        on_incident: Callable[[dict[str, Any]], object] | None = None,
+        report_dir: str | os.PathLike[str] | None = None,
+        **unknown: Any,
+    ) -> None:
+        self._options = Options.parse(
+            warn_after=warn_after,
+            stall_timeout=stall_timeout,
+            max_wait=max_wait,
+            on_stall=on_stall,
+            on_incident=on_incident,
+            report_dir=report_dir,
+            **unknown,
+        )
+        self._run: _Run | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_run": None}
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._begin(trainer)
+
+    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        run, self._run = self._run, None
+        if run is not None:
+            with survive("the guard could not stand down"):
+                run.close()
+
+    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+        if self._run is not None:
+            with survive("cannot tell the other ranks of this error"):
+                self._run.guard.fail(exception)
+            self.teardown(trainer, pl_module, "")
+
+    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._run is not None:
+            self._run.activity.step = trainer.global_step
+            self._run.activity.resumed = f"step {trainer.global_step}"
+
+    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if (run := self._run) is not None:
+            activity = run.activity
+            activity.ticks += 1
+            activity.stage = TRAINING if run.trained else "first step"
+            if trainer.is_last_batch:  # other callbacks' epoch-end hooks may run before this one's
+                activity.expect_skew()
+
+    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        if (run := self._run) is not None:
+            run.trained = True
+            run.activity.stepped(trainer.global_step)
+            if trainer.is_last_batch:
+                run.activity.ran_out()
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self._enter("epoch end")
+
+    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+        self._enter("end of training")
+
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        self._enter("validation")
+
+    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+        self._enter("validation end")
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        self._enter("test")
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        self._enter("predict")
+
+    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+        if self._run is not None:
+            self._run.activity.ticks += 1
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+
+    def _enter(self, stage: str) -> None:
+        if self._run is not None:
+            self._run.activity.enter(stage)
+
+    def _begin(self, trainer: Any, places: Places | None = None) -> None:
+        """A guarded strategy calls this earlier than ``setup``, as soon as the ranks have met."""
+        leads = next((callback for callback in trainer.callbacks if isinstance(callback, CollGuard)), None) is self
+        if self._run is not None or not leads or disabled() or not session.is_parallel(trainer.strategy):
+            return
+        with survive("the guard could not start, so this rank is unguarded"):
+            lease = Lease(options_of(trainer), places or places_of(trainer), launchers.strategy_timeout(trainer.strategy))
+            if guard := session.begin(lease):
+                self._run = _Run(trainer, guard, lease)
+
+
+def options_of(trainer: Any) -> Options:
+    """The strategy's options, under whatever the callback sets."""
+    options = getattr(trainer.strategy, "_collguard_options", Options())
+    for callback in trainer.callbacks:
+        if isinstance(callback, CollGuard):
+            options = callback._options.over(options)
+    return options
+
+
+def places_of(trainer: Any) -> Places:
+    loggers = getattr(trainer.strategy, "_collguard_loggers", None) or trainer.loggers
+    return Places.find(options_of(trainer), list(loggers), trainer.default_root_dir)
+
+
+class _Run:
+    """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
+
+    def __init__(self, trainer: Any, guard: Monitor, lease: Lease) -> None:
+        self.guard = guard
+        self.activity: Activity = guard.activity
+        self.trained = False
+        self._undo = ExitStack()
+        self._undo.callback(guard.detach, lease)
+        with survive("cannot mark the strategy's barriers and loads"):
+            self._undo.callback(mix_into(trainer.strategy, Marking))
+        save = vars(trainer).get("save_checkpoint")
+        trainer.save_checkpoint = _GuardedSave(trainer, lease, save.inner if isinstance(save, _GuardedSave) else save)
+
+    def close(self) -> None:
+        self._undo.close()
+
+
+class _GuardedSave:
+    """``trainer.save_checkpoint`` as a whole: Lightning's hooks come after the gather, or not at all.
+
+    It stays after the run, since scripts save once ``fit`` has returned and emergency checkpoints follow an error.
+    """
+
+    def __init__(self, trainer: Any, lease: Lease | None, inner: Callable[..., Any] | None) -> None:
+        self._trainer, self._lease, self.inner = trainer, lease, inner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (_GuardedSave, (self._trainer, None, self.inner))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            if self._lease is not None and monitor.current() is None:
+                lease = replace(self._lease, new_run=False)
+                if guard := monitor.attach(lease):
+                    guard.activity.step = self._trainer.global_step
+                    stack.callback(guard.detach, lease)
+                    stack.enter_context(session.reporting_errors(guard, collective_only=True))
+            stack.enter_context(marked(Task(SAVE, kind="saving", path=path_in(args, kwargs))))
+            if self.inner is not None:
+                return self.inner(*args, **kwargs)
+            return type(self._trainer).save_checkpoint(self._trainer, *args, **kwargs)

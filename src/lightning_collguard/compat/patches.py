@@ -1,0 +1,62 @@
+"""Reversible changes to other packages' objects."""
+
+from __future__ import annotations
+
+import copyreg
+import functools
+from collections.abc import Callable
+from typing import Any
+
+Undo = Callable[[], None]
+
+
+def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
+    """Route calls of ``owner.name`` through ``around(original, *args, **kwargs)``, until the result is called."""
+    original = getattr(owner, name)
+    inherited = name not in vars(owner)
+    active = True
+
+    @functools.wraps(original)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return around(original, *args, **kwargs) if active else original(*args, **kwargs)
+
+    def undo() -> None:
+        nonlocal active
+        active = False  # someone may have wrapped our wrapper since; then it has to stay, doing nothing
+        if vars(owner).get(name) is wrapper:
+            if inherited:
+                delattr(owner, name)
+            else:
+                setattr(owner, name, original)
+
+    setattr(owner, name, wrapper)
+    return undo
+
+
+def mix_into(instance: Any, mixin: type) -> Undo:
+    """Make ``instance`` an instance of a subclass of its class that has ``mixin``'s methods.
+
+    Lightning rejects proxies, and methods patched onto an instance vanish under spawn; a subclass has neither problem.
+    """
+    base = type(instance)
+    if not isinstance(instance, mixin):
+        instance.__class__ = _subclass(mixin, base)
+    return lambda: setattr(instance, "__class__", base)
+
+
+@functools.cache
+def _subclass(mixin: type, base: type) -> type:
+    def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
+        # pickle finds classes by name, and this one has its base's name.
+        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg]
+        if make is copyreg.__newobj__:  # type: ignore[attr-defined]
+            return (_blank, (mixin, base, *arguments[1:]), *rest)
+        return (make, arguments, *rest)
+
+    names = {"__module__": base.__module__, "__qualname__": base.__qualname__, "__doc__": base.__doc__}
+    return type(base)(base.__name__, (mixin, base), {**names, "__reduce_ex__": __reduce_ex__})
+
+
+def _blank(mixin: type, base: type, *arguments: Any) -> Any:
+    cls: Any = _subclass(mixin, base)
+    return cls.__new__(cls, *arguments)

@@ -1,0 +1,42 @@
+"""What an error's text says about its cause."""
+
+from __future__ import annotations
+
+import re
+
+_DISCONNECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
+_TIMEOUT = re.compile(r"Timed out|timed out|timeout caused|failed to pass monitoredBarrier|wait timeout", re.IGNORECASE)
+_BACKEND = re.compile(r"gloo[/\\]|\[Rank \d+\]: Rank|monitoredBarrier|NCCL (error|communicator)|Application timeout")
+_CLASSES = frozenset({"DistBackendError", "DistNetworkError", "DistStoreError"})
+_ADVICE = (
+    (
+        "does not support allgather_into_tensor_coalesced",
+        "Unset TORCH_DISTRIBUTED_DEBUG=DETAIL, or gather with lightning_collguard.full_tensor, which works under it.",
+    ),
+)
+
+
+def is_from_collective(error: BaseException) -> bool:
+    """Whether torch.distributed raised this because of other ranks or the network."""
+    if type(error).__name__ in _CLASSES:
+        return True
+    return isinstance(error, RuntimeError) and bool(_BACKEND.search(str(error)[:2000]))
+
+
+def origin(error: BaseException) -> BaseException:
+    """The error that started it: a clean-up's barrier fails only because of the error that it cleans up after."""
+    earlier = error.__cause__ or error.__context__
+    follows = is_from_collective(error) or isinstance(error, SystemExit)
+    return origin(earlier) if follows and isinstance(earlier, Exception) else error
+
+
+def is_disconnect(text: str) -> bool:
+    return bool(_DISCONNECT.search(text))
+
+
+def is_timeout(text: str) -> bool:
+    return bool(_TIMEOUT.search(text))
+
+
+def advice_for(text: str) -> str | None:
+    return next((advice for sign, advice in _ADVICE if sign in text), None)

@@ -1,0 +1,36 @@
+"""What a guarded strategy does differently: it marks its waits, loads and saves. It adds no collective."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC
+from typing import Any
+
+from lightning_collguard.monitor import monitor
+from lightning_collguard.monitor.activity import Task
+from lightning_collguard.phases import marked
+
+SAVE, LOAD = "save_checkpoint", "load_checkpoint"
+
+
+class Marking(ABC):  # noqa: B024  (a strategy's class can be swapped only for one with the same layout and metaclass)
+    """Does nothing while no guard runs."""
+
+    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+        name = kwargs.get("name", args[0] if args else None)
+        label = "barrier" if not name else SAVE if name == "Trainer.save_checkpoint" else f"barrier {str(name)[:60]!r}"
+        guard = monitor.current()
+        if guard is None or any(task.name == label for task in guard.activity.tasks):
+            return super().barrier(*args, **kwargs)  # type: ignore[misc]
+        with marked(Task(label, kind="wait")):
+            return super().barrier(*args, **kwargs)  # type: ignore[misc]
+
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        with marked(Task(LOAD, kind="loading", path=path_in(args, kwargs))):
+            return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
+
+
+def path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    """The checkpoint's path, under any of the names that Lightning gives it."""
+    found = (*args, *(kwargs.get(name) for name in ("path", "filepath", "checkpoint_path")))
+    return next((str(value) for value in found if isinstance(value, str | os.PathLike)), None)

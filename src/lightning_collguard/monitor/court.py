@@ -1,0 +1,185 @@
+"""The judge's seat: reads the beats, gathers evidence for a verdict that is due, and has it announced."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from lightning_collguard.diagnosis import judge
+from lightning_collguard.diagnosis.divergence import story
+from lightning_collguard.diagnosis.evidence import TRAINING, Beat, Seen, Verdict
+from lightning_collguard.diagnosis.jams import Jam, find_jams
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.text import to_spans
+from lightning_collguard.monitor.channel import Bulletin, Channel, Order
+from lightning_collguard.monitor.clerk import Clerk
+from lightning_collguard.monitor.roll import Pace, Roll
+from lightning_collguard.report import incidents
+
+_MOST_ASKED = 64
+_PATIENCE = (1.0, 1.5, 8.0)
+"""How long to wait for dossiers, by depth."""
+_SHARE = 0.004
+"""Of the GIL, while the judge's own rank is training."""
+
+
+@dataclass
+class _Hearing:
+    """A verdict on its way out."""
+
+    verdict: Verdict
+    job: Sequence[Seen]
+    name: str
+    final: bool = False
+    """The verdict stands; only its details may change."""
+    speaker: threading.Thread | None = None
+
+
+class Court:
+    """Only the link thread uses this."""
+
+    def __init__(self, channel: Channel, clerk: Clerk, own: Beat, world: int, previous: Bulletin) -> None:
+        self._channel, self._clerk, self._pace = channel, clerk, Pace.of(world)
+        self._roll = Roll(channel, world, own.attempt)
+        kept = {name: getattr(previous, name) for name in ("request", "spoken", "warned", "readings")}
+        self.bulletin = Bulletin(judge=own.rank, stamp=os.urandom(6).hex(), **kept)
+        self._hearing: _Hearing | None = None
+        self._asked: list[int] = []
+        self._asked_at = float("-inf")
+        self._current: set[tuple[object, ...]] = set()
+        """Warnings whose cause has lasted since they were given."""
+        self._read_at, self._cost = float("-inf"), 0.0
+
+    @property
+    def hurried(self) -> bool:
+        return self._hearing is not None
+
+    def sit(self, own: Beat, *, awake: bool) -> Bulletin:
+        """One round. ``awake``: this process has not just been suspended, so ages can be trusted."""
+        now = time.monotonic()
+        troubled = own.wait is not None or own.state != "running" or own.sightings or own.still > 1 or self.hurried
+        if now - self._read_at >= self._cost * (2 if troubled else 1 / _SHARE) or self._cost < 0.002:
+            used = time.thread_time()
+            self._read(now, own, awake)
+            self._read_at, self._cost = now, time.thread_time() - used
+        self.bulletin = replace(self.bulletin, stamp=os.urandom(6).hex(), report_dir=self._clerk.report_dir)
+        return self.bulletin
+
+    def _read(self, now: float, own: Beat, awake: bool) -> None:
+        job = self._roll.call(now, own.sightings)
+        jams = find_jams(job)
+        policy = replace(self._clerk.learn(job, self._roll.ledgers), proof=self._pace.proof)
+        if self._hearing and self._hearing.final:
+            self._conclude(self._hearing, job, policy, now)
+        elif awake:
+            self._deliberate(job, jams, policy, now)
+        present = [seen for seen in job if not seen.gone]
+        undecided = any(seen.beat.state == "failed" and seen.still < judge.GRACE + 1 for seen in present)
+        hearing = self._hearing
+        self.bulletin = replace(
+            self.bulletin,
+            readings=self.bulletin.readings + 1,
+            idle=all(seen.beat.state != "running" for seen in present) and not undecided and hearing is None,
+            parted=all(seen.beat.parting for seen in present if seen.rank != 0),
+            steady=all(seen.fresh and seen.beat.settled for seen in job),
+            probing=bool(jams),
+            standstill=max((jam.standstill for jam in jams), default=0.0),
+            holding=judge.cleaning_up(job),
+            busy=hearing is not None,
+            closing=hearing is not None and hearing.final and hearing.verdict.fatal,
+            lone=policy.lone,
+            longest_step=policy.history.get(TRAINING),
+        )
+        self._clerk.display(job, jams, policy, quiet=hearing is not None)
+
+    def _deliberate(self, job: Sequence[Seen], jams: Sequence[Jam], policy: Policy, now: float) -> None:
+        verdicts = judge.judge(job, jams, policy)
+        self._current &= {_matter(verdict) for verdict in verdicts}
+        verdict = next((v for v in verdicts if v.fatal or self._is_news(v, job)), None)
+        if verdict is None:
+            self._hearing = None
+            if judge.needs_histories(jams, policy) and not self._has_answers(job, 1) and now - self._asked_at > 3:
+                self._ask(job, (), 1, now)
+            return
+        depth = int(verdict.kind in ("diverged", "transport"))
+        recent = now - self._asked_at < 3 and self.bulletin.depth >= depth and self._has_answers(job, depth)
+        if (self._hearing is None and not recent) or self.bulletin.depth < depth:
+            self._ask(job, verdict.culprits, depth, now)
+        hearing = self._hearing = _Hearing(verdict, job, incidents.new_name())
+        if self._answered(job, now):
+            hearing.final = True
+            if verdict.kind == "diverged" and any(seen.dossier and seen.dossier.partial for seen in job):
+                self._clerk.file_early(hearing.name, verdict, job)
+                self._ask(job, (), 2, now)
+
+    def _conclude(self, hearing: _Hearing, job: Sequence[Seen], policy: Policy, now: float) -> None:
+        """Runs once the bulletin has gone out, so that a judge who has lost the seat never speaks."""
+        if hearing.speaker is None:
+            if self.bulletin.depth == 2:
+                # Reading call sites silences a rank, so its wait would look stale: judge the job as it was.
+                if now - self._asked_at < _PATIENCE[2] and self._late(job):
+                    return
+                self._refine(hearing, job, policy)
+            hearing.speaker = self._clerk.announce(hearing.name, hearing.verdict, hearing.job)
+        elif hearing.speaker.is_alive() or self.bulletin.order:
+            return
+        elif hearing.verdict.fatal:
+            self._channel.send("incident", incidents.encode(incidents.build(hearing.verdict, hearing.job)))
+            silent = [seen.rank for seen in job if not seen.fresh]
+            order = Order(hearing.name, to_spans(silent), len(job) - len(silent))
+            self.bulletin = replace(self.bulletin, order=order)
+        else:
+            self._current.add(_matter(hearing.verdict))
+            warned = (*self.bulletin.warned[-63:], _place(hearing.verdict, hearing.job))
+            self.bulletin = replace(self.bulletin, warned=warned, spoken=self.bulletin.spoken + 1, depth=0, asked=())
+            self._hearing = None
+
+    def _late(self, job: Sequence[Seen]) -> list[int]:
+        return [rank for rank in self._asked if not job[rank].gone and job[rank].beat.answered != self.bulletin.request]
+
+    def _refine(self, hearing: _Hearing, job: Sequence[Seen], policy: Policy) -> None:
+        then = [replace(old, dossier=new.dossier or old.dossier) for old, new in zip(hearing.job, job, strict=True)]
+        for verdict in judge.judge(then, find_jams(then), policy):
+            if (verdict.kind, verdict.fatal) == (hearing.verdict.kind, hearing.verdict.fatal):
+                hearing.verdict, hearing.job = verdict, then
+                return
+
+    def _is_news(self, verdict: Verdict, job: Sequence[Seen]) -> bool:
+        if _matter(verdict) in self._current:
+            return False
+        return _place(verdict, job) not in self.bulletin.warned
+
+    def _ask(self, job: Sequence[Seen], culprits: Sequence[int], depth: int, now: float) -> None:
+        """In a large job, ask only the culprits and two ranks for each story."""
+        asked = [seen.rank for seen in job if seen.fresh]
+        if len(asked) > _MOST_ASKED:
+            stories: dict[object, list[int]] = {}
+            for rank in asked:
+                stories.setdefault((story(job[rank]), tuple(job[rank].beat.entered.values())), []).append(rank)
+            few = [rank for ranks in sorted(stories.values(), key=len) for rank in ranks[:2]]
+            asked = list(dict.fromkeys([*(rank for rank in culprits[:8] if job[rank].fresh), *few]))[:_MOST_ASKED]
+        self._asked, self._asked_at = asked, now
+        self.bulletin = replace(self.bulletin, request=self.bulletin.request + 1, asked=to_spans(asked), depth=depth)
+
+    def _has_answers(self, job: Sequence[Seen], depth: int) -> bool:
+        return bool(self._asked) and self.bulletin.depth >= depth and not self._late(job)
+
+    def _answered(self, job: Sequence[Seen], now: float) -> bool:
+        patience = _PATIENCE[self.bulletin.depth] + 2 * self._pace.interval
+        return not self._late(job) or now - self._asked_at >= patience
+
+
+def _matter(verdict: Verdict) -> tuple[object, ...]:
+    return (verdict.kind, verdict.culprits, verdict.headline)
+
+
+def _place(verdict: Verdict, job: Sequence[Seen]) -> str:
+    """The same for the same trouble at the same place in the code, whichever rank and step it strikes."""
+    ranks = [job[rank] for rank in verdict.culprits] or job
+    places = sorted({seen.beat.frames[0] if seen.beat.frames else seen.beat.phase for seen in ranks})
+    text = repr((verdict.kind, places if verdict.limit or verdict.culprits else verdict.summary))
+    return hashlib.blake2s(text.encode(), digest_size=5).hexdigest()

@@ -1,0 +1,282 @@
+"""The one guard of a process. Trainers and Fabrics attach to it, and it lives until every rank has finished."""
+
+from __future__ import annotations
+
+import multiprocessing.util
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from typing import Any
+
+import torch.distributed as dist
+
+from lightning_collguard.compat import groups, launchers, loaders
+from lightning_collguard.diagnosis import errors
+from lightning_collguard.diagnosis.evidence import START_UP
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.monitor import exits, frames
+from lightning_collguard.monitor.activity import Activity
+from lightning_collguard.monitor.clerk import Clerk
+from lightning_collguard.monitor.link import Membership
+from lightning_collguard.monitor.places import Places
+from lightning_collguard.monitor.timeouts import Timeouts
+from lightning_collguard.monitor.watch import Watch
+from lightning_collguard.monitor.workers import Answering
+from lightning_collguard.notices import say_once, survive
+from lightning_collguard.options import Options
+
+_lock = threading.RLock()
+_current: Monitor | None = None
+_memberships: weakref.WeakKeyDictionary[Any, Membership] = weakref.WeakKeyDictionary()
+_inherited: list[Monitor] = []
+
+
+@dataclass(frozen=True, eq=False)
+class Lease:
+    """One Trainer call's, or one Fabric's, claim on the guard. The latest one sets the options."""
+
+    options: Options
+    places: Places
+    timeout: float
+    """The strategy's."""
+    new_run: bool = True
+    owner: int = 0
+    """Identifies the Fabric strategy that holds it."""
+
+
+def current() -> Monitor | None:
+    """The guard, while some Trainer or Fabric in this process is guarded."""
+    monitor = _current
+    return monitor if monitor is not None and monitor.leases else None
+
+
+def attach(lease: Lease) -> Monitor | None:
+    """Call this on the training thread. ``None`` where there is no process group, or the guard cannot start."""
+    global _current
+    if not groups.initialized():
+        return None
+    with survive("the guard could not start, so this rank is unguarded"):
+        while True:
+            with _lock:
+                monitor = _current
+                if monitor is None:
+                    monitor = Monitor(lease)
+                    _current = monitor
+                if not monitor.retired:
+                    monitor.attach(lease)
+                    return monitor
+            monitor.dispose()
+    return None
+
+
+class Monitor:
+    def __init__(self, lease: Lease) -> None:
+        self.leases: list[Lease] = []
+        self.retired = False
+        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self.timeouts = Timeouts()
+        self.activity = Activity(self.timeouts.open)
+        self._membership = _memberships.setdefault(groups.world(), Membership())
+        self._clerk = Clerk(lease.options, lease.places, self.timeouts.describe)
+        self.watch = Watch(
+            self.rank,
+            self.world,
+            self.activity,
+            self.timeouts,
+            self._clerk,
+            self._membership,
+            self._retire,
+        )
+        self._while_attached, self._while_alive = ExitStack(), ExitStack()
+
+    def attach(self, lease: Lease) -> None:
+        first = not self.leases
+        self.leases.append(lease)
+        self.activity.thread = threading.get_ident()
+        if lease.new_run or self.watch.state == "left":
+            self.watch.state, self.watch.failure = "running", None
+        if lease.new_run:
+            self._membership.runs += 1
+            self.activity.resumed = None
+            self.activity.enter(START_UP)
+        if first:
+            self._install()
+        self._follow(lease)
+        if self.watch.ident is None:
+            self._start()
+        self.watch.nudge()
+
+    def detach(self, lease: Lease) -> None:
+        """Give the user's timeouts back. The threads go on for as long as other ranks may need this one's beats."""
+        with _lock:
+            if lease not in self.leases:
+                return
+            self.leases.remove(lease)
+            if self.leases:
+                self._follow(self.leases[-1])
+                self.activity.enter("between runs")
+                return
+            self._while_attached.close()
+            self.timeouts.manage(None)
+            if self.watch.state == "running":
+                self.watch.state = "left"
+                self.activity.stage = "after the run"
+        self.watch.nudge(1.5)
+        self.watch.join(0.75 if self.watch.state == "left" else 0)
+        if self.retired:
+            self.dispose()
+
+    def fail(self, error: BaseException, *, printed: bool = False) -> None:
+        """Tell the other ranks that ``error`` has ended this rank's training."""
+        watch = self.watch
+        if printed:
+            watch.unprinted = False
+        if watch.ending or watch.link.bulletin.closing:
+            exits.await_end()  # the error comes from the ending itself
+        if watch.state in ("raised", "failed", "interrupted"):
+            return  # what follows from the first error is not the cause
+        if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
+            self.last_words()
+            watch.state = "interrupted"
+        elif not isinstance(error, SystemExit) or error.code not in (0, None):
+            cause = errors.origin(error)
+            watch.failure, watch.unprinted = frames.failure_of(cause), not printed
+            watch.state = "failed" if errors.is_from_collective(cause) else "raised"
+        watch.nudge(1.5)
+
+    def last_words(self, exit_codes: dict[int, int] | None = None) -> None:
+        """The launcher is about to kill this rank. If that is because a neighbour died, let the verdict out first."""
+        watch = self.watch
+        watch.neighbours.exit_codes.update(exit_codes or {})
+        if watch.is_alive() and any(sighting.status == "gone" for sighting in watch.neighbours.look(at_all=True)):
+            watch.doomed = True
+            exits.linger(watch, 3.5)
+        elif watch.ending:
+            exits.await_end()
+
+    def finish(self) -> None:
+        """This rank will enter no more collectives: its process, or its process group, is ending."""
+        watch = self.watch
+        if watch.is_alive() and not self.retired:
+            if watch.state in ("running", "left"):
+                watch.state = "exited"
+            watch.parting = True
+            exits.linger(watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, 4.0))
+        self.dispose()
+
+    def dispose(self) -> None:
+        global _current
+        with _lock:
+            self.retired = True
+            self.leases.clear()
+            self._while_attached.close()
+            self._while_alive.close()
+        self.watch.stop()
+        if self.watch.is_alive():
+            self.watch.join(10.0)
+        if self.watch.ending:
+            exits.await_end()
+        with _lock:
+            if _current is self:
+                _current = None
+
+    def _retire(self) -> bool:
+        with _lock:
+            if not self.leases:
+                self.retired = True
+            return self.retired
+
+    def _follow(self, lease: Lease) -> None:
+        self._clerk.move_to(lease.options, lease.places)
+        self.timeouts.floor = lease.timeout
+        self.timeouts.manage(Policy(lease.options))
+
+    def _start(self) -> None:
+        alive = self._while_alive
+        alive.callback(exits.on_exit(self.finish))
+        alive.callback(exits.on_uncaught(lambda error: self.fail(error, printed=True)))
+        # A multiprocessing child runs these finalizers, and no exit hooks.
+        alive.callback(multiprocessing.util.Finalize(None, self.finish, exitpriority=100).cancel)
+        self._hook(alive, "cannot notice destroy_process_group()", lambda: groups.on_world_destroyed(self.finish))
+        loss = "cannot hold Lightning's launcher back, so a dead rank may go unreported"
+        self._hook(alive, loss, lambda: launchers.before_observer_kills(self.last_words))
+        self.watch.link.start()
+        self.watch.start()
+        self.watch.link.joined.wait(2.0)  # a rank that dies before its first beat could not be told from a slow one
+        with suppress(Exception):
+            if groups.detail_debugging() and self.rank == 0:
+                say_once("detail", _DETAIL)
+
+    def _install(self) -> None:
+        attached, timeouts = self._while_attached, self.timeouts
+        loss = "cannot notice new process groups at once, so their first operation may time out as it would unguarded"
+        self._hook(attached, loss, lambda: groups.on_new_group(timeouts.apply))
+        self._hook(attached, loss, lambda: groups.connect_within(lambda: timeouts.floor, timeouts.asked_for))
+        self._hook(attached, "cannot see batches being fetched", lambda: loaders.around_fetch(self._fetch))
+        self._hook(attached, "cannot see inside loader workers", lambda: loaders.around_worker_init(_answering))
+
+    def hold_sigterm(self) -> None:
+        """For Fabric, where a launcher's SIGTERM would kill this rank before it could name a dead one."""
+        loss = "cannot hold SIGTERM back, so a dead rank may go unreported"
+        self._hook(self._while_alive, loss, lambda: exits.before_sigterm(self._terminated))
+
+    def _terminated(self) -> None:
+        self.last_words()
+        # Where every rank has been sent the signal, none may vanish before the others have looked around.
+        self.watch.state = "interrupted"
+        self.watch.nudge()
+        time.sleep(0.25)
+
+    @staticmethod
+    def _hook(stack: ExitStack, loss: str, install: Callable[[], Callable[[], None]]) -> None:
+        with survive(loss):
+            stack.callback(install())
+
+    def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
+        activity = self.activity
+        if loaders.is_fresh(iterator):
+            activity.expect_skew()
+        activity.fetching = iterator
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            activity.ran_out()
+            raise
+        finally:
+            activity.fetching = None
+        activity.batches += 1
+        activity.ticks += 1
+        return batch
+
+
+_DETAIL = (
+    "warning: under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first timeout, so the guard cannot wait "
+    "for a slow rank, and on NCCL DTensor.full_tensor() fails, as may a sharded model's first save. "
+    "Unset it, or gather with lightning_collguard.full_state_dict."
+)
+
+
+def _answering(init: loaders.WorkerInit, workers: int) -> loaders.WorkerInit:
+    with survive("cannot see inside loader workers"):
+        if workers and not isinstance(init, Answering):
+            return Answering(init, workers)
+    return init
+
+
+def _forget_in_child() -> None:
+    """A forked worker has none of the threads, and using the store's client would corrupt it for the parent."""
+    global _current, _lock
+    _lock = threading.RLock()
+    if _current is not None:
+        monitor, _current = _current, None
+        _inherited.append(monitor)  # never collected: the store's destructor would wait for threads that are not here
+        monitor._while_attached.close()
+        monitor._while_alive.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)

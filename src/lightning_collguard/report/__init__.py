@@ -1,0 +1,1 @@
+"""Pure renderers, and the writers for files, the terminal and TensorBoard."""
