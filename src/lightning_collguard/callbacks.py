@@ -135,7 +135,9 @@ class CollGuard(Callback):
         if self._run is not None or not leads or disabled() or not session.is_parallel(trainer.strategy):
             return
         with survive("the guard could not start, so this rank is unguarded"):
-            lease = Lease(options_of(trainer), places or places_of(trainer), launchers.strategy_timeout(trainer.strategy))
+            lease = Lease(
+                options_of(trainer), places or places_of(trainer), launchers.strategy_timeout(trainer.strategy)
+            )
             if guard := session.begin(lease):
                 self._run = _Run(trainer, guard, lease)
 

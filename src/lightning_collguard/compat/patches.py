@@ -39,8 +39,9 @@ def mix_into(instance: Any, mixin: type) -> Undo:
     Lightning rejects proxies, and methods patched onto an instance vanish under spawn; a subclass has neither problem.
     """
     base = type(instance)
-    if not isinstance(instance, mixin):
-        instance.__class__ = _subclass(mixin, base)
+    if mixin in base.__mro__:
+        return lambda: None
+    instance.__class__ = _subclass(mixin, base)
     return lambda: setattr(instance, "__class__", base)
 
 

@@ -12,7 +12,9 @@ from lightning_collguard.diagnosis.evidence import Beat, Seen, Sighting
 from lightning_collguard.monitor.neighbours import Neighbours
 
 
-def picture(own: Beat, world: int, first: tuple[Beat, float] | None, sightings: Sequence[Sighting], still: float) -> list[Seen]:
+def picture(
+    own: Beat, world: int, first: tuple[Beat, float] | None, sightings: Sequence[Sighting], still: float
+) -> list[Seen]:
     """The job as far as this rank can tell. ``first``: rank 0's beat and its age. ``still``: since any was seen to move."""
     sighted = {sighting.rank: sighting for sighting in sightings}
     job = []

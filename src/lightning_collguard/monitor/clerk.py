@@ -99,7 +99,9 @@ class Clerk:
         errands.run("cannot print", lambda: self._terminal.print(text), 1.0)
         markdown = verbatim(console.render_incident(incident, path).plain)
         extras = [
-            errands.start("cannot write to TensorBoard", lambda: self._dashboard.text("incidents", markdown, incident["step"])),
+            errands.start(
+                "cannot write to TensorBoard", lambda: self._dashboard.text("incidents", markdown, incident["step"])
+            ),
             errands.start(self._unwritable, self._write_files),
         ]
         if callback := self.options.on_incident:

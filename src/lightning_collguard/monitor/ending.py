@@ -18,7 +18,9 @@ EXIT_CODE = 86
 _SWEEP_AFTER = 1.5
 
 
-def end(neighbours: Neighbours, silent: Collection[int], *, sweep: bool, last: Callable[[], None] = lambda: None) -> NoReturn:
+def end(
+    neighbours: Neighbours, silent: Collection[int], *, sweep: bool, last: Callable[[], None] = lambda: None
+) -> NoReturn:
     """Exit without unwinding: aborting the collective instead would hand the training thread a wrong result.
 
     One rank of each host sweeps: it stays until its neighbours have gone, and kills those that do not go.

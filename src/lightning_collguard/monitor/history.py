@@ -48,7 +48,9 @@ class History:
                 # A phase that has stopped advancing is a hang, which must not teach patience.
                 moving = progress.done > 0 and seen.still < progress.elapsed / 2
                 self._note(progress.name, seen.rank, progress.elapsed + (progress.eta or 0) if moving else 0.0)
-        lone = {name: seconds for name, seconds in self._between_steps.items() if len(self._entered_by[name]) < len(job)}
+        lone = {
+            name: seconds for name, seconds in self._between_steps.items() if len(self._entered_by[name]) < len(job)
+        }
         self._seen = {"longest": _trim(longest), "lone": lone}
 
     def load(self, path: str) -> None:

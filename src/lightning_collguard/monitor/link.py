@@ -151,7 +151,9 @@ class Link(threading.Thread):
 
     def _adopt(self, bulletin: Bulletin) -> None:
         old, self.bulletin, self.heard_at = self.bulletin, bulletin, time.monotonic()
-        if any(getattr(old, name) != getattr(bulletin, name) for name in ("request", "idle", "parted", "closing", "order")):
+        if any(
+            getattr(old, name) != getattr(bulletin, name) for name in ("request", "idle", "parted", "closing", "order")
+        ):
             self._on_news()
 
     def _judge(self, channel: Channel, last: bool) -> None:

@@ -51,8 +51,12 @@ class Roll:
             self._take(rank, data, now)
         self._read_extras()
         fresh = [bool(line.beat) and now - line.arrived < self._pace.stale for line in self._lines]
-        reported = [s for line, ok in zip(self._lines, fresh, strict=True) if ok and line.beat for s in line.beat.sightings]
-        seen_by_pid = {(s.rank, s.pid): s for s in sorted([*reported, *sightings], key=lambda s: s.exit_code is not None)}
+        reported = [
+            s for line, ok in zip(self._lines, fresh, strict=True) if ok and line.beat for s in line.beat.sightings
+        ]
+        seen_by_pid = {
+            (s.rank, s.pid): s for s in sorted([*reported, *sightings], key=lambda s: s.exit_code is not None)
+        }
         job = []
         for rank, line in enumerate(self._lines):
             beat = line.beat or Beat(rank)

@@ -125,13 +125,17 @@ class Watch(threading.Thread):
                 self._end((), sweep=True)
         elif self.cut_off and now >= self._awake_from:
             self._judge_alone(beat, policy, now)
-        over = bulletin.idle or (self.link.lost is not None and (beat.state != "failed" or beat.still > judge.GRACE + 1))
+        over = bulletin.idle or (
+            self.link.lost is not None and (beat.state != "failed" or beat.still > judge.GRACE + 1)
+        )
         return over and beat.state != "running" and not self.parting and self._may_retire()
 
     def _sample(self, now: float, *, probing: bool) -> Beat:
         beat = self._sampler.sample(now, self.state, self.failure, probing=probing)
         timings = self._activity.timings
-        if timings is not self._ledger.phases and (now - self._ledger_at > 2 * self._pace.interval or beat.state != "running"):
+        if timings is not self._ledger.phases and (
+            now - self._ledger_at > 2 * self._pace.interval or beat.state != "running"
+        ):
             self._ledger, self._ledger_at = Ledger(timings), now
             self._ledger_version += 1
         sightings = ()

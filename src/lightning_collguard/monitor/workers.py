@@ -48,9 +48,9 @@ class Answering:
                 stack = frames.walk(calls.innermost_frame(thread))
                 inside = stack[: next((i for i, frame in enumerate(stack) if frame[2] == "_worker_loop"), len(stack))]
                 answer = json.dumps(frames.own(inside) or [frames.show(frame) for frame in inside[:1]]).encode()
-                self._answers[worker * _SLOT : (worker + 1) * _SLOT] = (answer if len(answer) <= _SLOT else b"[]").ljust(
-                    _SLOT
-                )
+                self._answers[worker * _SLOT : (worker + 1) * _SLOT] = (
+                    answer if len(answer) <= _SLOT else b"[]"
+                ).ljust(_SLOT)
                 self._asked[worker] = 0
 
 

@@ -51,7 +51,9 @@ def fold(job: Sequence[Seen], verdict: Verdict | None = None) -> list[dict[str, 
     stories: dict[object, list[Seen]] = {}
     for seen in job:
         stories.setdefault((seen.rank in culprits, seen.heard, sites.get(seen.rank), story(seen)), []).append(seen)
-    ordered = sorted(stories.values(), key=lambda ranks: (ranks[0].rank not in culprits, not ranks[0].heard, len(ranks)))
+    ordered = sorted(
+        stories.values(), key=lambda ranks: (ranks[0].rank not in culprits, not ranks[0].heard, len(ranks))
+    )
     if len(ordered) > _MOST_GROUPS:
         ordered[_MOST_GROUPS // 2 : -_MOST_GROUPS // 2] = []
     return [_group(ranks, sites.get(ranks[0].rank), ranks[0].rank in culprits) for ranks in ordered]

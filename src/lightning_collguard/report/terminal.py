@@ -67,7 +67,11 @@ class Terminal:
             if console.is_terminal and not console.is_dumb_terminal and not _other_live_display():
                 if self._live is None:
                     self._live = Live(
-                        console=console, transient=True, auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+                        console=console,
+                        transient=True,
+                        auto_refresh=False,
+                        redirect_stdout=False,
+                        redirect_stderr=False,
                     )
                     self._live.start()
                 self._live.update(_table(board), refresh=True)

@@ -1,0 +1,92 @@
+"""What is special about Fabric's, torchdata's and litdata's loaders."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from lightning.fabric.utilities import move_data_to_device
+
+
+def is_stateful(loader: object) -> bool:
+    return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
+
+
+def is_litdata(loader: object) -> bool:
+    return _is(loader, "StreamingDataLoader") and hasattr(loader, "restore")
+
+
+def tells_if_restored(loader: object) -> bool:
+    return is_litdata(loader) or hasattr(loader, "next_iter_state")
+
+
+def restored_batches(loader: Any) -> int | None:
+    """How far into an epoch the state that was just loaded stands. ``None``: none was, or its epoch is over."""
+    if is_litdata(loader):
+        if not loader.restore:
+            return None
+        samples = loader.state_dict().get("num_samples_yielded", 0)
+        if isinstance(samples, dict):  # a combined dataset counts per worker and part
+            samples = sum(map(sum, samples.values()))
+        return int(samples // (loader.batch_size or 1))
+    state = loader.next_iter_state
+    if not state or state.get("_iterator_finished"):
+        return None
+    if "_snapshot" in state:
+        return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
+    return int(state["_num_yielded"])
+
+
+def forget_restore(loader: Any) -> None:
+    """litdata does this only when a pass is exhausted, and Trainer never exhausts a loader that has a length."""
+    if is_litdata(loader):
+        loader.restore = False
+
+
+def unwrap_fabric(loader: Any, epoch: int | None) -> tuple[Any, Callable[[Any], Any] | None]:
+    """Begin a pass as Fabric's wrapper would. Returns the loader inside, and what moves a batch to the device."""
+    if not _is(loader, "_FabricDataLoader"):
+        return loader, None
+    if epoch is not None:
+        loader._num_iter_calls = epoch
+    set_sampler_epoch(loader._dataloader, loader._num_iter_calls)
+    loader._num_iter_calls += 1
+    device = loader._device
+    return loader._dataloader, None if device is None else lambda batch: move_data_to_device(batch, device)
+
+
+def set_sampler_epoch(loader: object, epoch: int) -> None:
+    """What Lightning does before each epoch."""
+    _call_set_epoch(
+        [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)], epoch
+    )
+
+
+def set_every_epoch(loader: Any, epoch: int) -> bool:
+    """Tell every part of ``loader`` that listens which epoch begins. Returns whether any does."""
+    if is_litdata(loader):
+        if not loader.restore:
+            loader.current_epoch = epoch  # it counts from 1, and adds 1 as a pass begins
+        return True
+    if _is(loader, "CombinedLoader"):
+        for part in loader.flattened:
+            if _is(part, "_FabricDataLoader"):
+                part._num_iter_calls = epoch
+        return any([set_every_epoch(part, epoch) for part in loader.flattened])  # noqa: C419
+    parts = [loader]
+    for name in ("sampler", "batch_sampler", "dataset"):
+        with suppress(Exception):
+            parts.append(getattr(loader, name))
+    return _call_set_epoch([*parts, getattr(getattr(loader, "batch_sampler", None), "sampler", None)], epoch)
+
+
+def _call_set_epoch(parts: list[Any], epoch: int) -> bool:
+    listening = {id(part): part for part in parts if callable(getattr(part, "set_epoch", None))}
+    for part in listening.values():
+        part.set_epoch(epoch)
+    return bool(listening)
+
+
+def _is(value: object, name: str) -> bool:
+    return any(cls.__name__ == name for cls in type(value).__mro__)

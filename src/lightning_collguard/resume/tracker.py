@@ -1,0 +1,277 @@
+"""Following one of a Trainer's loaders, so that it can say where it stands and be put back there."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_collguard.compat import skipping, wrappers
+from lightning_collguard.monitor.activity import Task
+from lightning_collguard.notices import survive
+from lightning_collguard.resume import fingerprint, packing, progress, ways
+from lightning_collguard.resume.bookmark import Position
+from lightning_collguard.resume.briefing import Briefing
+from lightning_collguard.resume.indices import Tap
+from lightning_collguard.resume.randomness import Draws, Sources
+
+Snapshot = tuple[int, Any]
+"""A count of batches, and the loader's state after that many."""
+Flaw = Callable[[str, str], None]
+
+_CHEAP = 0.001
+"""A ``state_dict()`` that takes longer is called only where a checkpoint is likely to need it."""
+_AUGMENTED = "the loader's workers draw random numbers, and {}. The samples are the right ones, but their augmentation differs. {}"
+
+
+@dataclass
+class _Mark:
+    """One fetch."""
+
+    number: int = 0
+    draws: Draws | None = None
+    seen: Any = None
+    digest: str | None = None
+    before: Snapshot | None = None
+    after: Snapshot | None = None
+
+
+class Pass:
+    """An iterator over one pass of a loader."""
+
+    def __init__(self, tracker: Tracker, birth: Draws | None, opening: Draws | None) -> None:
+        self._tracker, self.birth, self.opening = tracker, birth, opening
+        self.first: Draws | None = None
+        self.iterator: Iterator[Any] = iter(())
+        self.tap: Tap | None = None
+        self.mark, self.ended = _Mark(), False
+        self.held: list[Any] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (iter, ((),))  # a spawned worker may be handed a dataset that refers to the Trainer
+
+    def __iter__(self) -> Pass:
+        return self
+
+    def __next__(self) -> Any:
+        if self.held:
+            return self.held.pop()
+        tracker, last = self._tracker, self.mark
+        draws = tracker.sources.capture()
+        if not self.ended:
+            last.after = tracker.snapshot(last.number) or last.after or last.before
+        if not last.number:
+            self.first = draws
+        try:
+            batch = next(self.iterator)
+        except StopIteration:
+            self.ended = True
+            raise
+        self.mark = _Mark(last.number + 1, draws, self.glimpse(batch, last.number + 1), before=last.after)
+        if not last.number:
+            tracker.sources.search()
+        tracker.check_workers()
+        return batch
+
+    def glimpse(self, batch: Any, number: int) -> Any:
+        try:
+            return fingerprint.glimpse(self.tap.indices_of(number) if self.tap else batch)
+        except Exception:  # an exotic batch goes unrecognised, and training goes on
+            return None
+
+
+@dataclass(frozen=True)
+class Cursor:
+    """A place in a pass. Taking one costs next to nothing; what a checkpoint needs is worked out later."""
+
+    tracker: Tracker
+    current: Pass
+    mark: _Mark
+    ended: bool
+    draws: Draws
+
+    def position(self, *, pending: bool, over: bool, flaw: Callable[[str], None]) -> Position:
+        tracker, current, mark = self.tracker, self.current, self.mark
+        pending = pending and not self.ended
+        if not self.ended and (pending or over):
+            # Making the last fetch again leaves the loader just as it was, with its generator suspended.
+            snapshot = mark.before or mark.after
+        elif tracker.current is current and current.mark is mark and not self.ended:
+            snapshot = tracker.snapshot(mark.number, force=True)
+        else:
+            snapshot = mark.after or mark.before
+        state = None
+        try:
+            state = snapshot and packing.pack(snapshot[1])
+        except TypeError as error:
+            flaw(
+                f"a loader's state_dict() held {error}, and only plain data, arrays and tensors can be kept for each rank"
+            )
+        return Position(
+            count=mark.number,
+            pending=pending,
+            ended=self.ended,
+            **describe(tracker.loader),
+            birth=current.birth,
+            opening=current.opening,
+            first=current.first,
+            before=mark.draws,
+            now=self.draws,
+            fingerprint=mark.digest or (None if mark.seen is None else fingerprint.digest(mark.seen)),
+            state=state,
+            state_at=snapshot[0] if snapshot and state else 0,
+        )
+
+
+class Tracker:
+    """Stands in for a loader inside Lightning's ``CombinedLoader`` iterator. The user never sees it."""
+
+    def __init__(self, loader: Any, flaw: Flaw) -> None:
+        self.loader, self._flaw = loader, flaw
+        self.sources = Sources(loader)
+        self.current = Pass(self, None, None)
+        self.careful = True
+        """The next fetch may be one that a checkpoint has to make again."""
+        self.resuming = False
+        """``iter()`` hands out the pass that ``resume`` has prepared."""
+        self._stateful, self._state_cost = wrappers.is_stateful(loader), 0.0
+        self._birth: Draws | None = None
+        self._restored = False
+        self._suspended: Iterator[Any] | None = None
+        """Kept, because closing a generator would run its clean-up."""
+        self._watched: tuple[Briefing, str] | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (tuple, ())
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> Pass:
+        if self.resuming:
+            return self.current
+        if self._restored:
+            self._restored, self._suspended = False, None
+            wrappers.forget_restore(self.loader)
+        self.sources.search()
+        opening = self.sources.capture()
+        reused = skipping.has_live_workers(self.loader)
+        self._birth = self._birth if reused else opening
+        self.current = Pass(self, self._birth if reused else None, opening)
+        way = ways.Replay(self.loader, 0, Task(""))
+        way.open()
+        self.current.iterator, self.current.tap = way.iterator, way.tap
+        return self.current
+
+    def cursor(self) -> Cursor:
+        return Cursor(self, self.current, self.current.mark, self.current.ended, self.sources.own())
+
+    def snapshot(self, count: int, *, force: bool = False) -> Snapshot | None:
+        if not self._stateful or not (force or self.careful or count < 2 or self._state_cost < _CHEAP):
+            return None
+        with survive("cannot read a loader's state_dict(), so a resume will replay that loader"):
+            started = time.thread_time()
+            state = deepcopy(self.loader.state_dict())
+            cost = time.thread_time() - started
+            self._state_cost = min(self._state_cost, cost) if count > 2 and cost > _CHEAP > self._state_cost else cost
+            return count, state
+        self._stateful = False
+        return None
+
+    def check_workers(self) -> None:
+        if self._watched and self._watched[0].drew:
+            self._flaw("augmented", self._watched[1])
+            self._watched = None
+
+    def resume(self, position: Position, state: Any, *, over: bool, replay: bool, name: str) -> None:
+        """Bring the loader to ``position``. ``over``: its pass will yield no more. ``state``: its own, or ``None``."""
+        loader, count = self.loader, position.count
+        self.resuming = True
+        current = self.current = Pass(self, position.birth, position.opening)
+        self._birth, current.first, current.ended = position.birth or position.opening, position.first, position.ended
+        start = position.state_at if state is not None else 0
+        snapshot = None if state is None else (start, deepcopy(state))
+        current.mark = _Mark(count, position.before, None, position.fingerprint, snapshot, snapshot)
+        idle = state is None and (over or position.ended)
+        # A stream's last batch is fetched again, to be recognised.
+        again = count > start and (position.pending or replay or not skipping.is_indexed(loader))
+        todo = 0 if idle else count - start - again
+        missed = skipping.keeps_workers(loader) and (position.birth is not None or idle)
+        with progress.skipping(name, todo) as task:
+            way = ways.choose(loader, todo, task, replay=replay, new_workers=missed)
+            with way.starting():
+                if missed:
+                    self.sources.restore(self._birth)
+                    skipping.start_workers(loader)
+                if not idle:
+                    self._open(way, position, state)
+            if way.briefing is not None:
+                self._watched = (way.briefing, _AUGMENTED.format(*_why_augmented(missed)))
+            if not idle:
+                self._reach(way, position, again, over)
+                note = f"{count:,} batches {way.verb}\n{way.hint}"
+                if state is not None:
+                    note = f"loader state restored at batch {start:,}" + (f", {todo:,} more replayed" if todo else "")
+                task.note = note if count > position.pending and not over else ""
+
+    def _open(self, way: ways.Replay, position: Position, state: Any) -> None:
+        self.sources.restore(position.opening)
+        if state is not None:
+            self.loader.load_state_dict(state)
+            self._restored = True
+        way.open()
+        self.current.iterator, self.current.tap = way.iterator, way.tap
+        if state is None:
+            self.sources.restore(position.first)
+
+    def _reach(self, way: ways.Replay, position: Position, again: bool, over: bool) -> None:
+        current, batch = self.current, None
+        short = way.run() < way.batches
+        if again and not short:
+            self.sources.restore(position.before)
+            batch = next(way.iterator, self)
+            short = batch is self
+            current.held += [batch] if position.pending and not short and not over else []
+        if short:
+            self._flaw(
+                "short", f"the loader ended before batch {position.count:,}, so training goes on with the next epoch"
+            )
+        elif position.fingerprint and (again or way.tap):
+            self.check_workers()
+            if fingerprint.digest(current.glimpse(batch, position.count)) != position.fingerprint:
+                self._flaw("order", _REORDERED.format(position.count))
+        if position.ended:
+            next(way.iterator, None)
+        if over:
+            current.iterator, self._suspended = iter(()), way.iterator
+
+
+_REORDERED = (
+    "batch {:,} is not the one that the checkpoint recorded, so the data or its order has changed, and the rest of this "
+    "epoch may repeat or miss samples. Check the dataset's files and seeds; a shuffle needs a seeded generator of its own"
+)
+
+
+def describe(loader: Any) -> dict[str, Any]:
+    """What must stay the same for a count of batches to mean the same."""
+    found = {"length": None, "batch_size": getattr(loader, "batch_size", None), "workers": None}
+    if found["batch_size"] is None:
+        found["batch_size"] = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
+    try:
+        found["length"] = len(getattr(loader, "dataset", loader))
+    except Exception:
+        found["length"] = None
+    if not skipping.is_indexed(loader):
+        found["workers"] = getattr(loader, "num_workers", None)
+    return {name: value if type(value) is int else None for name, value in found.items()}
+
+
+def _why_augmented(missed_epochs: bool) -> tuple[str, str]:
+    if missed_epochs:
+        return (
+            "as persistent workers they had drawn in earlier epochs",
+            "It takes persistent_workers=False and replay=True",
+        )
+    return "the skipped batches drew none", "ExactResume(replay=True) makes every draw"

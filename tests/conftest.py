@@ -1,0 +1,38 @@
+import logging
+import os
+import threading
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from harness.jobs import until
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.device_count():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True)
+def no_leaks():
+    """A test leaves none of the guard's threads, and no process group or setting."""
+    environment = dict(os.environ)
+    yield
+    changed = {name for name in os.environ if os.environ[name] != environment.get(name)}
+    for name in changed - environment.keys():
+        del os.environ[name]
+    assert not [name for name in changed if name.startswith(("COLLGUARD", "NCCL", "GLOO", "TORCH_"))]
+    assert not torch.distributed.is_initialized()
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 5)
+
+
+@pytest.fixture(params=["fabric", "trainer"])
+def api(request):
+    return request.param

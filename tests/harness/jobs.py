@@ -1,0 +1,209 @@
+"""Starting a job, and reading what it left behind."""
+
+import atexit
+import functools
+import json
+import linecache
+import os
+import pickle
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+HERE = Path(__file__).parent
+ENV = {
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "COLLGUARD_DEBUG": "1",
+    "PYTHONUNBUFFERED": "1",
+    "PYTHONPATH": os.pathsep.join([str(HERE.parents[1] / "src"), str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
+}
+
+
+def run(function, **settings):
+    """Run ``function(**arguments)`` on every rank, to its end. See :func:`start`."""
+    return start(function, **settings).wait()
+
+
+def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, folder=None, deadline=90, **arguments):
+    """``launcher``: ``None`` forks the ranks; ``"self"`` leaves it to Lightning; a list is torchrun's flags.
+
+    ``hosts``: per rank, a network namespace and its settings.
+    """
+    job = Job(Path(folder or tempfile.mkdtemp(prefix="job-", dir=_scratch())), world, deadline)
+    job.folder.mkdir(parents=True, exist_ok=True)
+    for pattern in ("process-*", "ready-*", "result-*", "mark-*"):
+        for stale in job.folder.glob(pattern):
+            stale.unlink()
+    (job.folder / "job.pickle").write_bytes(pickle.dumps((function, arguments)))
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
+    shared.update({"JOB_WORLD": str(world), "JOB_DEVICE": "cuda" if gpu else "cpu", **(env or {})})
+    if launcher is not None:
+        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={world}", "--master-addr=127.0.0.1"]
+        flags = [] if launcher == "self" else [*torchrun, f"--master-port={shared['MASTER_PORT']}", *launcher]
+        job.launch([sys.executable, *flags, str(HERE / "rank_main.py"), str(job.folder)], shared)
+        return job
+    for rank in range(world):
+        own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world)}
+        if gpu or hosts:  # every rank is a node of its own, which lets NCCL put several on one device
+            own.update(LOCAL_RANK="0", NODE_RANK=str(rank), JOB_NODES=str(world))
+        if gpu:
+            own.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        netns, settings = hosts[rank] if hosts else (None, {})
+        job.fork(rank, {**own, **shared, **settings}, netns)
+    return job
+
+
+def free_port():
+    """Below the range that the kernel hands out, and in a block of this process's own, so that no other job takes it."""
+    while True:
+        port = 10000 + os.getpid() % 200 * 100 + next(_ports) % 100
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("", port))
+            return port
+
+
+_ports = iter(range(10**9))
+
+
+class Job:
+    def __init__(self, folder, world, deadline):
+        self.folder, self.world, self._deadline = folder, world, deadline
+        self._count, self._launcher = 0, None
+        self.codes, self.leftovers, self.ended, self.timed_out = [], [], None, False
+
+    def fork(self, index, env, netns):
+        request = {"stem": str(self.folder / f"process-{index}"), "folder": str(self.folder), "env": env, "netns": netns}
+        _zygote().stdin.write(json.dumps(request).encode() + b"\n")
+        _zygote().stdin.flush()
+        self._count += 1
+        until(lambda: (self.folder / f"process-{index}.pid").exists(), 120)
+
+    def launch(self, command, env):
+        with open(self.folder / "process-0.log", "w") as log:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+            environment = {**os.environ, **ENV, **env}
+            self._launcher = subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True, **streams)
+        (self.folder / "process-0.pid").write_text(str(self._launcher.pid))
+
+    def wait(self, *, may_hang=False, ranks=None):
+        """``ranks``: the ones that will end by themselves."""
+        try:
+            self.timed_out = not until(lambda: None not in self._codes(ranks), self._deadline, required=False)
+            self.codes = self._codes()
+            until(lambda: not self.processes(), 0 if self.timed_out or ranks else 10, required=False)
+            self.ended, self.leftovers = time.time(), self.processes()
+        finally:
+            self.kill()
+        assert may_hang or not self.timed_out, f"the job did not end\n{self.gist}"
+        return self
+
+    def processes(self):
+        """Every live process of the job: each has the job's folder as its working directory."""
+        found = []
+        for process in psutil.process_iter():
+            with suppress(psutil.Error):
+                if process.cwd() == str(self.folder.resolve()) and process.pid != os.getpid():
+                    found.append(process)
+        return found
+
+    def kill(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGKILL)
+        if self._launcher:
+            self._launcher.wait()
+
+    def pid(self, index):
+        return int((self.folder / f"process-{index}.pid").read_text())
+
+    def _codes(self, ranks=None):
+        if self._launcher:
+            return [self._launcher.poll()]
+        paths = [self.folder / f"process-{index}.exit" for index in ranks or range(self._count)]
+        return [int(path.read_text()) if path.exists() else None for path in paths]
+
+    @property
+    def output(self):
+        return "".join(path.read_text(errors="replace") for path in sorted(self.folder.glob("process-*.log")))
+
+    @property
+    def gist(self):
+        """The output without torch's and Lightning's frames."""
+        return re.sub(r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: ).*\n', "", self.output)
+
+    @property
+    def incidents(self):
+        paths = sorted(self.folder.rglob("incident-*.json"), key=lambda path: path.stat().st_mtime)
+        return [{**json.loads(path.read_text()), "written": path.stat().st_mtime} for path in paths]
+
+    def report(self, name):
+        (path,) = self.folder.rglob(name)
+        return json.loads(path.read_text())
+
+    def result(self, rank=0):
+        return pickle.loads((self.folder / f"result-{rank}").read_bytes())
+
+    def marked(self, name="fault"):
+        """When a rank first called ``mark(name)``, or ``None``."""
+        return min((path.stat().st_mtime for path in self.folder.glob(f"mark-{name}-*")), default=None)
+
+    def await_mark(self, name="fault"):
+        assert until(lambda: self.marked(name), self._deadline, required=False), self.gist
+
+    def finished(self, *, quiet=False):
+        """Assert a clean end. ``quiet``: with no incident and no warning of the guard's."""
+        assert set(self.codes) == {0} and not self.leftovers, f"{self.codes} {self.leftovers}\n{self.gist}"
+        assert not [incident for incident in self.incidents if incident["fatal"] or quiet], self.gist
+        assert not quiet or "collguard: warning" not in self.output, self.gist
+        return self
+
+    def verdict(self, kind, culprits, line=None, *, within=None):
+        """Assert that the guard ended the job. ``line``: text in the source line that the report leads with."""
+        fatal = [incident for incident in self.incidents if incident["fatal"]]
+        assert [(each["kind"], each["culprits"]) for each in fatal] == [(kind, culprits)], self.gist
+        assert self.output.count("; ending the job") == 1, self.gist
+        assert line is None or line in source(fatal[0]["groups"][0]), self.gist
+        assert within is None or fatal[0]["written"] - self.marked() <= within, self.gist
+        assert not self.leftovers and self.ended - fatal[0]["written"] < 15, f"{self.leftovers}\n{self.gist}"
+        assert any(self.codes), self.gist
+        return fatal[0]
+
+
+def source(group):
+    """The text of the first line that an incident gives for a group of ranks."""
+    path, _, line = (group["frames"] or [":0"])[0].partition(" in ")[0].rpartition(":")
+    return linecache.getline(path, int(line))
+
+
+def until(condition, seconds, *, required=True):
+    deadline = time.monotonic() + seconds
+    while not (met := condition()) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert met or not required, "waited in vain"
+    return met
+
+
+@functools.cache
+def _zygote():
+    process = subprocess.Popen([sys.executable, str(HERE / "zygote.py")], stdin=subprocess.PIPE, env={**os.environ, **ENV})
+    atexit.register(process.communicate)
+    return process
+
+
+@functools.cache
+def _scratch():
+    if os.environ.get("KEEP_JOBS"):
+        return None
+    folder = tempfile.TemporaryDirectory(prefix="collguard-tests-", ignore_cleanup_errors=True)
+    atexit.register(folder.cleanup)
+    return folder.name

@@ -1,0 +1,19 @@
+"""One rank of a job, or the process that launches its ranks."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+
+def main(folder):
+    from lightning.fabric.utilities.rank_zero import rank_zero_only
+
+    rank_zero_only.rank = int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", 0)))
+    function, arguments = pickle.loads((Path(folder) / "job.pickle").read_bytes())
+    function(**arguments)
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path(__file__).parents[1])
+    main(sys.argv[1])
