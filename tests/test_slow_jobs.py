@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from harness import run, start, train
 from lightning_collguard import fast_forward, phase
+from lightning_collguard.diagnosis import errors
 
 TIMEOUT, DELAY = 3, 10
 
@@ -159,7 +160,7 @@ def test_survives_guarded_and_dies_unguarded(case):
     guarded = start(train, **settings, delay=DELAY)
     unguarded = start(train, **settings, guarded=False, delay=DELAY)
     guarded.wait().finished(quiet=True)
-    assert any(unguarded.wait().codes) and "Timed out" in unguarded.output
+    assert any(unguarded.wait().codes) and errors.is_timeout(unguarded.output)
     assert guarded.result() == reference.result()
 
 

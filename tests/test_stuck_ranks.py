@@ -139,7 +139,7 @@ class SlowWrite(TorchCheckpointIO):
 
 @pytest.mark.parametrize(("guilty", "plugins"), [(1, []), (0, [SlowWrite()])])
 def test_an_emergency_checkpoint_is_finished_first(guilty, plugins):
-    settings = {"callbacks": [OnExceptionCheckpoint(".")], "plugins": plugins}
+    settings = {"callbacks": [OnExceptionCheckpoint(".")], "plugins": plugins, "enable_checkpointing": True}
     job = run(train, api="trainer", step=raises, guilty=[guilty], trainer=settings)
     job.verdict("raised", [guilty], "bad batch", within=None if plugins else 5)
     assert not plugins or torch.load(job.folder / "on_exception.ckpt")["global_step"] == 4

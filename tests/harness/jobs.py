@@ -29,9 +29,9 @@ ENV = {
 }
 
 
-def run(function, **settings):
-    """Run ``function(**arguments)`` on every rank, to its end. See :func:`start`."""
-    return start(function, **settings).wait()
+def run(function, *, ranks=None, **settings):
+    """Run ``function`` on every rank, until ``ranks`` or all have ended. See :func:`start`."""
+    return start(function, **settings).wait(ranks=ranks)
 
 
 def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, folder=None, deadline=90, **arguments):

@@ -38,7 +38,7 @@ def mix_into(instance: Any, mixin: type) -> Undo:
 
     Lightning rejects proxies, and methods patched onto an instance vanish under spawn; a subclass has neither problem.
     """
-    base = type(instance)
+    base: Any = type(instance)
     if mixin in base.__mro__:
         return lambda: None
     instance.__class__ = _subclass(mixin, base)
@@ -46,10 +46,10 @@ def mix_into(instance: Any, mixin: type) -> Undo:
 
 
 @functools.cache
-def _subclass(mixin: type, base: type) -> type:
+def _subclass(mixin: type, base: Any) -> type:
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and this one has its base's name.
-        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))  # type: ignore[call-arg]
+        make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))
         if make is copyreg.__newobj__:  # type: ignore[attr-defined]
             return (_blank, (mixin, base, *arguments[1:]), *rest)
         return (make, arguments, *rest)

@@ -90,7 +90,7 @@ def _sides(
     stances = {seen.rank: found for seen in ranks if (found := stance(seen)) is not None}
     by_story = {story(seen): stances[seen.rank] for seen in ranks if seen.rank in stances}
     grouped: dict[object, list[Seen]] = defaultdict(list)
-    first = {}
+    first: dict[object, tuple[Site | None, tuple[Site, ...]]] = {}
     for seen in ranks:
         found = stances.get(seen.rank) or by_story.get(story(seen))
         if found is not None:

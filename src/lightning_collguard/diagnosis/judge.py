@@ -59,11 +59,15 @@ def _judge_jam(case: Case) -> Verdict | None:
     if limit.seconds is not None and jam.standstill >= limit.seconds:
         return replace(verdict, fatal=True)
     if overrun := _overrun(case, limit):
-        if verdict.kind == "stalled" and verdict.culprits and jam.standstill < LEAD:
+        if verdict.kind == "stalled" and verdict.culprits and _advancing(jam):
             summary, advice = describe_overrun(jam, closed=overrun.why != "max_wait")
             verdict = replace(verdict, summary=summary, advice=advice)
         return replace(verdict, fatal=True, limit=str(overrun))
     return verdict if proved or jam.standstill >= policy.warn_after else None
+
+
+def _advancing(jam: Jam) -> bool:
+    return min(seen.still for seen in jam.roots) < LEAD
 
 
 def _limit(case: Case) -> Limit:
@@ -96,7 +100,7 @@ def _after_error(case: Case, verdict: Verdict) -> Verdict | None:
     timed_out = all(not seen.beat.failure or errors.is_timeout(seen.beat.failure.summary) for seen in case.failed)
     if max(seen.still for seen in case.failed) < (case.policy.proof if timed_out else GRACE):
         return None
-    if verdict.kind == "stalled" and verdict.culprits and case.jam.standstill < LEAD:
+    if verdict.kind == "stalled" and verdict.culprits and _advancing(case.jam):
         summary, advice = describe_overrun(case.jam, closed=True)
         verdict = replace(verdict, summary=summary, advice=advice)
     # Where every rank has the error in hand, none is left hanging, and what happens next is up to the user's code.

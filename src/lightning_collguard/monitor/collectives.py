@@ -22,6 +22,7 @@ class Collectives:
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
         self._moved_at = time.monotonic()
+        self._names: set[str] = set()
         self._counts: dict[str, int] = {}
         self._status: dict[tuple[str, str], tuple[int, int]] = {}
         self._entries: list[Entry] | None = None
@@ -34,6 +35,7 @@ class Collectives:
     def moved(self, now: float) -> bool:
         """Whether an operation was entered or has completed since the last call."""
         live, counts, status = groups.live_groups(), {}, {}
+        self._names = set(live)
         with survive("cannot count collectives, so they no longer show as progress"):
             counts = {name: groups.entry_count(group) for name, group in live.items()}
         with survive("cannot tell which backends are in use, so diverged ranks will show as stalled"):
@@ -73,7 +75,7 @@ class Collectives:
     def failed_wait(self) -> Wait:
         """The operation that has just raised: the last one entered."""
         last = [entry for backend in self._backends for entry in recorder.entries(backend)[-1:]]
-        name = last[0].group if last and last[0].group in self._counts else ""
+        name = last[0].group if last and last[0].group in self._names else ""
         if not name:
             return Wait("collective", "", (), 0.0, self._timeouts.unguarded(""))
         return replace(self._from_recorder(self._moved_at, last[:1], None, False), cap=None)
@@ -99,7 +101,7 @@ class Collectives:
         for backend in sorted(self._backends):
             runs: dict[str, tuple[int, list[int]]] = {}
             for entry in recorder.entries(backend, stacks=deep or backend == "gloo"):
-                if entry.p2p or entry.group not in self._counts:
+                if entry.p2p or entry.group not in self._names:
                     continue
                 key = (entry.name, entry.shape, entry.frames)
                 if key not in known:
@@ -116,7 +118,7 @@ class Collectives:
     def _read(self) -> list[Entry]:
         if self._entries is None:
             found = [entry for name in self._backends for entry in recorder.entries(name, active_only=name == "nccl")]
-            self._entries = [entry for entry in found if entry.group in self._counts]
+            self._entries = [entry for entry in found if entry.group in self._names]
         return self._entries
 
     def _from_recorder(self, now: float, entries: list[Entry], call: calls.Call | None, inside: bool) -> Wait:
@@ -147,7 +149,7 @@ class Collectives:
         if call.op in ("send", "recv", "wait", "collective", "new_group"):
             members = () if call.peer is None else to_spans([call.peer])
         # Where the group is unknown, no wait is cut short: it gets the longest timeout of any.
-        names = self._counts if call.op in ("wait", "collective") else [name]
+        names = self._names if call.op in ("wait", "collective") else [name]
         timeout = None if call.endless else max([call.timeout or 0.0, *map(self._timeouts.unguarded, names)])
         return Wait(call.op, name, members, now - self._call[1], timeout, blocked=call.op == "rank_zero_first")
 

@@ -7,6 +7,7 @@ import socket
 import threading
 import time
 from collections import deque
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -24,6 +25,7 @@ from lightning_collguard.notices import survive
 SUSPECT = 0.45
 """A rank whose collectives have not moved for this long looks at what it is doing."""
 _THOROUGH = 5.0
+_BLINDNESS = 4
 _RATE_WINDOW = 30.0
 
 
@@ -66,6 +68,7 @@ class Sampler:
         self._state: State = "running"
         self._last_wait: tuple[Wait, float] | None = None
         self._handling = (0, 0)
+        self._blind_for = 0
         self._rss = (0, 0.0)
 
     def sample(self, now: float, state: State, failure: Failure | None, *, probing: bool) -> Beat:
@@ -78,7 +81,7 @@ class Sampler:
         moved = self.collectives.moved(now)
         if not stepping:
             with survive("cannot see file I/O, so it no longer counts as progress"):
-                moved |= self._io.advanced(checkpoint and (checkpoint.path or ""))
+                moved |= self._io.advanced((checkpoint.path or "") if checkpoint else None)
         if moved or marks != self._marks or state != self._state:
             self._marks, self.progress_at = marks, now
 
@@ -98,8 +101,10 @@ class Sampler:
         )
         handled = self._handled_exception()
         if not stepping or state != "running":
-            with survive("cannot see what this rank waits for"):
-                beat = self._inspect(beat, now, checkpoint, probing)
+            self._blind_for += 1
+            # A guard that cannot see a wait must not hold its timeout open, so a lasting failure retires it.
+            with survive("cannot see what this rank waits for") if self._blind_for < _BLINDNESS else nullcontext():
+                beat, self._blind_for = self._inspect(beat, now, checkpoint, probing), 0
             if handled is not None and failure is None and (beat.still >= SUSPECT or beat.activity):
                 beat = replace(beat, failure=frames.failure_of(handled))
         self._state = state

@@ -85,7 +85,7 @@ def _group(ranks: Sequence[Seen], site: Site | None, culprit: bool) -> dict[str,
         "error": beat.failure.summary if beat.failure else None,
         "diverged_in": label(site.op) if site else None,
         "worker": dossier.worker if dossier and inside else None,
-        "frames": list(dict.fromkeys([*inside, *(() if beat.failure else called), *beat.frames])),
+        "frames": list(dict.fromkeys([*inside, *(beat.failure.frames if beat.failure else called), *beat.frames])),
         "stack": list(dossier.stack) if dossier else [],
     }
 

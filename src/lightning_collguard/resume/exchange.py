@@ -67,7 +67,7 @@ class Exchange:
         store, pause = _store(), 0.001
         while True:
             for rank in [rank for rank in range(self.world) if rank not in found]:
-                head = json.loads(store.get(_key(rank, "head"))) if store.check([_key(rank, "head")]) else [None, 0]
+                head: Any = json.loads(store.get(_key(rank, "head"))) if store.check([_key(rank, "head")]) else ["", 0]
                 if head[0] == tag and head[1] <= _MOST_PARTS:
                     found[rank] = b"".join(store.get(_key(rank, number)) for number in range(head[1]))
             if len(found) == self.world or time.monotonic() + pause >= deadline:

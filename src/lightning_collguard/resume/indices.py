@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler
 from lightning_collguard.compat import skipping
 from lightning_collguard.monitor.activity import Task
 
-_SEEKABLE = (type(iter([])), type(iter(())), type(iter(range(0))))
+_SEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHUNK = 1 << 16
 
 

@@ -1,0 +1,214 @@
+"""Options, strategies and launchers."""
+
+import os
+import pickle
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+
+import lightning as L
+import pytest
+import torch.distributed as dist
+from lightning.fabric.strategies import DDPStrategy, FSDPStrategy, SingleDeviceStrategy
+from lightning.pytorch.demos.boring_classes import BoringModel
+from lightning.pytorch.loggers import TensorBoardLogger
+from torch.utils.data import dataloader
+
+from harness import run, start, train
+from harness.jobs import until
+from lightning_collguard import CollGuard, guard, phase
+from lightning_collguard.compat import groups
+
+
+@pytest.mark.parametrize("make", [CollGuard, lambda **options: guard(DDPStrategy(), **options)])
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("warn_after", -1),
+        ("warn_after", None),
+        ("warn_after", True),
+        ("stall_timeout", "soon"),
+        ("stall_timeout", timedelta(0)),
+        ("max_wait", float("nan")),
+        ("on_stall", "kill"),
+        ("on_incident", "print"),
+        ("report_dir", 3),
+        ("stall_timeut", 5),
+    ],
+)
+def test_a_wrong_option_fails_at_construction_quoting_the_value(make, name, value):
+    with pytest.raises((TypeError, ValueError)) as caught:
+        make(**{name: value})
+    assert name in str(caught.value) and repr(value) in str(caught.value)
+
+
+@pytest.mark.parametrize("value", ["ddp", DDPStrategy, None])
+def test_guard_wants_a_strategy_instance(value):
+    with pytest.raises(TypeError, match="strategy instance"):
+        guard(value)
+
+
+class Mine(DDPStrategy):
+    colour = "red"
+
+
+@pytest.mark.parametrize("cls", [DDPStrategy, FSDPStrategy, Mine, L.pytorch.strategies.DDPStrategy])
+def test_guard_returns_its_argument_which_survives_pickling(cls):
+    strategy = cls()
+    assert guard(guard(strategy, warn_after=1), max_wait=9) is strategy and isinstance(strategy, cls)
+    copy = pickle.loads(pickle.dumps(strategy))
+    assert type(copy) is type(strategy) and vars(copy)["_collguard_options"].warn_after == 1
+
+
+def test_a_single_device_is_left_alone(tmp_path):
+    settings = {"max_steps": 2, "logger": False, "enable_checkpointing": False, "default_root_dir": tmp_path}
+    trainer = L.Trainer(accelerator="cpu", callbacks=[CollGuard()], **settings)
+    trainer.fit(BoringModel())
+    fabric = L.Fabric(strategy=guard(SingleDeviceStrategy()))
+    fabric.launch()
+    with phase("anything", total=2) as progress:
+        progress.advance()
+    assert trainer.global_step == 2 and not list(tmp_path.glob("**/incident-*"))
+
+
+def sleeps(rank):
+    if rank.strikes():
+        time.sleep(1000)
+
+
+def is_killed(rank):
+    if rank.strikes():
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def raises(rank):
+    if rank.strikes():
+        raise ValueError("bad batch")
+
+
+def test_disabled_by_the_environment(api):
+    job = run(train, api=api, step=sleeps, timeout=3, env={"COLLGUARD_DISABLE": "1"}, ranks=[0])
+    assert "collguard" not in job.output and "Timed out" in job.output
+
+
+def test_callback_and_strategy_together_run_one_guard():
+    job = run(train, api="trainer", guarded="both", step=sleeps, options={"stall_timeout": 2})
+    job.verdict("stalled", [1])
+    assert job.output.count("guarding 2 ranks") == 1
+
+
+def test_reports_go_to_the_loggers_folder_and_history_beside_the_versions():
+    settings = {"logger": TensorBoardLogger("logs")}
+    job = run(train, api="trainer", trainer=settings, step=sleeps, pause=0.3, options={"stall_timeout": 2})
+    assert list(job.folder.glob("logs/lightning_logs/version_0/collguard/incident-*.json"))
+    assert (job.folder / "logs/lightning_logs/collguard/history.json").exists()
+
+
+LAUNCHERS = {
+    "lightning": {"launcher": "self"},
+    "torchrun": {"launcher": []},
+    "spawn": {"launcher": "self", "strategy": {"start_method": "spawn"}},
+    "fork": {"launcher": "self", "strategy": {"start_method": "fork"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("launcher", "api", "fault", "kind", "guilty"),
+    [
+        ("lightning", "trainer", None, None, 1),
+        ("lightning", "trainer", sleeps, "stalled", 0),
+        ("lightning", "fabric", is_killed, "dead", 1),
+        ("lightning", "trainer", is_killed, "dead", 0),
+        ("torchrun", "fabric", None, None, 1),
+        ("torchrun", "fabric", is_killed, "dead", 0),
+        ("torchrun", "trainer", raises, "raised", 1),
+        ("spawn", "trainer", None, None, 1),
+        ("spawn", "fabric", raises, "raised", 1),
+        ("fork", "fabric", None, None, 1),
+        ("fork", "trainer", sleeps, "stalled", 1),
+        ("fork", "trainer", is_killed, "dead", 1),
+    ],
+)
+def test_under_each_launcher(launcher, api, fault, kind, guilty):
+    settings = {"step": fault, "options": {"stall_timeout": 4}} if fault else {}
+    job = run(train, api=api, guarded="strategy", guilty=[guilty], deadline=150, **LAUNCHERS[launcher], **settings)
+    if fault:
+        job.verdict(kind, [guilty])
+    else:
+        assert job.finished(quiet=True).result(1)["steps"] == 10 and "guarding 2 ranks" in job.output
+
+
+def timeout_of(group):
+    return groups.get_timeout(groups.backends(group)[0])
+
+
+def notes_timeouts(rank):
+    if rank.at(1):
+        rank.notes["opened"] = timeout_of(dist.group.WORLD)
+        rank.short, rank.long = (dist.new_group(timeout=timedelta(seconds=seconds)) for seconds in (5, 500))
+    if rank.at(18):
+        rank.notes["steady"] = [timeout_of(group) for group in (dist.group.WORLD, rank.short, rank.long)]
+        with phase("anything"):
+            rank.notes["in a phase"] = timeout_of(rank.short)
+
+
+def notes_what_is_left(rank):
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
+    patched = [dataloader._BaseDataLoaderIter.__next__, dist.distributed_c10d._new_process_group_helper]
+    rank.notes["patched"] = [each for each in patched if "collguard" in each.__code__.co_filename]
+    rank.notes["after"] = [timeout_of(group) for group in (dist.group.WORLD, rank.short, rank.long)]
+    rank.finish(rank.model)
+
+
+@pytest.mark.parametrize(("options", "steady"), [({}, [60, 60, 500]), ({"stall_timeout": 20}, [20, 20, 20])])
+def test_timeouts_open_close_and_are_given_back(options, steady):
+    settings = {"after": notes_timeouts, "end": notes_what_is_left, "steps": 20, "pause": 0.25}
+    job = run(train, api="trainer", timeout=60, options=options, **settings).finished(quiet=True)
+    seen = job.result(1)
+    assert min(seen["opened"], seen["in a phase"]) >= 12 * 3600
+    assert all(limit < found < 1.1 * limit + 10 for limit, found in zip(steady, seen["steady"], strict=True))
+    assert seen["after"] == [60, 5, 500] and not seen["patched"]
+
+
+def short_phase(rank):
+    with phase("tokenize"):
+        rank.mark("inside")
+        time.sleep(rank.seconds)
+
+
+def test_auto_uses_the_history_of_an_earlier_run():
+    settings = {"start": short_phase, "options": {"stall_timeout": "auto"}}
+    first = run(train, **settings, seconds=0.5).finished(quiet=True)
+    assert "stall timeout 30 min" in first.output and first.report("history.json")["longest"]["tokenize"] >= 0.5
+    second = start(train, **settings, seconds=1000, folder=first.folder)
+    try:
+        second.await_mark("inside")
+        until(lambda: second.report("status.json")["stall_timeout"].startswith('2 min (stall_timeout="auto"'), 30)
+    finally:
+        second.kill()
+
+
+def marks_and_dawdles(rank):
+    rank.mark("training")
+    time.sleep(0.1)
+
+
+@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
+def test_signals_end_the_job_as_they_do_unguarded(api, signum):
+    codes = []
+    for guarded in (True, False):
+        job = start(train, api=api, guarded=guarded, after=marks_and_dawdles, steps=1000, before=default_signals)
+        job.await_mark("training")
+        time.sleep(0.5)
+        for rank in range(2):
+            os.kill(job.pid(rank), signum)
+        codes.append([bool(code) for code in job.wait().codes])
+        assert not job.incidents and not job.leftovers, job.gist
+    assert codes[0] == codes[1]
+
+
+def default_signals(rank):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
+    assert sys.excepthook is sys.__excepthook__
