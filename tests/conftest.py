@@ -6,9 +6,13 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from harness.jobs import until
+pytest.register_assert_rewrite("harness")
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+from harness.jobs import until  # noqa: E402
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 torch.set_num_threads(1)

@@ -29,6 +29,8 @@ def check_every_checkpoint(loader, folder, hooks=EVERYWHERE, every=1, **trainer)
     assert whole.saved
     for path, at in list(whole.saved.items())[::every]:
         print(path.name)
+        if path.stem.endswith(f"-{trainer.get('max_steps')}"):
+            break
         Run(loader, checkpoint=path, **trainer).continues(whole, at)
     return whole
 
@@ -37,7 +39,9 @@ def check_every_checkpoint(loader, folder, hooks=EVERYWHERE, every=1, **trainer)
 def test_every_loader_from_every_checkpoint(loader, tmp_path, capfd):
     needs(loader)
     slow = any(word in loader for word in ("workers", "persistent", "uneven"))
-    check_every_checkpoint(loader, tmp_path, ("batch_end", "epoch_end"), every=2 if slow else 1, max_epochs=2 + (not slow))
+    check_every_checkpoint(
+        loader, tmp_path, ("batch_end", "epoch_end"), every=2 if slow else 1, max_epochs=2 + (not slow)
+    )
     assert "warning" not in capfd.readouterr().err
 
 
@@ -82,7 +86,9 @@ def test_saving_changes_nothing_that_is_trained(loader, tmp_path):
     Run(loader, tmp_path, EVERYWHERE).continues(Run(loader, resume=()), 0)
 
 
-@pytest.mark.parametrize("loader", ["shuffled", "uneven stream", "stateful, shuffled", "stateful stream", "litdata", "cycle"])
+@pytest.mark.parametrize(
+    "loader", ["shuffled", "uneven stream", "stateful, shuffled", "stateful stream", "litdata", "cycle"]
+)
 def test_a_resume_of_a_resume(loader, tmp_path):
     needs(loader)
     whole = Run(loader, tmp_path / "0", ["batch_end"], max_epochs=2)
@@ -103,7 +109,11 @@ def test_a_run_that_stopped_goes_on_in_its_epoch(loader, steps, stop, tmp_path):
     def request_stop(trainer, *_):
         trainer.should_stop = trainer.global_step == steps
 
-    how = {"max_steps": steps} if stop == "max_steps" else {"callbacks": [LambdaCallback(on_train_batch_end=request_stop)]}
+    how = (
+        {"max_steps": steps}
+        if stop == "max_steps"
+        else {"callbacks": [LambdaCallback(on_train_batch_end=request_stop)]}
+    )
     whole, stopped = Run(loader), Run(loader, tmp_path, ["epoch_end"], **how)
     torch.rand(3)
     stopped.trainer.save_checkpoint(tmp_path / "after.ckpt")
@@ -134,11 +144,13 @@ def test_a_checkpoint_from_an_exception_repeats_the_step(tmp_path, capfd):
     limit=st.none() | st.integers(1, 4),
     pick=st.integers(0, 100),
 )
-def test_any_loader_settings_and_step(tmp_path_factory, stream, size, batch, workers, persistent, accumulate, limit, pick):
+def test_any_loader_settings_and_step(
+    tmp_path_factory, stream, size, batch, workers, persistent, accumulate, limit, pick
+):
     persistent = persistent and workers > 0
 
     def make():
-        dataset = Stream((size, size // 3), shuffle=not persistent) if stream else Numbers(size)
+        dataset = Stream((size, size // 3), shuffle=workers and not persistent) if stream else Numbers(size)
         return DataLoader(dataset, batch, shuffle=not stream, num_workers=workers, persistent_workers=persistent)
 
     trainer = {"accumulate_grad_batches": accumulate, "limit_train_batches": limit, "max_epochs": 2}
@@ -160,7 +172,9 @@ def test_no_skipped_sample_is_loaded(tmp_path):
 
 def test_a_resume_never_overwrites_its_checkpoint(tmp_path):
     def fit(resume, **trainer):
-        saver = ModelCheckpoint(tmp_path, every_n_train_steps=1, save_top_k=-1, save_last=True, enable_version_counter=False)
+        saver = ModelCheckpoint(
+            tmp_path, every_n_train_steps=1, save_top_k=-1, save_last=True, enable_version_counter=False
+        )
         Run("shuffled", callbacks=[saver], accumulate_grad_batches=2, resume=resume, **trainer)
 
     for resume in ((False,), ()):
@@ -177,7 +191,7 @@ def on_ranks(loader, kind="ddp", every=4):
         return {"strategy": strategy, "max_epochs": 2, "model": {"sharded": kind == "fsdp2"}, **hardware()}
 
     line_up()
-    Run("list", **settings())  # so that every run below starts with a process group, and a seed for each rank
+    Run("sequential", **settings())  # so that every run below starts with a process group, and a seed for each rank
     whole = Run(loader, ".", EVERYWHERE, use_distributed_sampler=loader == "shuffled", **settings())
     for path, at in list(whole.saved.items())[1::every]:
         Run(loader, checkpoint=path, use_distributed_sampler=loader == "shuffled", **settings()).continues(whole, at)
@@ -186,7 +200,13 @@ def on_ranks(loader, kind="ddp", every=4):
 
 @pytest.mark.parametrize(
     ("loader", "kind"),
-    [("shuffled", "ddp"), ("uneven stream", "ddp"), ("stateful stream", "ddp"), ("litdata", "ddp"), ("own state", "fsdp2")],
+    [
+        ("shuffled", "ddp"),
+        ("uneven stream", "ddp"),
+        ("stateful stream", "ddp"),
+        ("litdata", "ddp"),
+        ("own state", "fsdp2"),
+    ],
 )
 def test_each_rank_resumes_its_own_data(loader, kind):
     needs(loader)

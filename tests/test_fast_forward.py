@@ -41,7 +41,9 @@ def test_the_rest_of_the_epoch_and_the_next_are_unchanged(name, capfd):
     assert "warning" not in capfd.readouterr().err
 
 
-@pytest.mark.parametrize("name", ["shuffled", "stream", "uneven stream", "list", "own state", "distributed, workers"])
+@pytest.mark.parametrize(
+    "name", ["shuffled", "stream", "uneven stream", "any iterable", "own state", "distributed, workers"]
+)
 @pytest.mark.parametrize("epoch", [None, 0])
 def test_too_many_batches_is_an_error_with_both_numbers(name, epoch):
     length = len(epochs(fresh(name), 1)[0])
@@ -62,7 +64,12 @@ def test_any_iterable():
 
 
 @settings(max_examples=30)
-@given(st.lists(st.integers(0, 14), min_size=1, max_size=3), st.sampled_from([None, 1, 3]), st.booleans(), st.integers(0, 50))
+@given(
+    st.lists(st.integers(0, 14), min_size=1, max_size=3),
+    st.sampled_from([None, 1, 3]),
+    st.booleans(),
+    st.integers(0, 50),
+)
 def test_workers_discard_uneven_shares(shares, batch_size, drop_last, count):
     def make():
         return DataLoader(Stream(shares), batch_size, num_workers=len(shares), drop_last=drop_last and bool(batch_size))
@@ -103,7 +110,9 @@ def breaks_at_start(worker):
         raise OSError("shard is missing")
 
 
-@pytest.mark.parametrize("settings", [{"dataset": Breaks((50, 50))}, {"dataset": Stream((50, 50)), "worker_init_fn": breaks_at_start}])
+@pytest.mark.parametrize(
+    "settings", [{"dataset": Breaks((50, 50))}, {"dataset": Stream((50, 50)), "worker_init_fn": breaks_at_start}]
+)
 def test_a_workers_error_comes_through(settings):
     with pytest.raises(OSError, match="shard is missing"):
         fast_forward(DataLoader(num_workers=2, **settings), 40)

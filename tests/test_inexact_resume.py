@@ -111,7 +111,11 @@ def test_state_that_cannot_be_packed(tmp_path):
 
 @pytest.mark.parametrize(
     ("damage", "said"),
-    [({"format": 99}, "upgrade"), ({"ranks": {0: torch.zeros(9, dtype=torch.uint8)}}, "damaged"), ({"ranks": 3}, "damaged")],
+    [
+        ({"format": 99}, "upgrade"),
+        ({"ranks": {0: torch.zeros(9, dtype=torch.uint8)}}, "damaged"),
+        ({"ranks": 3}, "damaged"),
+    ],
 )
 def test_state_that_cannot_be_read(damage, said, tmp_path, capfd):
     whole, path, at = checkpoint("sequential", tmp_path)
@@ -142,7 +146,9 @@ def fits(path=None, hooks=(), lone=False):
 
     line_up()
     settings = {"strategy": make_strategy("trainer", timeout=8), "max_epochs": 1, **hardware()}
-    fitted = Run(in_order, ".", hooks, checkpoint=path, callbacks=[LambdaCallback(on_train_batch_end=saves_alone)], **settings)
+    fitted = Run(
+        in_order, ".", hooks, checkpoint=path, callbacks=[LambdaCallback(on_train_batch_end=saves_alone)], **settings
+    )
     Rank({}, {}).publish([value for record in batches(fitted) for value in record[3]])
 
 

@@ -69,17 +69,18 @@ def waits_on_a_longer_lived_group(rank):
 
 
 def sends_and_subgroups(rank):
+    one = torch.ones(1, device=rank.device)
     if rank.at(1):
         rank.pair = dist.new_group([0, 1])
     if rank.at(3, 0, 1):
         late(rank)
-        dist.all_reduce(torch.ones(1), group=rank.pair)
+        dist.all_reduce(one, group=rank.pair)
     if rank.at(5, 1, 2):
         late(rank, 2)
-        dist.send(torch.ones(1), 2) if rank.rank == 1 else dist.recv(torch.ones(1), 1)
+        dist.send(one, 2) if rank.rank == 1 else dist.recv(one, 1)
     if rank.at(7, 0, 2):
         late(rank, 0)
-        (dist.isend(torch.ones(1), 2) if rank.rank == 0 else dist.irecv(torch.ones(1), 0)).wait()
+        (dist.isend(one, 2) if rank.rank == 0 else dist.irecv(one, 0)).wait()
 
 
 def groups_in_opposite_order_asynchronously(rank):
@@ -159,11 +160,12 @@ def second_trainer(rank):
     callbacks = [CollGuard()] * any(isinstance(callback, CollGuard) for callback in rank.trainer.callbacks)
     settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "max_epochs": 1}
     if rank.rank == 0:  # on one device, while the other rank waits in the next Trainer
-        L.Trainer(accelerator="cpu", devices=1, callbacks=[CollGuard()] * len(callbacks), **settings).test(Alone(rank))
+        single = L.Trainer(accelerator="cpu", devices=1, callbacks=[CollGuard()] * len(callbacks), **settings)
+        single.test(Alone(), torch.zeros(20, 1))
     L.Trainer(strategy=make_strategy("trainer"), callbacks=callbacks, **hardware(), **settings).fit(Module(rank))
 
 
-class Alone(Module):
+class Alone(L.LightningModule):
     def test_step(self, batch, index):
         time.sleep(LATE / 20)
 
@@ -222,6 +224,9 @@ CASES = {
 def test_finishes_as_it_does_unguarded(case):
     settings = dict(CASES[case])
     how = settings.pop("guard", True)
-    guarded, unguarded = start(train, **settings, guarded=how), start(train, **{**settings, "twice": False}, guarded=False)
+    guarded, unguarded = (
+        start(train, **settings, guarded=how),
+        start(train, **{**settings, "twice": False}, guarded=False),
+    )
     guarded.wait().finished(quiet=case != "os._exit(0)")
     assert guarded.result() == unguarded.wait().finished().result()

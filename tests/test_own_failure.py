@@ -96,7 +96,11 @@ def loses_an_internal(rank):
 def test_a_missing_torch_internal_costs_a_warning(internal):
     job = run(train, before=loses_an_internal, internal=internal, pause=0.1).finished()
     assert job.output.count("The job goes on.") == 2 and not job.incidents
-    stuck = run(train, before=loses_an_internal, internal=internal, step=sleeps, timeout=4, deadline=20, pause=0.1) if internal != "_get_default_store" else None
+    stuck = (
+        run(train, before=loses_an_internal, internal=internal, step=sleeps, timeout=4, deadline=20, pause=0.1)
+        if internal != "_get_default_store"
+        else None
+    )
     assert stuck is None or stuck.verdict("stalled", [1], "time.sleep(1000)", within=4 + 5)
 
 

@@ -106,7 +106,9 @@ def test_a_warning_is_given_once_per_place():
     assert [(each["kind"], each["culprits"]) for each in job.incidents] == [("stalled", [1])]
 
 
-@pytest.mark.parametrize(("api", "guilty", "world"), [("fabric", 1, 2), ("trainer", 2, 3), ("trainer", 0, 2), ("fabric", 0, 3)])
+@pytest.mark.parametrize(
+    ("api", "guilty", "world"), [("fabric", 1, 2), ("trainer", 2, 3), ("trainer", 0, 2), ("fabric", 0, 3)]
+)
 def test_a_killed_rank_is_named_beside_torchs_error(api, guilty, world):
     job = run(train, api=api, step=is_killed, guilty=[guilty], world=world)
     assert "memory" not in job.verdict("dead", [guilty], within=5)["advice"]

@@ -82,5 +82,6 @@ class ExactResume(Callback):
 
     def _stop_listening(self) -> None:
         undo, self._undo = self._undo, None
-        if undo is not None:
+        if undo is not None and self._run is not None:
             undo()
+            self._run[0].release()

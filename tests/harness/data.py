@@ -3,6 +3,7 @@
 import os
 import random
 import tempfile
+from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -27,7 +28,8 @@ class Numbers(data.Dataset):
 
     def __getitem__(self, index):
         self.loaded.append(index)
-        return torch.tensor([index + (torch.rand(()).item() + random.random() + np.random.rand()) / 4 * self.noise])
+        noise = (torch.rand(()).item() + random.random() + np.random.rand()) / 4 if self.noise else 0.0
+        return torch.tensor([index + noise])
 
 
 class Stream(data.IterableDataset):
@@ -173,7 +175,7 @@ LOADERS = {
     "stream that counts epochs": lambda: DataLoader(CountsEpochs(), 4),
     "uneven stream": lambda: DataLoader(Stream((3, 14, 6), shuffle=True), 4, num_workers=3),
     "stream, persistent": lambda: DataLoader(Stream((13, 6)), 4, **PERSISTENT),
-    "list": lambda: [torch.tensor([[float(index)]]) for index in range(6)],
+    "any iterable": lambda: deque(torch.tensor([[float(index)]]) for index in range(6)),
     "stateful": lambda: stateful(Numbers()),
     "stateful, shuffled": lambda: stateful(Numbers(), shuffle=True),
     "stateful, shuffled, workers": lambda: stateful(Numbers(), shuffle=True, num_workers=2),

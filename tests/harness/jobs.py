@@ -23,6 +23,7 @@ ENV = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "RES_OPTIONS": "timeout:1 attempts:1",  # the store looks up its clients' names, inside our short timeouts
     "COLLGUARD_DEBUG": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONPATH": os.pathsep.join([str(HERE.parents[1] / "src"), str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
@@ -82,7 +83,12 @@ class Job:
         self.codes, self.leftovers, self.ended, self.timed_out = [], [], None, False
 
     def fork(self, index, env, netns):
-        request = {"stem": str(self.folder / f"process-{index}"), "folder": str(self.folder), "env": env, "netns": netns}
+        request = {
+            "stem": str(self.folder / f"process-{index}"),
+            "folder": str(self.folder),
+            "env": env,
+            "netns": netns,
+        }
         _zygote().stdin.write(json.dumps(request).encode() + b"\n")
         _zygote().stdin.flush()
         self._count += 1
@@ -92,7 +98,9 @@ class Job:
         with open(self.folder / "process-0.log", "w") as log:
             streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
             environment = {**os.environ, **ENV, **env}
-            self._launcher = subprocess.Popen(command, cwd=self.folder, env=environment, start_new_session=True, **streams)
+            self._launcher = subprocess.Popen(
+                command, cwd=self.folder, env=environment, start_new_session=True, **streams
+            )
         (self.folder / "process-0.pid").write_text(str(self._launcher.pid))
 
     def wait(self, *, may_hang=False, ranks=None):
@@ -139,7 +147,11 @@ class Job:
     @property
     def gist(self):
         """The output without torch's and Lightning's frames."""
-        return re.sub(r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: ).*\n', "", self.output)
+        return re.sub(
+            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed).*\n',
+            "",
+            self.output,
+        )
 
     @property
     def incidents(self):
@@ -195,7 +207,9 @@ def until(condition, seconds, *, required=True):
 
 @functools.cache
 def _zygote():
-    process = subprocess.Popen([sys.executable, str(HERE / "zygote.py")], stdin=subprocess.PIPE, env={**os.environ, **ENV})
+    process = subprocess.Popen(
+        [sys.executable, str(HERE / "zygote.py")], stdin=subprocess.PIPE, env={**os.environ, **ENV}
+    )
     atexit.register(process.communicate)
     return process
 

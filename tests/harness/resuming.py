@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch.utils.data import DataLoader
 
 from harness.data import LOADERS, Numbers, values
-from lightning_collguard import ExactResume
+from lightning_collguard import ExactResume, full_state_dict
 
 
 class Model(L.LightningModule):
@@ -63,7 +63,11 @@ class Saver(Checkpoint):
 
     def save(self, hook, trainer):
         accumulating = trainer.fit_loop._should_accumulate() and hook != "epoch_end"
-        if hook in self.hooks and not trainer.sanity_checking and not (accumulating and "accumulating" not in self.hooks):
+        if (
+            hook in self.hooks
+            and not trainer.sanity_checking
+            and not (accumulating and "accumulating" not in self.hooks)
+        ):
             path = self.folder / f"{len(self.saved)}-{hook}-{trainer.global_step}.ckpt"
             trainer.save_checkpoint(path)
             self.saved[path] = len(trainer.lightning_module.seen)
@@ -85,7 +89,9 @@ class Saver(Checkpoint):
 
 
 class Run:
-    def __init__(self, loader, folder=None, hooks=(), *, checkpoint=None, resume=(False,), callbacks=(), model=None, **settings):
+    def __init__(
+        self, loader, folder=None, hooks=(), *, checkpoint=None, resume=(False,), callbacks=(), model=None, **settings
+    ):
         """``resume``: ``replay`` for each ``ExactResume`` to add."""
         L.seed_everything(7, verbose=False)
         self.model, self.saver = Model(loader, **(model or {})), Saver(folder or ".", hooks)
@@ -97,11 +103,13 @@ class Run:
         self.trainer = L.Trainer(callbacks=callbacks, **{**defaults, **settings})
         self.trainer.fit(self.model, ckpt_path=checkpoint)
         self.seen, self.saved = self.model.seen, self.saver.saved
-        local = (p.to_local() if hasattr(p, "to_local") else p for p in self.model.parameters())
-        self.weights = [p.tolist() for p in local]
+        self.weights = [tensor.tolist() for tensor in full_state_dict(self.model, rank0_only=False).values()]
 
     def continues(self, whole, at):
         """Assert that this run is the rest of ``whole``, from its record ``at``."""
-        assert self.seen == whole.seen[at:]
-        assert self.weights == whole.weights
-        assert self.trainer.fit_loop.epoch_loop._batches_that_stepped == whole.trainer.fit_loop.epoch_loop._batches_that_stepped
+        assert self.seen == whole.seen[at:], (self.seen, whole.seen[at:])
+        assert self.weights == whole.weights, "the weights differ"
+        assert (
+            self.trainer.fit_loop.epoch_loop._batches_that_stepped
+            == whole.trainer.fit_loop.epoch_loop._batches_that_stepped
+        )

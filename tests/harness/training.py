@@ -74,7 +74,11 @@ def line_up():
 
 def hardware():
     nodes = int(os.environ.get("JOB_NODES", 1))
-    return {"accelerator": os.environ["JOB_DEVICE"], "devices": int(os.environ["JOB_WORLD"]) // nodes, "num_nodes": nodes}
+    return {
+        "accelerator": os.environ["JOB_DEVICE"],
+        "devices": int(os.environ["JOB_WORLD"]) // nodes,
+        "num_nodes": nodes,
+    }
 
 
 def make_strategy(api, kind="ddp", timeout=1800, **settings):
@@ -114,7 +118,15 @@ def train(api="fabric", *, kind="ddp", guarded=True, timeout=1800, options=None,
     (each step; ``False`` leaves the loop), ``epoch_end`` and ``end``.
     """
     hooks = {name: value for name, value in rest.items() if callable(value)}
-    defaults = {"steps": 10, "epochs": 1, "pause": 0.0, "guilty": [1], "checkpoint": None, "kind": kind}
+    defaults = {
+        "steps": 10,
+        "epochs": 1,
+        "pause": 0.0,
+        "guilty": [1],
+        "checkpoint": None,
+        "kind": kind,
+        "own_sampler": False,
+    }
     rank = Rank(hooks, {**defaults, **{name: value for name, value in rest.items() if name not in hooks}})
     torch.set_num_threads(1)
     rank.call("before")
@@ -137,7 +149,7 @@ def _fabric_loop(fabric, rank):
     rank.fabric, rank.rank = fabric, fabric.global_rank
     rank.model = fabric.setup_module(make_model())
     rank.optimizer = optimizer = fabric.setup_optimizers(torch.optim.SGD(rank.model.parameters(), lr=0.01))
-    rank.loader = fabric.setup_dataloaders(make_loader(rank))
+    rank.loader = fabric.setup_dataloaders(make_loader(rank), use_distributed_sampler=not rank.own_sampler)
     batches = rank.call("start")
     for _ in range(rank.epochs):
         for (batch,) in batches or rank.loader:

@@ -13,7 +13,25 @@ import torch.distributed as dist
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _BLOCKING = frozenset(
-    ["send", "recv", "barrier", "monitored_barrier", "broadcast", "all_reduce", "reduce", "all_gather", "all_gather_into_tensor", "gather", "scatter", "all_gather_single", "reduce_scatter", "reduce_scatter_tensor", "reduce_scatter_single", "all_to_all", "all_to_all_single"]
+    [
+        "send",
+        "recv",
+        "barrier",
+        "monitored_barrier",
+        "broadcast",
+        "all_reduce",
+        "reduce",
+        "all_gather",
+        "all_gather_into_tensor",
+        "gather",
+        "scatter",
+        "all_gather_single",
+        "reduce_scatter",
+        "reduce_scatter_tensor",
+        "reduce_scatter_single",
+        "all_to_all",
+        "all_to_all_single",
+    ]
 )
 _CONNECTING = frozenset({"_new_process_group_helper", "_store_based_barrier", "split_group"})
 _WRAPPERS = ("torch/nn/parallel/distributed.py", "torch/distributed/", "torch/_ops.py")

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe
+from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, dataloader
 from torch.utils.data._utils import fetch
 
-from lightning_collguard.compat.patches import wrap
+from lightning_collguard.compat.patches import Undo, wrap
 
 
 def is_plain(loader: object) -> bool:
@@ -76,6 +76,11 @@ def worker_init(loader: Any, init: Callable[[int], None]) -> Iterator[None]:
         yield
     finally:
         loader.worker_init_fn = own
+
+
+def around_iterator_start(around: Callable[..., None]) -> Undo:
+    """Route the part of ``iter(loader)`` that draws the workers' seed through ``around(start, iterator, loader)``."""
+    return wrap(dataloader._BaseDataLoaderIter, "__init__", around)
 
 
 @contextmanager

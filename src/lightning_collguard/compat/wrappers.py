@@ -38,6 +38,15 @@ def restored_batches(loader: Any) -> int | None:
     return int(state["_num_yielded"])
 
 
+def spent_workers(loader: Any) -> list[int]:
+    """The workers that had run out in the state just loaded. torchdata would start their streams again."""
+    with suppress(AttributeError, LookupError, TypeError, ValueError):
+        states = loader.next_iter_state["_snapshot"]["_worker_snapshots"].values()
+        if not loader.next_iter_state["_iterator_finished"]:
+            return [state["worker_id"] for state in states if state["fetcher_state"]["fetcher_ended"]]
+    return []
+
+
 def forget_restore(loader: Any) -> None:
     """litdata does this only when a pass is exhausted, and Trainer never exhausts a loader that has a length."""
     if is_litdata(loader):

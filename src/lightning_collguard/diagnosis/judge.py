@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -116,11 +117,17 @@ def _unawaited_death(job: Sequence[Seen], policy: Policy, alone: bool) -> Verdic
         return None
     saving = any(seen.fresh and not seen.gone and seen.beat.activity == "saving" for seen in job)
     doomed = any(seen.beat.doomed for seen in job)
-    if cleaning_up(job):
+    # gloo aborts on a size mismatch, and the survivors are about to show the other half of it.
+    aborted = -signal.SIGABRT in codes and min(seen.age for seen in gone) < _CLEAN_UP and not any(s.wait for s in job)
+    if cleaning_up(job) or aborted:
         return None
     if doomed or (any(codes) and not saving):
         waiters = [seen for seen in job if seen.wait]
         return replace(rules.describe_death(gone, waiters), fatal=doomed or policy.options.on_stall == "abort")
+    # A rank that had lost the channel could not say that it had finished.
+    running = [seen for seen in job if seen.beat.state == "running" and not seen.gone]
+    if not running or max(seen.beat.step for seen in running) > max(seen.beat.step for seen in gone) + 1:
+        return None
     awaited = any(seen.wait for seen in job)
     return rules.describe_death(gone) if not alone and not awaited and min(seen.age for seen in gone) >= GRACE else None
 

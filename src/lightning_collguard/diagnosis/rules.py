@@ -165,13 +165,13 @@ def describe_death(gone: Sequence[Seen], waiters: Sequence[Seen] = ()) -> Verdic
     if first.sighting and first.sighting.oom_kills:
         summary += " The kernel has killed a process there for lack of memory since the job began."
         advice = "Give the job more host memory, or use less: fewer loader workers, sharded checkpoints."
-    elif wait and code == -signal.SIGABRT:
+    elif wait and (code == -signal.SIGABRT or (code is None and any(seen.gave_up for seen in waiters))):
         who_waits = name_ranks(seen.rank for seen in waiters if wait_of(seen).shape == wait.shape)
         summary += f" {sentence(who_waits)} had passed {wait.shape} to {label(wait.op)}."
         advice = (
-            f"gloo aborts a rank whose tensor is smaller than its peers'. If {who} printed an EnforceNotMet about "
-            f"lengths, make every rank pass the same shape to that {label(wait.op)}."
-        )
+            f"{advice if code is None else ''} If {who} printed an EnforceNotMet about lengths, gloo aborted it for a "
+            f"size mismatch: it passed another shape to that {label(wait.op)}, or was in another call of that kind."
+        ).strip()
     culprits = tuple(sorted(seen.rank for seen in gone))
     return Verdict("dead", culprits, False, f"{who} died at step {_step(waiters or gone)}", summary, advice)
 

@@ -59,6 +59,8 @@ class Activity:
         """The loader iterator that the training thread is in."""
         self.tasks: tuple[Task, ...] = ()
         self.timings: dict[str, Timing] = {}
+        self.announce: Callable[[], None] = lambda: None
+        """Asks for a beat now."""
         self._open_timeouts = open_timeouts
         self._lock = threading.Lock()
 
@@ -82,6 +84,8 @@ class Activity:
         self.step = step
         self.steps += 1
         self.ticks += 1
+        if self.steps == 1:
+            self.announce()
 
     def ran_out(self) -> None:
         self.spent_at = self.steps

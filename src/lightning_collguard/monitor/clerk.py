@@ -37,7 +37,7 @@ class Clerk:
         self._terminal = Terminal()
         self._dashboard = Dashboard(places.loggers, places.report_dir)
         self._writer: threading.Thread | None = None
-        self._status_due = 0.0
+        self._status_due, self._ending = 0.0, False
         self._latest: tuple[Sequence[Seen], Policy] | None = None
         self._ledgers: Mapping[int, Ledger] = {}
         self._noted: dict[str, int] = {}
@@ -93,6 +93,7 @@ class Clerk:
 
     def _announce(self, name: str, incident: dict[str, Any]) -> None:
         paths: list[str] = []
+        self._ending = incident["fatal"]
         errands.run(self._unwritable, lambda: paths.append(self.file(name, incident)), _WRITE_PATIENCE)
         path = paths[0] if paths else None
         text = console.render_incident(incident, path, self._terminal.width)
@@ -121,7 +122,7 @@ class Clerk:
                 self._history.load(self._history_path)
         if self._latest is not None:
             job, policy = self._latest
-            content = status.build(job, dict(self._ledgers), policy, self._timeouts())
+            content = status.build(job, dict(self._ledgers), policy, self._timeouts(), ending=self._ending)
             files.write_json(files.join(self.report_dir, "status.json"), content)
             self._history.save()
 

@@ -23,7 +23,10 @@ _FRAMEWORKS = re.compile(
 )
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)).replace("\\", "/")
 _STDLIB = sysconfig.get_paths()["stdlib"].replace("\\", "/")
-_RANK_TEST = re.compile(r"rank|global_zero|is_main|is_master", re.IGNORECASE)
+_RANK_TEST = re.compile(
+    r"\b(_?((global|local|node|get|world|dp|tp)_)*rank|\w*(global|rank)_?(zero|0)\w*|is_(main|master)\w*)\b(?!\.)",
+    re.IGNORECASE,
+)
 _ROUTINE = re.compile(r"trainer/trainer\.py:_run$|:_engine_run_backward$|nn/modules/module\.py:_call_impl$")
 _PLUMBING = frozenset({"wrapper", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "__call__", "__exit__"})
 _CALLS = (
@@ -131,4 +134,4 @@ def _rank_branches(path: str) -> list[tuple[int, int]]:
     except (SyntaxError, ValueError):
         return []
     tests = (node for node in ast.walk(tree) if isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)))
-    return [(node.body[0].lineno, node.body[-1].end_lineno or 0) for node in tests]
+    return [(node.body[0].lineno, node.end_lineno or 0) for node in tests]

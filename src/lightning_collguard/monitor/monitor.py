@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing.util
 import os
+import sys
 import threading
 import time
 import weakref
@@ -91,6 +92,7 @@ class Monitor:
             self._membership,
             self._retire,
         )
+        self.activity.announce = self.watch.nudge
         self._while_attached, self._while_alive = ExitStack(), ExitStack()
 
     def attach(self, lease: Lease) -> None:
@@ -162,6 +164,9 @@ class Monitor:
         """This rank will enter no more collectives: its process, or its process group, is ending."""
         watch = self.watch
         if watch.is_alive() and not self.retired:
+            # Trainer's SIGTERM handler can raise anywhere, and so keep an error from reaching on_exception.
+            if watch.state == "running" and (error := sys.exc_info()[1]) is not None:
+                self.fail(error, printed=True)
             if watch.state in ("running", "left"):
                 watch.state = "exited"
             watch.parting = True

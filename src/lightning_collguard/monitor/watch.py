@@ -25,6 +25,8 @@ from lightning_collguard.monitor.timeouts import Timeouts
 from lightning_collguard.notices import say, say_once, survive
 from lightning_collguard.report import incidents
 
+_HICCUP = 12.0
+"""The store looks up each new client's name, and a lost DNS reply stops it for 5 s."""
 _CLOSING_LIMIT = 13.0
 """A rank that has heard of a fatal verdict goes by then, even if the judge never gives the order."""
 
@@ -171,7 +173,8 @@ class Watch(threading.Thread):
         sightings = self.neighbours.look(at_all=True) if beat.wait or beat.doomed or beat.sightings else ()
         explained = any(sighting.rank == 0 for sighting in sightings) or bool(link.first and link.first[0].parting)
         in_use = self._sampler.collectives.quiet_for(now) < now - link.exchanged_at - 1 or link.lost is not None
-        if not explained and in_use and beat.state == "running" and now - link.heard_at > self._pace.stale:
+        lasting = now - link.heard_at > (self._pace.stale if link.lost else _HICCUP)
+        if not explained and in_use and beat.state == "running" and lasting:
             self._say_cut_off()
         first = link.first and (link.first[0], now - link.first[1])
         job = alone.picture(beat, self._world, first, sightings, now - link.heard_at + link.bulletin.standstill)

@@ -11,7 +11,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
-from lightning_collguard.diagnosis.text import name_ranks
+from lightning_collguard.diagnosis.text import duration, name_ranks
 
 _CONTROL = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _PATH = re.compile(r"(?<![\w.])/(?:[^\s/]+/)+([^\s/]+:\d+ in )")
@@ -48,13 +48,16 @@ def render_incident(incident: Mapping[str, Any], path: str | None, width: int | 
     return Text("\n").join(lines)
 
 
-def render_groups(groups: Sequence[Mapping[str, Any]]) -> list[Text]:
+def render_groups(groups: Sequence[Mapping[str, Any]], *, details: bool = False) -> list[Text]:
     # The last group is the largest, and shows what the job as a whole is doing.
     shown = list(groups) if len(groups) <= _MOST_ROWS else [*groups[: _MOST_ROWS - 1], groups[-1]]
     rows = [
         [name_ranks(group["ranks"], 3), _hosts(group["hosts"]), _doing(group), short((group["frames"] or [""])[0])]
         for group in shown
     ]
+    for row, group in zip(rows, shown if details else (), strict=False):
+        row[2:2] = [f"step {group['step']:,}"]
+        row[4:4] = [_details(group)]
     lines = [Text(row, "red" if group.get("culprit") else "") for row, group in zip(columns(rows), shown, strict=True)]
     if hidden := groups[_MOST_ROWS - 1 : -1] if len(groups) > _MOST_ROWS else []:
         count = sum(len(group["ranks"]) for group in hidden)
@@ -80,6 +83,18 @@ def near(path: str) -> str:
     except OSError:
         return path
     return path.removeprefix(inside) if len(inside) > 1 else path
+
+
+def _details(group: Mapping[str, Any]) -> str:
+    if group.get("waited"):
+        return f"waiting for {duration(group['waited'])}"
+    if progress := group.get("progress"):
+        return f"{progress['done']:,.0f}" + (f"/{progress['total']:,.0f}" if progress["total"] else "")
+    return (
+        f"still for {duration(group['still'])}"
+        if (group.get("still") or 0) >= 2 and group["state"] == "running"
+        else ""
+    )
 
 
 def _hosts(hosts: Sequence[str]) -> str:

@@ -7,31 +7,52 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rich.text import Text
+
 from lightning_collguard.diagnosis.evidence import Ledger, Seen, Timing
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.text import duration, name_ranks
-from lightning_collguard.report import incidents
+from lightning_collguard.report import console, incidents
 from lightning_collguard.report.files import FORMAT
 
-_MOST_RANKS = 16
+_MOST_RANKS, _MOST_GROUPS = 16, 32
+_OUTDATED = 120.0
 
 
 def build(
-    job: Sequence[Seen], ledgers: Mapping[int, Ledger], policy: Policy, timeouts: Mapping[str, str]
+    job: Sequence[Seen], ledgers: Mapping[int, Ledger], policy: Policy, timeouts: Mapping[str, str], *, ending: bool
 ) -> dict[str, Any]:
     timings: dict[str, dict[int, Timing]] = {}
     for rank, ledger in ledgers.items():
         for name, timing in ledger.phases.items():
             timings.setdefault(name, {})[rank] = timing
+    groups = incidents.fold(job)
+    groups[_MOST_GROUPS // 2 : -_MOST_GROUPS // 2] = []
     return {
         "format": FORMAT,
         "updated": time.time(),
+        "running": any(seen.beat.state == "running" and not seen.gone for seen in job) and not ending,
         "world_size": len(job),
         "stall_timeout": describe_limit(policy, job[0].beat.timeout, job[0].beat.phase),
         "torch_timeouts": dict(timeouts),
-        "groups": [{**group, "stack": []} for group in incidents.fold(job)[-32:]],
+        "groups": [{**group, "stack": []} for group in groups],
         "phases": {name: _slowest(by_rank) for name, by_rank in timings.items()},
     }
+
+
+def is_running(status: Mapping[str, Any], now: float) -> bool:
+    return bool(status.get("running")) and now - status["updated"] < _OUTDATED
+
+
+def render(status: Mapping[str, Any], now: float) -> Text:
+    age = duration(max(now - status["updated"], 1))
+    state = "running" if is_running(status, now) else "silent" if status.get("running") else "ended"
+    lines = [Text(f"{console.plain(status['world_size'])} ranks, {state}; last update {age} ago", "bold")]
+    lines += console.render_groups(status["groups"], details=True)
+    lines.append(Text(f"Stall timeout: {console.plain(status['stall_timeout'])}", "dim"))
+    for limit in dict.fromkeys(status["torch_timeouts"].values()) if state == "running" else ():
+        lines.append(Text(f"torch's timeout: {console.plain(limit)}", "dim"))
+    return Text("\n").join(lines)
 
 
 def describe_limit(policy: Policy, unguarded: float, phase: str) -> str:

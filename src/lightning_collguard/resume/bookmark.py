@@ -43,6 +43,8 @@ class Position:
     state: bytes | None = None
     """The loader's packed ``state_dict()``, after ``state_at`` batches."""
     state_at: int = 0
+    state_is_prior: bool = False
+    """The state is that from before the previous pass's last fetch."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any, Literal
 
@@ -35,7 +35,11 @@ class Briefing:
     takes batches from its workers in the order that it would have reached by itself.
     """
 
-    def __init__(self, loader: Any, batches: int, watch: Literal["", "collate", "all"]) -> None:
+    def __init__(
+        self, loader: Any, batches: int, watch: Literal["", "collate", "all"], spent: Collection[int] = ()
+    ) -> None:
+        """``spent``: workers that have nothing more to give in this pass."""
+        self._spent = set(spent)
         self._init, self._workers, self._batches, self._watch = (
             loader.worker_init_fn,
             loader.num_workers,
@@ -77,6 +81,8 @@ class Briefing:
 
     def _fetch(self, fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         self._fetches += 1
+        if self._fetches == 1 and self._worker in self._spent:
+            skipping.end_stream(fetcher)
         if self._fetches == 1 and self._batches:
             self._failing(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
         if self._fetches > _WATCHED_FETCHES or not self._watch:

@@ -1,4 +1,7 @@
-"""Passing each rank's state to rank 0 through the job's store: no collective, and no wait without a bound."""
+"""Passing each rank's state to rank 0 through the job's store: no collective, and no wait without a bound.
+
+It makes only calls that return at once, so it can share torch's client. A new connection can take seconds.
+"""
 
 from __future__ import annotations
 
@@ -52,19 +55,20 @@ class Exchange:
         self._said.add(key)
         counts: list[int] = []
         if self.world > 1 and groups.initialized():
-            errands.run(_LOSS, lambda: counts.append(_store().add(f"collguard/said/{self._name}/{key}", 1)), 2.0)
+            errands.run(
+                _LOSS, lambda: counts.append(groups.default_store().add(f"collguard/said/{self._name}/{key}", 1)), 2.0
+            )
         if counts in ([], [1]):
             say(message)
 
     def _send(self, tag: str, data: bytes) -> None:
-        store, starts = _store(), range(0, len(data), _PART)
+        store, starts = groups.default_store(), range(0, len(data), _PART)
         for number, start in enumerate(starts):
             store.set(_key(self.rank, number), data[start : start + _PART])
         store.set(_key(self.rank, "head"), json.dumps([tag, len(starts)]))
-        store.check([_key(self.rank, "head")])  # set() does not wait for the store, and this client is about to close
 
     def _receive(self, tag: str, found: dict[int, bytes], deadline: float) -> None:
-        store, pause = _store(), 0.001
+        store, pause = groups.default_store(), 0.001
         while True:
             for rank in [rank for rank in range(self.world) if rank not in found]:
                 head: Any = json.loads(store.get(_key(rank, "head"))) if store.check([_key(rank, "head")]) else ["", 0]
@@ -74,10 +78,6 @@ class Exchange:
                 return
             time.sleep(pause)
             pause = min(2 * pause, 0.1)
-
-
-def _store() -> Any:
-    return groups.second_client(groups.default_store())
 
 
 def _key(rank: int, part: object) -> str:

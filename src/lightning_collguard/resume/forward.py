@@ -105,7 +105,7 @@ def _after_restored(
 ) -> tuple[Iterator[Any], int]:
     if epoch is not None:
         wrappers.set_sampler_epoch(loader, epoch)
-    iterator = iter(loader)
+    iterator = ways.reopen(loader)
     task.note = f"nothing to skip: the loader's restored state stands at batch {restored:,}"
     # A count that cannot be meant for this epoch, such as that of all steps so far, leaves the state to decide.
     if restored < batches < _length(loader):

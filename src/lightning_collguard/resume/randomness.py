@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import pickle
 import random
 import re
 import types
@@ -13,6 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
+
+from lightning_collguard.resume.packing import pack
 
 Draws = dict[str, Any]
 """States by the path at which each source was found."""
@@ -59,8 +60,8 @@ class Sources:
 
     def draws_in(self, work: Callable[[], Any]) -> tuple[Any, bool]:
         """``work()``, and whether it moved any source."""
-        before = pickle.dumps(self.capture())
-        return work(), pickle.dumps(self.capture()) != before
+        before = pack(self.capture())
+        return work(), pack(self.capture()) != before
 
 
 def capture_global(device: torch.device | None = None) -> Draws:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -175,12 +176,15 @@ class Restarter(Scribe):
         if not wrappers.is_stateful(tracker.loader) or (self._replay and not target.counters.over):
             return position, None
         if position.state is not None:
-            return position, packing.unpack(position.state)
+            # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
+            unstarted = not position.state_at and not position.state_is_prior and not target.counters.epoch
+            lazy = inspect.isgeneratorfunction(type(tracker.loader).__iter__)
+            return position, None if unstarted and lazy else packing.unpack(position.state)
         # It is every rank's only in a job of one, or for litdata, and it is of no use once the loader has changed.
         fits = self._exchange.world == 1 or wrappers.is_litdata(tracker.loader)
         unchanged = position.opening is None or position.before is not None
         if shared is not None and fits and unchanged and not target.counters.over:
-            return replace(position, state_at=position.count, pending=False), shared
+            return replace(position, state_at=position.count, pending=False, state_is_prior=False), shared
         if position.opening is None and wrappers.is_litdata(tracker.loader):
             wrappers.set_every_epoch(
                 tracker.loader, target.counters.epoch + (target.counters.in_epoch and target.counters.over)
@@ -195,6 +199,6 @@ class Restarter(Scribe):
                     loops.mark_saved_at(callback, self._trainer.global_step)
 
     def _inexact(self, key: str, cause: str) -> None:
-        if key != "order" or not self._explained:  # a changed order follows from most other causes
+        if key not in ("order", "short") or not self._explained:  # these follow from most other causes
             self._explained = True
             self._exchange.say_once(key, f"warning: this resume is not exact: {cause}.")

@@ -67,11 +67,16 @@ class Scribe:
         with survive("cannot note where training stopped, so later checkpoints will resume inexactly"):
             self._final = self.bookmark()
 
+    def release(self) -> None:
+        for tracker in self._trackers:
+            tracker.release()
+
     def make_loaders(self, proceed: Callable[[], None]) -> None:
         self._made = (self._trainer.current_epoch, capture_global())
         proceed()
 
     def loaders_made(self, proceed: Callable[[], None]) -> None:
+        self.release()
         self._trackers = [Tracker(loader, self._flaw) for loader in self._loop.loaders]
         self._loop.follow(self._trackers)
         proceed()

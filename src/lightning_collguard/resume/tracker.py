@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
 from dataclasses import dataclass
+from itertools import islice
+from types import GeneratorType
 from typing import Any
 
 from lightning_collguard.compat import skipping, wrappers
@@ -15,7 +17,7 @@ from lightning_collguard.resume import fingerprint, packing, progress, ways
 from lightning_collguard.resume.bookmark import Position
 from lightning_collguard.resume.briefing import Briefing
 from lightning_collguard.resume.indices import Tap
-from lightning_collguard.resume.randomness import Draws, Sources
+from lightning_collguard.resume.randomness import Draws, Sources, capture_global, restore_global
 
 Snapshot = tuple[int, Any]
 """A count of batches, and the loader's state after that many."""
@@ -41,7 +43,11 @@ class _Mark:
 class Pass:
     """An iterator over one pass of a loader."""
 
-    def __init__(self, tracker: Tracker, birth: Draws | None, opening: Draws | None) -> None:
+    def __init__(
+        self, tracker: Tracker, birth: Draws | None, opening: Draws | None, prior: Snapshot | None = None
+    ) -> None:
+        """``prior``: the loader's state before the last fetch of the previous pass."""
+        self.prior = prior
         self._tracker, self.birth, self.opening = tracker, birth, opening
         self.first: Draws | None = None
         self.iterator: Iterator[Any] = iter(())
@@ -102,6 +108,10 @@ class Cursor:
             snapshot = tracker.snapshot(mark.number, force=True)
         else:
             snapshot = mark.after or mark.before
+        # Before a first fetch, many loaders still show the state at which their previous pass ended.
+        from_prior = snapshot is not None and snapshot[0] == 0 and current.prior is not None
+        if from_prior and current.prior:
+            snapshot = (0, current.prior[1])
         state = None
         try:
             state = snapshot and packing.pack(snapshot[1])
@@ -122,6 +132,7 @@ class Cursor:
             fingerprint=mark.digest or (None if mark.seen is None else fingerprint.digest(mark.seen)),
             state=state,
             state_at=snapshot[0] if snapshot and state else 0,
+            state_is_prior=from_prior,
         )
 
 
@@ -153,17 +164,23 @@ class Tracker:
         if self.resuming:
             return self.current
         if self._restored:
-            self._restored, self._suspended = False, None
+            self._restored = False
             wrappers.forget_restore(self.loader)
         self.sources.search()
         opening = self.sources.capture()
         reused = skipping.has_live_workers(self.loader)
         self._birth = self._birth if reused else opening
-        self.current = Pass(self, self._birth if reused else None, opening)
         way = ways.Replay(self.loader, 0, Task(""))
         way.open()
+        ended, mark = self.current.ended, self.current.mark
+        self.release()
+        self.current = Pass(self, self._birth if reused else None, opening, mark.after if ended else mark.before)
         self.current.iterator, self.current.tap = way.iterator, way.tap
         return self.current
+
+    def release(self) -> None:
+        """Let go of the pass's iterator as Lightning does, which is what stops its workers."""
+        self.current.iterator, self.current.held, self._suspended = iter(()), [], None
 
     def cursor(self) -> Cursor:
         return Cursor(self, self.current, self.current.mark, self.current.ended, self.sources.own())
@@ -193,6 +210,7 @@ class Tracker:
         self._birth, current.first, current.ended = position.birth or position.opening, position.first, position.ended
         start = position.state_at if state is not None else 0
         snapshot = None if state is None else (start, deepcopy(state))
+        current.prior = snapshot if position.state_is_prior else None
         current.mark = _Mark(count, position.before, None, position.fingerprint, snapshot, snapshot)
         idle = state is None and (over or position.ended)
         # A stream's last batch is fetched again, to be recognised.
@@ -220,11 +238,18 @@ class Tracker:
         self.sources.restore(position.opening)
         if state is not None:
             self.loader.load_state_dict(state)
-            self._restored = True
+            self._restored = not position.state_is_prior
+            if position.state_is_prior:
+                self._suspended = iter(self.loader)
+                next(self._suspended, None)
+                wrappers.forget_restore(self.loader)
+                self.sources.restore(position.opening)
         way.open()
         self.current.iterator, self.current.tap = way.iterator, way.tap
-        if state is None:
+        if state is None or position.state_is_prior:
             self.sources.restore(position.first)
+        elif isinstance(way.iterator, GeneratorType) and position.first and position.state_at:
+            self.current.iterator = way.iterator = _started_with(position.first, way.iterator)
 
     def _reach(self, way: ways.Replay, position: Position, again: bool, over: bool) -> None:
         current, batch = self.current, None
@@ -252,6 +277,27 @@ _REORDERED = (
     "batch {:,} is not the one that the checkpoint recorded, so the data or its order has changed, and the rest of this "
     "epoch may repeat or miss samples. Check the dataset's files and seeds; a shuffle needs a seeded generator of its own"
 )
+
+
+def _started_with(draws: Draws, generator: Iterator[Any]) -> Iterator[Any]:
+    """A generator that wraps a torch loader opens that at its first fetch, and must not draw from today's generator."""
+
+    def around(start: Callable[..., None], *args: Any) -> None:
+        now = capture_global()
+        restore_global(draws)
+        try:
+            start(*args)
+        finally:
+            restore_global(now)
+
+    undo = skipping.around_iterator_start(around)
+    try:
+        first = list(islice(generator, 1))
+    finally:
+        undo()
+    while first:
+        yield first.pop()
+    yield from generator
 
 
 def describe(loader: Any) -> dict[str, Any]:

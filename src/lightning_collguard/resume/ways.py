@@ -33,7 +33,7 @@ class Replay:
             self.tap = self.tap or Tap(self.loader)
             self.iterator = skipping.iterate_with(self.loader, self.tap)
         else:
-            self.iterator = iter(self.loader)
+            self.iterator = reopen(self.loader)
 
     def run(self) -> int:
         """Returns how many batches were skipped: fewer than asked when the loader had no more."""
@@ -75,6 +75,13 @@ class InWorkers(Replay):
             fetched += discard(self.iterator, self.batches - briefing.discarded - 1) if fetched else 0
         self._task.done, self._task.poll = briefing.discarded + fetched, None
         return briefing.discarded + fetched
+
+
+def reopen(loader: Any) -> Iterator[Any]:
+    """``iter(loader)``, true to any state that has just been loaded."""
+    spent = wrappers.spent_workers(loader)
+    with skipping.worker_init(loader, Briefing(loader, 0, "", spent)) if spent else nullcontext():
+        return iter(loader)
 
 
 def choose(loader: Any, batches: int, task: Task, *, replay: bool = False, new_workers: bool = False) -> Replay:

@@ -1,0 +1,38 @@
+# Each target does its own set-up, in .venv.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+LIGHTNING ?= lightning
+WORKERS ?= 3
+BIN := $(VENV)/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo test test-gpu lint
+
+demo: $(VENV)/.installed
+	@$(BIN)/collguard demo
+
+test: $(VENV)/.developer
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+# Needs a CUDA build of torch: make test-gpu TORCH=torch
+test-gpu: $(VENV)/.developer
+	$(BIN)/pytest -n $(WORKERS) -m gpu $(ARGS)
+
+lint: $(VENV)/.developer
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/.installed: pyproject.toml
+	@echo "Installing into $(VENV), which takes a few minutes the first time."
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@$(PIP) "$(TORCH)"
+	@$(PIP) "$(LIGHTNING)" --editable .
+	@touch $@
+
+# litdata requires torchvision, which it needs only for images, and which would replace the torch chosen above.
+$(VENV)/.developer: $(VENV)/.installed
+	$(PIP) --editable ".[dev]"
+	$(PIP) --no-deps litdata
+	@touch $@

@@ -1,0 +1,1 @@
+"""The job of ``collguard demo``. Reports show its frames as the user's own."""

@@ -1,0 +1,77 @@
+"""Every hang gets the right verdict: its kind, its culprits and the user's line."""
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from harness import run, train
+from harness.gallery import GALLERY
+
+
+@pytest.mark.parametrize("name", GALLERY)
+def test_on_gloo(name):
+    fault = GALLERY[name]
+    run(train, deadline=40, **fault.job()).verdict(
+        fault.kind, fault.culprits, fault.line, within=5 if fault.proved else 4 + 5
+    )
+
+
+ANY_STRATEGY = [
+    "rank 0 saves alone",
+    "one of two saves alone",
+    "stray all_reduce",
+    "out of batches, fabric",
+    "sleeper",
+    "raises",
+]
+ON_NCCL = [(name, "ddp") for name in GALLERY] + [(name, kind) for name in ANY_STRATEGY for kind in ("fsdp", "fsdp2")]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "kind"), ON_NCCL)
+def test_on_nccl(name, kind):
+    fault = GALLERY[name]
+    job = run(train, gpu=True, deadline=60, **{"kind": kind, **fault.job()})
+    job.verdict(fault.kind, fault.culprits, fault.line)
+
+
+def sizes_differ(rank):
+    if rank.at(4):
+        rank.mark()
+        dist.all_reduce(torch.ones(1000 * (1 + rank.rank)))
+
+
+def test_a_size_mismatch_that_aborts_a_process_is_explained():
+    (incident,) = run(train, after=sizes_differ).incidents
+    assert incident["kind"] in ("diverged", "dead") and incident["fatal"]
+    assert "float[2000]" in incident["summary"] or "float[1000]" in incident["summary"]
+
+
+def saves(rank):
+    if rank.step in (2, 4):
+        rank.save(f"{rank.step}.ckpt")
+
+
+def picks_its_own(rank):
+    rank.checkpoint = rank.paths[rank.rank]
+
+
+def loads(rank):
+    if rank.checkpoint:
+        rank.strategy.load_checkpoint(rank.checkpoint, {"model": rank.model, "step": 0})
+
+
+@pytest.mark.parametrize("steps", [(2, 4), (4, None)])
+def test_ranks_that_resumed_from_different_steps_are_reported_and_run_on(api, steps):
+    first = run(train, api=api, after=saves).finished()
+    paths = [step and str(first.folder / f"{step}.ckpt") for step in steps]
+    hooks = {"start": loads} if api == "fabric" else {"after": stops_together}
+    job = run(train, api=api, before=picks_its_own, paths=paths, pause=0.3, **hooks)
+    incident = job.incidents[0]
+    assert (incident["kind"], incident["fatal"]) == ("diverged", False), job.gist
+    assert "from step 4" in incident["summary"] and not any(job.codes), job.gist
+
+
+def stops_together(rank):
+    rank.done = getattr(rank, "done", 0) + 1
+    return rank.done < 5
