@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import shutil
 import sys
+import textwrap
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -16,7 +18,11 @@ def say(message: str) -> None:
     Not a ``warnings.warn``: under ``-W error`` that would let the guard's own trouble end the job.
     """
     with suppress(Exception):
-        sys.stderr.write(f"collguard: {message}\n")
+        text = f"collguard: {message}"
+        if sys.stderr.isatty() and "\n" not in text:
+            width = shutil.get_terminal_size().columns
+            text = textwrap.fill(text, width, subsequent_indent="  ", break_long_words=False, break_on_hyphens=False)
+        sys.stderr.write(f"{text}\n")
         sys.stderr.flush()
 
 

@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import re
 import socket
+import sys
 import tempfile
 import time
 import warnings
@@ -110,6 +111,8 @@ def _rank(rank: int, ranks: int, port: int, folder: Path, ready: Any, settings: 
     try:
         job.train(**settings)
     except RuntimeError as error:
+        if settings["guarded"]:
+            sys.excepthook(type(error), error, error.__traceback__)  # as it would be in a script of its own
         message = re.sub(r"^\[[^]]*\] ", "", str(error).partition("\n")[0])
         Console(stderr=True, highlight=False, markup=False).print(f"[rank{rank}] RuntimeError: {message}", style="red")
         os._exit(1)

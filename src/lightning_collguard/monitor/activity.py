@@ -61,6 +61,8 @@ class Activity:
         self.timings: dict[str, Timing] = {}
         self.announce: Callable[[], None] = lambda: None
         """Asks for a beat now."""
+        self.hush: Callable[[], None] = lambda: None
+        """Takes the live table off the screen."""
         self._open_timeouts = open_timeouts
         self._lock = threading.Lock()
 
@@ -102,6 +104,7 @@ class Activity:
             if task.kind != "wait":
                 self.record(task.name, time.monotonic() - task.started, task.between_steps, task.note)
         finally:
+            self.hush()
             self.opened_at = self.steps
             if task.done or task.kind in ("loading", "saving"):
                 self.ticks += 1

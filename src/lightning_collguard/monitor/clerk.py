@@ -34,7 +34,7 @@ class Clerk:
         self.report_dir = places.report_dir
         self._history = History()
         self._history_path: str | None = None
-        self._terminal = Terminal()
+        self.terminal = Terminal()
         self._dashboard = Dashboard(places.loggers, places.report_dir)
         self._writer: threading.Thread | None = None
         self._status_due, self._ending = 0.0, False
@@ -58,7 +58,7 @@ class Clerk:
         now = time.monotonic()
         self._latest = (job, policy)
         with survive("cannot show progress"):
-            self._terminal.show(None if quiet else _board(job, jams), now)
+            self.terminal.show(None if quiet else _board(job, jams), now)
             self._print_notes(job, final=False)
         if now >= self._status_due and not (self._writer and self._writer.is_alive()):
             self._status_due = now + _STATUS_EVERY
@@ -66,14 +66,14 @@ class Clerk:
 
     def step_down(self) -> None:
         self._latest = None
-        self._terminal.show(None, 0.0)
+        self.terminal.show(None, 0.0)
 
     def close(self) -> None:
         """Bring the files up to date, and stop writing."""
         if self._latest is not None:
             if self._writer is not None:
                 self._writer.join(_WRITE_PATIENCE)
-            self._terminal.show(None, 0.0)
+            self.terminal.show(None, 0.0)
             self._print_notes(self._latest[0], final=True)
             errands.run(self._unwritable, self._write_files, _WRITE_PATIENCE)
         errands.run("cannot write to TensorBoard", self._dashboard.close, _WRITE_PATIENCE)
@@ -96,8 +96,8 @@ class Clerk:
         self._ending = incident["fatal"]
         errands.run(self._unwritable, lambda: paths.append(self.file(name, incident)), _WRITE_PATIENCE)
         path = paths[0] if paths else None
-        text = console.render_incident(incident, path, self._terminal.width)
-        errands.run("cannot print", lambda: self._terminal.print(text), 1.0)
+        text = console.render_incident(incident, path, self.terminal.width)
+        errands.run("cannot print", lambda: self.terminal.print(text), 1.0)
         markdown = verbatim(console.render_incident(incident, path).plain)
         extras = [
             errands.start(
@@ -137,7 +137,7 @@ class Clerk:
             over = all(name not in seen.beat.phase and (seen.beat.settled or not seen.fresh) for seen in job)
             if final or over or len(found) == len(job):
                 self._noted[name] = max(found)
-                self._terminal.show(None, 0.0)
+                self.terminal.show(None, 0.0)
                 timings = {rank: ledger.phases[name] for rank, ledger in self._ledgers.items() if name in ledger.phases}
                 say(status.describe_note(name, timings))
 

@@ -92,7 +92,7 @@ class Monitor:
             self._membership,
             self._retire,
         )
-        self.activity.announce = self.watch.nudge
+        self.activity.announce, self.activity.hush = self.watch.nudge, self._clerk.terminal.hush
         self._while_attached, self._while_alive = ExitStack(), ExitStack()
 
     def attach(self, lease: Lease) -> None:
@@ -203,7 +203,7 @@ class Monitor:
     def _start(self) -> None:
         alive = self._while_alive
         alive.callback(exits.on_exit(self.finish))
-        alive.callback(exits.on_uncaught(lambda error: self.fail(error, printed=True)))
+        alive.callback(exits.on_uncaught(self.watch, lambda error: self.fail(error, printed=True)))
         # A multiprocessing child runs these finalizers, and no exit hooks.
         alive.callback(multiprocessing.util.Finalize(None, self.finish, exitpriority=100).cancel)
         self._hook(alive, "cannot notice destroy_process_group()", lambda: groups.on_world_destroyed(self.finish))

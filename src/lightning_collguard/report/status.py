@@ -73,7 +73,7 @@ def describe_note(name: str, timings: Mapping[int, Timing]) -> str:
     note, sharing = next(iter(notes.items()))
     what, _, hint = note.partition("\n")
     whose = f" on {name_ranks(sharing)}" if len(notes) > 1 else ""
-    return f"{name}: {what}{whose} ({took}). {hint}".rstrip()
+    return f"{name}: {what}{whose} ({took}). {hint if timings[ranks[0]].last >= 1 else ''}".rstrip()
 
 
 def _slowest(by_rank: Mapping[int, Timing]) -> list[dict[str, Any]]:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import rich
 from rich.console import Console
-from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
@@ -19,6 +20,7 @@ from lightning_collguard.diagnosis.text import duration, name_ranks
 from lightning_collguard.report.console import plain
 
 _MOST_ROWS = 8
+_DOWN, _SAVE, _RESTORE, _ERASE_BELOW = "\x1bD", "\x1b7", "\x1b8", "\x1b[J"
 _FIRST_GAP, _LONGEST_GAP = 4.0, 300.0
 
 
@@ -38,7 +40,7 @@ class Board:
 class Terminal:
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._live: Live | None = None
+        self._drawn, self._hushed_until = False, 0.0
         self._line_due, self._gap = 0.0, _FIRST_GAP
 
     @property
@@ -65,16 +67,8 @@ class Terminal:
                 return
             console = _console()
             if console.is_terminal and not console.is_dumb_terminal and not _other_live_display():
-                if self._live is None:
-                    self._live = Live(
-                        console=console,
-                        transient=True,
-                        auto_refresh=False,
-                        redirect_stdout=False,
-                        redirect_stderr=False,
-                    )
-                    self._live.start()
-                self._live.update(_table(board), refresh=True)
+                if now >= self._hushed_until:
+                    self._draw(console, _table(board))
             elif now >= self._line_due:
                 # Lines thin out over a long wait and over repeats, and start afresh after a calm spell.
                 self._gap = _FIRST_GAP if now > self._line_due + _LONGEST_GAP else min(2 * self._gap, _LONGEST_GAP)
@@ -82,10 +76,31 @@ class Terminal:
                 sys.stderr.write(_line(board) + "\n")
                 sys.stderr.flush()
 
+    def hush(self) -> None:
+        """The work is over on this rank, whose program may print at once. Beats will say so a moment later."""
+        if self._drawn and self._lock.acquire(timeout=0.1):
+            try:
+                self._hushed_until = time.monotonic() + 0.75
+                self._clear()
+            finally:
+                self._lock.release()
+
+    def _draw(self, console: Console, table: Table) -> None:
+        """Below the cursor, which goes back to its place. rich's ``Live`` would erase what other ranks have printed."""
+        with console.capture() as capture:
+            console.print(table, width=console.width - 1)
+        lines = capture.get().splitlines()[: max(console.height - 2, 1)]
+        room = _DOWN * len(lines) + f"\x1b[{len(lines)}A"
+        sys.stderr.write(room + _SAVE + _ERASE_BELOW + "".join(f"\r\n{line}" for line in lines) + _RESTORE)
+        sys.stderr.flush()
+        self._drawn = True
+
     def _clear(self) -> None:
-        if self._live is not None:
-            self._live.stop()
-            self._live = None
+        if self._drawn:
+            self._drawn = False
+            with suppress(Exception):
+                sys.stderr.write(_ERASE_BELOW)
+                sys.stderr.flush()
 
 
 def _console() -> Console:
