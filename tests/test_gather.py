@@ -7,7 +7,7 @@ from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tensor
 
 from harness import Rank, run
-from harness.training import hardware, line_up, make_strategy
+from harness.training import hardware, line_up, make_strategy, shard
 from lightning_collguard import full_state_dict, full_tensor, guard
 
 DETAIL = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
@@ -33,11 +33,13 @@ def assert_gathers(model, expected):
 
 def gathers(kind, **settings):
     line_up()
-    fabric = L.Fabric(strategy=guard(make_strategy("fabric", "ddp" if kind == "fsdp" else kind)), **hardware())
+    fabric = L.Fabric(strategy=guard(make_strategy("fabric", "ddp")), **hardware())
     fabric.launch()
     if kind == "fsdp":
         policy = torch.distributed.fsdp.wrap.ModuleWrapPolicy({torch.nn.Sequential})
         model = FullyShardedDataParallel(make_model(), auto_wrap_policy=policy, device_id=fabric.device, **settings)
+    elif kind == "fsdp2":
+        model = shard(make_model().to(fabric.device), {"data_parallel": init_device_mesh(fabric.device.type, (3,))})
     else:
         model = fabric.setup_module(make_model())
     assert_gathers(model, make_model().state_dict())

@@ -171,7 +171,7 @@ def test_a_trainer_reads_its_checkpoint_slowly():
     guarded, unguarded = start(train, **settings), start(train, **settings, guarded=False)
     assert guarded.wait().finished(quiet=True).result()["steps"] == 20
     assert any(unguarded.wait().codes)
-    slowest = guarded.report("status.json")["phases"]["load_checkpoint"][0]
+    slowest = guarded.report("status.json")["phases"]["load_checkpoint"]["slowest"][0]
     assert slowest["rank"] == 1 and slowest["last"] >= DELAY
 
 

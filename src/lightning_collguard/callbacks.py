@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,7 +16,7 @@ from lightning_collguard import session
 from lightning_collguard.compat import launchers
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.diagnosis.evidence import TRAINING
-from lightning_collguard.mixins import SAVE, Marking, path_in
+from lightning_collguard.mixins import SAVE, Timed, path_in
 from lightning_collguard.monitor import monitor
 from lightning_collguard.monitor.activity import Activity, Task
 from lightning_collguard.monitor.monitor import Lease, Monitor
@@ -90,6 +91,7 @@ class CollGuard(Callback):
         if (run := self._run) is not None:
             activity = run.activity
             activity.ticks += 1
+            activity.timeline.resume()
             activity.stage = TRAINING if run.trained else "first step"
             if trainer.is_last_batch:  # other callbacks' epoch-end hooks may run before this one's
                 activity.expect_skew()
@@ -97,7 +99,7 @@ class CollGuard(Callback):
     def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
         if (run := self._run) is not None:
             run.trained = True
-            run.activity.stepped(trainer.global_step)
+            run.guard.stepped(trainer.global_step)
             if trainer.is_last_batch:
                 run.activity.ran_out()
 
@@ -136,7 +138,10 @@ class CollGuard(Callback):
             return
         with survive("the guard could not start, so this rank is unguarded"):
             lease = Lease(
-                options_of(trainer), places or places_of(trainer), launchers.strategy_timeout(trainer.strategy)
+                options_of(trainer),
+                places or places_of(trainer),
+                launchers.strategy_timeout(trainer.strategy),
+                weakref.ref(trainer.strategy),
             )
             if guard := session.begin(lease):
                 self._run = _Run(trainer, guard, lease)
@@ -166,7 +171,7 @@ class _Run:
         self._undo = ExitStack()
         self._undo.callback(guard.detach, lease)
         with survive("cannot mark the strategy's barriers and loads"):
-            self._undo.callback(mix_into(trainer.strategy, Marking))
+            self._undo.callback(mix_into(trainer.strategy, Timed))
         save = vars(trainer).get("save_checkpoint")
         trainer.save_checkpoint = _GuardedSave(trainer, lease, save.inner if isinstance(save, _GuardedSave) else save)
 

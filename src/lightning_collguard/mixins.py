@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import os
 from abc import ABC
+from collections.abc import Callable
 from typing import Any
 
-from lightning_collguard.monitor import monitor
+import torch
+
+from lightning_collguard.monitor import monitor, stopwatch
 from lightning_collguard.monitor.activity import Task
+from lightning_collguard.monitor.timeline import COMPUTE
 from lightning_collguard.phases import marked
 
 SAVE, LOAD = "save_checkpoint", "load_checkpoint"
@@ -28,6 +32,33 @@ class Marking(ABC):  # noqa: B024  (a strategy's class can be swapped only for o
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
         with marked(Task(LOAD, kind="loading", path=path_in(args, kwargs))):
             return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
+
+
+class Timed(Marking):
+    """For a Trainer's strategy, which sees all of a step's compute."""
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        return computing(super().training_step, *args, **kwargs)  # type: ignore[misc]
+
+    def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
+        return computing(super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
+
+    def backward(self, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
+        proceed = super().backward  # type: ignore[misc]
+        if torch.compiler.is_compiling() or (guard := monitor.current()) is None:
+            return proceed(closure_loss, *args, **kwargs)
+        return stopwatch.backward(guard.activity.timeline, closure_loss, proceed, closure_loss, *args, **kwargs)
+
+
+def computing(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if torch.compiler.is_compiling() or (guard := monitor.current()) is None:
+        return work(*args, **kwargs)
+    activity = guard.activity
+    outer, activity.in_step = activity.in_step, True
+    try:
+        return stopwatch.during(activity.timeline, COMPUTE, work, *args, **kwargs)
+    finally:
+        activity.in_step = outer
 
 
 def path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
+import weakref
 from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -12,11 +13,12 @@ from lightning_collguard import session
 from lightning_collguard.callbacks import CollGuard, places_of
 from lightning_collguard.compat import launchers
 from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.mixins import SAVE, Marking, path_in
+from lightning_collguard.mixins import SAVE, Marking, Timed, computing, path_in
 from lightning_collguard.monitor import monitor
 from lightning_collguard.monitor.activity import Task
 from lightning_collguard.monitor.monitor import Lease
 from lightning_collguard.monitor.places import Places
+from lightning_collguard.monitor.timeline import HOST
 from lightning_collguard.notices import survive
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.phases import marked
@@ -52,7 +54,7 @@ def guard(strategy: S, *, logger: Any = None, **options: Any) -> S:
     return strategy
 
 
-class _ForTrainer(Marking):
+class _ForTrainer(Timed):
     def setup_environment(self: Any) -> None:
         callback = None
         with survive("the guard could not start, so this rank is unguarded"):
@@ -84,22 +86,23 @@ class _ForFabric(Marking):
             places = Places.find(self._collguard_options, self._collguard_loggers)
         super().setup_environment()  # type: ignore[misc]
         if places is not None and not disabled():
-            lease = Lease(self._collguard_options, places, launchers.strategy_timeout(self), owner=id(self))
+            lease = Lease(self._collguard_options, places, launchers.strategy_timeout(self), weakref.ref(self))
             if running := session.begin(lease):
                 running.hold_sigterm()
 
     def teardown(self) -> None:
         super().teardown()  # type: ignore[misc]
         if running := monitor.current():
-            for lease in [lease for lease in running.leases if lease.owner == id(self)]:
+            for lease in [lease for lease in running.leases if lease.strategy() is self]:
                 running.detach(lease)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = super().optimizer_step(*args, **kwargs)  # type: ignore[misc]
+        result = computing(super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
         if running := monitor.current():
             activity = running.activity
             activity.resumed = activity.resumed or "the beginning"
-            activity.stepped(activity.step + 1)
+            activity.timeline.switch(HOST)
+            running.stepped(activity.step + 1)
         return result
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:

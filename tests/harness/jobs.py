@@ -24,6 +24,7 @@ ENV = {
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "RES_OPTIONS": "timeout:1 attempts:1",  # the store looks up its clients' names, inside our short timeouts
+    "PYTHONFAULTHANDLER": "1",
     "COLLGUARD_DEBUG": "1",
     "PYTHONUNBUFFERED": "1",
     "PYTHONPATH": os.pathsep.join([str(HERE.parents[1] / "src"), str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
@@ -108,11 +109,13 @@ class Job:
         try:
             self.timed_out = not until(lambda: None not in self._codes(ranks), self._deadline, required=False)
             self.codes = self._codes()
+            if self.timed_out and not may_hang:
+                self._dump_stacks()
             until(lambda: not self.processes(), 0 if self.timed_out or ranks else 10, required=False)
             self.ended, self.leftovers = time.time(), self.processes()
         finally:
             self.kill()
-        assert may_hang or not self.timed_out, f"the job did not end\n{self.gist}"
+        assert may_hang or not self.timed_out, f"the job did not end\n{self.gist}\n{self.output[-6000:]}"
         return self
 
     def processes(self):
@@ -123,6 +126,12 @@ class Job:
                 if process.cwd() == str(self.folder.resolve()) and process.pid != os.getpid():
                     found.append(process)
         return found
+
+    def _dump_stacks(self):
+        for process in self.processes():
+            with suppress(psutil.Error):
+                process.send_signal(signal.SIGABRT)
+        time.sleep(0.5)
 
     def kill(self):
         for process in self.processes():
@@ -148,7 +157,7 @@ class Job:
     def gist(self):
         """The output without torch's and Lightning's frames."""
         return re.sub(
-            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed).*\n',
+            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed|TCPStore.cpp|Exception raised from|^#\d+ |AccumulateGrad|Tensor Cores).*\n',
             "",
             self.output,
         )

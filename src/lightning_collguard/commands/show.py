@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.text import Text
 
 from lightning_collguard.commands import OK, UNUSABLE, InputError
-from lightning_collguard.report import console, folder, status
+from lightning_collguard.report import console, folder, status, stragglers
 
 _REFRESH = 1.0
 
@@ -76,6 +76,8 @@ def _render(reports: folder.Reports, terminal: Console, *, live: bool = False) -
         add(state, lambda: status.render(state, time.time()))
     for incident in reports.incidents[-1:] if live else reports.incidents:
         add(incident, lambda each=incident: _dated(each) + console.render_incident(each, each["path"], width))  # type: ignore[misc]
+    if (slow := reports.stragglers) and not live:
+        add(slow, lambda: stragglers.render(slow, width))
     if reports.status and not reports.incidents and not live:
         parts.append(Text("No incidents."))
     return Text("\n\n").join(parts)

@@ -34,6 +34,7 @@ _BLOCKING = frozenset(
     ]
 )
 _CONNECTING = frozenset({"_new_process_group_helper", "_store_based_barrier", "split_group"})
+_OWN_WRAPPERS = ("lightning_collguard.compat.patches", "lightning_collguard.monitor.stopwatch")
 _WRAPPERS = ("torch/nn/parallel/distributed.py", "torch/distributed/", "torch/_ops.py")
 
 
@@ -77,7 +78,11 @@ def may_wait(frame: FrameType) -> bool:
 
 
 def innermost_frame(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+    """Less the guard's own wrappers around a wait."""
+    frame = sys._current_frames().get(thread)
+    while frame is not None and frame.f_globals.get("__name__") in _OWN_WRAPPERS:
+        frame = frame.f_back
+    return frame
 
 
 def handled_exception(thread: int) -> BaseException | None:

@@ -12,8 +12,10 @@ from itertools import pairwise
 
 from lightning_collguard.diagnosis.evidence import Seen, Site
 from lightning_collguard.diagnosis.jams import Jam, Meeting
+from lightning_collguard.diagnosis.operations import can_pair
 
 History = Mapping[int, Site]
+_LOOK_BACK = 200
 
 
 @dataclass(frozen=True)
@@ -50,11 +52,24 @@ def find_fork(jam: Jam, meeting: Meeting) -> Fork:
     return replace(fork, guilty=()) if unsure else fork
 
 
+def first_clash(meeting: Meeting) -> int | None:
+    """The first collective, up to the one that hangs, at which two ranks' calls cannot have paired.
+
+    NCCL often completes such a pair, with garbage for a result, and hangs only in a later one.
+    """
+    wait = meeting.wait
+    histories = [seen.dossier.history(wait.group) for seen in meeting.members if seen.dossier]
+    recent = range(wait.seq - _LOOK_BACK, wait.seq + 1) if wait.seq is not None else ()
+    return next((seq for seq in recent if not can_pair(each[seq] for each in histories if seq in each)), None)
+
+
 def _find_fork(jam: Jam, meeting: Meeting) -> Fork:
     group, stuck_at = meeting.wait.group, meeting.wait.seq
     histories = {seen.rank: seen.dossier.history(group) for seen in meeting.members if seen.dossier}
     histories = {rank: history for rank, history in histories.items() if history}
-    stray = _first_stray(list(histories.values()), stuck_at)
+    clash = first_clash(meeting)
+    earliest = [_first_stray(list(histories.values()), stuck_at), clash if clash != stuck_at else None]
+    stray = min((seq for seq in earliest if seq is not None), default=None)
     if stray is not None and stuck_at is not None:
         sides = _sides(meeting.members, lambda seen: _at(histories.get(seen.rank, {}), stray))
         return Fork(sides, _guilty(sides, trust_routine=True), stuck_at - stray)

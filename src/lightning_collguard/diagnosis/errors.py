@@ -7,6 +7,8 @@ import re
 _DISCONNECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
 _TIMEOUT = re.compile(r"Timed out|timed out|timeout caused|failed to pass monitoredBarrier|wait timeout", re.IGNORECASE)
 _BACKEND = re.compile(r"gloo[/\\]|\[Rank \d+\]: Rank|monitoredBarrier|NCCL (error|communicator)|Application timeout")
+_OBJECTS = re.compile(r"in (broadcast_object_list|all_gather_object|gather_object|scatter_object_list)\n")
+_GARBAGE = re.compile(r"more than 1EB|size calculation overflowed|negative dimension|UnpicklingError|EOFError")
 _CLASSES = frozenset({"DistBackendError", "DistNetworkError", "DistStoreError"})
 _ADVICE = (
     (
@@ -28,6 +30,11 @@ def origin(error: BaseException) -> BaseException:
     earlier = error.__cause__ or error.__context__
     follows = is_from_collective(error) or isinstance(error, SystemExit)
     return origin(earlier) if follows and isinstance(earlier, Exception) else error
+
+
+def is_garbled(traceback: str) -> bool:
+    """Whether an exchange of objects failed on what it received, as when it has paired with some other collective."""
+    return bool(_OBJECTS.search(traceback) and _GARBAGE.search(traceback.rstrip().rpartition("\n")[2]))
 
 
 def is_disconnect(text: str) -> bool:

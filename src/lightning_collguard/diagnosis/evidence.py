@@ -88,6 +88,8 @@ class Beat:
     state: State = "running"
     phase: str = START_UP
     step: int = 0
+    steps: int = 0
+    """How many this process has done, where ``step`` counts from the start of training."""
     batches: int = 0
     spent: bool = False
     """It has reached the end of its data, and taken no step since."""
@@ -182,10 +184,25 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Sheet:
+    """Where a rank's steps have gone."""
+
+    upto: int = 0
+    rows: str = ""
+    """The last steps before number ``upto``, packed."""
+    means: tuple[float, ...] = ()
+    """Seconds per step by section, over the whole run."""
+    stepping: float = 0.0
+    """Time spent in steps, out of ``wall``."""
+    wall: float = 0.0
+
+
+@dataclass(frozen=True)
 class Ledger:
     """What changes slowly on a rank. It is sent only when it has changed."""
 
     phases: Mapping[str, Timing] = field(default_factory=dict)
+    sheet: Sheet | None = None
 
 
 @dataclass(frozen=True)
@@ -216,7 +233,8 @@ class Seen:
     @property
     def finished(self) -> bool:
         """It ended in good order, and will enter no more collectives."""
-        return self.beat.state == "exited" or (self.beat.state == "left" and self.gone)
+        unheard = not self.heard and self.sighting is not None and self.sighting.exit_code == 0
+        return self.beat.state == "exited" or (self.beat.state == "left" and self.gone) or unheard
 
     @property
     def wait(self) -> Wait | None:

@@ -33,7 +33,7 @@ def judge(job: Sequence[Seen], jams: Sequence[Jam], policy: Policy, *, alone: bo
 
 def needs_histories(jams: Sequence[Jam], policy: Policy) -> bool:
     """Whether ranks wait only for each other, in a way that their beats alone may not explain."""
-    return any(not jam.roots and len(jam.meetings) > 1 and overlap(jam.waiters) >= policy.proof / 2 for jam in jams)
+    return any(not jam.roots and overlap(jam.waiters) >= policy.proof / 2 for jam in jams)
 
 
 def cleaning_up(job: Sequence[Seen]) -> bool:

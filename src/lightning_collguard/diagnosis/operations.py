@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from lightning_collguard.diagnosis.evidence import Site, Wait
 
 _FAMILIES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier", "gather", "scatter")
-_SAME_SIZE = ("all_reduce", "all_reduce_barrier", "broadcast")
+_SAME_SIZE = ("all_reduce", "all_reduce_barrier", "broadcast", "_all_gather_base", "_reduce_scatter_base")
 
 
 def label(op: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from lightning_collguard.diagnosis import diverged, errors
-from lightning_collguard.diagnosis.divergence import find_fork
+from lightning_collguard.diagnosis.divergence import find_fork, first_clash
 from lightning_collguard.diagnosis.evidence import TRAINING, Seen, Site, Verdict, Wait
 from lightning_collguard.diagnosis.jams import Jam, Meeting, overlap, wait_of
 from lightning_collguard.diagnosis.limits import Policy
@@ -34,7 +34,9 @@ class Case:
     @property
     def suspects(self) -> Sequence[Seen]:
         """A broken connection can have been broken by any rank; a wait is held up only from within its jam."""
-        return self.job if self.failed else [*self.jam.roots, *self.jam.waiters]
+        members = {seen.rank: seen for meeting in self.jam.meetings for seen in meeting.members if meeting.wait.members}
+        others = {seen.rank: seen for seen in (*self.jam.roots, *self.jam.waiters)}
+        return self.job if self.failed else [seen for _, seen in sorted({**members, **others}.items())]
 
     def certain(self, waiters: Sequence[Seen]) -> bool:
         return bool(self.failed) or overlap(waiters) >= self.policy.proof
@@ -47,11 +49,19 @@ def raised(case: Case) -> Verdict | None:
     victims = [seen for seen in case.jam.waiters if seen.beat.state in ("running", "failed") and seen.beat.run <= run]
     if not victims:
         return None
+    if all(seen.beat.failure and errors.is_garbled(seen.beat.failure.traceback) for seen in guilty):
+        verdict = _diverged(case, case.jam.meetings[0], proved=case.certain(victims))
+        cause = f" {sentence(name_ranks(seen.rank for seen in guilty))} received garbage from that, and raised."
+        return replace(verdict, summary=verdict.summary + cause)
     return replace(_raised(guilty, victims), fatal=case.certain(victims))
 
 
 def dead(case: Case) -> Verdict | None:
     gone = [seen for seen in case.suspects if has_died(seen)]
+    if any(
+        seen.finished for seen in case.jam.roots
+    ):  # ranks that went unheard, and with no error, may have finished too
+        gone = [seen for seen in gone if seen.heard or (seen.sighting and seen.sighting.exit_code)]
     if gone:
         # A rank that ended without a word may have done its part; then the wait is for the ranks that remain.
         killed = any(seen.sighting and seen.sighting.exit_code for seen in gone)
@@ -83,7 +93,7 @@ def mismatch(case: Case) -> Verdict | None:
             continue
         calls: list[Wait | Site | None] = [*map(wait_of, meeting.waiters)]
         calls += [seen.dossier.history(wait.group).get(wait.seq) for seen in meeting.members if seen.dossier]
-        if not can_pair(call for call in calls if call):
+        if not can_pair(call for call in calls if call) or first_clash(meeting) is not None:
             return _diverged(case, meeting, proved=case.certain(meeting.waiters))
     return None
 
@@ -150,7 +160,7 @@ RULES: tuple[Callable[[Case], Verdict | None], ...] = (
 
 
 def has_died(seen: Seen) -> bool:
-    return seen.gone and seen.beat.state == "running" and not seen.gave_up
+    return seen.gone and seen.beat.state == "running" and not seen.gave_up and not seen.finished
 
 
 def describe_death(gone: Sequence[Seen], waiters: Sequence[Seen] = ()) -> Verdict:

@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from lightning_collguard.diagnosis.evidence import START_UP, TRAINING, Timing
+from lightning_collguard.monitor.timeline import ASIDE, HOST, Timeline
+from lightning_collguard.notices import survive
 
 _MOST_PHASES = 64
 
@@ -44,6 +46,7 @@ class Activity:
 
     def __init__(self, open_timeouts: Callable[[], None] = lambda: None) -> None:
         self.thread = threading.get_ident()
+        self.timeline = Timeline()
         self.stage = START_UP
         self.ticks = 0
         """Rises with every kind of progress that is marked."""
@@ -51,6 +54,8 @@ class Activity:
         """Steps that this process has completed."""
         self.step = 0
         """The step as the user counts it."""
+        self.in_step = False
+        """A Trainer's step is running, which may fetch batches of its own."""
         self.batches = 0
         self.spent_at = -1
         self.opened_at = 0
@@ -79,6 +84,7 @@ class Activity:
     def enter(self, stage: str) -> None:
         """Begin a stage other than training."""
         self.stage = stage
+        self.timeline.pause()
         self.expect_skew()
 
     def stepped(self, step: int) -> None:
@@ -86,6 +92,13 @@ class Activity:
         self.step = step
         self.steps += 1
         self.ticks += 1
+        try:
+            self.timeline.stepped()
+        except Exception:
+            with survive("cannot time steps on the device, so stragglers will go unreported"):
+                self.timeline.device = self.timeline.stream = None
+                self.timeline.trusted = False
+                raise
         if self.steps == 1:
             self.announce()
 
@@ -99,11 +112,16 @@ class Activity:
         with self._lock:
             self.tasks = (*self.tasks, task)
         self.expect_skew()
+        section, aside = self.timeline.section, task.kind != "wait" and task.thread == self.thread
+        if aside:
+            self.timeline.step_aside()
         try:
             yield task
             if task.kind != "wait":
                 self.record(task.name, time.monotonic() - task.started, task.between_steps, task.note)
         finally:
+            if aside:
+                self.timeline.step_back(HOST if section == ASIDE else section)
             self.hush()
             self.opened_at = self.steps
             if task.done or task.kind in ("loading", "saving"):

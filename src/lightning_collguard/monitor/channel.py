@@ -56,6 +56,8 @@ class Bulletin:
     warned: tuple[str, ...] = ()
     lone: float = 0.0
     longest_step: float | None = None
+    window: int = 0
+    """Every rank is to send the times of its last steps before this one."""
     report_dir: str = ""
     order: Order | None = None
 

@@ -12,12 +12,13 @@ from lightning_collguard.diagnosis.evidence import Ledger, Seen, Verdict
 from lightning_collguard.diagnosis.jams import Jam, wait_of
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.monitor import errands
+from lightning_collguard.monitor.bookkeeper import Bookkeeper
 from lightning_collguard.monitor.history import History
 from lightning_collguard.monitor.places import Places
 from lightning_collguard.notices import say, survive
 from lightning_collguard.options import Options
-from lightning_collguard.report import console, files, incidents, status
-from lightning_collguard.report.tensorboard import Dashboard, verbatim
+from lightning_collguard.report import console, files, incidents, markdown, status
+from lightning_collguard.report.tensorboard import Dashboard
 from lightning_collguard.report.terminal import Board, Terminal
 
 _STATUS_EVERY = 2.0
@@ -35,7 +36,8 @@ class Clerk:
         self._history = History()
         self._history_path: str | None = None
         self.terminal = Terminal()
-        self._dashboard = Dashboard(places.loggers, places.report_dir)
+        self.dashboard = Dashboard(places.loggers, places.report_dir)
+        self.bookkeeper = Bookkeeper(self.terminal, lambda: self.dashboard, self._save_stragglers)
         self._writer: threading.Thread | None = None
         self._status_due, self._ending = 0.0, False
         self._latest: tuple[Sequence[Seen], Policy] | None = None
@@ -45,8 +47,8 @@ class Clerk:
     def move_to(self, options: Options, places: Places) -> None:
         """Another Trainer or Fabric has taken over in this process."""
         if places != self.places:
-            self._dashboard.close()
-            self._dashboard = Dashboard(places.loggers, places.report_dir)
+            self.dashboard.close()
+            self.dashboard = Dashboard(places.loggers, places.report_dir)
         self.options, self.places, self.report_dir = options, places, places.report_dir
 
     def learn(self, job: Sequence[Seen], ledgers: Mapping[int, Ledger]) -> Policy:
@@ -60,6 +62,7 @@ class Clerk:
         with survive("cannot show progress"):
             self.terminal.show(None if quiet else _board(job, jams), now)
             self._print_notes(job, final=False)
+        self.bookkeeper.follow(job, self._ledgers, now)
         if now >= self._status_due and not (self._writer and self._writer.is_alive()):
             self._status_due = now + _STATUS_EVERY
             self._writer = errands.start(self._unwritable, self._write_files)
@@ -76,7 +79,8 @@ class Clerk:
             self.terminal.show(None, 0.0)
             self._print_notes(self._latest[0], final=True)
             errands.run(self._unwritable, self._write_files, _WRITE_PATIENCE)
-        errands.run("cannot write to TensorBoard", self._dashboard.close, _WRITE_PATIENCE)
+            self.bookkeeper.close(self._latest[0], self._ledgers, _WRITE_PATIENCE)
+        errands.run("cannot write to TensorBoard", self.dashboard.close, _WRITE_PATIENCE)
 
     def file_early(self, name: str, verdict: Verdict, job: Sequence[Seen]) -> None:
         """Put a verdict on disk before its slow evidence is in."""
@@ -98,11 +102,9 @@ class Clerk:
         path = paths[0] if paths else None
         text = console.render_incident(incident, path, self.terminal.width)
         errands.run("cannot print", lambda: self.terminal.print(text), 1.0)
-        markdown = verbatim(console.render_incident(incident, path).plain)
+        texts = {"incidents": markdown.verbatim(console.render_incident(incident, path).plain)}
         extras = [
-            errands.start(
-                "cannot write to TensorBoard", lambda: self._dashboard.text("incidents", markdown, incident["step"])
-            ),
+            errands.start("cannot write to TensorBoard", lambda: self.dashboard.write(incident["step"], texts)),
             errands.start(self._unwritable, self._write_files),
         ]
         if callback := self.options.on_incident:
@@ -114,6 +116,10 @@ class Clerk:
     @property
     def _unwritable(self) -> str:
         return f"cannot write reports to {self.report_dir}, so verdicts go to the console only"
+
+    def _save_stragglers(self, content: dict[str, Any]) -> None:
+        with survive(self._unwritable):
+            self.file("stragglers.json", content)
 
     def _write_files(self) -> None:
         if self._history_path != self.places.history:

@@ -91,6 +91,7 @@ class Court:
             holding=judge.cleaning_up(job),
             busy=hearing is not None,
             closing=hearing is not None and hearing.final and hearing.verdict.fatal,
+            window=self._clerk.bookkeeper.tally.wanted,
             lone=policy.lone,
             longest_step=policy.history.get(TRAINING),
         )
@@ -112,7 +113,7 @@ class Court:
         hearing = self._hearing = _Hearing(verdict, job, incidents.new_name())
         if self._answered(job, now):
             hearing.final = True
-            if verdict.kind == "diverged" and any(seen.dossier and seen.dossier.partial for seen in job):
+            if depth and any(seen.dossier and seen.dossier.partial for seen in job):
                 self._clerk.file_early(hearing.name, verdict, job)
                 self._ask(job, (), 2, now)
 

@@ -52,6 +52,19 @@ def linger(watch: Watch, patience: float) -> None:
         time.sleep(0.01)
 
 
+def await_device(watch: Watch) -> None:
+    """torch is about to wait for the collectives still on the device, under timeouts that only the guard keeps."""
+    started = time.monotonic()
+    watch.nudge(1.0)
+    time.sleep(0.05 if watch.device_busy is not None else 0)
+    while (
+        watch.is_alive()
+        and watch.device_busy
+        and (watch.beat.wait or time.monotonic() - started < 1.5 or watch.beat.still < 1.5)
+    ):
+        time.sleep(0.02)
+
+
 def await_end() -> None:
     """The watch thread is ending the process. Going on would only bury the verdict under errors."""
     time.sleep(20.0)

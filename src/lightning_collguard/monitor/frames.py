@@ -80,7 +80,7 @@ def failure_of(error: BaseException) -> Failure:
 def site(op: str, frames: Sequence[Frame], shape: str = "", nbytes: int | None = None) -> Site:
     if not frames:
         return Site(op, shape, nbytes)
-    places = ";".join(f"{os.path.basename(path)}:{line}" for path, line, _ in frames)
+    places = ";".join(f"{os.path.basename(path)}:{line}" for path, line, _ in frames if not _is_wrapper(path))
     users = [frame for frame in frames if _owner(frame[0]) != "framework"]
     called = frames[: frames.index(users[0])] if users else frames
     return Site(
@@ -93,6 +93,11 @@ def site(op: str, frames: Sequence[Frame], shape: str = "", nbytes: int | None =
         conditional=any(_under_rank_test(path, line) for path, line, _ in users)
         or any(path.endswith("rank_zero.py") for path, _, _ in frames),
     )
+
+
+def _is_wrapper(path: str) -> bool:
+    """These frames come and go with sampling, and with the guard's own state."""
+    return path.replace("\\", "/").endswith(("/compat/patches.py", "/monitor/stopwatch.py"))
 
 
 def _via(called: Sequence[Frame]) -> str:

@@ -19,11 +19,12 @@ from lightning_collguard.compat import groups, launchers, loaders
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.diagnosis.evidence import START_UP
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.monitor import exits, frames
+from lightning_collguard.monitor import exits, frames, stopwatch
 from lightning_collguard.monitor.activity import Activity
 from lightning_collguard.monitor.clerk import Clerk
 from lightning_collguard.monitor.link import Membership
 from lightning_collguard.monitor.places import Places
+from lightning_collguard.monitor.timeline import COMPUTE, DATA, HOST
 from lightning_collguard.monitor.timeouts import Timeouts
 from lightning_collguard.monitor.watch import Watch
 from lightning_collguard.monitor.workers import Answering
@@ -44,9 +45,9 @@ class Lease:
     places: Places
     timeout: float
     """The strategy's."""
+    strategy: Callable[[], Any]
+    """A weak reference."""
     new_run: bool = True
-    owner: int = 0
-    """Identifies the Fabric strategy that holds it."""
 
 
 def current() -> Monitor | None:
@@ -94,11 +95,12 @@ class Monitor:
         )
         self.activity.announce, self.activity.hush = self.watch.nudge, self._clerk.terminal.hush
         self._while_attached, self._while_alive = ExitStack(), ExitStack()
+        self._while_following = ExitStack()
 
     def attach(self, lease: Lease) -> None:
         first = not self.leases
         self.leases.append(lease)
-        self.activity.thread = threading.get_ident()
+        self.activity.thread = self.activity.timeline.thread = threading.get_ident()
         if lease.new_run or self.watch.state == "left":
             self.watch.state, self.watch.failure = "running", None
         if lease.new_run:
@@ -131,6 +133,12 @@ class Monitor:
         self.watch.join(0.75 if self.watch.state == "left" else 0)
         if self.retired:
             self.dispose()
+        self._clerk.dashboard.deliver()
+
+    def stepped(self, step: int) -> None:
+        self.activity.stepped(step)
+        if self._clerk.dashboard.undelivered:
+            self._clerk.dashboard.deliver()
 
     def fail(self, error: BaseException, *, printed: bool = False) -> None:
         """Tell the other ranks that ``error`` has ended this rank's training."""
@@ -168,10 +176,12 @@ class Monitor:
             if watch.state == "running" and (error := sys.exc_info()[1]) is not None:
                 self.fail(error, printed=True)
             if watch.state in ("running", "left"):
+                exits.await_device(watch)
                 watch.state = "exited"
             watch.parting = True
             exits.linger(watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, 4.0))
         self.dispose()
+        self._clerk.dashboard.deliver()
 
     def dispose(self) -> None:
         global _current
@@ -197,6 +207,11 @@ class Monitor:
 
     def _follow(self, lease: Lease) -> None:
         self._clerk.move_to(lease.options, lease.places)
+        self._while_following.close()
+        self.activity.timeline.trusted = False
+        if (strategy := lease.strategy()) is not None:
+            loss = "cannot time a step's parts, so stragglers will go unreported"
+            self._hook(self._while_following, loss, lambda: stopwatch.install(self.activity.timeline, strategy))
         self.timeouts.floor = lease.timeout
         self.timeouts.manage(Policy(lease.options))
 
@@ -218,6 +233,7 @@ class Monitor:
 
     def _install(self) -> None:
         attached, timeouts = self._while_attached, self.timeouts
+        attached.callback(self._while_following.close)
         loss = "cannot notice new process groups at once, so their first operation may time out as it would unguarded"
         self._hook(attached, loss, lambda: groups.on_new_group(timeouts.apply))
         self._hook(attached, loss, lambda: groups.connect_within(lambda: timeouts.floor, timeouts.asked_for))
@@ -246,6 +262,8 @@ class Monitor:
         if loaders.is_fresh(iterator):
             activity.expect_skew()
         activity.fetching = iterator
+        timeline = activity.timeline if threading.get_ident() == activity.thread else None
+        section = timeline.switch(DATA) if timeline else DATA
         try:
             batch = fetch(iterator)
         except StopIteration:
@@ -253,6 +271,8 @@ class Monitor:
             raise
         finally:
             activity.fetching = None
+            if timeline and section != DATA:
+                timeline.switch(COMPUTE if section == COMPUTE and activity.in_step else HOST)
         activity.batches += 1
         activity.ticks += 1
         return batch

@@ -91,6 +91,7 @@ class Sampler:
             state=state,
             phase=" > ".join(task.name for task in ours[-4:]) or activity.stage,
             step=activity.step,
+            steps=activity.steps,
             batches=activity.batches,
             spent=activity.spent_at == activity.steps,
             still=round(now - self.progress_at, 2),

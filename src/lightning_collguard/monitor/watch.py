@@ -61,6 +61,8 @@ class Watch(threading.Thread):
         self._sampled_at = self._awake_from = time.monotonic()
         self._hurry_until = 0.0
         self._ledger, self._ledger_at, self._ledger_version = Ledger(), 0.0, time.time_ns() // 1000
+        self._window = 0
+        self._sheet_for: object = None
         self._dossier: Dossier | None = None
         self._answered = (0, 0.0)
         """The last request that was met, and when the rank had last moved by then."""
@@ -76,6 +78,12 @@ class Watch(threading.Thread):
         link, now = self.link, time.monotonic()
         quiet = now - link.heard_at > 4 * self._pace.stale + (10 if link.bulletin.closing else 0)
         return link.lost is not None or now - link.exchanged_at > self._pace.stale or quiet
+
+    @property
+    def device_busy(self) -> bool | None:
+        """Whether collectives are queued on a device. ``None`` where there is none."""
+        counts = self._sampler.collectives.on_device().values()
+        return any(enqueued != completed for enqueued, completed in counts) if counts else None
 
     def nudge(self, hurry: float = 0.0) -> None:
         """Beat now, and at a faster pace for ``hurry`` seconds."""
@@ -106,7 +114,7 @@ class Watch(threading.Thread):
             self._obey(bulletin.order)
         if now - self._sampled_at > 2 * self._pace.stale:  # the whole job may have been suspended
             self._awake_from = now + self._pace.stale
-        self._sampled_at = now
+        self._sampled_at, self._window = now, bulletin.window
         beat = self._sample(now, probing=bulletin.probing)
         if bulletin.request != self._answered[0] and beat.rank in from_spans(bulletin.asked):
             self._dossier = self._sampler.dossier(bulletin.request, bulletin.depth, beat.wait)
@@ -134,12 +142,7 @@ class Watch(threading.Thread):
 
     def _sample(self, now: float, *, probing: bool) -> Beat:
         beat = self._sampler.sample(now, self.state, self.failure, probing=probing)
-        timings = self._activity.timings
-        if timings is not self._ledger.phases and (
-            now - self._ledger_at > 2 * self._pace.interval or beat.state != "running"
-        ):
-            self._ledger, self._ledger_at = Ledger(timings), now
-            self._ledger_version += 1
+        self._keep_ledger(now, over=beat.state != "running")
         sightings = ()
         with survive("cannot read the process table, so a dead or frozen rank will show only as silent"):
             sightings = self.neighbours.look()  # type: ignore[assignment]
@@ -153,6 +156,16 @@ class Watch(threading.Thread):
             sightings=sightings,
         )
         return self.beat
+
+    def _keep_ledger(self, now: float, *, over: bool) -> None:
+        timings, sheet = self._activity.timings, self._ledger.sheet
+        window = (None, self._activity.steps) if over else (self._window, 0)
+        if window != self._sheet_for and window[0] != 0:
+            self._sheet_for, sheet = window, self._activity.timeline.sheet(window[0])
+        due = timings is not self._ledger.phases and (over or now - self._ledger_at > 2 * self._pace.interval)
+        if due or sheet is not self._ledger.sheet:
+            self._ledger, self._ledger_at = Ledger(timings, sheet), now
+            self._ledger_version += 1
 
     def _may_close(self) -> bool:
         """Whether every rank has completed a step since this one last opened its timeouts."""
@@ -178,6 +191,8 @@ class Watch(threading.Thread):
             self._say_cut_off()
         first = link.first and (link.first[0], now - link.first[1])
         job = alone.picture(beat, self._world, first, sightings, now - link.heard_at + link.bulletin.standstill)
+        if beat.wait and job[0].finished:  # this rank's call is then all that tells who left whom
+            job[beat.rank] = replace(job[beat.rank], dossier=self._sampler.dossier(0, 0, beat.wait))
         for verdict in judge.judge(job, find_jams(job), policy, alone=True)[:1]:
             place = (verdict.kind, verdict.culprits, beat.frames[:1])
             if verdict.fatal:

@@ -13,7 +13,7 @@ import fsspec
 from lightning_collguard.report import files
 
 _NAMES = ("incident-*.json", "status.json", "stragglers.json")
-_FIELDS = {
+_FIELDS: dict[str, dict[str, Any]] = {
     "incident": {"kind": str, "culprits": list, "fatal": bool, "summary": str, "advice": str, "groups": list},
     "status": {"updated": (int, float), "groups": list},
     "stragglers": {"stragglers": list},
@@ -32,7 +32,8 @@ class Reports:
 
 def gather(places: Sequence[str]) -> Reports:
     """``places``: report files, or folders with them at any depth. Raises ``OSError`` for one that is not there."""
-    reports, incidents = Reports(), {}
+    reports = Reports()
+    incidents: dict[object, dict[str, Any]] = {}
     for path in dict.fromkeys(path for place in places for path in _find(place)):
         try:
             content = files.read_json(path)
@@ -83,6 +84,6 @@ def _is_ours(path: str, remote: bool) -> bool:
 
 def _kind_of(path: str, content: dict[str, Any]) -> str:
     for kind, fields in _FIELDS.items():
-        if all(isinstance(content.get(name), types) for name, types in fields.items()):  # type: ignore[arg-type]
+        if all(isinstance(content.get(name), types) for name, types in fields.items()):
             return kind
     raise ValueError(f"{path} is not a collguard report: it lacks a report's fields")

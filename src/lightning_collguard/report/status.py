@@ -12,20 +12,16 @@ from rich.text import Text
 from lightning_collguard.diagnosis.evidence import Ledger, Seen, Timing
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.text import duration, name_ranks
-from lightning_collguard.report import console, incidents
+from lightning_collguard.report import console, incidents, stragglers
 from lightning_collguard.report.files import FORMAT
 
-_MOST_RANKS, _MOST_GROUPS = 16, 32
+_MOST_GROUPS = 32
 _OUTDATED = 120.0
 
 
 def build(
     job: Sequence[Seen], ledgers: Mapping[int, Ledger], policy: Policy, timeouts: Mapping[str, str], *, ending: bool
 ) -> dict[str, Any]:
-    timings: dict[str, dict[int, Timing]] = {}
-    for rank, ledger in ledgers.items():
-        for name, timing in ledger.phases.items():
-            timings.setdefault(name, {})[rank] = timing
     groups = incidents.fold(job)
     groups[_MOST_GROUPS // 2 : -_MOST_GROUPS // 2] = []
     return {
@@ -36,7 +32,7 @@ def build(
         "stall_timeout": describe_limit(policy, job[0].beat.timeout, job[0].beat.phase),
         "torch_timeouts": dict(timeouts),
         "groups": [{**group, "stack": []} for group in groups],
-        "phases": {name: _slowest(by_rank) for name, by_rank in timings.items()},
+        "phases": stragglers.phases(ledgers),
     }
 
 
@@ -74,12 +70,3 @@ def describe_note(name: str, timings: Mapping[int, Timing]) -> str:
     what, _, hint = note.partition("\n")
     whose = f" on {name_ranks(sharing)}" if len(notes) > 1 else ""
     return f"{name}: {what}{whose} ({took}). {hint if timings[ranks[0]].last >= 1 else ''}".rstrip()
-
-
-def _slowest(by_rank: Mapping[int, Timing]) -> list[dict[str, Any]]:
-    ranks = sorted(by_rank, key=lambda rank: -by_rank[rank].total)[:_MOST_RANKS]
-    return [
-        {"rank": rank, "count": timing.count, "last": round(timing.last, 3), "longest": round(timing.longest, 3)}
-        for rank in ranks
-        for timing in [by_rank[rank]]
-    ]

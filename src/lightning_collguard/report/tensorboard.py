@@ -2,26 +2,55 @@
 
 from __future__ import annotations
 
-import re
 import threading
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+from lightning_collguard.notices import survive
 
 
 class Dashboard:
-    """Call this off the training thread. TensorBoard's writer takes events from any thread."""
+    """Call this off the training thread, but for ``deliver``. TensorBoard's writer takes events from any thread."""
 
     def __init__(self, loggers: Sequence[Any] | None, folder: str) -> None:
         """``loggers=None``: write events to ``folder``."""
         self._loggers, self._folder = loggers, folder
         self._own: Any = None
         self._lock = threading.Lock()
+        self.undelivered: deque[tuple[Mapping[str, float], int]] = deque(maxlen=16)
 
-    def text(self, tag: str, markdown: str, step: int) -> None:
+    @property
+    def shows_pictures(self) -> bool:
+        return self._loggers is None or any(map(is_tensorboard, self._loggers))
+
+    def write(
+        self,
+        step: int,
+        texts: Mapping[str, str] | None = None,
+        scalars: Mapping[str, float] | None = None,
+        images: Mapping[str, Any] | None = None,
+    ) -> None:
+        if scalars and not all(map(is_tensorboard, self._loggers or ())):
+            self.undelivered.append((scalars, step))
         with self._lock:
             for writer in self._writers():
-                writer.add_text(f"collguard/{tag}", markdown, step)
+                for tag, text in (texts or {}).items():
+                    writer.add_text(f"collguard/{tag}", text, step)
+                for tag, value in (scalars or {}).items():
+                    writer.add_scalar(tag, value, step)
+                for tag, image in (images or {}).items():
+                    writer.add_image(f"collguard/{tag}", image, step, dataformats="HWC")
                 writer.flush()
+
+    def deliver(self) -> None:
+        """Hand scalars to the other loggers, on the training thread: ``CSVLogger`` for one is not safe from another."""
+        while self.undelivered:
+            scalars, step = self.undelivered.popleft()
+            for logger in self._loggers or ():
+                with survive(f"cannot log to {type(logger).__name__}"):
+                    if not is_tensorboard(logger):
+                        logger.log_metrics(dict(scalars), step)
 
     def close(self) -> None:
         with self._lock:
@@ -41,8 +70,3 @@ class Dashboard:
 
 def is_tensorboard(logger: object) -> bool:
     return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
-
-
-def verbatim(text: str) -> str:
-    """Markdown that shows ``text`` as it is."""
-    return "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))

@@ -1,0 +1,212 @@
+"""The slow rank and its cause are named, in files, on the console and in TensorBoard."""
+
+import csv
+import gc
+import json
+import os
+import time
+
+import numpy as np
+import pytest
+import torch
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch.utils.data import DataLoader, Dataset
+
+from harness import Rank, run, train
+from harness.timings import report_for, simulate
+from harness.training import line_up
+from lightning_collguard import RankSkew
+from lightning_collguard.diagnosis.stragglers import CAUSES, score
+from lightning_collguard.report import heatmap, stragglers
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 64])
+@pytest.mark.parametrize("cause", CAUSES)
+def test_a_simulated_rank_10_percent_slower_is_named(ranks, cause):
+    found = [score(simulate(seed, ranks, slow=(1, cause))).stragglers for seed in range(100)]
+    assert sum([(each.rank, each.cause) for each in named] == [(1, cause)] for named in found) >= 95
+
+
+@pytest.mark.parametrize("ranks", [2, 4, 64])
+def test_noise_names_nobody(ranks):
+    assert sum(bool(score(simulate(seed, ranks)).stragglers) for seed in range(200)) <= 2
+
+
+@pytest.mark.parametrize("cause", ["compute", "gc"])
+def test_slowness_that_moves_is_told_apart(cause):
+    scores = [score(simulate(seed, 8, moving=cause)) for seed in range(50)]
+    assert sum(not each.stragglers and each.moving_cause == cause for each in scores) >= 48
+
+
+def test_too_few_steps_or_one_long_stall_name_nobody():
+    assert not score(simulate(0, 4, steps=20, slow=(1, "data"))).stragglers
+    times = simulate(0, 2)
+    times[1, 40, 0] += 30
+    assert not score(times).stragglers and not score(times).moving_cause
+
+
+def test_a_slow_host_of_two_is_named_with_the_time_lost():
+    times = simulate(0, 16)
+    times[8:, :, 1] += 0.025
+    times[:8, :, 4] += 0.025
+    report, _ = report_for([times])
+    assert report["slow_hosts"] == ["node-1"] and {each["rank"] for each in report["stragglers"]} == set(range(8, 16))
+    assert 0.15 < report["stragglers_cost"] < 0.22
+
+
+def test_tables_are_bounded_and_names_stay_text():
+    report, heat = report_for(
+        [simulate(seed, 512, slow=(300, "data")) for seed in range(3)], host="<b>|x|</b> *a* [b](c)\n#"
+    )
+    text = stragglers.ranks_markdown(report)
+    rows = [line for line in text.splitlines() if line.startswith("|")]
+    assert len(rows) == 13 and "rank 300" in rows[2] and len({row.count("|") for row in rows}) == 1
+    assert "<b>" not in text and "[b]" not in text and "*a*" not in text
+    for step in range(1000):
+        heat.add(step, np.ones(512))
+    assert len(heat.columns) <= 64 and heatmap.draw(heat, [300]).shape[0] < 600
+
+
+class SlowSamples(Dataset):
+    def __init__(self, size, pause):
+        self.size, self.pause = size, pause
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        time.sleep(self.pause)
+        return (torch.ones(8),)
+
+
+def slow_data(rank):
+    return DataLoader(SlowSamples(rank.steps * rank.world, rank.delay * (rank.rank in rank.guilty)))
+
+
+def dawdles(rank):
+    time.sleep(rank.delay * (rank.rank in rank.guilty))
+
+
+def busies_the_device(rank):
+    torch.cuda._sleep(int(1.7e9 * rank.delay) * (rank.rank in rank.guilty))
+
+
+class Cycle:
+    def __init__(self, delay):
+        self.delay, self.me = delay, self
+
+    def __del__(self):
+        time.sleep(self.delay)
+
+
+def collects(rank):
+    if rank.rank in rank.guilty:
+        Cycle(rank.delay)
+        gc.collect(0)
+
+
+HOOKS = {
+    "data": {"data": slow_data},
+    "compute": {"step": dawdles},
+    "gc": {"step": collects},
+    "host": {"after": dawdles},
+}
+SLOW = {"steps": 70, "pause": 0.04, "delay": 0.02}
+
+
+def named(job):
+    return [(each["rank"], each["cause"]) for each in job.report("stragglers.json")["stragglers"]]
+
+
+@pytest.mark.parametrize(
+    ("api", "kind", "cause", "guilty"),
+    [
+        *((api, "ddp", cause, index % 3) for api in ("fabric", "trainer") for index, cause in enumerate(CAUSES)),
+        ("fabric", "fsdp2", "data", 1),
+        ("trainer", "fsdp2", "compute", 2),
+    ],
+)
+def test_on_real_ranks(api, kind, cause, guilty):
+    job = run(train, api=api, kind=kind, world=3, guilty=[guilty], **SLOW, **HOOKS[cause]).finished(quiet=True)
+    assert named(job) == [(guilty, cause)], job.gist
+    assert job.output.count("went, averaged over 3 ranks") == 1 and f"Rank {guilty} on " in job.output
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("api", "kind"), [("fabric", "ddp"), ("trainer", "ddp"), ("fabric", "fsdp"), ("trainer", "fsdp2")]
+)
+@pytest.mark.parametrize(("cause", "hooks"), [("data", HOOKS["data"]), ("compute", {"step": busies_the_device})])
+def test_on_nccl(api, kind, cause, hooks):
+    job = run(train, api=api, kind=kind, gpu=True, steps=70, delay=0.15, deadline=200, **hooks).finished(quiet=True)
+    assert named(job) == [(1, cause)], job.gist
+
+
+def test_a_healthy_job_names_nobody(api):
+    job = run(train, api=api, steps=70, pause=0.05).finished(quiet=True)
+    assert named(job) == [] and len(job.report("stragglers.json")["ranks"]) == 2
+
+
+def test_even_a_short_run_leaves_a_report(api):
+    job = run(train, api=api, steps=2).finished(quiet=True)
+    assert named(job) == [] and "Too few steps" in job.output
+
+
+def saves_and_dawdles(rank):
+    dawdles(rank)
+    if rank.at(10):
+        rank.save()
+
+
+def events(folder):
+    found = EventAccumulator(str(folder), {"tensors": 0, "images": 0, "scalars": 0})
+    found.Reload()
+    return found
+
+
+def text_of(found, tag):
+    return found.Tensors(f"collguard/{tag}/text_summary")[-1].tensor_proto.string_val[0].decode()
+
+
+def test_the_jobs_own_loggers_get_tables_scalars_and_a_heatmap():
+    loggers = {"logger": [TensorBoardLogger("logs"), CSVLogger("csv")]}
+    job = run(train, api="trainer", after=saves_and_dawdles, trainer=loggers, **SLOW).finished(quiet=True)
+    found = events(job.folder / "logs/lightning_logs/version_0")
+    assert "| **rank 1** |" in text_of(found, "stragglers") and "save&#95;checkpoint" in text_of(
+        found, "resume_and_save"
+    )
+    last = found.Scalars("collguard/slowest_rank_ratio")[-1]
+    assert last.step == 70 and last.value > 1.2
+    assert found.Images("collguard/ranks_over_time")[-1].encoded_image_string.startswith(b"\x89PNG")
+    with open(job.folder / "csv/lightning_logs/version_0/metrics.csv") as file:
+        assert float(list(csv.DictReader(file))[-1]["collguard/slowest_rank_ratio"]) > 1.2
+
+
+def sleeps(rank):
+    if rank.strikes(50):
+        time.sleep(1000)
+
+
+def test_without_a_logger_events_go_to_the_report_folder_and_stay_current():
+    job = run(train, after=dawdles, step=sleeps, options={"stall_timeout": 3}, **SLOW)
+    found = events(job.folder / "collguard")
+    assert "rank 1 stalled" in text_of(found, "incidents") and "rank 1" in text_of(found, "stragglers")
+    assert json.loads((job.folder / "collguard/stragglers.json").read_text())["format"] == 1
+
+
+def times_a_section():
+    line_up()
+    torch.distributed.init_process_group("gloo")
+    metric, rank = RankSkew(), int(os.environ["RANK"])
+    for _ in range(rank):  # rank 0 has no update
+        metric.update([0, 0.1, 0.3, 0.1][rank])
+    Rank({}, {}).publish({name: value.item() for name, value in metric.compute().items()})
+
+
+def test_rank_skew():
+    assert run(times_a_section, world=4).finished().result(3) == {"slowest_rank": 2, "ratio": pytest.approx(3)}
+    alone = RankSkew()
+    assert alone(torch.tensor(0.5)) == {"slowest_rank": 0, "ratio": 1}
+    with pytest.raises(ValueError, match="-1"):
+        alone.update(-1)
