@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from torch.utils.data import DataLoader
 
 from harness import Rank, run
-from harness.data import LOADERS, Numbers, Stream, StatefulStream, stateful
+from harness.data import LOADERS, Numbers, StatefulStream, Stream, stateful
 from harness.resuming import Run
 from harness.training import hardware, line_up, make_strategy
 

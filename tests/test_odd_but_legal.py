@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins import AsyncCheckpointIO
 
-from harness import run, start, train
+from harness import start, train
 from harness.training import Module, hardware, make_strategy
 from lightning_collguard import CollGuard, guard
 

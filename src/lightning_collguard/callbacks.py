@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -13,7 +12,6 @@ from typing import Any, Literal
 from lightning.pytorch import Callback
 
 from lightning_collguard import session
-from lightning_collguard.compat import launchers
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.diagnosis.evidence import TRAINING
 from lightning_collguard.mixins import SAVE, Timed, path_in
@@ -137,12 +135,7 @@ class CollGuard(Callback):
         if self._run is not None or not leads or disabled() or not session.is_parallel(trainer.strategy):
             return
         with survive("the guard could not start, so this rank is unguarded"):
-            lease = Lease(
-                options_of(trainer),
-                places or places_of(trainer),
-                launchers.strategy_timeout(trainer.strategy),
-                weakref.ref(trainer.strategy),
-            )
+            lease = session.lease_for(trainer.strategy, options_of(trainer), places or places_of(trainer))
             if guard := session.begin(lease):
                 self._run = _Run(trainer, guard, lease)
 

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from lightning_collguard import __version__
-from lightning_collguard.commands import UNUSABLE, InputError, demo, show
+from lightning_collguard.commands import UNUSABLE, InputError, demo, doctor, explain, show
 from lightning_collguard.report.console import plain
 
-_COMMANDS = {"demo": demo, "show": show}
+_COMMANDS = {"demo": demo, "show": show, "doctor": doctor, "explain": explain}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

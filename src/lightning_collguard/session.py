@@ -2,21 +2,34 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lightning_collguard.compat import launchers
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.diagnosis.evidence import START_UP
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.monitor import monitor
+from lightning_collguard.diagnosis.setup import Facts
+from lightning_collguard.monitor import errands, monitor
 from lightning_collguard.monitor.monitor import Lease, Monitor
+from lightning_collguard.monitor.places import Places
 from lightning_collguard.notices import say_once, survive
+from lightning_collguard.options import Options
+from lightning_collguard.preflight import facts
 from lightning_collguard.report import console, status
 
 
 def is_parallel(strategy: object) -> bool:
     """A single-device Trainer may run on one rank of a larger job, which must not involve that job's other ranks."""
     return hasattr(strategy, "cluster_environment")
+
+
+def lease_for(strategy: object, options: Options, places: Places) -> Lease:
+    found: list[Facts] = []
+    # Resolving the host's name may block.
+    errands.run("cannot make the start-up checks", lambda: found.append(facts.of_strategy(strategy)), 0.5)
+    return Lease(options, places, launchers.strategy_timeout(strategy), weakref.ref(strategy), next(iter(found), None))
 
 
 def begin(lease: Lease) -> Monitor | None:

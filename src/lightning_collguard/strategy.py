@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import weakref
 from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -16,12 +15,12 @@ from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.mixins import SAVE, Marking, Timed, computing, path_in
 from lightning_collguard.monitor import monitor
 from lightning_collguard.monitor.activity import Task
-from lightning_collguard.monitor.monitor import Lease
 from lightning_collguard.monitor.places import Places
 from lightning_collguard.monitor.timeline import HOST
 from lightning_collguard.notices import survive
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.phases import marked
+from lightning_collguard.preflight import rendezvous
 
 S = TypeVar("S")
 
@@ -63,7 +62,8 @@ class _ForTrainer(Timed):
                 trainer.callbacks.insert(0, CollGuard())
             places = places_of(trainer)
             callback = next(callback for callback in trainer.callbacks if isinstance(callback, CollGuard))
-        super().setup_environment()  # type: ignore[misc]
+        with rendezvous.watching(self, self._collguard_options.warn_after):
+            super().setup_environment()  # type: ignore[misc]
         if callback is not None:
             callback._begin(trainer, places)
 
@@ -84,9 +84,10 @@ class _ForFabric(Marking):
         with survive("the guard could not start, so this rank is unguarded"):
             # Before the ranks meet: a logger picks its version by the folders that exist, and rank 0 is about to add one.
             places = Places.find(self._collguard_options, self._collguard_loggers)
-        super().setup_environment()  # type: ignore[misc]
+        with rendezvous.watching(self, self._collguard_options.warn_after):
+            super().setup_environment()  # type: ignore[misc]
         if places is not None and not disabled():
-            lease = Lease(self._collguard_options, places, launchers.strategy_timeout(self), weakref.ref(self))
+            lease = session.lease_for(self, self._collguard_options, places)
             if running := session.begin(lease):
                 running.hold_sigterm()
 

@@ -3,7 +3,6 @@
 import os
 import random
 import tempfile
-from collections import deque
 from pathlib import Path
 
 import numpy as np
@@ -175,7 +174,7 @@ LOADERS = {
     "stream that counts epochs": lambda: DataLoader(CountsEpochs(), 4),
     "uneven stream": lambda: DataLoader(Stream((3, 14, 6), shuffle=True), 4, num_workers=3),
     "stream, persistent": lambda: DataLoader(Stream((13, 6)), 4, **PERSISTENT),
-    "any iterable": lambda: deque(torch.tensor([[float(index)]]) for index in range(6)),
+    "any iterable": lambda: frozenset(range(6)),
     "stateful": lambda: stateful(Numbers()),
     "stateful, shuffled": lambda: stateful(Numbers(), shuffle=True),
     "stateful, shuffled, workers": lambda: stateful(Numbers(), shuffle=True, num_workers=2),
@@ -196,4 +195,4 @@ LOADERS = {
 def values(batch):
     if isinstance(batch, dict | list | tuple):
         return [value for part in (batch.values() if isinstance(batch, dict) else batch) for value in values(part)]
-    return [] if batch is None else batch.flatten().tolist()
+    return [] if batch is None else torch.as_tensor(batch).flatten().float().tolist()

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_collguard import full_state_dict
@@ -56,6 +57,11 @@ def gathers_alone(rank):
 def full_tensor_alone(rank):
     if rank.strikes():
         next(rank.model.parameters()).full_tensor().sum().item()
+
+
+def gathers_by_hand(rank):
+    mesh = init_device_mesh(rank.device.type, (rank.world,))
+    DTensor.from_local(ones(rank), mesh, [Shard(0)]).full_tensor().sum().item()
 
 
 def logs_alone(rank):

@@ -89,6 +89,7 @@ class Job:
             "folder": str(self.folder),
             "env": env,
             "netns": netns,
+            "path": sys.path[:4],
         }
         _zygote().stdin.write(json.dumps(request).encode() + b"\n")
         _zygote().stdin.flush()

@@ -7,12 +7,11 @@ import numpy as np
 from lightning_collguard.diagnosis.evidence import Beat, Ledger, Seen, Sheet
 from lightning_collguard.diagnosis.stragglers import CAUSES
 from lightning_collguard.monitor.tally import Tally
-from lightning_collguard.monitor.timeline import is_sampled
 
 STEP = 0.1
 
 
-def simulate(seed, ranks, steps=96, slow=None, moving=None, sampled=False):
+def simulate(seed, ranks, steps=96, slow=None, moving=None):
     """Seconds by rank, step and section. ``slow``: ``(rank, cause)`` of a rank that is 10% slower."""
     rng = np.random.default_rng(seed)
     shape = (ranks, steps)
@@ -40,8 +39,6 @@ def simulate(seed, ranks, steps=96, slow=None, moving=None, sampled=False):
         own[rank, :, CAUSES.index(cause)] += 0.5 * pauses if cause == "gc" else 0.1 * rng.lognormal(-0.045, 0.3, steps)
     total = own.sum(axis=2)
     times = STEP * np.concatenate([own, (total.max(axis=0) - total + 0.05)[:, :, None]], axis=2)
-    if sampled:  # as on a GPU
-        return times[:, [step for step in range(steps) if is_sampled(step + 4)]]
     return times
 
 

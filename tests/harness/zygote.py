@@ -45,6 +45,7 @@ def become(request):
     os.dup2(log, 1)
     os.dup2(log, 2)
     os.environ.update(request["env"])
+    sys.path += request["path"]
     os.chdir(request["folder"])
     if request["netns"]:
         import ctypes

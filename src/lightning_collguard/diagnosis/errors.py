@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import re
 
+from lightning_collguard.diagnosis import signs
+from lightning_collguard.notices import say_once, survive
+
 _DISCONNECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
 _TIMEOUT = re.compile(r"Timed out|timed out|timeout caused|failed to pass monitoredBarrier|wait timeout", re.IGNORECASE)
 _BACKEND = re.compile(r"gloo[/\\]|\[Rank \d+\]: Rank|monitoredBarrier|NCCL (error|communicator)|Application timeout")
 _OBJECTS = re.compile(r"in (broadcast_object_list|all_gather_object|gather_object|scatter_object_list)\n")
 _GARBAGE = re.compile(r"more than 1EB|size calculation overflowed|negative dimension|UnpicklingError|EOFError")
 _CLASSES = frozenset({"DistBackendError", "DistNetworkError", "DistStoreError"})
-_ADVICE = (
-    (
-        "does not support allgather_into_tensor_coalesced",
-        "Unset TORCH_DISTRIBUTED_DEBUG=DETAIL, or gather with lightning_collguard.full_tensor, which works under it.",
-    ),
-)
 
 
 def is_from_collective(error: BaseException) -> bool:
@@ -34,7 +31,7 @@ def origin(error: BaseException) -> BaseException:
 
 def is_garbled(traceback: str) -> bool:
     """Whether an exchange of objects failed on what it received, as when it has paired with some other collective."""
-    return bool(_OBJECTS.search(traceback) and _GARBAGE.search(traceback.rstrip().rpartition("\n")[2]))
+    return bool(_OBJECTS.search(traceback) and _GARBAGE.search(traceback[-1000:]))
 
 
 def is_disconnect(text: str) -> bool:
@@ -46,4 +43,19 @@ def is_timeout(text: str) -> bool:
 
 
 def advice_for(text: str) -> str | None:
-    return next((advice for sign, advice in _ADVICE if sign in text), None)
+    """For a real error that the table knows."""
+    sign = signs.find(text)
+    return f"{sign.cause} {sign.advice}" if sign and sign.role == "cause" else None
+
+
+def annotate(error: BaseException) -> None:
+    """Add what the table knows to the error's traceback. Before Python 3.11, which has no notes, say it."""
+    with survive("cannot annotate errors"):
+        sign = signs.find(f"{type(error).__name__}: {error}")
+        # Of a timeout in a collective, the guard's verdict says more.
+        if sign and (sign.role == "cause" or sign.name == "rendezvous"):
+            note = f"{sign.cause} {sign.advice}"
+            if not hasattr(error, "add_note"):
+                say_once(note, note)
+            elif f"collguard: {note}" not in getattr(error, "__notes__", ()):
+                error.add_note(f"collguard: {note}")

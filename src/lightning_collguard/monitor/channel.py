@@ -35,6 +35,8 @@ class Bulletin:
     """Differs in every bulletin, which is how ranks know that the judge lives."""
     readings: int = 0
     """How often the judge has read all beats."""
+    checked: bool = False
+    """The start-up checks have been made."""
     idle: bool = False
     """No rank is running, and no verdict is to come."""
     parted: bool = False

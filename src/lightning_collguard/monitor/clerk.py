@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from lightning_collguard.diagnosis import setup
 from lightning_collguard.diagnosis.evidence import Ledger, Seen, Verdict
 from lightning_collguard.diagnosis.jams import Jam, wait_of
 from lightning_collguard.diagnosis.limits import Policy
@@ -15,7 +16,7 @@ from lightning_collguard.monitor import errands
 from lightning_collguard.monitor.bookkeeper import Bookkeeper
 from lightning_collguard.monitor.history import History
 from lightning_collguard.monitor.places import Places
-from lightning_collguard.notices import say, survive
+from lightning_collguard.notices import say, say_once, survive
 from lightning_collguard.options import Options
 from lightning_collguard.report import console, files, incidents, markdown, status
 from lightning_collguard.report.tensorboard import Dashboard
@@ -55,6 +56,11 @@ class Clerk:
         self._ledgers = ledgers
         self._history.update(job, ledgers)
         return Policy(self.options, self._history.longest, max(self._history.lone.values(), default=0.0))
+
+    def check_setup(self, job: Sequence[setup.Facts]) -> None:
+        with survive("cannot make the start-up checks"):
+            for finding in setup.check(job):
+                say_once(finding.check, console.plain(f"warning: {finding.problem} {finding.fix}"))
 
     def display(self, job: Sequence[Seen], jams: Sequence[Jam], policy: Policy, *, quiet: bool) -> None:
         now = time.monotonic()

@@ -45,7 +45,7 @@ class Court:
     def __init__(self, channel: Channel, clerk: Clerk, own: Beat, world: int, previous: Bulletin) -> None:
         self._channel, self._clerk, self._pace = channel, clerk, Pace.of(world)
         self._roll = Roll(channel, world, own.attempt)
-        kept = {name: getattr(previous, name) for name in ("request", "spoken", "warned", "readings")}
+        kept = {name: getattr(previous, name) for name in ("request", "spoken", "warned", "readings", "checked")}
         self.bulletin = Bulletin(judge=own.rank, stamp=os.urandom(6).hex(), **kept)
         self._hearing: _Hearing | None = None
         self._asked: list[int] = []
@@ -71,6 +71,9 @@ class Court:
 
     def _read(self, now: float, own: Beat, awake: bool) -> None:
         job = self._roll.call(now, own.sightings)
+        if not self.bulletin.checked and all(seen.heard for seen in job):
+            self.bulletin = replace(self.bulletin, checked=True)
+            self._clerk.check_setup(self._roll.facts())
         jams = find_jams(job)
         policy = replace(self._clerk.learn(job, self._roll.ledgers), proof=self._pace.proof)
         if self._hearing and self._hearing.final:

@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from lightning_collguard.compat.patches import Undo, wrap
+from lightning_collguard.diagnosis import errors
 from lightning_collguard.monitor.watch import Watch
 
 _FOR_WAITERS = 6.0
@@ -28,6 +29,7 @@ def on_uncaught(watch: Watch, callback: Callable[[BaseException], None]) -> Undo
     def around(original: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
         if watch.ending or watch.link.bulletin.closing:
             await_end()
+        errors.annotate(error)
         original(kind, error, traceback)
         if not hasattr(sys, "ps1"):  # at a prompt the program goes on
             callback(error)

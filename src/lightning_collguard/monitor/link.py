@@ -12,6 +12,7 @@ from typing import Any
 
 from lightning_collguard.compat import groups
 from lightning_collguard.diagnosis.evidence import Beat, Dossier, Ledger
+from lightning_collguard.diagnosis.setup import Facts
 from lightning_collguard.monitor import wire
 from lightning_collguard.monitor.channel import Bulletin, Channel, News, Order
 from lightning_collguard.monitor.clerk import Clerk
@@ -60,6 +61,8 @@ class Link(threading.Thread):
         """Rank 0's last beat, and when it came."""
         self.lost: str | None = None
         """Why the channel has ended."""
+        self.facts: Facts | None = None
+        """Set before the thread starts."""
         self.incident: dict[str, Any] | None = None
         self.joined, self.all_heard = threading.Event(), threading.Event()
         self._rank, self._world, self._pace = outbox.beat.rank, world, Pace.of(world)
@@ -101,6 +104,8 @@ class Link(threading.Thread):
         if new:
             self._membership.attempt = channel.count_attempt()
         channel.join(own_card(self._rank, self.attempt) if new else None)
+        if new:  # before the first beat, so that the judge never reads those of an earlier attempt
+            channel.send("facts", wire.encode(self.facts) if self.facts else b"")
         started = time.monotonic()
         while True:
             last = self._stopping

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,7 @@ from lightning_collguard.compat import groups, launchers, loaders
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.diagnosis.evidence import START_UP
 from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.setup import Facts
 from lightning_collguard.monitor import exits, frames, stopwatch
 from lightning_collguard.monitor.activity import Activity
 from lightning_collguard.monitor.clerk import Clerk
@@ -28,7 +29,7 @@ from lightning_collguard.monitor.timeline import COMPUTE, DATA, HOST
 from lightning_collguard.monitor.timeouts import Timeouts
 from lightning_collguard.monitor.watch import Watch
 from lightning_collguard.monitor.workers import Answering
-from lightning_collguard.notices import say_once, survive
+from lightning_collguard.notices import survive
 from lightning_collguard.options import Options
 
 _lock = threading.RLock()
@@ -47,6 +48,7 @@ class Lease:
     """The strategy's."""
     strategy: Callable[[], Any]
     """A weak reference."""
+    facts: Facts | None = None
     new_run: bool = True
 
 
@@ -127,6 +129,7 @@ class Monitor:
             self._while_attached.close()
             self.timeouts.manage(None)
             if self.watch.state == "running":
+                self._catch_up()
                 self.watch.state = "left"
                 self.activity.stage = "after the run"
         self.watch.nudge(1.5)
@@ -147,6 +150,7 @@ class Monitor:
             watch.unprinted = False
         if watch.ending or watch.link.bulletin.closing:
             exits.await_end()  # the error comes from the ending itself
+        errors.annotate(error)
         if watch.state in ("raised", "failed", "interrupted"):
             return  # what follows from the first error is not the cause
         if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
@@ -177,6 +181,7 @@ class Monitor:
                 self.fail(error, printed=True)
             if watch.state in ("running", "left"):
                 exits.await_device(watch)
+                self._catch_up()
                 watch.state = "exited"
             watch.parting = True
             exits.linger(watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, 4.0))
@@ -198,6 +203,10 @@ class Monitor:
         with _lock:
             if _current is self:
                 _current = None
+
+    def _catch_up(self) -> None:
+        with survive("cannot read the last steps' times from the device"):
+            self.activity.timeline.catch_up()
 
     def _retire(self) -> bool:
         with _lock:
@@ -224,12 +233,10 @@ class Monitor:
         self._hook(alive, "cannot notice destroy_process_group()", lambda: groups.on_world_destroyed(self.finish))
         loss = "cannot hold Lightning's launcher back, so a dead rank may go unreported"
         self._hook(alive, loss, lambda: launchers.before_observer_kills(self.last_words))
+        self.watch.link.facts = self.leases[-1].facts
         self.watch.link.start()
         self.watch.start()
         self.watch.link.joined.wait(2.0)  # a rank that dies before its first beat could not be told from a slow one
-        with suppress(Exception):
-            if groups.detail_debugging() and self.rank == 0:
-                say_once("detail", _DETAIL)
 
     def _install(self) -> None:
         attached, timeouts = self._while_attached, self.timeouts
@@ -276,13 +283,6 @@ class Monitor:
         activity.batches += 1
         activity.ticks += 1
         return batch
-
-
-_DETAIL = (
-    "warning: under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first timeout, so the guard cannot wait "
-    "for a slow rank, and on NCCL DTensor.full_tensor() fails, as may a sharded model's first save. "
-    "Unset it, or gather with lightning_collguard.full_state_dict."
-)
 
 
 def _answering(init: loaders.WorkerInit, workers: int) -> loaders.WorkerInit:

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from lightning_collguard.diagnosis.evidence import Beat, Dossier, Ledger, Seen, Sighting
+from lightning_collguard.diagnosis.setup import Facts
 from lightning_collguard.monitor import wire
 from lightning_collguard.monitor.channel import Channel
 
@@ -65,6 +66,10 @@ class Roll:
             alive = fresh[rank] and (sighting is None or sighting.status == "traced")
             job.append(Seen(beat, now - line.arrived, alive, line.beat is not None, sighting, current))
         return job
+
+    def facts(self) -> list[Facts]:
+        sent = self._channel.read("facts", range(len(self._lines))).values()
+        return [facts for data in sent if (facts := wire.decode(Facts, data))]
 
     def _take(self, rank: int, data: bytes, now: float) -> None:
         line = self._lines[rank]

@@ -121,6 +121,11 @@ class Timeline:
         elif self.stream is not None or is_sampled(step + 1):
             self._turn(step, spent[GC])
 
+    def catch_up(self) -> None:
+        """Read the steps that the device has finished. The host may be dozens of steps ahead of it."""
+        while self._unread and self._unread[0][1][-1][0].query():
+            self._read(*self._unread.popleft())
+
     def sheet(self, upto: int | None) -> Sheet:
         """The last steps before ``upto``, or the last of all."""
         upto = self._steps if upto is None else upto
@@ -152,9 +157,8 @@ class Timeline:
             self.stream, self._marks = None, []
         if torch.cuda.is_current_stream_capturing():
             return
-        while self._unread and self._unread[0][1][-1][0].query():
-            self._read(*self._unread.popleft())
-        if is_sampled(step + 1) and len(self._unread) < 8:
+        self.catch_up()
+        if is_sampled(step + 1) and len(self._unread) < 2 * WINDOW:
             self.stream = torch.cuda.current_stream(self.device)
             self._mark(self.section)
 

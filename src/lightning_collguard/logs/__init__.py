@@ -1,0 +1,1 @@
+"""Explaining the logs of jobs that ran unguarded."""

@@ -1,0 +1,141 @@
+"""The judge on simulated jobs: a healthy one never gets a fatal verdict, and a fault never blames an innocent rank.
+
+Each rank runs the same programme of collectives over a mesh. The judge sees each at a moment of its own, through the
+real wire format. Clocks are skewed by construction: a beat holds only ages, and each rank's run at its own rate.
+"""
+
+import random
+from dataclasses import replace
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_collguard.diagnosis import judge
+from lightning_collguard.diagnosis.evidence import TRAINING, Beat, Dossier, Failure, Seen, Sighting, Site, Trace, Wait
+from lightning_collguard.diagnosis.jams import find_jams
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.text import to_spans
+from lightning_collguard.monitor import wire
+from lightning_collguard.options import Options
+from lightning_collguard.report import console, incidents
+
+NEVER = float("inf")
+TIMEOUT = 60.0
+STRAY = Site("barrier", key="stray", frames=("/a/train.py:9 in hook",), via="trainer.save_checkpoint()")
+
+
+class Simulation:
+    def __init__(self, seed, rows, columns, fault=None):
+        self.rng = rng = random.Random(seed)
+        self.world, self.fault = rows * columns, fault
+        self.guilty = sorted(rng.sample(range(self.world), rng.randint(1, self.world - 1) if fault == "strays" else 1))
+        self.guilty = self.guilty if fault else []
+        self.strikes_at = 3 * rng.randint(3, 5) + (0 if fault == "strays" else rng.randrange(3))
+        self.programme = [
+            [("0", list(range(self.world)))],
+            [(f"row{r}", list(range(r * columns, (r + 1) * columns))) for r in range(rows)],
+            [(f"column{c}", list(range(c, self.world, columns))) for c in range(columns)],
+        ]
+        self.times = [[] for _ in range(self.world)]
+        """Per rank and operation: when it entered, and when it left."""
+        free = [0.0] * self.world
+        for index in range(30):
+            for _, members in self.programme[index % 3]:
+                entered = {
+                    rank: free[rank] + rng.choice([0.01, 0.01, 0.01, 0.6, 3.0, 40.0]) * rng.random() for rank in members
+                }
+                hit = [rank for rank in members if rank in self.guilty and index == self.strikes_at]
+                entered.update({rank: NEVER for rank in hit if fault != "strays"})
+                done = NEVER if hit else max(entered.values()) + rng.choice([0.01, 0.01, 4.0])
+                for rank in members:
+                    self.times[rank].append((entered[rank], done))
+                    free[rank] = done
+        self.end = max(time for times in self.times for pair in times for time in pair if time < NEVER)
+
+    def group(self, rank, index):
+        return next(group for group in self.programme[index % 3] if rank in group[1])
+
+    def site(self, rank, index):
+        if self.fault == "strays" and rank in self.guilty and index == self.strikes_at:
+            return STRAY
+        return Site(
+            ("all_reduce", "all_gather", "broadcast")[index % 3], key=str(index % 3), frames=("/a/train.py:5 in step",)
+        )
+
+    def seen(self, rank, now):
+        rng, times = self.rng, self.times[rank]
+        age = rng.choice([0.1, 0.1, 0.1, 0.1, 0.5, 1.9, 6.0]) * rng.random()
+        then, rate = max(now - age, 0), rng.uniform(0.999, 1.001)
+        if rng.random() < 0.02:
+            return Seen(Beat(rank), min(now, 6.0), fresh=False, heard=False)
+        index = next((i for i, (_, left) in enumerate(times) if left > then), len(times) - 1)
+        waiting, left = times[index][0] <= then, times[index - 1][1] if index else 0.0
+        since = max(then - (times[index][0] if waiting else left), 0) * rate
+        name, members = self.group(rank, index)
+        done = range(index + waiting)
+        entered = {self.group(rank, i)[0]: i // 3 + 1 for i in done}
+        wait = Wait(
+            self.site(rank, index).op, name, to_spans(members), since, TIMEOUT, None, index // 3 + 1, blocked=True
+        )
+        beat = Beat(
+            rank,
+            f"node-{rank // 8}",
+            100 + rank,
+            phase=TRAINING,
+            step=index // 3,
+            still=since,
+            entered=entered,
+            timeout=TIMEOUT,
+        )
+        beat = replace(beat, wait=wait if waiting and since > 0.45 else None, frames=self.site(rank, index).frames)
+        sighting = None
+        if rank in self.guilty and index == self.strikes_at and self.fault in ("dies", "freezes", "raises"):
+            if self.fault == "raises":
+                beat = replace(beat, state="raised", failure=Failure("ValueError: bad"))
+            else:
+                age, beat = now - left, replace(beat, still=0.0)
+                sighting = Sighting(rank, beat.pid, *(("gone", -9) if self.fault == "dies" else ("stopped",)))
+        sites = tuple(self.site(rank, i) for i in done)
+        traces = {
+            group: Trace(last, tuple(i for i in done if self.group(rank, i)[0] == group))
+            for group, last in entered.items()
+        }
+        dossier = Dossier(1, sites=sites, traces=traces) if rng.random() < 0.9 and not sighting else None
+        return Seen(wire.decode(Beat, wire.encode(beat)), age, age < 2 and not sighting, True, sighting, dossier)
+
+    def verdicts(self, now):
+        job = [self.seen(rank, now) for rank in range(self.world)]
+        return job, judge.judge(job, find_jams(job), Policy(Options(), proof=1.25))
+
+
+SHAPES = st.sampled_from([(1, 2), (1, 3), (2, 2), (2, 2), (2, 4), (3, 5), (8, 8), (16, 20)])
+
+
+@settings(max_examples=150)
+@given(st.integers(0, 10**6), SHAPES)
+def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
+    simulation = Simulation(seed, *shape)
+    for _ in range(600 // simulation.world + 1):
+        assert not [
+            each for each in simulation.verdicts(simulation.rng.random() * simulation.times[0][-2][1])[1] if each.fatal
+        ]
+
+
+@settings(max_examples=250)
+@given(st.integers(0, 10**6), SHAPES, st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
+def test_a_fault_never_blames_an_innocent_rank(seed, shape, fault):
+    simulation, named = Simulation(seed, *shape, fault), set()
+    kind = {"dies": "dead", "raises": "raised", "strays": "diverged"}.get(fault, "stalled")
+    for delay in (3, 10, 40, *[TIMEOUT + 10] * (2 + 60 // simulation.world)):
+        for verdict in simulation.verdicts(simulation.end + delay)[1]:
+            assert set(verdict.culprits) <= set(simulation.guilty), verdict
+            named |= {verdict.kind} if verdict.fatal else set()
+    assert named and (kind in named or simulation.world > 16)
+
+
+def test_a_report_for_1024_ranks_fits_on_one_screen():
+    simulation = Simulation(1, 32, 32, "sleeps")
+    job, (verdict, *_) = simulation.verdicts(simulation.end + 100)
+    job = [replace(seen, beat=replace(seen.beat, step=seen.rank)) for seen in job]  # no two stories alike
+    lines = console.render_incident(incidents.build(verdict, job), "report.json", 100).plain.splitlines()
+    assert len(lines) <= 24 and f"rank {simulation.guilty[0]} " in lines[1]
