@@ -127,7 +127,10 @@ def gpu(seconds):
     kinds = [("guard", lambda: guarded(next(later)), 0.55), ("guard, first 100 steps", lambda: guarded(0), 0.15)]
     kinds.append(("unguarded again", lambda: stretch(plain), 0.1))
     if importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached to the process
-        kinds += [("nvidia-resiliency-ext", lambda: detector(1), 0.08), ("the same, every 10th step", lambda: detector(10), 0.12)]
+        kinds += [
+            ("nvidia-resiliency-ext", lambda: detector(1), 0.08),
+            ("the same, every 10th step", lambda: detector(10), 0.12),
+        ]
     gc.freeze()
     ratios, base = {}, [stretch(plain, warm_up=50)]
     for name, measure, share in kinds:

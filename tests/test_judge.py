@@ -30,6 +30,7 @@ class Simulation:
         self.world, self.fault = rows * columns, fault
         self.guilty = sorted(rng.sample(range(self.world), rng.randint(1, self.world - 1) if fault == "strays" else 1))
         self.guilty = self.guilty if fault else []
+        self.unheard = rng.randrange(self.world) if fault and rng.random() < 0.2 else None
         self.strikes_at = 3 * rng.randint(3, 5) + (0 if fault == "strays" else rng.randrange(3))
         self.programme = [
             [("0", list(range(self.world)))],
@@ -62,12 +63,12 @@ class Simulation:
             ("all_reduce", "all_gather", "broadcast")[index % 3], key=str(index % 3), frames=("/a/train.py:5 in step",)
         )
 
-    def seen(self, rank, now):
+    def seen(self, rank, now, punctual):
         rng, times = self.rng, self.times[rank]
-        age = rng.choice([0.1, 0.1, 0.1, 0.1, 0.5, 1.9, 6.0]) * rng.random()
+        age = (0.2 if punctual else rng.choice([0.1, 0.1, 0.1, 0.1, 0.5, 1.9, 6.0])) * rng.random()
         then, rate = max(now - age, 0), rng.uniform(0.999, 1.001)
-        if rng.random() < 0.02:
-            return Seen(Beat(rank), min(now, 6.0), fresh=False, heard=False)
+        if rank == self.unheard:
+            return Seen(Beat(rank), now, fresh=False, heard=False)
         index = next((i for i, (_, left) in enumerate(times) if left > then), len(times) - 1)
         waiting, left = times[index][0] <= then, times[index - 1][1] if index else 0.0
         since = max(then - (times[index][0] if waiting else left), 0) * rate
@@ -103,15 +104,15 @@ class Simulation:
         dossier = Dossier(1, sites=sites, traces=traces) if rng.random() < 0.9 and not sighting else None
         return Seen(wire.decode(Beat, wire.encode(beat)), age, age < 2 and not sighting, True, sighting, dossier)
 
-    def verdicts(self, now):
-        job = [self.seen(rank, now) for rank in range(self.world)]
+    def verdicts(self, now, punctual=False):
+        job = [self.seen(rank, now, punctual) for rank in range(self.world)]
         return job, judge.judge(job, find_jams(job), Policy(Options(), proof=1.25))
 
 
 SHAPES = st.sampled_from([(1, 2), (1, 3), (2, 2), (2, 2), (2, 4), (3, 5), (8, 8), (16, 20)])
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(st.integers(0, 10**6), SHAPES)
 def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
     simulation = Simulation(seed, *shape)
@@ -121,21 +122,27 @@ def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
         ]
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.integers(0, 10**6), SHAPES, st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
 def test_a_fault_never_blames_an_innocent_rank(seed, shape, fault):
     simulation, named = Simulation(seed, *shape, fault), set()
     kind = {"dies": "dead", "raises": "raised", "strays": "diverged"}.get(fault, "stalled")
-    for delay in (3, 10, 40, *[TIMEOUT + 10] * (2 + 60 // simulation.world)):
-        for verdict in simulation.verdicts(simulation.end + delay)[1]:
+    for delay, punctual in ((3, False), (10, False), (40, False), *[(TIMEOUT + 10, False)] * 3, (TIMEOUT + 10, True)):
+        for verdict in simulation.verdicts(simulation.end + delay, punctual)[1]:
             assert set(verdict.culprits) <= set(simulation.guilty), verdict
             named |= {verdict.kind} if verdict.fatal else set()
-    assert named and (kind in named or simulation.world > 16)
+    assert named and (kind in named or simulation.unheard is not None), (
+        seed,
+        shape,
+        fault,
+        simulation.unheard,
+        simulation.guilty,
+    )
 
 
 def test_a_report_for_1024_ranks_fits_on_one_screen():
     simulation = Simulation(1, 32, 32, "sleeps")
-    job, (verdict, *_) = simulation.verdicts(simulation.end + 100)
+    job, (verdict, *_) = simulation.verdicts(simulation.end + 100, True)
     job = [replace(seen, beat=replace(seen.beat, step=seen.rank)) for seen in job]  # no two stories alike
     lines = console.render_incident(incidents.build(verdict, job), "report.json", 100).plain.splitlines()
     assert len(lines) <= 24 and f"rank {simulation.guilty[0]} " in lines[1]

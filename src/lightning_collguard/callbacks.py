@@ -12,8 +12,8 @@ from typing import Any, Literal
 from lightning.pytorch import Callback
 
 from lightning_collguard import session
+from lightning_collguard.compat import hooks
 from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.diagnosis.evidence import TRAINING
 from lightning_collguard.mixins import SAVE, Timed, path_in
 from lightning_collguard.monitor import monitor
 from lightning_collguard.monitor.activity import Activity, Task
@@ -63,7 +63,10 @@ class CollGuard(Callback):
         self._run: _Run | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None}
+        return {
+            "_run": None,
+            **{name: value for name, value in vars(self).items() if value is not None and name != "_run"},
+        }
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._begin(trainer)
@@ -84,22 +87,6 @@ class CollGuard(Callback):
         if self._run is not None:
             self._run.activity.step = trainer.global_step
             self._run.activity.resumed = f"step {trainer.global_step}"
-
-    def on_train_batch_start(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if (run := self._run) is not None:
-            activity = run.activity
-            activity.ticks += 1
-            activity.timeline.resume()
-            activity.stage = TRAINING if run.trained else "first step"
-            if trainer.is_last_batch:  # other callbacks' epoch-end hooks may run before this one's
-                activity.expect_skew()
-
-    def on_train_batch_end(self, trainer: Any, *args: Any, **kwargs: Any) -> None:
-        if (run := self._run) is not None:
-            run.trained = True
-            run.guard.stepped(trainer.global_step)
-            if trainer.is_last_batch:
-                run.activity.ran_out()
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._enter("epoch end")
@@ -137,7 +124,7 @@ class CollGuard(Callback):
         with survive("the guard could not start, so this rank is unguarded"):
             lease = session.lease_for(trainer.strategy, options_of(trainer), places or places_of(trainer))
             if guard := session.begin(lease):
-                self._run = _Run(trainer, guard, lease)
+                self._run = _Run(self, trainer, guard, lease)
 
 
 def options_of(trainer: Any) -> Options:
@@ -157,19 +144,27 @@ def places_of(trainer: Any) -> Places:
 class _Run:
     """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
 
-    def __init__(self, trainer: Any, guard: Monitor, lease: Lease) -> None:
+    def __init__(self, callback: CollGuard, trainer: Any, guard: Monitor, lease: Lease) -> None:
         self.guard = guard
         self.activity: Activity = guard.activity
-        self.trained = False
+        self._trainer = trainer
         self._undo = ExitStack()
         self._undo.callback(guard.detach, lease)
         with survive("cannot mark the strategy's barriers and loads"):
             self._undo.callback(mix_into(trainer.strategy, Timed))
+        with survive("cannot count steps, so timeouts stay open and stragglers go unreported"):
+            self._undo.callback(hooks.after_each_batch(trainer, self._stepped))
+            self._undo.callback(hooks.mute(callback))
         save = vars(trainer).get("save_checkpoint")
         trainer.save_checkpoint = _GuardedSave(trainer, lease, save.inner if isinstance(save, _GuardedSave) else save)
 
     def close(self) -> None:
         self._undo.close()
+
+    def _stepped(self) -> None:
+        self.guard.stepped(self._trainer.global_step)
+        if self._trainer.is_last_batch:  # other callbacks' epoch-end hooks may run before the guard's
+            self.activity.ran_out()
 
 
 class _GuardedSave:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+from contextlib import ExitStack
 from typing import Any
 
 from lightning.pytorch import Callback
 
 from lightning_collguard import session
-from lightning_collguard.compat import launchers
+from lightning_collguard.compat import hooks, launchers
 from lightning_collguard.compat.loops import Loop
-from lightning_collguard.compat.patches import Undo
 from lightning_collguard.diagnosis.text import duration, name_ranks
 from lightning_collguard.notices import survive
 from lightning_collguard.resume import bookmark
@@ -34,10 +34,10 @@ class ExactResume(Callback):
             raise TypeError(f"replay must be True or False, got {replay!r}.")
         self._replay = replay
         self._run: tuple[Restarter, Exchange] | None = None
-        self._undo: Undo | None = None
+        self._undo: ExitStack | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_run": None, "_undo": None}
+        return {**{name: value for name, value in vars(self).items() if value is not None}, "_run": None, "_undo": None}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         leads = next(callback for callback in trainer.callbacks if isinstance(callback, ExactResume)) is self
@@ -47,7 +47,10 @@ class ExactResume(Callback):
             with survive("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
                 loop, exchange = Loop(trainer), Exchange("fit", alone=not session.is_parallel(trainer.strategy))
                 restarter = Restarter(trainer, loop, exchange, replay=self._replay)
-                self._undo, self._run = loop.listen(restarter), (restarter, exchange)
+                self._undo, self._run = ExitStack(), (restarter, exchange)
+                self._undo.callback(restarter.release)
+                self._undo.callback(loop.listen(restarter))
+                self._undo.callback(hooks.mute(self))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stop_listening()
@@ -82,6 +85,5 @@ class ExactResume(Callback):
 
     def _stop_listening(self) -> None:
         undo, self._undo = self._undo, None
-        if undo is not None and self._run is not None:
-            undo()
-            self._run[0].release()
+        if undo is not None:
+            undo.close()

@@ -7,11 +7,11 @@ from abc import ABC
 from collections.abc import Callable
 from typing import Any
 
-import torch
+from torch.compiler import is_compiling
 
 from lightning_collguard.monitor import monitor, stopwatch
 from lightning_collguard.monitor.activity import Task
-from lightning_collguard.monitor.timeline import COMPUTE
+from lightning_collguard.monitor.timeline import COMPUTE, Timeline
 from lightning_collguard.phases import marked
 
 SAVE, LOAD = "save_checkpoint", "load_checkpoint"
@@ -37,6 +37,11 @@ class Marking(ABC):  # noqa: B024  (a strategy's class can be swapped only for o
 class Timed(Marking):
     """For a Trainer's strategy, which sees all of a step's compute."""
 
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> Any:
+        if (guard := monitor.current()) is not None:
+            guard.activity.begin_step()
+        return super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         return computing(super().training_step, *args, **kwargs)  # type: ignore[misc]
 
@@ -45,20 +50,24 @@ class Timed(Marking):
 
     def backward(self, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
         proceed = super().backward  # type: ignore[misc]
-        if torch.compiler.is_compiling() or (guard := monitor.current()) is None:
+        if (timeline := _measuring()) is None:
             return proceed(closure_loss, *args, **kwargs)
-        return stopwatch.backward(guard.activity.timeline, closure_loss, proceed, closure_loss, *args, **kwargs)
+        return stopwatch.backward(timeline, closure_loss, proceed, closure_loss, *args, **kwargs)
 
 
 def computing(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or (guard := monitor.current()) is None:
+    if (timeline := _measuring()) is None:
         return work(*args, **kwargs)
-    activity = guard.activity
-    outer, activity.in_step = activity.in_step, True
+    outer, timeline.in_step = timeline.in_step, True
     try:
-        return stopwatch.during(activity.timeline, COMPUTE, work, *args, **kwargs)
+        return stopwatch.during(timeline, COMPUTE, work, *args, **kwargs)
     finally:
-        activity.in_step = outer
+        timeline.in_step = outer
+
+
+def _measuring() -> Timeline | None:
+    guard = None if is_compiling() else monitor.current()
+    return guard.activity.timeline if guard is not None and guard.activity.timeline.measuring else None
 
 
 def path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

@@ -158,7 +158,7 @@ class Job:
     def gist(self):
         """The output without torch's and Lightning's frames."""
         return re.sub(
-            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed|TCPStore.cpp|Exception raised from|^#\d+ |AccumulateGrad|Tensor Cores).*\n',
+            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed|TCPStore.cpp|Exception raised from|^#\d+ |AccumulateGrad|Tensor Cores|hostname of the client|worker processes in total|check_worker_number).*\n',
             "",
             self.output,
         )

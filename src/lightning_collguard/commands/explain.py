@@ -66,7 +66,8 @@ def _render(found: dict[str, Any], width: int | None) -> Text:
             Text(f"  | {plain(error['text'])}", "dim"),
         ]
 
-    lines = quoted(found["first_error"], "First real error") if found["first_error"] else []
+    first = found["first_error"]
+    lines = quoted(first, "First error" if found["only_symptoms"] else "First real error") if first else []
     for key, title in (("culprits", "Had this error"), ("waited", "Only waited"), ("never_reported", "Never reported")):
         lines += [line(f"{title}: {name_ranks(found[key], 8)}")] if found[key] else []
     lines += [

@@ -155,6 +155,11 @@ class Loop:
         return bool(getattr(self._fit._data_fetcher, "batches", None))
 
     @property
+    def step_fetches(self) -> bool:
+        """Whether ``training_step`` takes ``dataloader_iter``, and fetches when it likes."""
+        return type(self._fit._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+
+    @property
     def near_end(self) -> bool:
         """Whether the next fetch is a prefetch, or the epoch's last."""
         fetcher = self._fit._data_fetcher

@@ -52,7 +52,14 @@ class Jam:
     @cached_property
     def standstill(self) -> float:
         """Time since a rank last arrived, or a root last made progress."""
-        return min([wait_of(seen).age for seen in self.waiters] + [seen.still for seen in self.roots])
+        # A rank that has just entered does not yet show as waiting.
+        entering = [
+            seen for meeting in self.meetings if not meeting.absent for seen in meeting.members if not seen.wait
+        ]
+        late = [*self.roots, *(seen for seen in entering if not seen.finished)]
+        # One that was waiting when it fell silent may be waiting still, for a rank that advances.
+        stills = [seen.age if seen.beat.wait and not seen.fresh and not seen.sighting else seen.still for seen in late]
+        return min([wait_of(seen).age for seen in self.waiters] + stills)
 
     @cached_property
     def timeout(self) -> float | None:

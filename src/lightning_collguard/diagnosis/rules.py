@@ -143,6 +143,9 @@ def transport(case: Case) -> Verdict:
     if failure and not errors.is_timeout(failure.summary):
         summary = f"{label(wait.op)} on {group} failed on {who}, and no rank is known to be down: {failure.summary}"
         advice = errors.advice_for(failure.traceback) or advice
+    if case.alone:
+        summary += " The job's store has stopped answering too, and with it all word of the ranks on other hosts."
+        advice = f"Check the host of rank 0 (MASTER_ADDR), which holds the store, and the links to it. {advice}"
     headline = f"{label(wait.op)} {'failed' if case.failed else 'does not complete'} at step {_step(meeting.waiters)}"
     return Verdict("transport", (), False, headline, summary, advice)
 

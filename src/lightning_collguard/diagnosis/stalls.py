@@ -18,6 +18,16 @@ def describe_stall(roots: Sequence[Seen], jam: Jam, *, alone: bool) -> Verdict:
     named = [seen for seen in roots if seen.fresh or seen.sighting] or ([] if alone else [s for s in roots if s.heard])
     waiting = f"{name_ranks(seen.rank for seen in jam.waiters)} waited in {label(wait_of(jam.waiters[0]).op)}"
     step = max(seen.beat.step for seen in jam.waiters)
+    silent_together = len(named) > 1 and not any(seen.fresh or seen.sighting for seen in named)
+    if silent_together and max(seen.age for seen in named) - min(seen.age for seen in named) < 2:
+        hosts = ", ".join(sorted({seen.beat.host for seen in named})[:4])
+        summary = (
+            f"{sentence(waiting)} for {duration(jam.standstill)}. {sentence(name_ranks(seen.rank for seen in named))} "
+            f"on {hosts} fell silent together, so their host is down or the network to it is cut."
+        )
+        return Verdict(
+            "stalled", (), False, f"the job stalled at step {step}", summary, f"Check {hosts}, and the links to it."
+        )
     if not named:
         lost = "the guard's channel is lost" if alone else "the late ranks cannot be told apart"
         summary = f"{sentence(waiting)} for {duration(jam.standstill)}. No rank is named, because {lost}."

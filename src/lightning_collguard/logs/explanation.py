@@ -45,6 +45,7 @@ def explain(findings: Findings) -> dict[str, Any]:
     return {
         "format": 1,
         "known": lead is not None,
+        "only_symptoms": not causes,
         "kind": kind,
         "cause": cause,
         "advice": advice,

@@ -28,7 +28,7 @@ _OWN_RANK = re.compile(r"\[rank:? ?(\d{1,6})\]")
 _OTHER_RANKS = re.compile(
     r"^\s*(\d{1,6}): |\[(?:Rank|RANK) (\d{1,6})\]|default_pg\) Rank (\d{1,6})\]|\[default(\d{1,3})\]:|^\[\d+,(\d{1,6})\]<std"
 )
-_VICTIM = re.compile(r"local_rank: (\d+)|process (\d+) terminated|task (\d+): ")
+_VICTIM = re.compile(r"local_rank:(\d+)|process(\d+)terminated|task(\d+):")
 _SUMMARY_RANK = re.compile(r"rank\s*: (\d+) \(local_rank")
 _FILE_RANK = re.compile(r"rank[-_.]?(\d{1,6})(?!\d)[^/\\]*$|attempt_\d+[/\\](\d{1,3})[/\\]", re.IGNORECASE)
 _WORLD = re.compile(
@@ -141,8 +141,9 @@ class Scanner:
         whole = own + signs.squeeze("".join(rest))
         if (size := _WORLD.search(f" {own}")) and (_number(size) or 0) > findings.world:
             findings.world, news = _number(size) or 0, True
-        sign = next((s for s in signs.SIGNS if (match := s.regex.search(whole)) and match.start() < len(own)), None)
         raised = _EXCEPTION.search(line)
+        reach = len(whole if raised else own)  # an exception's message may begin on the next line
+        sign = next((s for s in signs.SIGNS if (match := s.regex.search(whole)) and match.start() < reach), None)
         if (
             (sign is None and (not raised or _WRAPPERS.search(line)))
             or 'File "' in line
@@ -153,7 +154,7 @@ class Scanner:
             _split(buffer[max(begin - _CONTEXT, 0) : begin]) if rank is None or raised or "exitcode" in own else []
         )
         if sign is not None and sign.name in ("killed", "crashed", "host-memory"):
-            rank = _victim(line, earlier, rank)
+            rank = _victim(whole, earlier, rank)
         elif rank is None and rewrapped:
             rank = next((found for text in earlier[:-6:-1] if (found := _rank_of(text)) is not None), None)
         rank = self._file_rank if rank is None else rank
@@ -164,7 +165,8 @@ class Scanner:
         if sign is None and frames is None:
             return news  # a message that only mentions an error
         work = _WORK.search(whole) if sign and sign.name == "watchdog" and not _number(_GROUP.search(line)) else None
-        text = " ".join(" ".join([line[max(line.find("[rank"), 0) :], *rest[:3]]).split())[:400]
+        cut = sign is not None and not sign.regex.search(own)
+        text = " ".join(" ".join([line[max(line.find("[rank"), 0) :], *rest[: 3 * cut]]).split())[:400]
         collective = work and (int(work[1]), work[2], work[3] or "")
         findings.events[key] = Event(
             sign, rank, self._path, self._line_at(buffer, begin), text, _own_frame(frames), collective
@@ -184,7 +186,8 @@ def _split(data: bytes) -> list[str]:
 def _continuation(lines: list[str]) -> list[str]:
     """The lines that may be the rest of the one before them."""
     starts = (
-        re.match(r"\s*$|\[|Traceback|\s+File |\S+:\d+:\d+ |[EWI]\d{4} |\d+: ", line) or _OWN_RANK.search(line)
+        re.match(r"\s*$|\[(default|[EWI][\d ])|Traceback|\s+File |\S+:\d+:\d+ |[EWI]\d{4} |\d+: ", line)
+        or _OWN_RANK.search(line)
         for line in lines[:12]
     )
     return lines[: next((index for index, start in enumerate(starts) if start), 12)]
@@ -196,10 +199,10 @@ def _rank_of(line: str) -> int | None:
     return int(own[-1]) if own else _number(_OTHER_RANKS.search(line))
 
 
-def _victim(line: str, earlier: list[str], rank: int | None) -> int | None:
+def _victim(squeezed: str, earlier: list[str], rank: int | None) -> int | None:
     """A launcher reports the kill, and names the rank on that line or the one before."""
     summary = next((found for text in earlier[:-4:-1] if (found := _SUMMARY_RANK.search(text))), None)
-    named = _number(_VICTIM.search(line) or summary)
+    named = _number(_VICTIM.search(squeezed) or summary)
     return rank if named is None else named
 
 

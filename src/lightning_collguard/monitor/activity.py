@@ -54,8 +54,6 @@ class Activity:
         """Steps that this process has completed."""
         self.step = 0
         """The step as the user counts it."""
-        self.in_step = False
-        """A Trainer's step is running, which may fetch batches of its own."""
         self.batches = 0
         self.spent_at = -1
         self.opened_at = 0
@@ -86,6 +84,12 @@ class Activity:
         self.stage = stage
         self.timeline.pause()
         self.expect_skew()
+
+    def begin_step(self) -> None:
+        self.ticks += 1
+        if self.stage != TRAINING:
+            self.stage = "first step" if self.stage in (START_UP, "first step") or not self.steps else TRAINING
+            self.timeline.resume()
 
     def stepped(self, step: int) -> None:
         self.stage = TRAINING

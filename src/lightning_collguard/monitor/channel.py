@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +15,7 @@ from lightning_collguard.monitor import wire
 from lightning_collguard.monitor.neighbours import Card
 
 _BULLETIN = "collguard/bulletin"
+_BACKEND_KEY = re.compile(r"default_pg/+\w+//(cpu|cuda)//")
 
 
 @dataclass(frozen=True)
@@ -112,6 +116,16 @@ class Channel:
     def acknowledge(self, order: Order, count: int) -> int:
         """Add ``count`` to the ranks that have heard ``order``, and return the sum."""
         return int(self._store.add(f"collguard/heard/{order.report}", count))
+
+    def clear_for_restart(self) -> None:
+        """torchrun's store outlives the job, and a restarted backend would dial the addresses that this one left there."""
+        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            with suppress(AttributeError, RuntimeError):
+                base = self._store
+                while hasattr(base, "underlying_store"):
+                    base = base.underlying_store
+                for key in filter(_BACKEND_KEY.match, base.list_keys()):
+                    base.delete_key(key)
 
     def _find(self, keys: list[str]) -> None:
         if keys and self._store.check(keys):

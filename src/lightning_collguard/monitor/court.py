@@ -132,6 +132,7 @@ class Court:
         elif hearing.speaker.is_alive() or self.bulletin.order:
             return
         elif hearing.verdict.fatal:
+            self._channel.clear_for_restart()
             self._channel.send("incident", incidents.encode(incidents.build(hearing.verdict, hearing.job)))
             silent = [seen.rank for seen in job if not seen.fresh]
             order = Order(hearing.name, to_spans(silent), len(job) - len(silent))

@@ -269,7 +269,9 @@ class Monitor:
         if loaders.is_fresh(iterator):
             activity.expect_skew()
         activity.fetching = iterator
-        timeline = activity.timeline if threading.get_ident() == activity.thread else None
+        timeline = (
+            activity.timeline if activity.timeline.measuring and threading.get_ident() == activity.thread else None
+        )
         section = timeline.switch(DATA) if timeline else DATA
         try:
             batch = fetch(iterator)
@@ -279,7 +281,7 @@ class Monitor:
         finally:
             activity.fetching = None
             if timeline and section != DATA:
-                timeline.switch(COMPUTE if section == COMPUTE and activity.in_step else HOST)
+                timeline.switch(COMPUTE if section == COMPUTE and timeline.in_step else HOST)
         activity.batches += 1
         activity.ticks += 1
         return batch

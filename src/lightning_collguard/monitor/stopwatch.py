@@ -38,6 +38,8 @@ def install(timeline: Timeline, strategy: Any) -> Undo:
 
 
 def during(timeline: Timeline, section: int, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not timeline.measuring:
+        return work(*args, **kwargs)
     previous = timeline.switch(section)
     try:
         return work(*args, **kwargs)

@@ -1,7 +1,7 @@
 """Where a rank's steps go: data, compute, garbage collection, other host time and waiting.
 
-On a GPU the host runs ahead, so its clock says little. There some steps are sampled: an event goes on the compute
-stream at each change of section, and is read steps later. A delay on the host then counts as far as it idles the device.
+Only some steps are sampled. On a GPU the host runs ahead, so its clock says little: there an event goes on the compute
+stream at each change of section, and is read steps later. A delay on the host counts as far as it idles the device.
 """
 
 from __future__ import annotations
@@ -53,6 +53,11 @@ class Timeline:
         """Some stage other than training is under way."""
         self.aside = 1
         """How many reasons there are to keep time out of the steps: that, and each open phase."""
+        self.measuring = False
+        """This step is sampled, and nothing keeps time out of it."""
+        self._sampling = True
+        self.in_step = False
+        """A Trainer's step is running, which may fetch batches of its own."""
         self.trusted = False
         """Every kind of wait is being seen."""
         self._begun = self._since = self._collecting = perf_counter()
@@ -68,28 +73,23 @@ class Timeline:
         self._unread: deque[tuple[int, list[tuple[Any, int]], float]] = deque()
         self._spare: list[Any] = []
 
-    @property
-    def measuring(self) -> bool:
-        return not self.aside and (self.device is None or self.stream is not None)
-
     def switch(self, section: int) -> int:
         """Returns the section that has ended."""
         previous = self.section
-        if section != previous and not self.aside:
-            now = perf_counter()
-            self._spent[previous] += now - self._since
-            self._since, self.section = now, section
-            if self.stream is not None:
-                self._mark(section)
+        if self.measuring and section != previous:
+            self._move(section)
         return previous
 
     def step_aside(self) -> None:
-        self.switch(ASIDE)
-        self.aside += 1
+        if not self.aside:
+            self._move(ASIDE)
+        self.aside, self.measuring = self.aside + 1, False
 
     def step_back(self, section: int = HOST) -> None:
         self.aside = max(self.aside - 1, 0)
-        self.switch(section)
+        if not self.aside:
+            self.measuring = self._sampling
+            self._move(section)
 
     def pause(self) -> None:
         if not self.awaiting_step:
@@ -110,16 +110,9 @@ class Timeline:
             self._spent[self.section] -= seconds
 
     def stepped(self) -> None:
-        now, spent = perf_counter(), self._spent
-        spent[self.section] += now - self._since
-        self._since, self._spent, step = now, [0.0] * 6, self._steps
         self._steps += 1
-        self.resume()
-        self._stepping += sum(spent) - spent[ASIDE]
-        if self.device is None:
-            self._add(step, spent[:ASIDE])
-        elif self.stream is not None or is_sampled(step + 1):
-            self._turn(step, spent[GC])
+        if self._sampling or self.aside or is_sampled(self._steps):
+            self._turn()
 
     def catch_up(self) -> None:
         """Read the steps that the device has finished. The host may be dozens of steps ahead of it."""
@@ -148,19 +141,32 @@ class Timeline:
         event.record(self.stream)
         self._marks.append((event, section))
 
-    def _turn(self, step: int, collecting: float) -> None:
-        """Events are read here, since a query from another thread would break a CUDA graph's capture."""
+    def _move(self, section: int) -> None:
+        now = perf_counter()
+        self._spent[self.section] += now - self._since
+        self._since, self.section = now, section
         if self.stream is not None:
-            self._mark(ASIDE)
-            if self._marks:
-                self._unread.append((step, self._marks, collecting))
-            self.stream, self._marks = None, []
-        if torch.cuda.is_current_stream_capturing():
-            return
-        self.catch_up()
-        if is_sampled(step + 1) and len(self._unread) < 2 * WINDOW:
-            self.stream = torch.cuda.current_stream(self.device)
-            self._mark(self.section)
+            self._mark(section)
+
+    def _turn(self) -> None:
+        """Close the account of one sampled step, or of a run of others."""
+        self.resume()
+        self._move(self.section)
+        spent, self._spent = self._spent, [0.0] * 6
+        self._stepping += sum(spent) - spent[ASIDE]
+        if self._sampling and self.device is None:
+            self._add(self._steps - 1, spent[:ASIDE])
+        elif self._marks:
+            self._unread.append((self._steps - 1, self._marks, spent[GC]))
+        self.stream, self._marks = None, []
+        self._sampling = is_sampled(self._steps)
+        self.measuring = self._sampling and not self.aside
+        # Events are read here, since a query from another thread would break a CUDA graph's capture.
+        if self.device is not None and not torch.cuda.is_current_stream_capturing():
+            self.catch_up()
+            if self._sampling and len(self._unread) < 2 * WINDOW:
+                self.stream = torch.cuda.current_stream(self.device)
+                self._mark(self.section)
 
     def _read(self, step: int, marks: list[tuple[Any, int]], collecting: float) -> None:
         times = [0.0] * 6

@@ -97,7 +97,7 @@ def _addresses() -> dict[str, list[str]]:
     stats, found = psutil.net_if_stats(), {}
     for name, entries in psutil.net_if_addrs().items():
         usable = [e.address for family in (socket.AF_INET, socket.AF_INET6) for e in entries if e.family == family]
-        if usable and (name not in stats or stats[name].isup):
+        if usable and (name not in stats or stats[name].isup or "up" in stats[name].flags.split(",")):
             found[name] = usable
     return found
 

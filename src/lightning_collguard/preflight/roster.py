@@ -44,12 +44,7 @@ class Launch:
                 and int(env.get("SLURM_STEP_NUM_TASKS", env.get("SLURM_NTASKS", 1))) > 1
                 and _under_srun()
             ):
-                from lightning.fabric.plugins.environments import SLURMEnvironment
-
-                slurm = SLURMEnvironment(auto_requeue=False)
-                launch = cls(
-                    slurm.global_rank(), slurm.world_size(), slurm.local_rank(), slurm.main_address, slurm.main_port
-                )
+                launch = _from_slurm()
             else:
                 return None
         except KeyError as error:
@@ -57,6 +52,20 @@ class Launch:
         if not 0 <= launch.rank < launch.world:
             raise ValueError(f"rank {launch.rank} is not one of {launch.world}")
         return launch
+
+
+def _from_slurm() -> Launch:
+    """The address and port are those that Lightning would choose."""
+    from lightning.fabric.plugins.environments import SLURMEnvironment
+
+    env = os.environ
+    address = env.get("MASTER_ADDR") or SLURMEnvironment.resolve_root_node_address(
+        env.get("SLURM_NODELIST", "127.0.0.1")
+    )
+    port = env.get("MASTER_PORT") or int(env.get("SLURM_JOB_ID", "0")[-4:]) + 15000
+    return Launch(
+        int(env["SLURM_PROCID"]), int(env["SLURM_NTASKS"]), int(env.get("SLURM_LOCALID", 0)), address, int(port)
+    )
 
 
 def _under_srun() -> bool:

@@ -95,6 +95,8 @@ class Scribe:
         loop = self._loop
         if not loop.accumulating or self._stepped is None:
             self._stepped = self._now("batch")
+            if not loop.step_fetches:
+                self._trackers[0].just_captured = {**self._stepped.draws, **self._stepped.cursors[0].draws}
         for tracker in self._trackers:
             tracker.careful = loop.near_end
         self._stage, self._anchor, self._in_batch = "validation", None, True
@@ -103,6 +105,8 @@ class Scribe:
         except StopIteration:
             self._in_batch, self._ran_out = False, True
             raise
+        finally:
+            self._trackers[0].just_captured = None
         self._in_batch = False
 
     def end_batch(self, proceed: Callable[[], None]) -> None:

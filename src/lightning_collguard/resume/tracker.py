@@ -65,7 +65,7 @@ class Pass:
         if self.held:
             return self.held.pop()
         tracker, last = self._tracker, self.mark
-        draws = tracker.sources.capture()
+        draws, tracker.just_captured = tracker.just_captured or tracker.sources.capture(), None
         if not self.ended:
             last.after = tracker.snapshot(last.number) or last.after or last.before
         if not last.number:
@@ -145,6 +145,8 @@ class Tracker:
         self.current = Pass(self, None, None)
         self.careful = True
         """The next fetch may be one that a checkpoint has to make again."""
+        self.just_captured: Draws | None = None
+        """Spares the next fetch the tenth of a millisecond that reading every generator takes."""
         self.resuming = False
         """``iter()`` hands out the pass that ``resume`` has prepared."""
         self._stateful, self._state_cost = wrappers.is_stateful(loader), 0.0
