@@ -3,11 +3,11 @@ PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
 LIGHTNING ?= lightning
-WORKERS ?= 3
+WORKERS ?= 4
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 
-.PHONY: demo test test-gpu lint
+.PHONY: demo test test-gpu lint benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
@@ -23,6 +23,11 @@ lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# NAME is one of the scripts in benchmarks/, with its arguments: make benchmark NAME="overhead.py cpu"
+benchmark: $(VENV)/.developer
+	@$(PIP) accelerate
+	$(BIN)/python benchmarks/$(NAME)
 
 $(VENV)/.installed: pyproject.toml
 	@echo "Installing into $(VENV), which takes a few minutes the first time."

@@ -22,6 +22,9 @@ EXPECTED = {
     "killed-lightning": ("peer-gone", [], [0], [1]),
     "no-interface": ("no-interface", [], [], []),
     "rendezvous": ("rendezvous", [], [], []),
+    "detail": ("detail-debug", [0, 1, 2], [], []),
+    "duplicate-gpu": ("duplicate-gpu", [], [], []),
+    "nccl-no-interface": ("no-interface", [], [], []),
     "watchdog": ("watchdog", [], [0, 2], [1]),
 }
 

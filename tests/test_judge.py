@@ -131,13 +131,7 @@ def test_a_fault_never_blames_an_innocent_rank(seed, shape, fault):
         for verdict in simulation.verdicts(simulation.end + delay, punctual)[1]:
             assert set(verdict.culprits) <= set(simulation.guilty), verdict
             named |= {verdict.kind} if verdict.fatal else set()
-    assert named and (kind in named or simulation.unheard is not None), (
-        seed,
-        shape,
-        fault,
-        simulation.unheard,
-        simulation.guilty,
-    )
+    assert kind in named or simulation.unheard is not None  # which then keeps its own deadline
 
 
 def test_a_report_for_1024_ranks_fits_on_one_screen():

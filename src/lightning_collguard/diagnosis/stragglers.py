@@ -71,7 +71,9 @@ def score(times: Array) -> Score:
     ratios = np.minimum(skew(own.mean(axis=1)), 1e6)
     if ranks < 2 or steps < FEWEST_STEPS or step_time <= 0:
         return Score(steps, step_time, means, ratios)
-    smallest = max(_SMALLEST_SHARE * float(typical(np.median(times.sum(axis=2), axis=1))), _SMALLEST_SECONDS)
+    # What a step would take with no rank late: in a large job, some rank always is.
+    unhindered = float(typical(np.median(own, axis=1)) + np.median(times[:, :, -1].min(axis=0)))
+    smallest = max(_SMALLEST_SHARE * unhindered, _SMALLEST_SECONDS)
     blocks = np.stack([part.mean(axis=1) for part in np.array_split(times[:, :, :-1], _BLOCKS, axis=1)], axis=1)
     by_cause = means[:, :-1] - typical(means[:, :-1])
     excess = own.mean(axis=1) - typical(own.mean(axis=1))

@@ -90,6 +90,8 @@ def _causes(events: Sequence[Event], waits: Sequence[Event]) -> list[Event]:
             -1 if name == "guard" else 1 if name in signs.VAGUE or (name == "killed" and "host-memory" in named) else 0
         )
 
+    if named - signs.VAGUE:
+        real = [event for event in real if not event.sign or event.sign.name not in signs.VAGUE]
     ordered = sorted(real, key=priority)
     killed = next((event for event in real if event.sign and event.sign.name == "killed"), None)
     if ordered and killed and ordered[0].rank is None and ordered[0].sign and ordered[0].sign.name == "host-memory":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
@@ -20,7 +21,9 @@ _REACH, _CONTEXT = 1500, 24_000
 """How far a line is followed either side of a hit, and how far back its traceback."""
 _SMALL = 256 * 1024
 """In a log this short, which may have been rewrapped, every line is read."""
-_STALE_HITS, _MOST_EVENTS, _MOST_RANKS = 40, 60_000, 200_000
+_MOST_EVENTS, _MOST_RANKS = 60_000, 200_000
+_PATIENCE, _PATIENCE_IN_FLOODS = 1000, 6
+"""How many lines in a row may say nothing new, before the rest of a chunk is only skimmed."""
 _DIGITS = bytes.maketrans(b"123456789\r", b"000000000\n")
 
 _BREAK = re.compile(rb"[\r\n]")
@@ -73,6 +76,7 @@ class Scanner:
         self._findings, self._path = findings, path
         self._file_rank = _number(_FILE_RANK.search(path))
         self._shapes: set[int] = set()
+        self._floods, self._refrains = 0, deque[bytes](maxlen=4)
         self._lines = 0
         self._counted = (0, 0)
         """An offset in the current buffer, and how many lines end before it."""
@@ -102,11 +106,14 @@ class Scanner:
         flooded = []
         for word in _WORDS:
             stale, at = 0, buffer.find(word, start, stop + len(word) - 1)
-            while at >= 0 and stale < _STALE_HITS:
+            while at >= 0 and stale < (_PATIENCE if self._floods < 20 else _PATIENCE_IN_FLOODS):
                 stale = 0 if self._read(buffer, at) else stale + 1
                 end = _BREAK.search(buffer, at, at + _REACH)
                 at = buffer.find(word, end.end() if end else at + _REACH, stop + len(word) - 1)
-            flooded += [word] * (at >= 0)
+            if at >= 0:
+                flooded.append(word)
+                self._note_refrain(buffer, at)
+        self._floods = self._floods + 1 if flooded else 0
         for at in self._novelties(buffer, start, stop, flooded) if flooded else ():
             self._read(buffer, at)
         events = self._findings.events
@@ -115,8 +122,20 @@ class Scanner:
         ):
             events[key] = events.pop(key)
 
+    def _note_refrain(self, buffer: bytes, at: int) -> None:
+        """Remember a line that has been read and said nothing new, less its digits."""
+        begin, end = buffer.rfind(b"\n", max(at - _REACH, 0), at), buffer.find(b"\n", at, at + _REACH)
+        refrain = buffer[begin + 1 : end + 1].translate(None, b"0123456789")
+        if begin >= 0 and end >= 0 and refrain not in self._refrains and not self._read(buffer, at):
+            self._refrains.append(refrain)
+
     def _novelties(self, buffer: bytes, start: int, stop: int, words: list[bytes]) -> Iterator[int]:
         """In a flood of lines that say nothing new, those that differ from all earlier ones in more than their digits."""
+        rest = buffer[buffer.rfind(b"\n", max(start - _REACH, 0), start) + 1 or start :].translate(None, b"0123456789")
+        for refrain in self._refrains:
+            rest = rest.replace(refrain, b"")
+        if not any(word in rest.rpartition(b"\n")[0] or not self._refrains for word in words):
+            return
         shapes, budget = buffer[start:stop].translate(_DIGITS), 200
         if len(self._shapes) > 100_000:
             self._shapes.clear()

@@ -70,7 +70,7 @@ class Clerk:
             self._print_notes(job, final=False)
         self.bookkeeper.follow(job, self._ledgers, now)
         if now >= self._status_due and not (self._writer and self._writer.is_alive()):
-            self._status_due = now + _STATUS_EVERY
+            self._status_due = now + _STATUS_EVERY * (2 if all(seen.beat.settled for seen in job) else 1)
             self._writer = errands.start(self._unwritable, self._write_files)
 
     def step_down(self) -> None:

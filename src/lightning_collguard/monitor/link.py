@@ -125,7 +125,7 @@ class Link(threading.Thread):
             # A neighbour can be watched only once its card has been read, and it may not live long.
             early = self.exchanged_at - started < 1.0 and self._world <= 64
             hurried = early or self.bulletin.busy or (self._court is not None and self._court.hurried)
-            self._wake.wait(self._pace.interval / 8 if hurried else 2 * self._pace.interval)
+            self._wake.wait(self._pace.interval / 8 if hurried else 3 * self._pace.interval)
 
     def _send(self, channel: Channel) -> None:
         outbox, sent = self.outbox, self._sent

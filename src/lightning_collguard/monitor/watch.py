@@ -103,7 +103,8 @@ class Watch(threading.Thread):
             if retire:
                 break
             hurried = time.monotonic() < self._hurry_until
-            self._wake.wait(self._pace.interval / (8 if hurried else 1))
+            calm = self.link.bulletin.steady and not self.link.bulletin.probing and not self.beat.still
+            self._wake.wait(self._pace.interval * (1 / 8 if hurried else 2 if calm else 1))
         self._timeouts.manage(None)
         with survive("the guard could not take its leave"):
             self._take_leave()
