@@ -13,8 +13,13 @@ FAILURE = (Path(__file__).parents[1] / "tests/fixtures/logs/raised.log").read_by
 LINES = {
     "training output": "[rank{r}]: Epoch 3: step {n} loss 2.{n} lr 0.000{r} tokens/s 1{n} \x1b[32mok\x1b[0m\n",
     "progress bars, no newline": "\rEpoch 0:  4{r}%|####      | {n}/890000 [01:{r}2<3:10:07, 7.{r}it/s, v_num=0]",
-    "NCCL_DEBUG=INFO": "node-{r}:41{r}:5{n} [{r}] NCCL INFO AllReduce: opCount {n} count 4096 datatype 7 root 0 comm 0x5{n} [nranks=3]\n",
-    "a warning on every line": "[rank{r}]:[W1225 10:15:0{r}.{n} store.cpp:9] request {n} failed with a timeout error, retrying\n",
+    "NCCL_DEBUG=INFO": (
+        "node-{r}:41{r}:5{n} [{r}] NCCL INFO AllReduce: opCount {n} count "
+        "4096 datatype 7 root 0 comm 0x5{n} [nranks=3]\n"
+    ),
+    "a warning on every line": (
+        "[rank{r}]:[W1225 10:15:0{r}.{n} store.cpp:9] request {n} failed with a timeout error, retrying\n"
+    ),
     "one endless line": "x{r}y{n}",
 }
 

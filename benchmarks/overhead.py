@@ -6,13 +6,11 @@ Guarded and unguarded stretches alternate, and each ratio is of neighbours.
 import gc
 import importlib.util
 import logging
-import os
 import statistics
 import sys
-import tempfile
 import time
 import warnings
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import lightning as L
 import psutil
@@ -20,9 +18,10 @@ import torch
 from _shared import show, spread
 from torch.utils.data import DataLoader, IterableDataset
 
-from harness import Rank, run, start
+from harness import Rank, run
 from harness.training import hardware, line_up, make_strategy
 from lightning_collguard import CollGuard, ExactResume, guard
+from lightning_collguard.monitor import monitor
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -81,21 +80,22 @@ def memory(guarded):
     )
 
 
-def gpu(role, pipes, plan):
-    """Two processes take turns on the device. Role 0 follows ``plan``; role 1 stays unguarded, and is the clock."""
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[role * len(cores) // 2 :][:4])
+def gpu(seconds):
+    torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    network = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
     plain = L.Fabric(strategy=make_strategy("fabric"), **hardware())
     plain.launch()
-    model = plain.setup_module(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
+    model = plain.setup_module(network)
     bare = torch.optim.AdamW(model.parameters())
-    batches = iter(plain.setup_dataloaders(DataLoader(Endless(torch.randn(32, 256)), 4)))
-    own, other = (os.open(pipes[index], os.O_RDWR) for index in (role, 1 - role))
+    loader = plain.setup_dataloaders(DataLoader(Endless(torch.randn(32, 256)), 4))
 
-    def stretch(fabric, section, steps):
-        optimizer, started = fabric.setup_optimizers(bare), time.perf_counter()
-        for _ in range(steps):
+    def stretch(fabric, section=nullcontext, warm_up=3, steps=32):
+        optimizer, batches = fabric.setup_optimizers(bare), iter(loader)
+        for step in range(warm_up + steps):
+            if step == warm_up:
+                torch.cuda.synchronize()
+                started = time.perf_counter()
             batch = next(batches)
             with section():
                 fabric.backward(model(batch).pow(2).mean())
@@ -104,57 +104,43 @@ def gpu(role, pipes, plan):
         torch.cuda.synchronize()
         return (time.perf_counter() - started) / steps
 
-    @contextmanager
-    def watched_by(name):
-        if name == "guard":
-            fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
-            fabric.launch()
-            stretch(fabric, nullcontext, 120)  # each of a run's first 100 steps is timed, and one in eight after them
-            yield fabric, nullcontext
+    def guarded(step):
+        fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
+        fabric.launch()
+        monitor.current().activity.timeline._steps = step
+        try:
+            return stretch(fabric, warm_up=35)  # past the guard's own start
+        finally:
             fabric.strategy.teardown()
-        elif name.startswith("nvidia"):
-            from nvidia_resiliency_ext.attribution.straggler.straggler import Detector
 
-            Detector.initialize(gather_on_rank0=True, profiling_interval=10 if "10th" in name else 1)
-            yield plain, lambda: Detector.detection_section("step", profile_cuda=True)
+    def detector(interval):
+        from nvidia_resiliency_ext.attribution.straggler.straggler import Detector
+
+        Detector.initialize(gather_on_rank0=True, profiling_interval=interval)
+        try:
+            return stretch(plain, lambda: Detector.detection_section("step", profile_cuda=True))
+        finally:
             Detector.shutdown()
-        else:
-            yield plain, nullcontext
 
-    stretch(plain, nullcontext, 20)
-    gc.freeze()
-    times = []
-    if role == 1:
-        os.write(other, b".")
-    for name, turns in plan:
-        with watched_by("" if role else name) as (fabric, section):
-            for _ in range(turns):
-                os.read(own, 1)
-                times.append((name, stretch(fabric, section, 8)))
-                os.write(other, b".")
-    Rank({}, {}).publish((times, torch.cuda.get_device_name()))
-
-
-def compare_on_gpu(rounds):
-    plan = [("unguarded", 20), ("guard", 30)] * (rounds // 3) + [("unguarded", 20)]
+    # The guard times each of a run's first 100 steps on the device, and one in eight after them.
+    later = iter(range(1000, 10**6, 100))
+    kinds = [("guard", lambda: guarded(next(later)), 0.55), ("guard, first 100 steps", lambda: guarded(0), 0.15)]
+    kinds.append(("unguarded again", lambda: stretch(plain), 0.1))
     if importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached to the process
-        plan += [("nvidia-resiliency-ext", 20), ("nvidia-resiliency-ext, every 10th step", 20)]
-    with tempfile.TemporaryDirectory() as folder:
-        pipes = [f"{folder}/{role}" for role in (0, 1)]
-        for pipe in pipes:
-            os.mkfifo(pipe)
-        settings = {"what": "gpu", "world": 1, "gpu": True, "pipes": pipes, "plan": plan, "deadline": 3000}
-        jobs = [start(overhead.quietly, role=role, **settings) for role in (0, 1)]
-        (times, device), (clock, _) = (job.wait().finished().result() for job in jobs)
-    ratios = {}
-    for (name, seconds), (_, reference) in zip(times, clock, strict=True):
-        ratios.setdefault(name, []).append(seconds / reference)
-    base = statistics.median(ratios["unguarded"])
-    title = f"{1000 * statistics.median(seconds for _, seconds in clock):.1f} ms step on {device}"
-    show(
-        [title, "slower by (quartiles)", "turns"],
-        [[name, percent([r / base for r in each]), len(each)] for name, each in ratios.items()],
-    )
+        kinds += [
+            ("nvidia-resiliency-ext", lambda: detector(1), 0.08),
+            ("the same, every 10th step", lambda: detector(10), 0.12),
+        ]
+    gc.freeze()
+    ratios, base = {}, [stretch(plain, warm_up=50)]
+    for name, measure, share in kinds:
+        deadline = time.monotonic() + share * seconds
+        while time.monotonic() < deadline or len(ratios.get(name, ())) < 2:
+            found = measure()
+            base.append(stretch(plain))
+            ratios.setdefault(name, []).append(2 * found / (base[-2] + base[-1]))
+        print(name, percent(ratios[name]), flush=True)
+    Rank({}, {}).publish((ratios, statistics.median(base), torch.cuda.get_device_name()))
 
 
 def quietly(what, **arguments):
@@ -194,4 +180,10 @@ if __name__ == "__main__":
             [[step, f"{plain[step]:.1f}", f"{guarded[step] - plain[step]:.1f}"] for step in plain],
         )
     else:
-        compare_on_gpu(rounds)
+        ratios, step, device = (
+            run(overhead.quietly, what="gpu", seconds=20 * rounds, world=1, gpu=True, **settings).finished().result()
+        )
+        show(
+            [f"{1000 * step:.1f} ms step on {device}", "slower by (quartiles)", "stretches"],
+            [[name, percent(each), len(each)] for name, each in ratios.items()],
+        )

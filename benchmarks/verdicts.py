@@ -15,7 +15,8 @@ from harness.gallery import GALLERY
 
 GPU = "--gpu" in sys.argv
 ERROR = re.compile(
-    r"\[rank(\d+)\]:.*?(Timed out waiting|timeout caused|Watchdog caught|Connection (?:closed|reset)|\w+Error: [^[\n]{3,30})"
+    r"\[rank(\d+)\]:.*?(Timed out waiting|timeout caused|Watchdog caught|"
+    r"Connection (?:closed|reset)|\w+Error: [^[\n]{3,30})"
 )
 
 

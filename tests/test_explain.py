@@ -82,7 +82,8 @@ def test_an_error_is_found_wherever_a_chunk_ends(explain):
 
 
 OLD_WATCHDOG = (
-    "[E ProcessGroupNCCL.cpp:475] [Rank {}] Watchdog caught collective operation timeout: WorkNCCL(SeqNum={}, OpType={}, "
+    "[E ProcessGroupNCCL.cpp:475] [Rank {}] Watchdog caught collective operation timeout: "
+    "WorkNCCL(SeqNum={}, OpType={}, "
     "Timeout(ms)=1800000) ran for 1800500 milliseconds before timing out.\n"
 )
 SYSTEM = "RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:1275, unhandled system error, NCCL version 2.14.3\n"
@@ -97,7 +98,10 @@ SYSTEM = "RuntimeError: NCCL error in: ProcessGroupNCCL.cpp:1275, unhandled syst
         (SYSTEM, "nccl-system"),
         (
             SYSTEM
-            + "a:1:2 [0] misc/socket.cc:480 NCCL WARN socketStartConnect: Connect to 172.17.0.1<5> failed : Connection refused",
+            + (
+                "a:1:2 [0] misc/socket.cc:480 NCCL WARN socketStartConnect: Connect to 172.17.0.1<5> failed : "
+                "Connection refused"
+            ),
             "refused",
         ),
         (SYSTEM + "a:1:2 [0] misc/ibvwrap.cc:262 NCCL WARN Call to ibv_create_cq failed", "infiniband-memory"),

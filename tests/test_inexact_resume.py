@@ -128,7 +128,10 @@ def test_state_that_cannot_be_read(damage, said, tmp_path, capfd):
 
 def test_the_checkpoint_loads_with_weights_only_and_without_this_package(tmp_path):
     path = checkpoint("batch sampler", tmp_path)[1]
-    check = f"import sys, torch; torch.load({str(path)!r}, weights_only=True); assert 'lightning_collguard' not in sys.modules"
+    check = (
+        f"import sys, torch; torch.load({str(path)!r}, weights_only=True); "
+        "assert 'lightning_collguard' not in sys.modules"
+    )
     subprocess.run([sys.executable, "-c", check], check=True, timeout=120)
     assert Run("batch sampler", checkpoint=path, resume=()).trainer.current_epoch == 3
 

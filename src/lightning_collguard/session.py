@@ -41,7 +41,10 @@ def begin(lease: Lease) -> Monitor | None:
                     _ = logger.experiment  # a logger that finds reports in its new folder warns that it is in use
         if guard.world > 1:
             limit = status.describe_limit(Policy(lease.options), guard.timeouts.unguarded(""), START_UP)
-            line = f"guarding {guard.world} ranks; stall timeout {limit}; reports in {console.near(lease.places.report_dir)}"
+            line = (
+                f"guarding {guard.world} ranks; stall timeout {limit}; reports "
+                f"in {console.near(lease.places.report_dir)}"
+            )
             say_once(line, line)
     return guard
 

@@ -82,7 +82,7 @@ class _ForFabric(Marking):
     def setup_environment(self) -> None:
         places = None
         with survive("the guard could not start, so this rank is unguarded"):
-            # Before the ranks meet: a logger picks its version by the folders that exist, and rank 0 is about to add one.
+            # Before the ranks meet: a logger picks its version by the folders that exist, and rank 0 will add one.
             places = Places.find(self._collguard_options, self._collguard_loggers)
         with rendezvous.watching(self, self._collguard_options.warn_after):
             super().setup_environment()  # type: ignore[misc]

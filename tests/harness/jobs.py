@@ -66,7 +66,7 @@ def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, 
 
 
 def free_port():
-    """Below the range that the kernel hands out, and in a block of this process's own, so that no other job takes it."""
+    """Below the range that the kernel hands out, and in this process's own block, so that no other job takes it."""
     while True:
         port = 10000 + os.getpid() % 200 * 100 + next(_ports) % 100
         with socket.socket() as probe, suppress(OSError):
@@ -158,7 +158,10 @@ class Job:
     def gist(self):
         """The output without torch's and Lightning's frames."""
         return re.sub(
-            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed|TCPStore.cpp|Exception raised from|^#\d+ |AccumulateGrad|Tensor Cores|hostname of the client|worker processes in total|check_worker_number).*\n',
+            r'.*File "[^"]*(-packages|harness)/.*\n(.*    .*\n){0,2}|.*(frame #|Initializing dist|available: |'
+            r"Tip: |LeafSpec|`weights_only`|-{20}|distributed_backend|All distributed|TCPStore.cpp|"
+            r"Exception raised from|^#\d+ |AccumulateGrad|Tensor Cores|hostname of the client|"
+            r"worker processes in total|check_worker_number).*\n",
             "",
             self.output,
         )

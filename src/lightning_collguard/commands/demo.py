@@ -45,7 +45,10 @@ def run(arguments: argparse.Namespace) -> int:
 
     folder = Path(tempfile.mkdtemp(prefix="collguard-demo-"))
     console.print(f"{job.RANKS} real ranks train a small language model. Their collective timeout is {job.TIMEOUT} s.")
-    story = f"The job resumes at batch {job.BATCHES_DONE}. Rank 1 has a slow disk, and needs {job.SLOW_REPLAY} s to replay its data."
+    story = (
+        f"The job resumes at batch {job.BATCHES_DONE}. Rank 1 has a slow disk, and "
+        f"needs {job.SLOW_REPLAY} s to replay its data."
+    )
     codes = act("1. A slow resume, unguarded", story, guarded=False, stuck=False)
     results = [outcome(bool(codes[0]), "The job died, and the error is on rank 0, which only waited.", codes)]
     story = "The same, with guard(strategy) and fast_forward(loader, batches)."

@@ -13,7 +13,8 @@ from torch.autograd import Variable
 Place = tuple[Any, str]
 
 _COLLECTIVES = (
-    "allreduce broadcast barrier allgather _allgather_base all_gather_single reduce reduce_scatter _reduce_scatter_base "
+    "allreduce broadcast barrier allgather _allgather_base "
+    "all_gather_single reduce reduce_scatter _reduce_scatter_base "
     "reduce_scatter_single alltoall alltoall_base all_to_all_single gather scatter"
 )
 

@@ -65,7 +65,10 @@ def interface_fix(job: Sequence[Facts], facts: Facts) -> str:
     if len(routes) == 1 and routes != {facts.interface} and all(routes <= set(each.interfaces) for each in job):
         return f"Set {facts.variable}={routes.pop()}, which is how these hosts reach MASTER_ADDR."
     own = f" {facts.route} leads to MASTER_ADDR." if facts.route not in ("", "lo", facts.interface) else ""
-    return f"Set {facts.variable} to an interface that all hosts share. {facts.host} has {', '.join(facts.interfaces[:8])}.{own}"
+    return (
+        f"Set {facts.variable} to an interface that all hosts share. "
+        f"{facts.host} has {', '.join(facts.interfaces[:8])}.{own}"
+    )
 
 
 def is_loopback(address: str) -> bool:
@@ -99,13 +102,19 @@ def looped_back(job: Sequence[Facts], looped: Sequence[Facts]) -> Finding:
         if first.backend == "gloo"
         else "there is no other"
     )
-    problem = f"{first.backend} would use the loopback interface {first.interface} ({why}) for {where(looped)}, which other hosts cannot reach."
+    problem = (
+        f"{first.backend} would use the loopback interface {first.interface} ({why}) "
+        f"for {where(looped)}, which other hosts cannot reach."
+    )
     return _finding("loopback", looped, problem, interface_fix(job, first))
 
 
 def _detail_debugging(job: Sequence[Facts]) -> Iterator[Finding]:
     if ranks := [facts for facts in job if facts.settings.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"]:
-        problem = "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first timeout, so the guard cannot wait for a slow rank."
+        problem = (
+            "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first "
+            "timeout, so the guard cannot wait for a slow rank."
+        )
         if sharded := any(facts.sharded for facts in ranks):
             problem += " With sharded weights on NCCL, full_tensor() fails under it, and so will the first full save."
         yield _finding(
@@ -147,13 +156,19 @@ def _locked_memory(job: Sequence[Facts]) -> Iterator[Finding]:
     if low := [
         facts for facts in job if facts.infiniband and facts.memlock is not None and facts.memlock < _LOW_MEMLOCK
     ]:
-        problem = f"Locked memory is limited to {(low[0].memlock or 0) // 1024:,} KiB for {where(low)}. InfiniBand needs more, or fails in ibv_create_cq or ibv_reg_mr."
+        problem = (
+            f"Locked memory is limited to {(low[0].memlock or 0) // 1024:,} KiB for {where(low)}. "
+            "InfiniBand needs more, or fails in ibv_create_cq or ibv_reg_mr."
+        )
         yield _finding("memlock", low, problem, "Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1).")
 
 
 def _shared_memory(job: Sequence[Facts]) -> Iterator[Finding]:
     if small := [facts for facts in job if facts.shm is not None and facts.shm < _SMALL_SHM]:
-        problem = f"/dev/shm has only {(small[0].shm or 0) // 2**20} MiB free for {where(small)}. NCCL and loader workers fail when it fills."
+        problem = (
+            f"/dev/shm has only {(small[0].shm or 0) // 2**20} MiB free for {where(small)}. "
+            "NCCL and loader workers fail when it fills."
+        )
         yield _finding("shm", small, problem, "Enlarge it (Docker: --shm-size=8g or --ipc=host).", serious=False)
 
 

@@ -10,7 +10,10 @@ from lightning_collguard.diagnosis import signs
 from lightning_collguard.diagnosis.text import name_ranks, sentence
 from lightning_collguard.logs.scanning import Event, Findings
 
-_DIVERGED = "Make every rank call the same collectives in the same order: look for a save, a synced log or an early exit on only some."
+_DIVERGED = (
+    "Make every rank call the same collectives in the same order: "
+    "look for a save, a synced log or an early exit on only some."
+)
 _ALL_WAITED = "Test the links between the hosts with `collguard doctor`, and their GPUs with dmesg and nvidia-smi."
 _SAME_ERROR = 200
 """Lines, within which a rank's timeout belongs to the error before it."""
@@ -105,7 +108,8 @@ def _reading(lead: Event | None, waits: Sequence[Event], silent: list[int], guil
             "unknown",
             "These logs hold no error that collguard knows, and no Python traceback.",
             (
-                "Pass the logs of all ranks, with standard error. If the job hung without a word, add CollGuard or guard() and run it again."
+                "Pass the logs of all ranks, with standard error. "
+                "If the job hung without a word, add CollGuard or guard() and run it again."
             ),
         )
     if lead.sign is None:
@@ -129,11 +133,15 @@ def _reading(lead: Event | None, waits: Sequence[Event], silent: list[int], guil
         )
         return (
             "diverged",
-            f"{cause} They were not in the same collective: {parts}. Unless those are of different groups, they had diverged.",
+            f"{cause} They were not in the same collective: {parts}. "
+            "Unless those are of different groups, they had diverged.",
             _DIVERGED,
         )
     if silent:
-        cause += f" {sentence(name_ranks(silent))} never reported, and so {'is the suspect' if len(silent) == 1 else 'are the suspects'}."
+        cause += (
+            f" {sentence(name_ranks(silent))} never reported, and so "
+            f"{'is the suspect' if len(silent) == 1 else 'are the suspects'}."
+        )
     elif stuck_in:
         cause += " No rank is known to be missing from it: if these logs are complete, the network or a GPU stopped it."
         advice = f"{_ALL_WAITED} If some ranks' logs are missing, look at those first."

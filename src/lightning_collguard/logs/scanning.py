@@ -7,16 +7,19 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from lightning_collguard.diagnosis import signs
 from lightning_collguard.diagnosis.signs import Sign
 from lightning_collguard.report.console import plain
 
 # Every sign, and every line that gives the job's size, holds one of these.
 _WORDS = (
-    b"rror", b"xception", b"imeout", b"imed out", b"NCCL WARN", b"ailed", b"Kill", b"-kill", b"_kill", b"OOM", b"exitcode", b"erminated", b"SIGTERM",
-    b"by peer", b"DUE TO", b"CANCELLED", b"n fault", b"Xid", b"MEMBER", b"Starting with", b"orld_size", b"nranks", b"collguard:",
-    b"f memory", b"d memory", b"f Memory", b"called by all", b"Interrupt",
-)  # fmt: skip
+    b"rror|xception|Interrupt|imeout|imed out|NCCL WARN|ailed|Kill|-kill|_kill|OOM|exitcode|erminated|SIGTERM|by peer|"
+    b"DUE TO|CANCELLED|n fault|Xid|f memory|d memory|f Memory|called by all|collguard:|"
+    b"MEMBER|Starting with|orld_size|nranks"
+).split(b"|")
+_PAIRS = {word: [np.frombuffer(word[at:], "<u2", (len(word) - at) // 2) for at in (0, 1)] for word in _WORDS}
 _REACH, _CONTEXT = 1500, 24_000
 """How far a line is followed either side of a hit, and how far back its traceback."""
 _SMALL = 256 * 1024
@@ -29,7 +32,8 @@ _DIGITS = bytes.maketrans(b"123456789\r", b"000000000\n")
 _BREAK = re.compile(rb"[\r\n]")
 _OWN_RANK = re.compile(r"\[rank:? ?(\d{1,6})\]")
 _OTHER_RANKS = re.compile(
-    r"^\s*(\d{1,6}): |\[(?:Rank|RANK) (\d{1,6})\]|default_pg\) Rank (\d{1,6})\]|\[default(\d{1,3})\]:|^\[\d+,(\d{1,6})\]<std"
+    r"^\s*(\d{1,6}): |\[(?:Rank|RANK) (\d{1,6})\]|default_pg\) Rank (\d{1,6})\]|\[default(\d{1,3})\]:|"
+    r"^\[\d+,(\d{1,6})\]<std"
 )
 _VICTIM = re.compile(r"local_rank:(\d+)|process(\d+)terminated|task(\d+):")
 _SUMMARY_RANK = re.compile(r"rank\s*: (\d+) \(local_rank")
@@ -104,7 +108,7 @@ class Scanner:
                 self._read(buffer, offset, rewrapped=True)
             return
         flooded = []
-        for word in _WORDS:
+        for word in _possible_words(buffer):
             stale, at = 0, buffer.find(word, start, stop + len(word) - 1)
             while at >= 0 and stale < (_PATIENCE if self._floods < 20 else _PATIENCE_IN_FLOODS):
                 stale = 0 if self._read(buffer, at) else stale + 1
@@ -130,7 +134,7 @@ class Scanner:
             self._refrains.append(refrain)
 
     def _novelties(self, buffer: bytes, start: int, stop: int, words: list[bytes]) -> Iterator[int]:
-        """In a flood of lines that say nothing new, those that differ from all earlier ones in more than their digits."""
+        """In a flood of lines that say nothing new, those that are new in more than their digits."""
         rest = buffer[buffer.rfind(b"\n", max(start - _REACH, 0), start) + 1 or start :].translate(None, b"0123456789")
         for refrain in self._refrains:
             rest = rest.replace(refrain, b"")
@@ -196,6 +200,13 @@ class Scanner:
         known, lines = self._counted if offset >= self._counted[0] else (0, 0)
         self._counted = (offset, lines + buffer.count(b"\n", known, offset))
         return self._lines + self._counted[1] + 1
+
+
+def _possible_words(buffer: bytes) -> list[bytes]:
+    """One pass notes the pairs of bytes at even offsets. That rules out most words, each of which would cost a pass."""
+    present = np.zeros(1 << 16, bool)
+    present[np.frombuffer(buffer, "<u2", len(buffer) // 2)] = True
+    return [word for word, alignments in _PAIRS.items() if any(present[pairs].all() for pairs in alignments)]
 
 
 def _split(data: bytes) -> list[str]:

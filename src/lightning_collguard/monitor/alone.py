@@ -15,7 +15,7 @@ from lightning_collguard.monitor.neighbours import Neighbours
 def picture(
     own: Beat, world: int, first: tuple[Beat, float] | None, sightings: Sequence[Sighting], still: float
 ) -> list[Seen]:
-    """The job as far as this rank can tell. ``first``: rank 0's beat and its age. ``still``: since any was seen to move."""
+    """The job as this rank can tell it. ``first``: rank 0's beat and its age. ``still``: since any rank moved."""
     sighted = {sighting.rank: sighting for sighting in sightings}
     job = []
     for rank in range(world):

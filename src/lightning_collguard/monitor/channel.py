@@ -118,7 +118,7 @@ class Channel:
         return int(self._store.add(f"collguard/heard/{order.report}", count))
 
     def clear_for_restart(self) -> None:
-        """torchrun's store outlives the job, and a restarted backend would dial the addresses that this one left there."""
+        """torchrun's store outlives the job, and a restarted backend would dial the addresses left in it."""
         if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
             with suppress(AttributeError, RuntimeError):
                 base = self._store

@@ -44,7 +44,7 @@ def unpack(sheet: Sheet) -> Array:
 
 
 class Timeline:
-    """The training thread writes this, and autograd's threads while it waits for them. The watch thread reads sheets."""
+    """The training thread writes this, and autograd's threads while it waits for them. The watch thread reads."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()

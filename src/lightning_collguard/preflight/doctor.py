@@ -58,8 +58,14 @@ class Doctor:
             return self._examine()
         except (OSError, RuntimeError) as error:
             cause = str(error).partition("\n")[0][:200]
-            problem = f"Rank {launch.rank} on {socket.gethostname()} has no answer from rank 0's store at {launch.address}:{launch.port}: {cause}."
-            fix = "Check that rank 0 is running, that MASTER_ADDR names its host, and that MASTER_PORT is free there and open in the firewall."
+            problem = (
+                f"Rank {launch.rank} on {socket.gethostname()} has no answer from rank 0's "
+                f"store at {launch.address}:{launch.port}: {cause}."
+            )
+            fix = (
+                "Check that rank 0 is running, that MASTER_ADDR names its host, and that "
+                "MASTER_PORT is free there and open in the firewall."
+            )
             self._record(Step("rendezvous", findings=[Finding("store", (launch.rank,), problem, fix)]))
             return False
 
@@ -110,7 +116,10 @@ class Doctor:
             )
         else:
             problem = f"{sentence(who)} of {self._launch.world} did not arrive within {duration(self._patience)}."
-            fix = "Check that every node has started, with the same MASTER_ADDR, MASTER_PORT and world size, or raise --timeout."
+            fix = (
+                "Check that every node has started, with the same MASTER_ADDR, "
+                "MASTER_PORT and world size, or raise --timeout."
+            )
         self._record(Step("rendezvous", findings=[Finding("missing", tuple(missing), problem, fix)]))
 
     def _judge_facts(self, results: dict[int, Any]) -> Any:
@@ -173,7 +182,10 @@ class Doctor:
             totals = [sum(each.values()) for each in timed]
             if max(totals) > 5 * statistics.median_low(totals) + 0.1:
                 ranks = layout[totals.index(max(totals))]
-                problem = f"The {name} group of {setup.where([self._job[rank] for rank in ranks])} is {max(totals) / statistics.median_low(totals):.0f} times slower than the median."
+                problem = (
+                    f"The {name} group of {setup.where([self._job[rank] for rank in ranks])} is "
+                    f"{max(totals) / statistics.median_low(totals):.0f} times slower than the median."
+                )
                 findings.append(Finding("slow", tuple(ranks), problem, "Check those hosts' links.", serious=False))
         title = name if name == "world" else f"{name}, {len(layout)} group{'s' * (len(layout) > 1)} of {len(layout[0])}"
         details = [{"ranks": ranks, "seconds": each} for ranks, each in zip(layout, timed, strict=True)]
@@ -187,8 +199,14 @@ class Doctor:
         # A rank that ran out of time was waiting for one with an error of its own, if there is one.
         for (doing, error), who in sorted(failed.items(), key=lambda item: item[0][1].startswith("no answer"))[:1]:
             sign, first = signs.find(error), who[0]
-            problem = f"In the {name} group of {name_ranks(ranks)}, {doing} failed for {setup.where(who)}, interface {first.interface}: {error[:300]}"
-            fallback = f"Check the links between these hosts, and {first.variable}. NCCL_DEBUG=INFO shows what NCCL tried; NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 may narrow it down."
+            problem = (
+                f"In the {name} group of {name_ranks(ranks)}, {doing} failed for "
+                f"{setup.where(who)}, interface {first.interface}: {error[:300]}"
+            )
+            fallback = (
+                f"Check the links between these hosts, and {first.variable}. NCCL_DEBUG=INFO shows what NCCL "
+                "tried; NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 may narrow it down."
+            )
             yield Finding(
                 "group",
                 tuple(ranks),

@@ -32,7 +32,8 @@ def groups_of(mesh: Mapping[str, int], world: int) -> dict[str, list[list[int]]]
     """The world, and each dimension's groups, laid out as ``init_device_mesh`` does."""
     if mesh and math.prod(mesh.values()) != world:
         raise ValueError(
-            f"the mesh {'x'.join(map(str, mesh.values()))} has {math.prod(mesh.values())} ranks, and the job has {world}"
+            f"the mesh {'x'.join(map(str, mesh.values()))} has "
+            f"{math.prod(mesh.values())} ranks, and the job has {world}"
         )
     found = {"world": [list(range(world))]}
     for axis, (name, size) in enumerate(mesh.items()):

@@ -66,6 +66,12 @@ def judge(job: Sequence[Facts], failures: Mapping[int, Sequence[Sequence[object]
             callers[int(str(peer)), str(why)].append(job[rank])
     for (peer, why), ranks in sorted(callers.items(), key=lambda item: -len(item[1]))[:8]:
         target = job[peer]
-        problem = f"{sentence(where(ranks))} cannot reach rank {peer} on {target.host} at {target.address}, interface {target.interface}: {why}."
-        fix = f"{interface_fix(job, target)} If {target.interface} is the right one, allow all TCP ports between the hosts in the firewall."
+        problem = (
+            f"{sentence(where(ranks))} cannot reach rank {peer} on {target.host} at "
+            f"{target.address}, interface {target.interface}: {why}."
+        )
+        fix = (
+            f"{interface_fix(job, target)} If {target.interface} is the right one, allow "
+            "all TCP ports between the hosts in the firewall."
+        )
         yield Finding("reach", tuple(sorted({peer, *(facts.rank for facts in ranks)})), problem, fix)

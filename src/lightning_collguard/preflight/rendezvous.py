@@ -84,7 +84,8 @@ def _watch(strategy: Any, patience: float, over: threading.Event) -> None:
                 _name_the_missing(store, rank, world, prefix)
             elif strategy.local_rank == 0 or os.environ.get("NODE_RANK", "0") == "0":
                 say(
-                    f"{prefix} Rank {rank} cannot reach the store there ({trouble or 'no answer'}). Check that rank 0 has started, and MASTER_ADDR, MASTER_PORT and the firewall."
+                    f"{prefix} Rank {rank} cannot reach the store there ({trouble or 'no answer'}). "
+                    "Check that rank 0 has started, and MASTER_ADDR, MASTER_PORT and the firewall."
                 )
         over.wait(min(patience / 4, 2.0))
 
@@ -95,11 +96,13 @@ def _name_the_missing(store: Any, rank: int, world: int, prefix: str) -> None:
             return  # that rank speaks
         if missing := [other for other in range(world) if not store.check([_key(other)])]:
             say(
-                f"{prefix} Still waiting for {name_ranks(missing)} of {world}. Check that every node has started, with this address and the same world size."
+                f"{prefix} Still waiting for {name_ranks(missing)} of {world}. "
+                "Check that every node has started, with this address and the same world size."
             )
         else:
             say(
-                f"{prefix} All {world} ranks have arrived, but cannot connect to each other. `collguard doctor` checks the interfaces."
+                f"{prefix} All {world} ranks have arrived, but cannot connect to each other. "
+                "`collguard doctor` checks the interfaces."
             )
 
 

@@ -10,7 +10,8 @@ import numpy as np
 from lightning_collguard.diagnosis.stragglers import Array
 
 _MOST_ROWS, _MOST_COLUMNS = 64, 64
-_LEFT, _TOP, _WIDTH, _RIGHT, _BOTTOM = 84, 34, 512, 110, 58
+# TensorBoard shows an image 350 pixels wide.
+_LEFT, _TOP, _WIDTH, _RIGHT, _BOTTOM = 66, 38, 208, 76, 50
 _RATIOS = (1.0, 1.04, 1.1, 1.25, 1.5)
 _COLOURS = np.array([(236, 242, 247), (222, 231, 240), (253, 184, 99), (224, 76, 40), (110, 0, 30)])
 _INK = (40, 40, 40)
@@ -48,18 +49,18 @@ def draw(heat: Heat, named: Sequence[int]) -> Array:
 
     columns = heat.columns
     cells = np.stack([rows for _, rows in columns], axis=1)
-    row_height = max(min(36, 384 // len(cells)), 6)
+    row_height = min(24, 256 // len(cells))
     height = row_height * len(cells)
     image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _TOP + height + _BOTTOM), "white")
     image.paste(Image.fromarray(_colour(cells)).resize((_WIDTH, height), Image.Resampling.NEAREST), (_LEFT, _TOP))
-    pen, font = ImageDraw.Draw(image), ImageFont.load_default(14)
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(12)
 
     def write(x: float, y: float, text: str, anchor: str, colour: Any = _INK) -> None:
         pen.text((x, y), text, colour, font, anchor)
 
-    worst_of = f"; each row shows the worst of {heat.per_row} ranks" if heat.per_row > 1 else ""
-    write(_LEFT, _TOP / 2, f"Own time over the median rank's{worst_of}", "lm")
-    for row in range(0, len(cells), 1 if row_height >= 16 else 2 if row_height >= 12 else 8):
+    write(_LEFT, 10, "Own time, over the median rank's", "lm")
+    write(_LEFT, 26, f"A row shows the worst of {heat.per_row} ranks" if heat.per_row > 1 else "", "lm")
+    for row in range(0, len(cells), 1 if row_height >= 14 else 2 if row_height >= 8 else 8):
         write(_LEFT - 8, _TOP + (row + 0.5) * row_height, f"rank {row * heat.per_row}", "rm")
     taken: list[float] = []
     for rank in named[:16]:
@@ -70,9 +71,9 @@ def draw(heat: Heat, named: Sequence[int]) -> Array:
     write(_LEFT, _TOP + height + 12, f"step {columns[0][0]:,}", "lm")
     write(_LEFT + _WIDTH, _TOP + height + 12, f"step {columns[-1][0]:,}", "rm")
     for index, ratio in enumerate((1.0, 1.1, 1.25, 1.5)):
-        x, y = _LEFT + 90 * index, _TOP + height + 32
-        pen.rectangle((x, y, x + 22, y + 14), tuple(_colour(np.array(ratio)).tolist()))
-        write(x + 28, y + 7, f"{ratio:g}x", "lm")
+        x, y = _LEFT + 62 * index, _TOP + height + 28
+        pen.rectangle((x, y, x + 14, y + 14), tuple(_colour(np.array(ratio)).tolist()))
+        write(x + 18, y + 7, f"{ratio:g}x", "lm")
     return np.asarray(image)
 
 

@@ -33,7 +33,9 @@ _STEADY = {
 }
 _MOVING = {
     "data": "Add loader workers or raise prefetch_factor, so that a slow batch is ready in time.",
-    "compute": "Batches differ in cost. Pack sequences, or bucket them by length, so that each step's ranks get equal work.",
+    "compute": (
+        "Batches differ in cost. Pack sequences, or bucket them by length, so that each step's ranks get equal work."
+    ),
     "gc": "Ranks collect at different steps. Call gc.disable(), and gc.collect() on all ranks at the same steps.",
     "host": "Run periodic hooks and logging at the same steps on all ranks, and give each rank its own CPU cores.",
 }
@@ -114,8 +116,10 @@ def findings(report: Report) -> list[str]:
             else ""
         )
         found.append(
-            f"{sentence(name_ranks(each['rank'] for each in ranks))}{where} {'is' if len(ranks) == 1 else 'are'} steadily "
-            f"slow in {_NAMES[cause]}: {duration(ranks[0]['excess'])} a step more than the median.{whole} {ranks[0]['advice']}"
+            f"{sentence(name_ranks(each['rank'] for each in ranks))}{where} "
+            f"{'is' if len(ranks) == 1 else 'are'} steadily "
+            f"slow in {_NAMES[cause]}: {duration(ranks[0]['excess'])} a step more "
+            f"than the median.{whole} {ranks[0]['advice']}"
         )
     if moving := report["moving"]:
         found.append(
@@ -125,7 +129,8 @@ def findings(report: Report) -> list[str]:
     current = {each["rank"] for each in report["stragglers"]}
     if earlier := [each for each in report["named"] if each["rank"] not in current and each["windows"] > 1]:
         found.append(
-            f"Earlier in the run, {name_ranks({each['rank'] for each in earlier})} lagged ({_NAMES[earlier[0]['cause']]})."
+            "Earlier in the run, "
+            f"{name_ranks({each['rank'] for each in earlier})} lagged ({_NAMES[earlier[0]['cause']]})."
         )
     if found:
         return [*found, f"Time lost: {report['time_lost']:.0%} of the run."]
@@ -144,7 +149,8 @@ def render(report: Report, width: int | None, *, brief: bool = False) -> Text:
     if total := sum(wall.values()):
         lines.append(
             Text(
-                f"collguard: where {duration(total)} went, averaged over {report['world_size']} rank{'s' * (report['world_size'] > 1)}",
+                f"collguard: where {duration(total)} went, averaged over "
+                f"{report['world_size']} rank{'s' * (report['world_size'] > 1)}",
                 "bold",
             )
         )

@@ -89,7 +89,10 @@ def _at_batch(counters: Counters, batch: int, accumulate: int) -> Counters:
 
 def _describe_change(name: str, old: int, new: int) -> str:
     if name == "batch_size":
-        return f"the batch size was {old} and is now {new}. Training goes on from the same number of samples into the epoch"
+        return (
+            f"the batch size was {old} and is now {new}. Training goes on from "
+            "the same number of samples into the epoch"
+        )
     what = f"the dataset's length was {old:,} and is now {new:,}"
     if name == "workers":
         what = f"the loader had num_workers={old} and now has {new}, which changes a stream's order"

@@ -18,7 +18,7 @@ _END = object()
 
 
 def whole_rounds(batches: int, workers: int, ended: Sequence[int]) -> int:
-    """The most rounds of one batch per worker that fit in ``batches``, when some workers have only ``ended`` to give."""
+    """The most rounds of one batch per worker that fit in ``batches``, when some have only ``ended`` to give."""
     for count in sorted(ended):
         if count > batches // workers:
             break
@@ -118,7 +118,7 @@ class Briefing:
 
 
 def _count_batches(fetcher: Any, size: int) -> Iterator[int]:
-    """Discard a batch's samples, and yield how many batches that makes. A short last batch counts as torch counts it."""
+    """Discard a batch's samples, and yield how many batches that makes. A short last one counts as in torch."""
     samples, count = skipping.samples_of(fetcher), 0
     take = map(next, repeat(samples))
     while next(take, _END) is not _END:

@@ -69,7 +69,8 @@ def fast_forward(
     if available < batches:
         raise ValueError(
             f"fast_forward() was asked to skip {batches} batches, but the loader has only {available} in an epoch. "
-            "If the count runs over several epochs, pass the batches done in the last of them, and its number as epoch=."
+            "If the count runs over several epochs, pass the batches done in "
+            "the last of them, and its number as epoch=."
         )
     return rest if transfer is None else map(transfer, rest)
 

@@ -146,7 +146,8 @@ class Restarter(Scribe):
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
             self._inexact(
                 "hook",
-                f"the checkpoint is from the epoch's last batch, and with no batch before it an epoch-end hook raised {cause}. The rest of those hooks were skipped",
+                "the checkpoint is from the epoch's last batch, and with no batch before it an epoch-end "
+                f"hook raised {cause}. The rest of those hooks were skipped",
             )
 
     def _arrive(self) -> None:

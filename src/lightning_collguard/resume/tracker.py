@@ -25,7 +25,10 @@ Flaw = Callable[[str, str], None]
 
 _CHEAP = 0.001
 """A ``state_dict()`` that takes longer is called only where a checkpoint is likely to need it."""
-_AUGMENTED = "the loader's workers draw random numbers, and {}. The samples are the right ones, but their augmentation differs. {}"
+_AUGMENTED = (
+    "the loader's workers draw random numbers, and {}. "
+    "The samples are the right ones, but their augmentation differs. {}"
+)
 
 
 @dataclass
@@ -117,7 +120,8 @@ class Cursor:
             state = snapshot and packing.pack(snapshot[1])
         except TypeError as error:
             flaw(
-                f"a loader's state_dict() held {error}, and only plain data, arrays and tensors can be kept for each rank"
+                f"a loader's state_dict() held {error}, and only plain data, "
+                "arrays and tensors can be kept for each rank"
             )
         return Position(
             count=mark.number,
@@ -276,8 +280,10 @@ class Tracker:
 
 
 _REORDERED = (
-    "batch {:,} is not the one that the checkpoint recorded, so the data or its order has changed, and the rest of this "
-    "epoch may repeat or miss samples. Check the dataset's files and seeds; a shuffle needs a seeded generator of its own"
+    "batch {:,} is not the one that the checkpoint recorded, so the data or "
+    "its order has changed, and the rest of this "
+    "epoch may repeat or miss samples. Check the dataset's files and seeds; "
+    "a shuffle needs a seeded generator of its own"
 )
 
 
