@@ -17,6 +17,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import dataloader
 
 from harness import run, start, train
+from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import until
 from lightning_collguard import CollGuard, guard, phase
 from lightning_collguard.compat import groups
@@ -71,21 +72,6 @@ def test_a_single_device_is_left_alone(tmp_path):
     with phase("anything", total=2) as progress:
         progress.advance()
     assert trainer.global_step == 2 and not list(tmp_path.glob("**/incident-*"))
-
-
-def sleeps(rank):
-    if rank.strikes():
-        time.sleep(1000)
-
-
-def is_killed(rank):
-    if rank.strikes():
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-def raises(rank):
-    if rank.strikes():
-        raise ValueError("bad batch")
 
 
 def test_disabled_by_the_environment(api):

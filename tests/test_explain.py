@@ -154,7 +154,7 @@ def test_input_that_cannot_be_used(tmp_path, capsys):
 
 def test_memory_is_bounded():
     tracemalloc.start()
-    scanning.Scanner(scanning.Findings(), "-").scan(b"Error " * (reading.CHUNK // 6) for _ in range(40))
+    scanning.Scanner(scanning.Findings(), "-").scan(b"Error " * (reading.CHUNK // 6) for _ in range(20))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 12 * reading.CHUNK

@@ -9,6 +9,7 @@ import pytest
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from harness import Rank, run, start, train
+from harness.gallery import is_killed, sleeps
 from harness.network import two_hosts
 from harness.resuming import Run
 from harness.training import hardware, make_strategy
@@ -33,16 +34,6 @@ def reports(job, host):
 def test_a_healthy_job(hosts, api):
     job = run(train_apart, api=api, world=4, hosts=hosts.place(2), pause=0.05).finished(quiet=True)
     assert job.report("stragglers.json")["world_size"] == 4
-
-
-def sleeps(rank):
-    if rank.strikes():
-        time.sleep(1000)
-
-
-def is_killed(rank):
-    if rank.strikes():
-        os.kill(os.getpid(), signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("fault", "kind"), [(sleeps, "stalled"), (is_killed, "dead")])

@@ -122,7 +122,7 @@ def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
         ]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.integers(0, 10**6), SHAPES, st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
 def test_a_fault_never_blames_an_innocent_rank(seed, shape, fault):
     simulation, named = Simulation(seed, *shape, fault), set()

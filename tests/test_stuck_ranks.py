@@ -13,15 +13,11 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from harness import run, train
+from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import source
 from lightning_collguard import fast_forward
 
 SOON = {"stall_timeout": 3}
-
-
-def sleeps(rank):
-    if rank.strikes():
-        time.sleep(1000)
 
 
 def spins(rank):
@@ -42,16 +38,6 @@ def waits_on_a_lock(rank):
 def freezes(rank):
     if rank.strikes():
         os.kill(os.getpid(), signal.SIGSTOP)
-
-
-def is_killed(rank):
-    if rank.strikes():
-        os.kill(os.getpid(), signal.SIGKILL)
-
-
-def raises(rank):
-    if rank.strikes():
-        raise ValueError("bad batch")
 
 
 def raises_into_a_barrier(rank):

@@ -17,7 +17,7 @@ from lightning_collguard.monitor.places import Places
 from lightning_collguard.notices import say_once, survive
 from lightning_collguard.options import Options
 from lightning_collguard.preflight import facts
-from lightning_collguard.report import console, status
+from lightning_collguard.report import console, status, tensorboard
 
 
 def is_parallel(strategy: object) -> bool:
@@ -35,6 +35,8 @@ def lease_for(strategy: object, options: Options, places: Places) -> Lease:
 def begin(lease: Lease) -> Monitor | None:
     guard = monitor.attach(lease)
     if guard is not None and guard.rank == 0:
+        with survive("cannot write to TensorBoard"):
+            tensorboard.import_writers(lease.places.loggers)
         for logger in lease.places.loggers or ():
             with survive("cannot prepare the logger's folder"):
                 if getattr(logger, "log_dir", None):

@@ -17,7 +17,7 @@ from lightning_collguard.report.console import plain
 _WORDS = (
     b"rror|xception|Interrupt|imeout|imed out|NCCL WARN|ailed|Kill|-kill|_kill|OOM|exitcode|erminated|SIGTERM|by peer|"
     b"DUE TO|CANCELLED|n fault|Xid|f memory|d memory|f Memory|called by all|collguard:|"
-    b"MEMBER|Starting with|orld_size|nranks"
+    b"Duplicate GPU|no socket|MEMBER|Starting with|orld_size|nranks"
 ).split(b"|")
 _PAIRS = {word: [np.frombuffer(word[at:], "<u2", (len(word) - at) // 2) for at in (0, 1)] for word in _WORDS}
 _REACH, _CONTEXT = 1500, 24_000
@@ -45,6 +45,7 @@ _EXCEPTION = re.compile(r"(?:^|[\]):] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|Key
 _WRAPPERS = re.compile(
     r"ChildFailedError|ProcessRaisedException|ProcessExitedException|SignalException|CalledProcessError"
 )
+_RECORD = re.compile(r"\[rank:? ?\d+\]|\b[EWI]\d{4} \d\d:")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _WORK = re.compile(r"SeqNum=(\d+),OpType=(\w+)(?:,NumelIn=(\d+))?")
 _GROUP = re.compile(r"PG ?ID ?(\d+)|\[PG (\d+) Rank")
@@ -111,8 +112,8 @@ class Scanner:
         for word in _possible_words(buffer):
             stale, at = 0, buffer.find(word, start, stop + len(word) - 1)
             while at >= 0 and stale < (_PATIENCE if self._floods < 20 else _PATIENCE_IN_FLOODS):
-                stale = 0 if self._read(buffer, at) else stale + 1
                 end = _BREAK.search(buffer, at, at + _REACH)
+                stale = 0 if self._read(buffer, at) else stale + (1 if end else 100)  # an overlong line is dear
                 at = buffer.find(word, end.end() if end else at + _REACH, stop + len(word) - 1)
             if at >= 0:
                 flooded.append(word)
@@ -140,15 +141,19 @@ class Scanner:
             rest = rest.replace(refrain, b"")
         if not any(word in rest.rpartition(b"\n")[0] or not self._refrains for word in words):
             return
-        shapes, budget = buffer[start:stop].translate(_DIGITS), 200
+        shapes, budget = buffer[start:stop].translate(_DIGITS), 4 * _PATIENCE if self._floods < 20 else 200
         if len(self._shapes) > 100_000:
             self._shapes.clear()
         for shape in dict.fromkeys(shapes.split(b"\n")):
             if hash(shape) not in self._shapes:
                 self._shapes.add(hash(shape))
-                if budget and (word := next((word for word in words if word in shape), None)):
+                word, at = next((word for word in words if word in shape), None), -1
+                # Other ranks' lines have the same shape.
+                for _ in range(_PATIENCE if word and budget > 0 else 0):
+                    if (at := shapes.find(shape, at + 1)) < 0:
+                        break
                     budget -= 1
-                    yield start + shapes.find(shape) + shape.find(word)
+                    yield start + at + shape.find(word or b"")
 
     def _read(self, buffer: bytes, at: int, *, rewrapped: bool = False) -> bool:
         """Read the line around ``at``. Returns whether it said anything new."""
@@ -165,8 +170,10 @@ class Scanner:
         if (size := _WORLD.search(f" {own}")) and (_number(size) or 0) > findings.world:
             findings.world, news = _number(size) or 0, True
         raised = _EXCEPTION.search(line)
-        reach = len(whole if raised else own)  # an exception's message may begin on the next line
-        sign = next((s for s in signs.SIGNS if (match := s.regex.search(whole)) and match.start() < reach), None)
+        starts = [(each, match.start()) for each in signs.SIGNS if (match := each.regex.search(whole))]
+        sign = next((each for each, at in starts if at < len(own)), None)
+        if sign is None and raised:  # an exception's message may go on in the next lines
+            sign = next((each for each, at in starts if at < len(own) + len(signs.squeeze("".join(rest[:3])))), None)
         if (
             (sign is None and (not raised or _WRAPPERS.search(line)))
             or 'File "' in line
@@ -217,7 +224,7 @@ def _continuation(lines: list[str]) -> list[str]:
     """The lines that may be the rest of the one before them."""
     starts = (
         re.match(r"\s*$|\[(default|[EWI][\d ])|Traceback|\s+File |\S+:\d+:\d+ |[EWI]\d{4} |\d+: ", line)
-        or _OWN_RANK.search(line)
+        or _RECORD.search(line)
         for line in lines[:12]
     )
     return lines[: next((index for index, start in enumerate(starts) if start), 12)]

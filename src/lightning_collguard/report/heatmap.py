@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from lightning_collguard.diagnosis.stragglers import Array
 
@@ -45,8 +46,6 @@ class Heat:
 
 def draw(heat: Heat, named: Sequence[int]) -> Array:
     """An RGB image, rows first. ``named`` ranks are pointed out."""
-    from PIL import Image, ImageDraw, ImageFont
-
     columns = heat.columns
     cells = np.stack([rows for _, rows in columns], axis=1)
     row_height = min(24, 256 // len(cells))

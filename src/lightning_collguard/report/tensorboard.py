@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import threading
 from collections import deque
 from collections.abc import Mapping, Sequence
@@ -66,6 +67,13 @@ class Dashboard:
 
             self._own = SummaryWriter(self._folder)
         return [self._own]
+
+
+def import_writers(loggers: Sequence[Any] | None) -> None:
+    """Call this on the training thread: a loader worker forked during another thread's import can deadlock."""
+    if loggers is None or any(map(is_tensorboard, loggers)):
+        importlib.import_module("torch.utils.tensorboard")
+        importlib.import_module("PIL.Image").preinit()
 
 
 def is_tensorboard(logger: object) -> bool:
