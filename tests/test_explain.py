@@ -71,6 +71,11 @@ def test_each_log_in_each_form(name, form, explain):
     assert gist(explain(FORMS[form]((LOGS / f"{name}.log").read_text()))) == EXPECTED[name]
 
 
+def test_an_error_is_found_after_a_flood_of_many_chunks(explain):
+    flood = "".join(f"[rank{n % 3}]: request {n} failed with a timeout error, retrying\n" for n in range(400_000))
+    assert gist(explain(flood + (LOGS / "raised.log").read_text())) == EXPECTED["raised"]
+
+
 def test_an_error_is_found_wherever_a_chunk_ends(explain):
     log = (LOGS / "raised.log").read_bytes()
     at = log.index(b"ValueError: bad batch")

@@ -141,19 +141,20 @@ class Scanner:
             rest = rest.replace(refrain, b"")
         if not any(word in rest.rpartition(b"\n")[0] or not self._refrains for word in words):
             return
-        shapes, budget = buffer[start:stop].translate(_DIGITS), 4 * _PATIENCE if self._floods < 20 else 200
+        # Whole lines only: a part of one would look new, and match every line of the flood.
+        first = buffer.rfind(b"\n", max(start - _REACH, 0), start) + 1 or start
+        shapes, budget = b"\n" + buffer[first : stop + _REACH].translate(_DIGITS) + b"\n", 500
         if len(self._shapes) > 100_000:
             self._shapes.clear()
         for shape in dict.fromkeys(shapes.split(b"\n")):
-            if hash(shape) not in self._shapes:
+            if budget and hash(shape) not in self._shapes:
                 self._shapes.add(hash(shape))
-                word, at = next((word for word in words if word in shape), None), -1
-                # Other ranks' lines have the same shape.
-                for _ in range(_PATIENCE if word and budget > 0 else 0):
-                    if (at := shapes.find(shape, at + 1)) < 0:
+                word, at = next((word for word in words if word in shape), b""), -1
+                budget -= bool(word)
+                for _ in range(_PATIENCE if word else 0):  # other ranks' lines have the same shape
+                    if (at := shapes.find(b"\n" + shape + b"\n", at + 1)) < 0:
                         break
-                    budget -= 1
-                    yield start + at + shape.find(word or b"")
+                    yield first + at + shape.find(word)
 
     def _read(self, buffer: bytes, at: int, *, rewrapped: bool = False) -> bool:
         """Read the line around ``at``. Returns whether it said anything new."""
