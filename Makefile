@@ -5,7 +5,7 @@ TORCH ?= torch==2.13.0
 LIGHTNING ?= lightning
 WORKERS ?= 4
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
 .PHONY: demo test test-gpu lint benchmark
 

@@ -121,7 +121,7 @@ def findings(report: Report) -> list[str]:
             f"slow in {_NAMES[cause]}: {duration(ranks[0]['excess'])} a step more "
             f"than the median.{whole} {ranks[0]['advice']}"
         )
-    if moving := report["moving"]:
+    if (moving := report["moving"]) and report["time_lost"] >= 0.01:
         found.append(
             f"Slowness in {_NAMES[moving['cause']]} moves between ranks, and takes {moving['cost']:.0%} of a step. "
             f"No rank is to blame for that. {moving['advice']}"
