@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
+from lightning_collguard.compat.classes import is_a
 from lightning_collguard.compat.patches import Undo, wrap
 
 
 def starts_workers(launcher: object) -> bool:
     """Whether ranks are ``multiprocessing`` children, whose exceptions never reach ``sys.excepthook``."""
-    return any(cls.__name__ == "_MultiProcessingLauncher" for cls in type(launcher).__mro__)
+    return is_a(launcher, "_MultiProcessingLauncher")
 
 
 def before_observer_kills(callback: Callable[[dict[int, int]], None]) -> Undo:
@@ -27,6 +29,11 @@ def before_observer_kills(callback: Callable[[dict[int, int]], None]) -> Undo:
             original()
 
     return wrap(observer, "_terminate_all", around)
+
+
+def restart_count() -> str:
+    """For a store key: under torchrun the store keeps the keys of earlier attempts."""
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
 
 
 def strategy_timeout(strategy: object) -> float:

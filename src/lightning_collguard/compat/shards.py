@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
+from lightning_collguard.compat.classes import is_a
 from lightning_collguard.notices import survive
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
@@ -105,7 +106,7 @@ def _unwrap(module: Module) -> Module:
 
 
 def _is_fsdp(module: object) -> bool:
-    return any(cls.__name__ == "FullyShardedDataParallel" for cls in type(module).__mro__)
+    return is_a(module, "FullyShardedDataParallel")
 
 
 def _clean(state: dict[str, Any]) -> dict[str, Any]:

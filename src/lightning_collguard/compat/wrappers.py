@@ -8,13 +8,15 @@ from typing import Any
 
 from lightning.fabric.utilities import move_data_to_device
 
+from lightning_collguard.compat.classes import is_a
+
 
 def is_stateful(loader: object) -> bool:
     return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
 
 
 def is_litdata(loader: object) -> bool:
-    return _is(loader, "StreamingDataLoader") and hasattr(loader, "restore")
+    return is_a(loader, "StreamingDataLoader") and hasattr(loader, "restore")
 
 
 def tells_if_restored(loader: object) -> bool:
@@ -55,7 +57,7 @@ def forget_restore(loader: Any) -> None:
 
 def unwrap_fabric(loader: Any, epoch: int | None) -> tuple[Any, Callable[[Any], Any] | None]:
     """Begin a pass as Fabric's wrapper would. Returns the loader inside, and what moves a batch to the device."""
-    if not _is(loader, "_FabricDataLoader"):
+    if not is_a(loader, "_FabricDataLoader"):
         return loader, None
     if epoch is not None:
         loader._num_iter_calls = epoch
@@ -78,9 +80,9 @@ def set_every_epoch(loader: Any, epoch: int) -> bool:
         if not loader.restore:
             loader.current_epoch = epoch  # it counts from 1, and adds 1 as a pass begins
         return True
-    if _is(loader, "CombinedLoader"):
+    if is_a(loader, "CombinedLoader"):
         for part in loader.flattened:
-            if _is(part, "_FabricDataLoader"):
+            if is_a(part, "_FabricDataLoader"):
                 part._num_iter_calls = epoch
         return any([set_every_epoch(part, epoch) for part in loader.flattened])  # noqa: C419
     parts = [loader]
@@ -95,7 +97,3 @@ def _call_set_epoch(parts: list[Any], epoch: int) -> bool:
     for part in listening.values():
         part.set_epoch(epoch)
     return bool(listening)
-
-
-def _is(value: object, name: str) -> bool:
-    return any(cls.__name__ == name for cls in type(value).__mro__)

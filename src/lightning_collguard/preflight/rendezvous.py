@@ -107,4 +107,4 @@ def _name_the_missing(store: Any, rank: int, world: int, prefix: str) -> None:
 
 
 def _key(rank: int) -> str:
-    return f"collguard/arrived/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{rank}"
+    return f"collguard/arrived/{launchers.restart_count()}/{rank}"

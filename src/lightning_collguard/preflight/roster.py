@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 
 import torch.distributed as dist
 
+from lightning_collguard.compat import launchers
 from lightning_collguard.preflight.rendezvous import reach
 
 T = TypeVar("T")
@@ -109,7 +110,7 @@ class Roster:
             "wait_for_workers": False,
         }
         self._tcp = within(patience + 6, lambda: dist.TCPStore(launch.address, launch.port, **settings))
-        self._prefix = f"collguard/doctor/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
+        self._prefix = f"collguard/doctor/{launchers.restart_count()}"
 
     def store_for_groups(self) -> Any:
         """On a connection of its own, which a group that hangs may block."""

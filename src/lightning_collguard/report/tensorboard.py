@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from lightning_collguard.compat.classes import is_a
 from lightning_collguard.notices import survive
 
 
@@ -77,4 +78,4 @@ def import_writers(loggers: Sequence[Any] | None) -> None:
 
 
 def is_tensorboard(logger: object) -> bool:
-    return any(cls.__name__ == "TensorBoardLogger" for cls in type(logger).__mro__)
+    return is_a(logger, "TensorBoardLogger")

@@ -6,14 +6,13 @@ It makes only calls that return at once, so it can share torch's client. A new c
 from __future__ import annotations
 
 import json
-import os
 import time
 import weakref
 from typing import Any
 
 import torch.distributed as dist
 
-from lightning_collguard.compat import groups
+from lightning_collguard.compat import groups, launchers
 from lightning_collguard.monitor import errands
 from lightning_collguard.notices import say
 
@@ -35,8 +34,7 @@ class Exchange:
         if self.world > 1:
             uses = _uses.setdefault(groups.world(), {})
             uses[purpose] = uses.get(purpose, 0) + 1
-            # Under torchrun the store keeps the keys of earlier attempts.
-            self._name = f"{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{purpose}/{uses[purpose]}"
+            self._name = f"{launchers.restart_count()}/{purpose}/{uses[purpose]}"
 
     def collect(self, moment: str, data: bytes, patience: float) -> dict[int, bytes]:
         """On rank 0, the data of the ranks that have come to the same ``moment`` in time; elsewhere, only their own."""

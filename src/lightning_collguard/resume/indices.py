@@ -62,7 +62,7 @@ class Tap:
     def __init__(self, loader: Any, batches: int = 0, task: Task | None = None) -> None:
         self._source, self._batches, self._task = skipping.index_source(loader), batches, task
         self._recent: deque[Any] = deque(maxlen=(loader.prefetch_factor or 0) * loader.num_workers + 2)
-        self._positioned = False
+        self._positioned = not batches
         self._samples: _Samples | None = None
         self.drawn = 0
 
@@ -86,8 +86,7 @@ class Tap:
 
     def position(self) -> None:
         """Do the skip now, if the loader has not yet asked for indices."""
-        if self._positioned or not self._batches:
-            self._positioned = True
+        if self._positioned:
             return
         self._positioned = True
         if self._samples is None:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from lightning_collguard.compat.classes import is_a
 from lightning_collguard.resume.packing import pack
 
 Draws = dict[str, Any]
@@ -140,7 +141,7 @@ def _members(value: Any) -> tuple[Any, bool]:
     if type(value) in (list, tuple, dict):
         return (value if len(value) <= _WIDTH else ()), False
     opaque = issubclass(type(value), (type, types.ModuleType, types.FunctionType, torch.Tensor))
-    if not opaque and not any(cls.__name__ in _OUTSIDE for cls in type(value).__mro__):
+    if not opaque and not is_a(value, *_OUTSIDE):
         with suppress(Exception):
             if type(fields := vars(value)) is dict:
                 return fields, True

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from lightning_collguard.compat import loops, skipping, wrappers
+from lightning_collguard.compat.classes import is_a
 from lightning_collguard.compat.loops import Loop
 from lightning_collguard.resume import adapting, packing
 from lightning_collguard.resume.bookmark import Bookmark, Position
@@ -98,7 +99,7 @@ class Restarter(Scribe):
         self._start_validation_workers = target.validation_workers
         if target.counters.in_epoch:
             for callback in trainer.callbacks:
-                if any(cls.__name__ in _NEED_EPOCH_START for cls in type(callback).__mro__):
+                if is_a(callback, *_NEED_EPOCH_START):
                     callback.on_train_epoch_start(trainer, trainer.lightning_module)
             return None
         self._arrive()
