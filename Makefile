@@ -1,13 +1,14 @@
-# Each target does its own set-up, in .venv.
-PYTHON ?= python3
+# Each target does its own set-up, in a virtual environment of its own under this name.
 VENV ?= .venv
+PYTHON ?= python3
+OLDEST_PYTHON ?= python3.10
 TORCH ?= torch==2.13.0
 LIGHTNING ?= lightning
 WORKERS ?= 4
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
-.PHONY: demo test test-gpu lint benchmark
+.PHONY: demo test test-gpu test-integrations test-versions test-oldest test-newest lint benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
@@ -18,6 +19,20 @@ test: $(VENV)/.developer
 # Needs a CUDA build of torch: make test-gpu TORCH=torch
 test-gpu: $(VENV)/.developer
 	$(BIN)/pytest -n $(WORKERS) -m gpu $(ARGS)
+
+# Ray, litgpt, DeepSpeed, and installing the package as users do. litgpt on FSDP needs a GPU, and so TORCH=torch.
+test-integrations:
+	$(MAKE) $(VENV)-integrations/.integrations VENV=$(VENV)-integrations
+	$(VENV)-integrations/bin/pytest tests/integrations $(ARGS)
+
+test-versions: test-oldest test-newest
+
+test-oldest:
+	$(MAKE) test VENV=$(VENV)-oldest PYTHON=$(OLDEST_PYTHON) TORCH=torch==2.6.0 LIGHTNING=lightning==2.4.0
+
+# Delete its environment to move on to a later release.
+test-newest:
+	$(MAKE) test VENV=$(VENV)-newest TORCH=torch LIGHTNING=lightning
 
 lint: $(VENV)/.developer
 	$(BIN)/ruff check .
@@ -40,4 +55,8 @@ $(VENV)/.installed: pyproject.toml
 $(VENV)/.developer: $(VENV)/.installed
 	$(PIP) --editable ".[dev]"
 	$(PIP) --no-deps litdata
+	@touch $@
+
+$(VENV)/.integrations: $(VENV)/.developer
+	$(PIP) --editable ".[integrations]"
 	@touch $@

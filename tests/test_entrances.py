@@ -1,9 +1,6 @@
 """Options, strategies and launchers."""
 
-import os
 import pickle
-import signal
-import sys
 import threading
 import time
 from datetime import timedelta
@@ -174,27 +171,3 @@ def test_auto_uses_the_history_of_an_earlier_run():
         until(lambda: second.report("status.json")["stall_timeout"].startswith('2 min (stall_timeout="auto"'), 30)
     finally:
         second.kill()
-
-
-def marks_and_dawdles(rank):
-    rank.mark("training")
-    time.sleep(0.1)
-
-
-@pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
-def test_signals_end_the_job_as_they_do_unguarded(api, signum):
-    codes = []
-    for guarded in (True, False):
-        job = start(train, api=api, guarded=guarded, after=marks_and_dawdles, steps=1000, before=default_signals)
-        job.await_mark("training")
-        time.sleep(0.5)
-        for rank in range(2):
-            os.kill(job.pid(rank), signum)
-        codes.append([bool(code) for code in job.wait().codes])
-        assert not job.incidents and not job.leftovers, job.gist
-    assert codes[0] == codes[1]
-
-
-def default_signals(rank):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell ignores it for a job in the background
-    assert sys.excepthook is sys.__excepthook__

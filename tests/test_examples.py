@@ -8,9 +8,11 @@ import torch
 
 from harness import run
 
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
 
 def example(name):
-    runpy.run_path(str(Path(__file__).parents[1] / "examples" / name), run_name="__main__")
+    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
 
 
 @pytest.mark.parametrize("name", ["trainer.py", "fabric.py"])

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lightning_collguard.compat import families as _families
+
 if TYPE_CHECKING:
     from lightning_collguard.callbacks import CollGuard
     from lightning_collguard.exact_resume import ExactResume
@@ -38,3 +40,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_families.name_strategies(lambda strategy: __getattr__("guard")(strategy))

@@ -9,10 +9,9 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import Any, Literal
 
-from lightning.pytorch import Callback
-
 from lightning_collguard import session
 from lightning_collguard.compat import hooks
+from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.mixins import SAVE, Timed, path_in
 from lightning_collguard.monitor import monitor
@@ -24,7 +23,7 @@ from lightning_collguard.options import Options, disabled
 from lightning_collguard.phases import marked
 
 
-class CollGuard(Callback):
+class CollGuard(AnyCallback):
     """Watches and protects a Trainer. It never changes what is trained. Give it to the Trainer on every rank.
 
     Durations are seconds or ``timedelta``. ``COLLGUARD_DISABLE=1`` switches the guard off.

@@ -5,10 +5,9 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from lightning.pytorch import Callback
-
 from lightning_collguard import session
 from lightning_collguard.compat import hooks, launchers
+from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.loops import Loop
 from lightning_collguard.diagnosis.text import duration, name_ranks
 from lightning_collguard.notices import survive
@@ -19,7 +18,7 @@ from lightning_collguard.resume.restarter import Restarter
 _PATIENCE = 10.0
 
 
-class ExactResume(Callback):
+class ExactResume(AnyCallback):
     """Makes a resumed run see the batches and random numbers that the interrupted one would have seen.
 
     Give it to the Trainer on every rank, both in the run that saves and in the one that resumes. It adds no

@@ -65,6 +65,13 @@ def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, 
     return job
 
 
+def program(*arguments, python=sys.executable, env=None, folder=None, deadline=150):
+    """Start ``python *arguments`` in a new interpreter, in a folder of its own. It launches its own ranks."""
+    job = Job(Path(folder or tempfile.mkdtemp(prefix="job-", dir=_scratch())), None, deadline)
+    job.launch([python, *map(str, arguments)], {"GLOO_SOCKET_IFNAME": "lo", **(env or {})})
+    return job
+
+
 def free_port():
     """Below the range that the kernel hands out, and in this process's own block, so that no other job takes it."""
     while True:

@@ -89,6 +89,8 @@ def make_strategy(api, kind="ddp", timeout=1800, **settings):
     if kind == "fsdp2":
         settings.update(data_parallel_size=int(os.environ["JOB_WORLD"]), tensor_parallel_size=1)
         return module.ModelParallelStrategy(**({"parallelize_fn": shard} if api == "fabric" else {}), **settings)
+    if kind == "deepspeed":
+        return module.DeepSpeedStrategy(stage=2, **settings)
     return module.DDPStrategy(**settings)
 
 
@@ -147,8 +149,12 @@ def train(api="fabric", *, kind="ddp", guarded=True, timeout=1800, options=None,
 
 def _fabric_loop(fabric, rank):
     rank.fabric, rank.rank = fabric, fabric.global_rank
-    rank.model = fabric.setup_module(make_model())
-    rank.optimizer = optimizer = fabric.setup_optimizers(torch.optim.SGD(rank.model.parameters(), lr=0.01))
+    if rank.kind == "deepspeed":  # it takes the two only together
+        rank.model, optimizer = fabric.setup(model := make_model(), torch.optim.Adam(model.parameters()))
+    else:
+        rank.model = fabric.setup_module(make_model())
+        optimizer = fabric.setup_optimizers(torch.optim.SGD(rank.model.parameters(), lr=0.01))
+    rank.optimizer = optimizer
     rank.loader = fabric.setup_dataloaders(make_loader(rank), use_distributed_sampler=not rank.own_sampler)
     batches = rank.call("start")
     for _ in range(rank.epochs):

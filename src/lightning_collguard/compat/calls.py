@@ -66,7 +66,7 @@ def blocking_call(frame: FrameType) -> Call | None:
         timeout = scope.get("timeout")
         seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else None
         return Call(name, scope.get("group"), peer if isinstance(peer, int) else None, seconds)
-    if ".wait(" in linecache.getline(path, frame.f_lineno) and any(map(_is_work, list(frame.f_locals.values()))):
+    if ".wait(" in linecache.getline(path, frame.f_lineno or 0) and any(map(_is_work, list(frame.f_locals.values()))):
         return Call("wait")
     return None
 

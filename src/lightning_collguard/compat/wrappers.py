@@ -6,8 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from lightning.fabric.utilities import move_data_to_device
-
+from lightning_collguard.compat import families
 from lightning_collguard.compat.classes import is_a
 
 
@@ -63,8 +62,8 @@ def unwrap_fabric(loader: Any, epoch: int | None) -> tuple[Any, Callable[[Any], 
         loader._num_iter_calls = epoch
     set_sampler_epoch(loader._dataloader, loader._num_iter_calls)
     loader._num_iter_calls += 1
-    device = loader._device
-    return loader._dataloader, None if device is None else lambda batch: move_data_to_device(batch, device)
+    device, move = loader._device, families.in_use(families.FABRICS, "utilities").move_data_to_device
+    return loader._dataloader, None if device is None else lambda batch: move(batch, device)
 
 
 def set_sampler_epoch(loader: object, epoch: int) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from lightning_collguard.diagnosis.divergence import Fork, Side
-from lightning_collguard.diagnosis.evidence import Seen, Verdict
+from lightning_collguard.diagnosis.evidence import SIGNAL, Seen, Verdict
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.text import name_ranks, sentence
 
@@ -22,6 +22,11 @@ _SAME_BRANCH = (
     "Make every rank take the same branch. Where it depends on a value, such as a loss or a monitored metric, "
     "reduce that first (sync_dist=True, or strategy.reduce_boolean_decision)."
 )
+_SIGNALLED = (
+    "Lightning's handler of SIGTERM or SLURM's requeue signal calls a collective. On {} it ran while the others were "
+    "at another point of the step, or had no signal."
+)
+_AFTER_SIGNAL = "No rank's code is at fault. Start the job again from its latest checkpoint."
 _SAME_STEPS = (
     "Give every rank the same number of batches and backward passes: pad or trim the data (DistributedSampler, "
     "limit_train_batches), multiply an unwanted loss by 0 instead of skipping it, and agree on any early exit."
@@ -32,7 +37,10 @@ def describe(fork: Fork) -> Verdict:
     """A verdict that is not yet fatal."""
     innocent = [side for side in fork.sides if not any(side is guilty for guilty in fork.guilty)]
     culprits = [seen for side in fork.guilty for seen in side.ranks]
-    if not fork.guilty:
+    signalled = [seen for side in fork.sides if side.site and side.site.via == SIGNAL for seen in side.ranks]
+    if signalled:
+        culprits, summary, advice = [], _SIGNALLED.format(name_ranks(seen.rank for seen in signalled)), _AFTER_SIGNAL
+    elif not fork.guilty:
         summary, advice = _undecided(fork.sides)
     elif len(fork.guilty) == 1 and _called_alone(fork.guilty[0], innocent[0]):
         summary, advice = _alone(fork.guilty[0])

@@ -16,6 +16,7 @@ State = Literal["running", "left", "exited", "raised", "failed", "interrupted"]
 
 START_UP = "start-up"
 TRAINING = "training step"
+SIGNAL = "Lightning's signal handler"
 
 
 @dataclass(frozen=True)

@@ -67,7 +67,7 @@ class Activity:
         self.hush: Callable[[], None] = lambda: None
         """Takes the live table off the screen."""
         self._open_timeouts = open_timeouts
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # Lightning saves from inside a signal handler when SLURM requeues
 
     @property
     def settled(self) -> bool:

@@ -25,14 +25,14 @@ def on_exit(callback: Callable[[], None]) -> Undo:
     return lambda: atexit.unregister(callback)
 
 
-def on_uncaught(watch: Watch, callback: Callable[[BaseException], None]) -> Undo:
+def on_uncaught(watch: Watch, fail: Callable[..., None]) -> Undo:
     def around(original: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
         if watch.ending or watch.link.bulletin.closing:
-            await_end()
+            fail(error, printed=False)
         errors.annotate(error)
         original(kind, error, traceback)
         if not hasattr(sys, "ps1"):  # at a prompt the program goes on
-            callback(error)
+            fail(error, printed=True)
 
     return wrap(sys, "excepthook", around)
 

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import Literal
 
-from lightning_collguard.diagnosis.evidence import Failure, Site
+from lightning_collguard.diagnosis.evidence import SIGNAL, Failure, Site
 
 Frame = tuple[str, int, str]
 
@@ -30,6 +30,7 @@ _RANK_TEST = re.compile(
 _ROUTINE = re.compile(r"trainer/trainer\.py:_run$|:_engine_run_backward$|nn/modules/module\.py:_call_impl$")
 _PLUMBING = frozenset({"wrapper", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "__call__", "__exit__"})
 _CALLS = (
+    ("connectors/signal_connector.py", "", SIGNAL),
     ("logger_connector/result.py", "", "self.log(..., sync_dist=True)"),
     ("torchmetrics/metric.py", "", "a metric's compute()"),
     ("trainer/trainer.py", "save_checkpoint", "trainer.save_checkpoint()"),

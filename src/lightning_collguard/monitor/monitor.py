@@ -149,7 +149,9 @@ class Monitor:
         if printed:
             watch.unprinted = False
         if watch.ending or watch.link.bulletin.closing:
-            exits.await_end()  # the error comes from the ending itself
+            if errors.is_from_collective(cause := errors.origin(error)) and watch.state == "running":
+                watch.failure, watch.unprinted = frames.failure_of(cause), not printed
+            exits.await_end()
         errors.annotate(error)
         if watch.state in ("raised", "failed", "interrupted"):
             return  # what follows from the first error is not the cause
@@ -227,7 +229,7 @@ class Monitor:
     def _start(self) -> None:
         alive = self._while_alive
         alive.callback(exits.on_exit(self.finish))
-        alive.callback(exits.on_uncaught(self.watch, lambda error: self.fail(error, printed=True)))
+        alive.callback(exits.on_uncaught(self.watch, self.fail))
         # A multiprocessing child runs these finalizers, and no exit hooks.
         alive.callback(multiprocessing.util.Finalize(None, self.finish, exitpriority=100).cancel)
         self._hook(alive, "cannot notice destroy_process_group()", lambda: groups.on_world_destroyed(self.finish))

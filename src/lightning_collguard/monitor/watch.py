@@ -133,7 +133,8 @@ class Watch(threading.Thread):
         if bulletin.closing:
             self._closing_since = self._closing_since or now
             if now - self._closing_since > _CLOSING_LIMIT or (self.link.lost and now - self._closing_since > 1):
-                self._end((), sweep=True)
+                self._begin_ending()
+                ending.end(self.neighbours, (), sweep=True)
         elif self.cut_off and now >= self._awake_from:
             self._judge_alone(beat, policy, now)
         over = bulletin.idle or (
@@ -214,19 +215,17 @@ class Watch(threading.Thread):
         return all(job[rank].sighting for rank in self.neighbours.cards if rank < self.beat.rank)
 
     def _end_alone(self, verdict: Verdict, job: list[Seen]) -> NoReturn:
-        self.ending = True
+        self._begin_ending()
         floor = alone.Floor(self.neighbours)
         if not floor.take():
-            self._print_failure()
             time.sleep(_CLOSING_LIMIT - 3)  # the neighbour that speaks ends this rank when it has done
-            self._end((), sweep=False)
-        self._print_failure()
+            ending.end(self.neighbours, (), sweep=False)
         job[self.beat.rank] = replace(job[self.beat.rank], dossier=self._sampler.dossier(0, 0, self.beat.wait))
         self._clerk.announce(incidents.new_name(), verdict, job).join()
         ending.end(self.neighbours, list(self.neighbours.cards), sweep=True, last=floor.release)
 
     def _obey(self, order: Order) -> NoReturn:
-        self.ending = True
+        self._begin_ending()
         silent = set(from_spans(order.silent))
         # The first rank to exit may take the store, or the launcher, with it.
         self.link.all_heard.wait(1.5 + 2 * self._pace.interval)
@@ -234,18 +233,18 @@ class Watch(threading.Thread):
             errands.run("cannot write the report on this host", lambda: self._clerk.file(order.report, incident), 1.0)
         if self.beat.rank == 0:
             time.sleep(self._pace.interval)
-        self._end(silent, sweep=min(set(self.neighbours.cards) - silent, default=self.beat.rank) == self.beat.rank)
+        sweeper = min(set(self.neighbours.cards) - silent, default=self.beat.rank)
+        ending.end(self.neighbours, silent, sweep=sweeper == self.beat.rank)
 
-    def _end(self, silent: set[int] | tuple[()], *, sweep: bool) -> NoReturn:
+    def _begin_ending(self) -> None:
+        """Print torch's own traceback, which would go with the process. Later errors come from the ending itself."""
         self.ending = True
-        self._print_failure()
-        ending.end(self.neighbours, silent, sweep=sweep)
-
-    def _print_failure(self) -> None:
-        """torch's own traceback would otherwise go with the process."""
-        failure = self.failure
-        if failure and self.unprinted and self.state == "failed":
-            self.unprinted = False
+        sightings, deadline = self.neighbours.look(at_all=True), time.monotonic() + 1.0
+        if self.device_busy is None and any(s.status == "gone" and s.exit_code != ending.EXIT_CODE for s in sightings):
+            # On gloo a peer's death raises at once, but the process table can show it before the error has unwound.
+            while self.state == "running" and self.failure is None and time.monotonic() < deadline:
+                time.sleep(0.01)
+        if (failure := self.failure) and self.unprinted and self.state != "raised":
             errands.run("cannot print", lambda: say(f"rank {self.beat.rank} had this error:\n{failure.traceback}"), 0.5)
 
     def _take_leave(self) -> None:

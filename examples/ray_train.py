@@ -1,0 +1,48 @@
+"""Ray Train with its Lightning strategy, guarded: ``python examples/ray_train.py``. It needs ``ray[train]``.
+
+With ``--bug``, one worker alone calls ``ray.train.report``, which waits for all of them.
+"""
+
+import os
+import sys
+
+import lightning as L
+import ray.train
+from lightning.pytorch.demos.boring_classes import BoringModel
+from ray.train.lightning import RayDDPStrategy, RayLightningEnvironment, prepare_trainer
+from ray.train.torch import TorchTrainer
+
+from lightning_collguard import CollGuard
+
+
+class Report(L.Callback):
+    def __init__(self, alone):
+        self.alone = alone
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, index):
+        if index % 10 == 9 and (trainer.is_global_zero or not self.alone):
+            ray.train.report({"loss": outputs["loss"].item()})
+
+
+def train(config):
+    trainer = L.Trainer(
+        accelerator="cpu",
+        strategy=RayDDPStrategy(),
+        plugins=[RayLightningEnvironment()],
+        # A worker's own directory is temporary, so the reports get a lasting one.
+        callbacks=[Report(config["bug"]), CollGuard(stall_timeout=10, report_dir=config["reports"])],
+        max_epochs=1,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+    )
+    prepare_trainer(trainer).fit(BoringModel())
+
+
+if __name__ == "__main__":
+    ray.init(num_cpus=2, include_dashboard=False)
+    TorchTrainer(
+        train,
+        train_loop_config={"bug": "--bug" in sys.argv, "reports": os.path.abspath("collguard")},
+        scaling_config=ray.train.ScalingConfig(num_workers=2),
+        run_config=ray.train.RunConfig(storage_path=os.path.abspath("ray_results")),
+    ).fit()
