@@ -6,11 +6,13 @@ Guarded and unguarded stretches alternate, and each ratio is of neighbours.
 import gc
 import importlib.util
 import logging
+import random
 import statistics
 import sys
 import time
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import lightning as L
 import psutil
@@ -80,67 +82,94 @@ def memory(guarded):
     )
 
 
+class Switch:
+    """Turns a running guard off and on between steps: its hooks come off, and its threads sleep through their turns."""
+
+    def __init__(self, running):
+        self.on, self._guard = True, running
+        for thread in (running.watch, running.watch.link):
+            thread._wake.wait = self._gated(thread._wake.wait)
+
+    def _gated(self, wait):
+        def gated(timeout):
+            while not (woken := wait(timeout)) and not self.on:
+                pass
+            return woken
+
+        return gated
+
+    def turn(self, on):
+        if on and not self.on:
+            self._guard._install()
+            self._guard._follow(self._guard.leases[-1])
+        elif not on:
+            self._guard._while_attached.close()
+        self.on = on
+
+
 def gpu(seconds):
     torch.manual_seed(0)
     layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
-    network = torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False)
     plain = L.Fabric(strategy=make_strategy("fabric"), **hardware())
     plain.launch()
-    model = plain.setup_module(network)
+    model = plain.setup_module(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
     bare = torch.optim.AdamW(model.parameters())
-    loader = plain.setup_dataloaders(DataLoader(Endless(torch.randn(32, 256)), 4))
+    batches = iter(plain.setup_dataloaders(DataLoader(Endless(torch.randn(32, 256)), 4)))
+    unguarded = plain.setup_optimizers(bare)
 
-    def stretch(fabric, section=nullcontext, warm_up=3, steps=32):
-        optimizer, batches = fabric.setup_optimizers(bare), iter(loader)
-        for step in range(warm_up + steps):
-            if step == warm_up:
-                torch.cuda.synchronize()
-                started = time.perf_counter()
+    def stretch(steps, optimizer=unguarded, section=nullcontext):
+        started = time.perf_counter()
+        for _ in range(steps):
             batch = next(batches)
             with section():
-                fabric.backward(model(batch).pow(2).mean())
+                plain.backward(model(batch).pow(2).mean())
                 optimizer.step()
             optimizer.zero_grad()
         torch.cuda.synchronize()
         return (time.perf_counter() - started) / steps
 
-    def guarded(step):
-        fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
-        fabric.launch()
-        monitor.current().activity.timeline._steps = step
-        try:
-            return stretch(fabric, warm_up=35)  # past the guard's own start
-        finally:
-            fabric.strategy.teardown()
+    def compare(name, share, on, off, block):
+        """Each ratio is of all the time on over all the time off, in a block of pairs whose order is drawn by lot."""
+        deadline, found = time.monotonic() + share * seconds, []
+        while time.monotonic() < deadline or len(found) < 2:
+            times = {on: 0.0, off: 0.0}
+            for _ in range(block):
+                for arm in chance.sample([on, off], 2):
+                    times[arm] += arm()
+            found.append(times[on] / times[off])
+        ratios[name] = found
+        print(name, percent(found), mean(found), flush=True)
+
+    def switched(on):
+        switch.turn(on)
+        return stretch(3, guarded if on else unguarded)
 
     def detector(interval):
         from nvidia_resiliency_ext.attribution.straggler.straggler import Detector
 
         Detector.initialize(gather_on_rank0=True, profiling_interval=interval)
         try:
-            return stretch(plain, lambda: Detector.detection_section("step", profile_cuda=True))
+            section = partial(Detector.detection_section, "step", profile_cuda=True)
+            return (stretch(3, section=section), stretch(30, section=section))[1]
         finally:
             Detector.shutdown()
 
-    # The guard times each of a run's first 100 steps on the device, and one in eight after them.
-    later = iter(range(1000, 10**6, 100))
-    kinds = [("guard", lambda: guarded(next(later)), 0.55), ("guard, first 100 steps", lambda: guarded(0), 0.15)]
-    kinds.append(("unguarded again", lambda: stretch(plain), 0.1))
-    if importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached to the process
-        kinds += [
-            ("nvidia-resiliency-ext", lambda: detector(1), 0.08),
-            ("the same, every 10th step", lambda: detector(10), 0.12),
-        ]
+    stretch(50)
     gc.freeze()
-    ratios, base = {}, [stretch(plain, warm_up=50)]
-    for name, measure, share in kinds:
-        deadline = time.monotonic() + share * seconds
-        while time.monotonic() < deadline or len(ratios.get(name, ())) < 2:
-            found = measure()
-            base.append(stretch(plain))
-            ratios.setdefault(name, []).append(2 * found / (base[-2] + base[-1]))
-        print(name, percent(ratios[name]), flush=True)
-    Rank({}, {}).publish((ratios, statistics.median(base), torch.cuda.get_device_name()))
+    step, ratios, chance = stretch(50), {}, random.Random(0)
+    compare("nothing", 0.15, lambda: stretch(3), lambda: stretch(3), 50)
+    fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
+    fabric.launch()
+    guarded = fabric.setup_optimizers(bare)
+    stretch(200, guarded)  # past the guard's own start
+    switch = Switch(monitor.current())
+    compare("the guard", 0.6, lambda: switched(True), lambda: switched(False), 50)
+    switch.turn(True)
+    fabric.strategy.teardown()
+    if importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached to the process
+        compare("nvidia-resiliency-ext", 0.12, lambda: detector(1), lambda: stretch(30), 1)
+        compare("the same, every 10th step", 0.12, lambda: detector(10), lambda: stretch(30), 1)
+    Rank({}, {}).publish((ratios, step, torch.cuda.get_device_name()))
 
 
 def quietly(what, **arguments):
@@ -151,6 +180,10 @@ def quietly(what, **arguments):
 
 def percent(ratios):
     return spread([100 * (ratio - 1) for ratio in ratios], "{:+.2f}%")
+
+
+def mean(ratios):
+    return f"{statistics.fmean(ratios) - 1:+.2%} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.2%}"
 
 
 if __name__ == "__main__":
@@ -180,10 +213,14 @@ if __name__ == "__main__":
             [[step, f"{plain[step]:.1f}", f"{guarded[step] - plain[step]:.1f}"] for step in plain],
         )
     else:
-        ratios, step, device = (
-            run(overhead.quietly, what="gpu", seconds=20 * rounds, world=1, gpu=True, **settings).finished().result()
-        )
+        job = run(overhead.quietly, what="gpu", seconds=20 * rounds, world=1, gpu=True, deadline=20 * rounds + 90)
+        ratios, step, device = job.finished().result()
         show(
-            [f"{1000 * step:.1f} ms step on {device}", "slower by (quartiles)", "stretches"],
-            [[name, percent(each), len(each)] for name, each in ratios.items()],
+            [
+                f"{1000 * step:.1f} ms step on {device}",
+                "slower by (quartiles)",
+                "mean ± error",
+                "blocks",
+            ],
+            [[name, percent(each), mean(each), len(each)] for name, each in ratios.items()],
         )

@@ -14,6 +14,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from torch.utils.data import dataloader
 
 from harness import run, start, train
+from harness.abilities import needs_gloo_timeouts
 from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import until
 from lightning_collguard import CollGuard, guard, phase
@@ -145,6 +146,7 @@ def notes_what_is_left(rank):
     rank.finish(rank.model)
 
 
+@needs_gloo_timeouts
 @pytest.mark.parametrize(("options", "steady"), [({}, [60, 60, 500]), ({"stall_timeout": 20}, [20, 20, 20])])
 def test_timeouts_open_close_and_are_given_back(options, steady):
     settings = {"after": notes_timeouts, "end": notes_what_is_left, "steps": 20, "pause": 0.25}

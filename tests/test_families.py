@@ -26,7 +26,7 @@ class Model(pl.LightningModule):
         with open(f"seen-{self.global_rank}", "a") as file:
             print(int(batch), file=file)
         if self.global_step == 5 and self.global_rank == 1:
-            self.trainer.save_checkpoint("stray.ckpt")
+            raise ValueError("bad batch")
         return self.layer(batch).sum()
 
     def configure_optimizers(self):
@@ -80,7 +80,7 @@ def script(folder, source):
 
 def test_pytorch_lightning_resumes_exactly_and_gets_verdicts(tmp_path):
     job = script(tmp_path, STANDALONE_TRAINER)
-    job.verdict("diverged", [1], "stray.ckpt")
+    job.verdict("raised", [1], "bad batch")
     seen = (tmp_path / "seen-1").read_text().split()
     assert len(set(seen)) == len(seen) == 6 and "collguard: warning" not in job.output
 
@@ -100,6 +100,8 @@ def test_callbacks_fit_a_trainer_that_is_imported_after_them(tmp_path):
     "registry", [L.fabric.strategies.STRATEGY_REGISTRY, L.pytorch.strategies.StrategyRegistry], ids=["fabric", "pl"]
 )
 def test_a_strategy_name_gives_that_strategy_guarded(registry, name):
+    if name not in registry:
+        pytest.skip("this Lightning has no such strategy")
     named, plain = registry.get(f"collguard_{name}"), registry.get(name)
     assert type(named) is not type(plain) and type(named) is type(guard(plain))
     for setting in ("_start_method", "_ddp_kwargs", "cpu_offload"):

@@ -5,15 +5,30 @@ import torch
 import torch.distributed as dist
 
 from harness import run, train
+from harness.abilities import GLOO_RECORDER, needs_gloo_recorder
 from harness.gallery import GALLERY
+from lightning_collguard.compat import recorder
 
 
 @pytest.mark.parametrize("name", GALLERY)
 def test_on_gloo(name):
     fault = GALLERY[name]
+    if fault.kind in ("diverged", "transport") and not GLOO_RECORDER:
+        pytest.skip("this torch has no flight recorder for gloo")
     run(train, deadline=40, **fault.job()).verdict(
         fault.kind, fault.culprits, fault.line, within=5 if fault.proved else 4 + 5
     )
+
+
+@pytest.mark.parametrize(
+    "name", ["rank 0 saves alone", "metric alone, a majority", "skipped backward", "branches on a value"]
+)
+def test_without_the_recorder_the_guard_says_so_ends_the_job_and_blames_no_innocent(name):
+    fault = GALLERY[name]
+    job = run(train, **{**fault.job(), "options": {"stall_timeout": 3}}, env={recorder.VARIABLE: "0"})
+    (incident,) = job.incidents
+    assert incident["fatal"] and set(incident["culprits"]) <= set(fault.culprits), job.gist
+    assert job.output.count("flight recorder") == 1 and all(job.codes) and not job.leftovers
 
 
 ANY_STRATEGY = [
@@ -41,6 +56,7 @@ def sizes_differ(rank):
         dist.all_reduce(torch.ones(1000 * (1 + rank.rank)))
 
 
+@needs_gloo_recorder
 def test_a_size_mismatch_that_aborts_a_process_is_explained():
     (incident,) = run(train, after=sizes_differ).incidents
     assert incident["kind"] in ("diverged", "dead") and incident["fatal"]

@@ -6,6 +6,7 @@ import signal
 import time
 
 import pytest
+import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from harness import Rank, run, start, train
@@ -121,7 +122,9 @@ def restarts(hang):
 
 
 def test_torchrun_restarts_a_job_that_the_guard_ended_and_it_resumes_exactly():
-    job = run(restarts, hang=True, launcher=["--max-restarts=1"], deadline=200)
+    # Where the guard cannot list the store's keys, gloo's stale ones break the restart, as they do unguarded.
+    env = {} if hasattr(torch.distributed.Store, "list_keys") else {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    job = run(restarts, hang=True, launcher=["--max-restarts=1"], env=env, deadline=200)
     assert job.codes == [0] and [(each["kind"], each["culprits"]) for each in job.incidents] == [("stalled", [1])], (
         job.gist
     )

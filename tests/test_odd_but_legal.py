@@ -83,6 +83,10 @@ def sends_and_subgroups(rank):
         (dist.isend(one, 2) if rank.rank == 0 else dist.irecv(one, 0)).wait()
 
 
+def writes_in_the_background(rank):
+    rank.strategy.checkpoint_io = AsyncCheckpointIO(rank.strategy.checkpoint_io)
+
+
 def groups_in_opposite_order_asynchronously(rank):
     if rank.at(3):
         groups = [dist.new_group(), dist.new_group()][:: 1 if rank.rank else -1]
@@ -203,7 +207,7 @@ CASES = {
     "sends and subgroups": {"after": sends_and_subgroups, "world": 3},
     "asynchronous collectives": {"after": groups_in_opposite_order_asynchronously},
     "checkpoint from a second thread": {"after": second_thread_saves},
-    "AsyncCheckpointIO": {"api": "trainer", "after": saves, "trainer": {"plugins": [AsyncCheckpointIO()]}},
+    "AsyncCheckpointIO": {"api": "trainer", "start": writes_in_the_background, "after": saves},
     "GIL held by rank 0": {"step": holds_the_gil, "guilty": [0], "world": 3},
     "GIL held by rank 1": {"api": "trainer", "step": holds_the_gil},
     "long first step": {"api": "trainer", "step": compiles},

@@ -95,7 +95,8 @@ def loses_an_internal(rank):
 @pytest.mark.parametrize("internal", ["_dump_fr_trace", "_get_sequence_number_for_group", "_get_default_store"])
 def test_a_missing_torch_internal_costs_a_warning(internal):
     job = run(train, before=loses_an_internal, internal=internal, pause=0.1).finished()
-    assert job.output.count("The job goes on.") == 2 and not job.incidents
+    said = ("no flight recorder", 1) if internal == "_dump_fr_trace" else ("The job goes on.", 2)
+    assert job.output.count(said[0]) == said[1] and not job.incidents
     stuck = (
         run(train, before=loses_an_internal, internal=internal, step=sleeps, timeout=4, deadline=20, pause=0.1)
         if internal != "_get_default_store"

@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from harness import gallery, run, start, train
+from harness.abilities import needs_gloo_timeouts
 from harness.jobs import ENV, until
 from lightning_collguard import cli
 
@@ -81,6 +82,7 @@ def test_the_reading_commands_start_without_torch():
     subprocess.run([sys.executable, "-c", check], env={**os.environ, **ENV}, check=True, timeout=60)
 
 
+@needs_gloo_timeouts
 def test_the_demo(tmp_path):
     environment = {**os.environ, **ENV, "TMPDIR": str(tmp_path)}
     done = subprocess.run(

@@ -11,6 +11,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness import run, start, train
+from harness.abilities import GLOO_TIMEOUTS, needs_gloo_timeouts
 from lightning_collguard import fast_forward, phase
 from lightning_collguard.diagnosis import errors
 
@@ -152,6 +153,7 @@ CASES = {
 }
 
 
+@needs_gloo_timeouts
 @pytest.mark.parametrize("case", CASES)
 def test_survives_guarded_and_dies_unguarded(case):
     api, settings = CASES[case]
@@ -164,6 +166,7 @@ def test_survives_guarded_and_dies_unguarded(case):
     assert guarded.result() == reference.result()
 
 
+@needs_gloo_timeouts
 def test_a_trainer_reads_its_checkpoint_slowly():
     first = run(train, api="trainer", guarded=False, end=save_at_end).finished()
     settings = {"api": "trainer", "timeout": TIMEOUT, "epochs": 2, "checkpoint": str(first.folder / "model.ckpt")}
@@ -191,6 +194,7 @@ def lone_phase_between_steps(rank):
         evaluate_on_rank_0(rank)
 
 
+@needs_gloo_timeouts
 def test_a_lone_phase_between_steps_fails_once_and_is_then_remembered():
     settings = {"after": lone_phase_between_steps, "delay": 14, "steps": 14, "timeout": TIMEOUT, **STEADY}
     first = run(train, **settings)
@@ -207,6 +211,11 @@ def endless_phase(rank):
                 progress.advance()
 
 
+@needs_gloo_timeouts
 def test_max_wait_caps_a_wait_that_progress_extends():
     job = run(train, after=endless_phase, timeout=TIMEOUT, options={"max_wait": 5})
     assert "max_wait" in job.verdict("stalled", [1])["advice"]
+
+
+def test_the_guard_says_when_it_cannot_change_timeouts():
+    assert ("cannot change gloo's timeouts" in run(train).finished(quiet=True).output) != GLOO_TIMEOUTS

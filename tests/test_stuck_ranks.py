@@ -13,6 +13,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from harness import run, train
+from harness.abilities import needs_gloo_recorder
 from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import source
 from lightning_collguard import fast_forward
@@ -107,8 +108,8 @@ def test_a_killed_rank_is_named_beside_torchs_error(api, guilty, world):
         (raises, "fabric", 1, 2),
         (raises, "trainer", 0, 3),
         (raises, "fabric", 0, 2),
-        (raises_into_a_barrier, "fabric", 2, 3),
-        (raises_into_a_barrier, "trainer", 0, 2),
+        pytest.param(raises_into_a_barrier, "fabric", 2, 3, marks=needs_gloo_recorder),
+        pytest.param(raises_into_a_barrier, "trainer", 0, 2, marks=needs_gloo_recorder),
     ],
 )
 def test_a_raising_rank_leads_with_its_traceback(fault, api, guilty, world):

@@ -24,6 +24,7 @@ from lightning.pytorch.plugins.environments import SLURMEnvironment
 from torch._dynamo.utils import counters
 
 from harness import Rank, run, start, train
+from harness.abilities import needs_gloo_recorder
 from harness.jobs import until
 from harness.training import Module, hardware, line_up, make_model, make_strategy
 from lightning_collguard import ExactResume, guard, phase
@@ -90,13 +91,17 @@ class SlowInBackground(L.fabric.plugins.TorchCheckpointIO):
         super().save_checkpoint(checkpoint, path)
 
 
+def writes_slowly_in_the_background(rank):
+    rank.strategy.checkpoint_io = AsyncCheckpointIO(SlowInBackground())
+
+
 def test_async_checkpoints_raise_no_alarm_and_resume_exactly(tmp_path):
-    def job(*plugins, **settings):
+    def job(**settings):
         saver = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=4, save_top_k=-1)
-        trainer = {"callbacks": [ExactResume(), saver], "plugins": list(plugins), "enable_checkpointing": True}
+        trainer = {"callbacks": [ExactResume(), saver], "enable_checkpointing": True}
         return run(train, api="trainer", trainer=trainer, timeout=3, **settings).finished(quiet=True)
 
-    whole = job(AsyncCheckpointIO(SlowInBackground()))
+    whole = job(start=writes_slowly_in_the_background)
     # Lightning 2.4 does not copy the weights that its thread is to write, so only the batches can be compared.
     resumed = job(checkpoint=str(tmp_path / "step=4.ckpt"))
     assert "4 batches skipped by index" in resumed.output and resumed.result()["steps"] == whole.result()["steps"]
@@ -170,6 +175,7 @@ def test_a_slurm_requeue_saves_calls_scontrol_and_resumes(scontrol):
     assert "4 batches skipped" in again.output and again.result()["weights"] == weights
 
 
+@needs_gloo_recorder
 def test_a_hang_in_lightnings_signal_handler_blames_no_rank(scontrol):
     incident = run(under_slurm, guarded=True, signalled=[1], env=scontrol).verdict("diverged", [])
     assert "requeue signal" in incident["summary"]

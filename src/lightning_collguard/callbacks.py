@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from lightning_collguard import session
-from lightning_collguard.compat import hooks
+from lightning_collguard.compat import hooks, recorder
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.mixins import SAVE, Timed, path_in
@@ -60,6 +60,8 @@ class CollGuard(AnyCallback):
             **unknown,
         )
         self._run: _Run | None = None
+        if not disabled():
+            recorder.switch_on()
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -84,7 +86,7 @@ class CollGuard(AnyCallback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._run is not None:
-            self._run.activity.step = trainer.global_step
+            self._run.follow_steps()
             self._run.activity.resumed = f"step {trainer.global_step}"
 
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
@@ -152,18 +154,20 @@ class _Run:
         with survive("cannot mark the strategy's barriers and loads"):
             self._undo.callback(mix_into(trainer.strategy, Timed))
         with survive("cannot count steps, so timeouts stay open and stragglers go unreported"):
-            self._undo.callback(hooks.after_each_batch(trainer, self._stepped))
+            # Other callbacks' epoch-end hooks may run before the guard's, so the last batch opens the timeouts.
+            self._undo.callback(hooks.after_each_batch(trainer, guard.stepped, self.activity.ran_out))
             self._undo.callback(hooks.mute(callback))
         save = vars(trainer).get("save_checkpoint")
         trainer.save_checkpoint = _GuardedSave(trainer, lease, save.inner if isinstance(save, _GuardedSave) else save)
 
+    def follow_steps(self) -> None:
+        """``global_step`` is five calls deep, so a beat reads it, and not each step."""
+        trainer = self._trainer
+        self.activity.step = lambda: trainer.global_step
+        self._undo.callback(lambda: self.activity.count_from(trainer.global_step))
+
     def close(self) -> None:
         self._undo.close()
-
-    def _stepped(self) -> None:
-        self.guard.stepped(self._trainer.global_step)
-        if self._trainer.is_last_batch:  # other callbacks' epoch-end hooks may run before the guard's
-            self.activity.ran_out()
 
 
 class _GuardedSave:
@@ -183,7 +187,7 @@ class _GuardedSave:
             if self._lease is not None and monitor.current() is None:
                 lease = replace(self._lease, new_run=False)
                 if guard := monitor.attach(lease):
-                    guard.activity.step = self._trainer.global_step
+                    guard.activity.count_from(self._trainer.global_step)
                     stack.callback(guard.detach, lease)
                     stack.enter_context(session.reporting_errors(guard, collective_only=True))
             stack.enter_context(marked(Task(SAVE, kind="saving", path=path_in(args, kwargs))))

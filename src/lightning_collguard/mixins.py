@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import os
 from abc import ABC
-from collections.abc import Callable
 from typing import Any
 
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from lightning_collguard.monitor import monitor, stopwatch
 from lightning_collguard.monitor.activity import Task
-from lightning_collguard.monitor.timeline import COMPUTE, Timeline
 from lightning_collguard.phases import marked
 
 SAVE, LOAD = "save_checkpoint", "load_checkpoint"
@@ -35,39 +33,27 @@ class Marking(ABC):  # noqa: B024  (a strategy's class can be swapped only for o
 
 
 class Timed(Marking):
-    """For a Trainer's strategy, which sees all of a step's compute."""
+    """For a Trainer's strategy, which sees all of a step's compute. A step that is not sampled goes straight on."""
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> Any:
-        if (guard := monitor.current()) is not None:
+        if (guard := monitor.instance) is not None:
             guard.activity.begin_step()
         return super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        return computing(super().training_step, *args, **kwargs)  # type: ignore[misc]
+        if (guard := monitor.instance) is None or not guard.timeline.measuring:
+            return super().training_step(*args, **kwargs)  # type: ignore[misc]
+        return stopwatch.computing(guard.timeline, super().training_step, *args, **kwargs)  # type: ignore[misc]
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        return computing(super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
+        if is_dynamo_compiling() or (guard := monitor.instance) is None or not guard.timeline.measuring:
+            return super().optimizer_step(*args, **kwargs)  # type: ignore[misc]
+        return stopwatch.computing(guard.timeline, super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
 
     def backward(self, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
-        proceed = super().backward  # type: ignore[misc]
-        if (timeline := _measuring()) is None:
-            return proceed(closure_loss, *args, **kwargs)
-        return stopwatch.backward(timeline, closure_loss, proceed, closure_loss, *args, **kwargs)
-
-
-def computing(work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if (timeline := _measuring()) is None:
-        return work(*args, **kwargs)
-    outer, timeline.in_step = timeline.in_step, True
-    try:
-        return stopwatch.during(timeline, COMPUTE, work, *args, **kwargs)
-    finally:
-        timeline.in_step = outer
-
-
-def _measuring() -> Timeline | None:
-    guard = None if is_compiling() else monitor.current()
-    return guard.activity.timeline if guard is not None and guard.activity.timeline.measuring else None
+        if is_dynamo_compiling() or (guard := monitor.instance) is None or not guard.timeline.measuring:
+            return super().backward(closure_loss, *args, **kwargs)  # type: ignore[misc]
+        return stopwatch.backward(guard.timeline, closure_loss, super().backward, closure_loss, *args, **kwargs)  # type: ignore[misc]
 
 
 def path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

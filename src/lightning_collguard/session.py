@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from lightning_collguard.compat import launchers
+from lightning_collguard.compat import launchers, shortfalls
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.diagnosis.evidence import START_UP
 from lightning_collguard.diagnosis.limits import Policy
@@ -48,6 +48,9 @@ def begin(lease: Lease) -> Monitor | None:
                 f"in {console.near(lease.places.report_dir)}"
             )
             say_once(line, line)
+            with survive("cannot tell what this torch lacks"):
+                for shortfall in shortfalls.of_world():
+                    say_once(shortfall, f"note: {shortfall}")
     return guard
 
 

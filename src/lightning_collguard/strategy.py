@@ -8,12 +8,14 @@ from abc import ABC
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from torch.compiler import is_dynamo_compiling
+
 from lightning_collguard import session
 from lightning_collguard.callbacks import CollGuard, places_of
-from lightning_collguard.compat import launchers
+from lightning_collguard.compat import launchers, recorder
 from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.mixins import SAVE, Marking, Timed, computing, path_in
-from lightning_collguard.monitor import monitor
+from lightning_collguard.mixins import SAVE, Marking, Timed, path_in
+from lightning_collguard.monitor import monitor, stopwatch
 from lightning_collguard.monitor.activity import Task
 from lightning_collguard.monitor.places import Places
 from lightning_collguard.monitor.timeline import HOST
@@ -46,6 +48,7 @@ def guard(strategy: S, *, logger: Any = None, **options: Any) -> S:
         raise TypeError(f"logger must be a Lightning logger or None, got {logger!r}.")
     parsed = Options.parse(**options)
     if not disabled() and session.is_parallel(strategy):
+        recorder.switch_on()
         guarded: Any = strategy
         guarded._collguard_options = parsed.over(getattr(strategy, "_collguard_options", Options()))
         guarded._collguard_loggers = loggers or getattr(strategy, "_collguard_loggers", None)
@@ -98,12 +101,15 @@ class _ForFabric(Marking):
                 running.detach(lease)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        result = computing(super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
-        if running := monitor.current():
-            activity = running.activity
-            activity.resumed = activity.resumed or "the beginning"
-            activity.timeline.switch(HOST)
-            running.stepped(activity.step + 1)
+        proceed = super().optimizer_step  # type: ignore[misc]
+        if (running := monitor.current()) is None:
+            return proceed(*args, **kwargs)
+        timeline = running.timeline
+        timed = not is_dynamo_compiling() and timeline.measuring
+        result = stopwatch.computing(timeline, proceed, *args, **kwargs) if timed else proceed(*args, **kwargs)
+        running.activity.resumed = running.activity.resumed or "the beginning"
+        timeline.switch(HOST)
+        running.stepped()
         return result
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -117,7 +123,7 @@ class _ForFabric(Marking):
             counters = {**_counters(remainder), **_counters(kwargs.get("state", args[1] if len(args) > 1 else None))}
             if counters:
                 running.activity.resumed = ", ".join(f"{name} {value}" for name, value in sorted(counters.items()))
-                running.activity.step = next((value for name, value in counters.items() if "step" in name), 0)
+                running.activity.count_from(next((value for name, value in counters.items() if "step" in name), 0))
         return remainder
 
 

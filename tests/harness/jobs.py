@@ -7,6 +7,7 @@ import linecache
 import os
 import pickle
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -17,6 +18,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
+
+from harness.abilities import FSDP2_ON_CPU
 
 HERE = Path(__file__).parent
 ENV = {
@@ -41,6 +45,8 @@ def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, 
 
     ``hosts``: per rank, a network namespace and its settings.
     """
+    if arguments.get("kind") == "fsdp2" and not gpu and not FSDP2_ON_CPU:
+        pytest.skip("this torch has no FSDP2 on CPU")
     job = Job(Path(folder or tempfile.mkdtemp(prefix="job-", dir=_scratch())), world, deadline)
     job.folder.mkdir(parents=True, exist_ok=True)
     for pattern in ("process-*", "ready-*", "result-*", "mark-*"):
@@ -230,7 +236,7 @@ def _zygote():
     process = subprocess.Popen(
         [sys.executable, str(HERE / "zygote.py")], stdin=subprocess.PIPE, env={**os.environ, **ENV}
     )
-    atexit.register(process.communicate)
+    _at_own_exit(process.communicate)
     return process
 
 
@@ -238,6 +244,12 @@ def _zygote():
 def _scratch():
     if os.environ.get("KEEP_JOBS"):
         return None
-    folder = tempfile.TemporaryDirectory(prefix="collguard-tests-", ignore_cleanup_errors=True)
-    atexit.register(folder.cleanup)
-    return folder.name
+    folder = tempfile.mkdtemp(prefix="collguard-tests-")
+    _at_own_exit(lambda: shutil.rmtree(folder, ignore_errors=True))
+    return folder
+
+
+def _at_own_exit(action):
+    """On Python 3.13 a forked loader worker runs its parent's exit hooks."""
+    pid = os.getpid()
+    atexit.register(lambda: os.getpid() == pid and action())

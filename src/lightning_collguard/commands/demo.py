@@ -30,7 +30,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     console = Console(highlight=False, markup=False)
     with console.status("Importing torch and Lightning"):
+        from lightning_collguard.compat import groups
         from lightning_collguard.demo import job
+
+    if not groups.gloo_takes_timeouts():
+        console.print("This torch cannot change timeouts on CPU, so the second job will die too. It takes torch 2.9.")
 
     def act(title: str, story: str, **settings: bool) -> list[int | None]:
         console.print(f"\n{title}", style="bold cyan")

@@ -62,6 +62,11 @@ def is_nccl(backend: Any) -> bool:
     return type(backend).__name__ == "ProcessGroupNCCL"
 
 
+def gloo_takes_timeouts() -> bool:
+    """Before this method came, gloo kept the timeout that a group was made with, whatever it was told."""
+    return hasattr(dist.ProcessGroup, "set_timeout")
+
+
 def get_timeout(backend: Any) -> float:
     return float(backend.options._timeout.total_seconds())
 

@@ -34,21 +34,23 @@ def mute(callback: Any) -> Undo:
     return undo
 
 
-def after_each_batch(trainer: Any, callback: Callable[[], None]) -> Undo:
-    """Call ``callback`` once a training batch has been processed, before any ``on_train_batch_end``."""
+def after_each_batch(trainer: Any, each: Callable[[], None], last: Callable[[], None]) -> Undo:
+    """Call ``each`` once a training batch is processed, before any ``on_train_batch_end``; ``last`` too, if it is."""
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    progress.increment_processed = _Relay(progress, type(progress).increment_processed, callback)
+    progress.increment_processed = _Relay(progress, type(progress).increment_processed, (each, last))
     return lambda: vars(progress).pop("increment_processed", None)
 
 
 class _Relay:
-    def __init__(self, progress: Any, increment: Callable[[Any], None], callback: Callable[[], None] | None) -> None:
-        self._progress, self._increment, self._callback = progress, increment, callback
+    def __init__(self, progress: Any, increment: Callable[[Any], None], calls: tuple[Callable[[], None], ...]) -> None:
+        self._progress, self._increment, self._calls = progress, increment, calls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (_Relay, (self._progress, self._increment, None))
+        return (_Relay, (self._progress, self._increment, ()))
 
     def __call__(self) -> None:
         self._increment(self._progress)
-        if self._callback is not None:
-            self._callback()
+        if calls := self._calls:
+            calls[0]()
+            if self._progress.is_last_batch:
+                calls[1]()

@@ -32,7 +32,7 @@ class _Waiter:
         others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         actions = self.actions.pop(name)  # another finder may ask the whole list again
         try:
-            spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+            spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
         finally:
             self.actions[name] = actions
         if spec is not None and hasattr(spec.loader, "exec_module"):

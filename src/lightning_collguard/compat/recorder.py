@@ -14,10 +14,13 @@ from typing import Any
 
 import torch
 
+from lightning_collguard.compat import groups
 from lightning_collguard.notices import survive
 
 Frame = tuple[str, int, str]
 
+_OLD_VARIABLE, _ON_BY_DEFAULT = "TORCH_NCCL_TRACE_BUFFER_SIZE", "2.11"
+VARIABLE = "TORCH_FR_BUFFER_SIZE" if torch.__version__ >= "2.8" else _OLD_VARIABLE
 _DUMPS = {"gloo": "_dump_fr_trace", "nccl": "_dump_nccl_trace"}
 _BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2, "Short": 2, "Byte": 1, "Char": 1}
 
@@ -41,19 +44,32 @@ class Entry:
     """Innermost first."""
 
 
+def switch_on() -> None:
+    """Older releases record nothing unless asked before the first process group. The user's own setting stands."""
+    if _size() is None and torch.__version__ < _ON_BY_DEFAULT and not groups.initialized():
+        os.environ[VARIABLE] = "2000"
+
+
+def exists(backend: str) -> bool:
+    return hasattr(torch._C._distributed_c10d, _DUMPS[backend])
+
+
+def is_on() -> bool:
+    size = _size()
+    return torch.__version__ >= _ON_BY_DEFAULT if size is None else size.strip() not in ("", "0")
+
+
 def available(backend: str) -> bool:
-    """Whether this torch records ``backend``'s operations, and nobody has switched that off."""
-    size = os.environ.get("TORCH_FR_BUFFER_SIZE", os.environ.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
-    on = size.strip() != "0" if size is not None else torch.__version__ >= "2.7"
-    return on and bool(_dump(backend, entries=False))
+    """Whether this torch records ``backend``'s operations, and they can be read."""
+    return is_on() and exists(backend) and bool(_dump(backend, entries=False))
 
 
 def status(backend: str) -> dict[str, tuple[int, int]]:
     """The last operation enqueued and the last completed, per recorder-internal group id."""
-    groups = _dump(backend, entries=False).get("pg_status", {})
+    found = _dump(backend, entries=False).get("pg_status", {})
     return {
         key: (int(group["last_enqueued_collective"]), int(group["last_completed_collective"]))
-        for key, group in groups.items()
+        for key, group in found.items()
     }
 
 
@@ -62,6 +78,10 @@ def entries(backend: str, *, stacks: bool = False, active_only: bool = False) ->
     with survive(f"cannot read {backend}'s flight recorder, so diverged ranks will show as stalled"):
         return list(_parse(backend, _dump(backend, entries=True, stacks=stacks, active_only=active_only)))
     return []
+
+
+def _size() -> str | None:
+    return os.environ.get(VARIABLE, os.environ.get(_OLD_VARIABLE))
 
 
 def _dump(backend: str, *, entries: bool, stacks: bool = False, active_only: bool = False) -> dict[str, Any]:

@@ -122,6 +122,11 @@ class Beat:
     """It is closing its connection to the store; from rank 0, the store itself is about to go."""
     sightings: tuple[Sighting, ...] = ()
 
+    @property
+    def alarming(self) -> bool:
+        """The judge should read this now, whether or not its own rank has been held up."""
+        return self.state != "running" or bool(self.sightings)
+
 
 @dataclass(frozen=True)
 class Site:

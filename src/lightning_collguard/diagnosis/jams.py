@@ -47,7 +47,7 @@ class Jam:
         if len(self.roots) == 1:
             return self.roots
         needed = {seen.rank for meeting in self.meetings if meeting.wait.members for seen in meeting.absent}
-        return [seen for seen in self.roots if seen.rank in needed]
+        return [seen for seen in self.roots if seen.rank in needed or seen.frozen]
 
     @cached_property
     def standstill(self) -> float:

@@ -216,7 +216,8 @@ def _raised(guilty: Sequence[Seen], victims: Sequence[Seen]) -> Verdict:
 def _diverged(case: Case, meeting: Meeting, *, proved: bool) -> Verdict:
     """Ranks that diverged while handling an exception did so because of it."""
     handling = [seen for seen in case.jam.waiters if seen.beat.failure and seen.beat.state in ("running", "raised")]
-    others = [seen for seen in case.jam.waiters if not any(seen is guilty for guilty in handling)]
+    ranks = {seen.rank for seen in handling}
+    others = [seen for seen in case.jam.waiters if seen.rank not in ranks]
     verdict = _raised(handling, others) if handling and others else diverged.describe(find_fork(case.jam, meeting))
     if not proved:
         waited = duration(case.jam.standstill)

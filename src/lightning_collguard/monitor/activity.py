@@ -52,8 +52,8 @@ class Activity:
         """Rises with every kind of progress that is marked."""
         self.steps = 0
         """Steps that this process has completed."""
-        self.step = 0
-        """The step as the user counts it."""
+        self.step: Callable[[], int] = lambda: self.steps
+        """Gives the step as the user counts it, on any thread."""
         self.batches = 0
         self.spent_at = -1
         self.opened_at = 0
@@ -91,9 +91,13 @@ class Activity:
             self.stage = "first step" if self.stage in (START_UP, "first step") or not self.steps else TRAINING
             self.timeline.resume()
 
-    def stepped(self, step: int) -> None:
+    def count_from(self, step: int) -> None:
+        """The user's count stands at ``step``, and rises with each further one."""
+        offset = step - self.steps
+        self.step = lambda: self.steps + offset
+
+    def stepped(self) -> None:
         self.stage = TRAINING
-        self.step = step
         self.steps += 1
         self.ticks += 1
         try:

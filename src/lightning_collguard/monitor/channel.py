@@ -14,7 +14,7 @@ from lightning_collguard.diagnosis.text import Spans
 from lightning_collguard.monitor import wire
 from lightning_collguard.monitor.neighbours import Card
 
-_BULLETIN = "collguard/bulletin"
+_BULLETIN, _ALARM = "collguard/bulletin", "collguard/alarm"
 _BACKEND_KEY = re.compile(r"default_pg/+\w+//(cpu|cuda)//")
 
 
@@ -74,13 +74,16 @@ class News:
     cards: bytes
     first: bytes
     """Rank 0's beat: the store may be lost with that rank, and then this is all that is known of it."""
+    alarm: bytes
+    """Changes when some rank has news that cannot wait for the judge's next reading."""
 
 
 class Channel:
     def __init__(self, store: Any, rank: int, host: str) -> None:
         self._store, self._rank = store, rank
-        self._news = [_BULLETIN, f"collguard/host/{host}", _key("beat", 0)]
+        self._news = [_BULLETIN, f"collguard/host/{host}", _key("beat", 0), _ALARM]
         self._present: set[str] = set()
+        self._alarmed_by: object = None
 
     def count_attempt(self) -> int:
         """How many processes have held this rank. Under torchrun the keys of earlier attempts survive."""
@@ -97,6 +100,10 @@ class Channel:
 
     def send_beat(self, beat: Beat) -> None:
         self.send("beat", wire.encode(beat))
+        cause = (beat.state, beat.sightings) if beat.alarming else None
+        if cause not in (None, self._alarmed_by):
+            self._store.set(_ALARM, f"{self._rank}/{beat.count}")
+        self._alarmed_by = cause
 
     def news(self) -> News:
         return News(*map(bytes, self._store.multi_get(self._news)))

@@ -17,14 +17,13 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.text import to_spans
 from lightning_collguard.monitor.channel import Bulletin, Channel, Order
 from lightning_collguard.monitor.clerk import Clerk
-from lightning_collguard.monitor.roll import Pace, Roll
+from lightning_collguard.monitor.pace import Budget, Pace
+from lightning_collguard.monitor.roll import Roll
 from lightning_collguard.report import incidents
 
 _MOST_ASKED = 64
 _PATIENCE = (1.0, 1.5, 8.0)
 """How long to wait for dossiers, by depth."""
-_SHARE = 0.004
-"""Of the GIL, while the judge's own rank is training."""
 
 
 @dataclass
@@ -43,7 +42,7 @@ class Court:
     """Only the link thread uses this."""
 
     def __init__(self, channel: Channel, clerk: Clerk, own: Beat, world: int, previous: Bulletin) -> None:
-        self._channel, self._clerk, self._pace = channel, clerk, Pace.of(world)
+        self._channel, self._clerk, self._pace = channel, clerk, Pace(world)
         self._roll = Roll(channel, world, own.attempt)
         kept = {name: getattr(previous, name) for name in ("request", "spoken", "warned", "readings", "checked")}
         self.bulletin = Bulletin(judge=own.rank, stamp=os.urandom(6).hex(), **kept)
@@ -52,22 +51,31 @@ class Court:
         self._asked_at = float("-inf")
         self._current: set[tuple[object, ...]] = set()
         """Warnings whose cause has lasted since they were given."""
-        self._read_at, self._cost = float("-inf"), 0.0
+        self._budget, self._alarm, self._alarmed_at = Budget(), b"", float("-inf")
 
     @property
     def hurried(self) -> bool:
         return self._hearing is not None
 
-    def sit(self, own: Beat, *, awake: bool) -> Bulletin:
+    def sit(self, own: Beat, alarm: bytes, *, awake: bool) -> Bulletin:
         """One round. ``awake``: this process has not just been suspended, so ages can be trusted."""
         now = time.monotonic()
-        troubled = own.wait is not None or own.state != "running" or own.sightings or own.still > 1 or self.hurried
-        if now - self._read_at >= self._cost * (2 if troubled else 1 / _SHARE) or self._cost < 0.002:
+        if alarm != self._alarm:
+            self._alarm, self._alarmed_at = alarm, now
+        if self._budget.allows(now, self._share(own, now)):
             used = time.thread_time()
             self._read(now, own, awake)
-            self._read_at, self._cost = now, time.thread_time() - used
+            self._budget.spend(now, time.thread_time() - used)
         self.bulletin = replace(self.bulletin, stamp=os.urandom(6).hex(), report_dir=self._clerk.report_dir)
         return self.bulletin
+
+    def _share(self, own: Beat, now: float) -> float:
+        """Trouble anywhere soon makes this rank wait, and then it has no use for its GIL."""
+        waiting = own.wait is not None and own.wait.age >= self._pace.proof / 2
+        if waiting or own.alarming or self.hurried or now - self._alarmed_at < 2 * self._pace.stale:
+            return Budget.ALARM
+        # Between steps, there may be progress to show.
+        return Budget.SUSPICION if own.still > self._pace.stale or not own.settled else Budget.ROUTINE
 
     def _read(self, now: float, own: Beat, awake: bool) -> None:
         job = self._roll.call(now, own.sightings)

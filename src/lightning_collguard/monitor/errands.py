@@ -3,17 +3,23 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 
 from lightning_collguard.notices import survive
+
+processor_time = 0.0
+"""What all finished errands have used."""
 
 
 def start(loss: str, work: Callable[[], object]) -> threading.Thread:
     """``loss`` says what the user is without if ``work`` raises."""
 
     def run() -> None:
+        global processor_time
         with survive(loss):
             work()
+        processor_time += time.thread_time()
 
     thread = threading.Thread(target=run, name="collguard-errand", daemon=True)
     thread.start()

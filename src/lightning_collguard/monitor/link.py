@@ -18,7 +18,7 @@ from lightning_collguard.monitor.channel import Bulletin, Channel, News, Order
 from lightning_collguard.monitor.clerk import Clerk
 from lightning_collguard.monitor.court import Court
 from lightning_collguard.monitor.neighbours import Card, Neighbours, host_key, own_card
-from lightning_collguard.monitor.roll import Pace
+from lightning_collguard.monitor.pace import PEEK, Pace
 from lightning_collguard.notices import survive
 
 
@@ -44,6 +44,7 @@ class Link(threading.Thread):
 
     def __init__(
         self,
+        store: Any,
         outbox: Outbox,
         world: int,
         membership: Membership,
@@ -65,9 +66,9 @@ class Link(threading.Thread):
         """Set before the thread starts."""
         self.incident: dict[str, Any] | None = None
         self.joined, self.all_heard = threading.Event(), threading.Event()
-        self._rank, self._world, self._pace = outbox.beat.rank, world, Pace.of(world)
+        self._rank, self._world, self._pace = outbox.beat.rank, world, Pace(world)
         self._membership, self._neighbours, self._clerk, self._on_news = membership, neighbours, clerk, on_news
-        self._store = groups.default_store()  # held, so that a server in this process outlives its client
+        self._store = store  # held, so that a server in this process outlives its client
         self._wake, self._stopping = threading.Event(), False
         self._sent = Outbox(Beat(-1))
         self._news: News | None = None
@@ -124,8 +125,10 @@ class Link(threading.Thread):
                 return None
             # A neighbour can be watched only once its card has been read, and it may not live long.
             early = self.exchanged_at - started < 1.0 and self._world <= 64
-            hurried = early or self.bulletin.busy or (self._court is not None and self._court.hurried)
-            self._wake.wait(self._pace.interval / 8 if hurried else 3 * self._pace.interval)
+            if self._court is not None and self._court.hurried:
+                self._wake.wait(self._pace.interval / 8)
+            else:
+                self._wake.wait(self._pace.quick if early or self.bulletin.busy else self._pace.calm + PEEK)
 
     def _send(self, channel: Channel) -> None:
         outbox, sent = self.outbox, self._sent
@@ -170,7 +173,7 @@ class Link(threading.Thread):
             bulletin = self._court.bulletin
         elif self._court is not None:
             with survive("the judge has failed, so each rank now keeps only its own deadline"):
-                bulletin = self._court.sit(outbox.beat, awake=outbox.awake)
+                bulletin = self._court.sit(outbox.beat, self._news.alarm, awake=outbox.awake)
             if bulletin is None:
                 raise RuntimeError("the judge failed")
             bulletin = replace(bulletin, judge=-1) if last else bulletin
@@ -206,6 +209,6 @@ class Link(threading.Thread):
             self.incident = json.loads(channel.read("incident", [judge]).get(judge, b"null"))
         heard = channel.acknowledge(order, 1)
         while heard < order.listeners and not self._stopping:
-            time.sleep(self._pace.interval / 8)
+            time.sleep(self._pace.quick)
             heard = channel.acknowledge(order, 0)
         self.all_heard.set()

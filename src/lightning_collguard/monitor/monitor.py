@@ -33,7 +33,8 @@ from lightning_collguard.notices import survive
 from lightning_collguard.options import Options
 
 _lock = threading.RLock()
-_current: Monitor | None = None
+instance: Monitor | None = None
+"""The guard, which outlives its last lease. Only hooks that run in every step read this in place of ``current``."""
 _memberships: weakref.WeakKeyDictionary[Any, Membership] = weakref.WeakKeyDictionary()
 _inherited: list[Monitor] = []
 
@@ -54,22 +55,22 @@ class Lease:
 
 def current() -> Monitor | None:
     """The guard, while some Trainer or Fabric in this process is guarded."""
-    monitor = _current
+    monitor = instance
     return monitor if monitor is not None and monitor.leases else None
 
 
 def attach(lease: Lease) -> Monitor | None:
     """Call this on the training thread. ``None`` where there is no process group, or the guard cannot start."""
-    global _current
+    global instance
     if not groups.initialized():
         return None
     with survive("the guard could not start, so this rank is unguarded"):
         while True:
             with _lock:
-                monitor = _current
+                monitor = instance
                 if monitor is None:
                     monitor = Monitor(lease)
-                    _current = monitor
+                    instance = monitor
                 if not monitor.retired:
                     monitor.attach(lease)
                     return monitor
@@ -84,6 +85,7 @@ class Monitor:
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.timeouts = Timeouts()
         self.activity = Activity(self.timeouts.open)
+        self.timeline = self.activity.timeline
         self._membership = _memberships.setdefault(groups.world(), Membership())
         self._clerk = Clerk(lease.options, lease.places, self.timeouts.describe)
         self.watch = Watch(
@@ -102,7 +104,7 @@ class Monitor:
     def attach(self, lease: Lease) -> None:
         first = not self.leases
         self.leases.append(lease)
-        self.activity.thread = self.activity.timeline.thread = threading.get_ident()
+        self.activity.thread = self.timeline.thread = threading.get_ident()
         if lease.new_run or self.watch.state == "left":
             self.watch.state, self.watch.failure = "running", None
         if lease.new_run:
@@ -138,8 +140,8 @@ class Monitor:
             self.dispose()
         self._clerk.dashboard.deliver()
 
-    def stepped(self, step: int) -> None:
-        self.activity.stepped(step)
+    def stepped(self) -> None:
+        self.activity.stepped()
         if self._clerk.dashboard.undelivered:
             self._clerk.dashboard.deliver()
 
@@ -191,7 +193,7 @@ class Monitor:
         self._clerk.dashboard.deliver()
 
     def dispose(self) -> None:
-        global _current
+        global instance
         with _lock:
             self.retired = True
             self.leases.clear()
@@ -203,12 +205,12 @@ class Monitor:
         if self.watch.ending:
             exits.await_end()
         with _lock:
-            if _current is self:
-                _current = None
+            if instance is self:
+                instance = None
 
     def _catch_up(self) -> None:
         with survive("cannot read the last steps' times from the device"):
-            self.activity.timeline.catch_up()
+            self.timeline.catch_up()
 
     def _retire(self) -> bool:
         with _lock:
@@ -219,10 +221,10 @@ class Monitor:
     def _follow(self, lease: Lease) -> None:
         self._clerk.move_to(lease.options, lease.places)
         self._while_following.close()
-        self.activity.timeline.trusted = False
+        self.timeline.trusted = False
         if (strategy := lease.strategy()) is not None:
             loss = "cannot time a step's parts, so stragglers will go unreported"
-            self._hook(self._while_following, loss, lambda: stopwatch.install(self.activity.timeline, strategy))
+            self._hook(self._while_following, loss, lambda: stopwatch.install(self.timeline, strategy))
         self.timeouts.floor = lease.timeout
         self.timeouts.manage(Policy(lease.options))
 
@@ -298,10 +300,10 @@ def _answering(init: loaders.WorkerInit, workers: int) -> loaders.WorkerInit:
 
 def _forget_in_child() -> None:
     """A forked worker has none of the threads, and using the store's client would corrupt it for the parent."""
-    global _current, _lock
+    global instance, _lock
     _lock = threading.RLock()
-    if _current is not None:
-        monitor, _current = _current, None
+    if instance is not None:
+        monitor, instance = instance, None
         _inherited.append(monitor)  # never collected: the store's destructor would wait for threads that are not here
         monitor._while_attached.close()
         monitor._while_alive.close()

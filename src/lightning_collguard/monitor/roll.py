@@ -9,26 +9,7 @@ from lightning_collguard.diagnosis.evidence import Beat, Dossier, Ledger, Seen, 
 from lightning_collguard.diagnosis.setup import Facts
 from lightning_collguard.monitor import wire
 from lightning_collguard.monitor.channel import Channel
-
-
-@dataclass(frozen=True)
-class Pace:
-    """How often ranks beat, and what follows from that."""
-
-    interval: float
-
-    @classmethod
-    def of(cls, world: int) -> Pace:
-        """The store serves about 2,000 beats a second, whatever the size of the job."""
-        return cls(max(0.25, world / 2000))
-
-    @property
-    def stale(self) -> float:
-        return 1.25 + 3 * self.interval
-
-    @property
-    def proof(self) -> float:
-        return 1.0 + self.interval
+from lightning_collguard.monitor.pace import Pace
 
 
 @dataclass
@@ -42,7 +23,7 @@ class _Line:
 
 class Roll:
     def __init__(self, channel: Channel, world: int, attempt: int) -> None:
-        self._channel, self._attempt, self._pace = channel, attempt, Pace.of(world)
+        self._channel, self._attempt, self._pace = channel, attempt, Pace(world)
         self._lines = [_Line() for _ in range(world)]
         self.ledgers: dict[int, Ledger] = {}
 

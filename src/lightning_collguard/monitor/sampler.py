@@ -90,7 +90,7 @@ class Sampler:
             self._blank,
             state=state,
             phase=" > ".join(task.name for task in ours[-4:]) or activity.stage,
-            step=activity.step,
+            step=activity.step(),
             steps=activity.steps,
             batches=activity.batches,
             spent=activity.spent_at == activity.steps,

@@ -47,6 +47,14 @@ def during(timeline: Timeline, section: int, work: Callable[..., Any], /, *args:
         timeline.switch(previous)
 
 
+def computing(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    outer, timeline.in_step = timeline.in_step, True
+    try:
+        return during(timeline, COMPUTE, work, *args, **kwargs)
+    finally:
+        timeline.in_step = outer
+
+
 def backward(timeline: Timeline, loss: object, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     handle = probes.after_own_backward(loss, partial(timeline.switch, WAIT)) if timeline.measuring else None  # type: ignore[arg-type]
     try:

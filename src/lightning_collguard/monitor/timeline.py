@@ -26,12 +26,12 @@ WINDOW = 96
 _WARM_UP = 4
 _KEPT = 4096
 _MOST_EVENTS = 4096
-_LOTS = hashlib.shake_128(b"steps").digest(4099)
+_SAMPLED = bytes(lot < 32 for lot in hashlib.shake_128(b"steps").digest(4099))
 
 
 def is_sampled(step: int) -> bool:
     """The same steps on every rank, and in no rhythm that logging or accumulation could share."""
-    return _LOTS[step % len(_LOTS)] < (256 if step < 100 else 32)
+    return step < 100 or bool(_SAMPLED[step % len(_SAMPLED)])
 
 
 def unpack(sheet: Sheet) -> Array:
@@ -111,7 +111,7 @@ class Timeline:
 
     def stepped(self) -> None:
         self._steps += 1
-        if self._sampling or self.aside or is_sampled(self._steps):
+        if self._sampling or self.aside or _SAMPLED[self._steps % len(_SAMPLED)]:
             self._turn()
 
     def catch_up(self) -> None:

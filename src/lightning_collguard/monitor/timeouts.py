@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,8 @@ class Timeouts:
         """The user's value for each backend of each group."""
         self._applied: dict[tuple[str, int], float] = {}
         self._asked_for: dict[str, float] = {}
+        self._given: dict[str, deque[float]] = {}
+        """The last values that the guard has set on each group."""
         self._recorded: bool | None = None
 
     def manage(self, policy: Policy | None) -> None:
@@ -55,6 +58,11 @@ class Timeouts:
         """The timeout that a wait on ``group`` would have had, and at least the strategy's."""
         return max([self.floor, *(own for (name, _), own in self._own.items() if name == group)]) or 1800.0
 
+    def of_operation(self, group: str, recorded: float | None) -> float | None:
+        """When torch gives up on an operation. Some releases record the group's first timeout, whatever came since."""
+        given = self._given.get(group)
+        return recorded if not given or (recorded and any(abs(recorded - each) < 0.01 for each in [*given])) else None
+
     def describe(self) -> dict[str, str]:
         return {name: str(self._limit(name) or "the user's value") for name, _ in self._own}
 
@@ -70,6 +78,7 @@ class Timeouts:
                         own[key] = self._own[key] if abs(current - self._applied[key]) < 0.01 else current
                     applied[key] = (backend, current)
             self._own = own
+            self._given = {name: given for name, given in self._given.items() if (name, 0) in own}
             self._applied = {key: current for key, (_, current) in applied.items()}
             for key, (backend, current) in applied.items():
                 self._asked_for.pop(key[0], None)
@@ -78,6 +87,7 @@ class Timeouts:
                 if abs(wanted - current) >= 0.01:
                     groups.set_timeout(backend, wanted)
                     self._applied[key] = wanted
+                    self._given.setdefault(key[0], deque(maxlen=16)).append(wanted)
 
     def _limit(self, group: str) -> Limit | None:
         if self._policy is None:
@@ -86,9 +96,8 @@ class Timeouts:
 
     def _can_watch(self, backend: Any) -> bool:
         """An opened timeout needs a guard that can see the wait. On NCCL only the flight recorder shows it."""
-        if self._recorded is None and groups.is_nccl(backend):
+        if not groups.is_nccl(backend):
+            return groups.gloo_takes_timeouts()
+        if self._recorded is None:
             self._recorded = recorder.available("nccl")
-            if not self._recorded:
-                with survive("NCCL's timeouts stay as they are"):
-                    raise LookupError("the flight recorder is off; set TORCH_FR_BUFFER_SIZE=2000")
-        return not groups.is_nccl(backend) or bool(self._recorded)
+        return self._recorded

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NoReturn
 
+from lightning_collguard.compat import groups
 from lightning_collguard.diagnosis import judge
 from lightning_collguard.diagnosis.evidence import TRAINING, Beat, Dossier, Failure, Ledger, Seen, State, Verdict
 from lightning_collguard.diagnosis.jams import find_jams
@@ -19,7 +20,7 @@ from lightning_collguard.monitor.channel import Order
 from lightning_collguard.monitor.clerk import Clerk
 from lightning_collguard.monitor.link import Link, Membership, Outbox
 from lightning_collguard.monitor.neighbours import Neighbours
-from lightning_collguard.monitor.roll import Pace
+from lightning_collguard.monitor.pace import PEEK, Pace
 from lightning_collguard.monitor.sampler import Sampler
 from lightning_collguard.monitor.timeouts import Timeouts
 from lightning_collguard.notices import say, say_once, survive
@@ -53,7 +54,7 @@ class Watch(threading.Thread):
         self.beat = Beat(rank)
         self.ending = False
         self.neighbours = Neighbours(rank)
-        self._world, self._pace = world, Pace.of(world)
+        self._world, self._pace = world, Pace(world)
         self._activity, self._timeouts, self._clerk = activity, timeouts, clerk
         self._membership, self._may_retire = membership, may_retire
         self._sampler = Sampler(rank, activity, timeouts)
@@ -70,7 +71,7 @@ class Watch(threading.Thread):
         self._closing_since: float | None = None
         self._warned_alone: set[object] = set()
         first = Outbox(self._sample(time.monotonic(), probing=False))
-        self.link = Link(first, world, membership, self.neighbours, clerk, self._wake.set)
+        self.link = Link(groups.default_store(), first, world, membership, self.neighbours, clerk, self._wake.set)
 
     @property
     def cut_off(self) -> bool:
@@ -102,12 +103,22 @@ class Watch(threading.Thread):
                 retire = self._round()
             if retire:
                 break
-            hurried = time.monotonic() < self._hurry_until
-            calm = self.link.bulletin.steady and not self.link.bulletin.probing and not self.beat.still
-            self._wake.wait(self._pace.interval * (1 / 8 if hurried else 2 if calm else 1))
+            self._rest()
         self._timeouts.manage(None)
         with survive("the guard could not take its leave"):
             self._take_leave()
+
+    def _rest(self) -> None:
+        """Until the next beat. Each round takes the GIL from a step, so there are few while steps advance."""
+        activity, pace, started = self._activity, self._pace, time.monotonic()
+        if started < self._hurry_until:
+            self._wake.wait(pace.quick)
+            return
+        ticks, calm = activity.ticks, self.beat.settled and not self.beat.still and not self.link.bulletin.probing
+        while not self._wake.wait(PEEK if calm else pace.interval):
+            rested, advancing, ticks = time.monotonic() - started, activity.ticks != ticks, activity.ticks
+            if rested >= (pace.calm if calm and advancing and activity.settled else pace.interval):
+                return
 
     def _round(self) -> bool:
         now, bulletin = time.monotonic(), self.link.bulletin
@@ -191,6 +202,8 @@ class Watch(threading.Thread):
         lasting = now - link.heard_at > (self._pace.stale if link.lost else _HICCUP)
         if not explained and in_use and beat.state == "running" and lasting:
             self._say_cut_off()
+        if not (beat.wait or sightings):
+            return
         first = link.first and (link.first[0], now - link.first[1])
         job = alone.picture(beat, self._world, first, sightings, now - link.heard_at + link.bulletin.standstill)
         if beat.wait and job[0].finished:  # this rank's call is then all that tells who left whom

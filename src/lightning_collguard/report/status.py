@@ -37,7 +37,8 @@ def build(
 
 
 def is_running(status: Mapping[str, Any], now: float) -> bool:
-    return bool(status.get("running")) and now - status["updated"] < _OUTDATED
+    """The judge of a large job reads its ranks only now and then."""
+    return bool(status.get("running")) and now - status["updated"] < max(_OUTDATED, status["world_size"] / 10)
 
 
 def render(status: Mapping[str, Any], now: float) -> Text:

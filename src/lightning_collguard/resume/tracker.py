@@ -23,8 +23,8 @@ Snapshot = tuple[int, Any]
 """A count of batches, and the loader's state after that many."""
 Flaw = Callable[[str, str], None]
 
-_CHEAP = 0.001
-"""A ``state_dict()`` that takes longer is called only where a checkpoint is likely to need it."""
+_CHEAP, _IN_A_ROW = 0.001, 3
+"""A ``state_dict()`` that keeps taking longer is called only where a checkpoint is likely to need it."""
 _AUGMENTED = (
     "the loader's workers draw random numbers, and {}. "
     "The samples are the right ones, but their augmentation differs. {}"
@@ -153,7 +153,7 @@ class Tracker:
         """Spares the next fetch the tenth of a millisecond that reading every generator takes."""
         self.resuming = False
         """``iter()`` hands out the pass that ``resume`` has prepared."""
-        self._stateful, self._state_cost = wrappers.is_stateful(loader), 0.0
+        self._stateful, self._dear_calls = wrappers.is_stateful(loader), 0
         self._birth: Draws | None = None
         self._restored = False
         self._suspended: Iterator[Any] | None = None
@@ -192,13 +192,12 @@ class Tracker:
         return Cursor(self, self.current, self.current.mark, self.current.ended, self.sources.own())
 
     def snapshot(self, count: int, *, force: bool = False) -> Snapshot | None:
-        if not self._stateful or not (force or self.careful or count < 2 or self._state_cost < _CHEAP):
+        if not self._stateful or not (force or self.careful or count < 2 or self._dear_calls < _IN_A_ROW):
             return None
         with survive("cannot read a loader's state_dict(), so a resume will replay that loader"):
             started = time.thread_time()
             state = deepcopy(self.loader.state_dict())
-            cost = time.thread_time() - started
-            self._state_cost = min(self._state_cost, cost) if count > 2 and cost > _CHEAP > self._state_cost else cost
+            self._dear_calls = self._dear_calls + 1 if time.thread_time() - started > _CHEAP else 0
             return count, state
         self._stateful = False
         return None

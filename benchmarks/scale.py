@@ -1,0 +1,246 @@
+"""The judge in a large job: ``python benchmarks/scale.py [RANKS...]``.
+
+Rank 0 has the real link, judge and reports, and a real TCPStore on loopback. A second process plays all other ranks
+through the real channel, over one connection, at the pace that the watch thread would keep.
+"""
+
+import heapq
+import json
+import multiprocessing
+import os
+import random
+import sys
+import tempfile
+import threading
+import time
+from contextlib import redirect_stderr
+from dataclasses import replace
+from datetime import timedelta
+from pathlib import Path
+
+import numpy as np
+import torch.distributed as dist
+from _shared import show
+
+from lightning_collguard.diagnosis.evidence import (
+    TRAINING,
+    Beat,
+    Dossier,
+    Failure,
+    Ledger,
+    Sighting,
+    Site,
+    Timing,
+    Trace,
+    Wait,
+)
+from lightning_collguard.diagnosis.setup import Facts
+from lightning_collguard.diagnosis.text import from_spans
+from lightning_collguard.monitor import timeline, wire
+from lightning_collguard.monitor.channel import Bulletin, Channel
+from lightning_collguard.monitor.clerk import Clerk
+from lightning_collguard.monitor.link import Link, Membership, Outbox
+from lightning_collguard.monitor.neighbours import Neighbours
+from lightning_collguard.monitor.pace import PEEK, Pace
+from lightning_collguard.monitor.places import Places
+from lightning_collguard.monitor.sampler import SUSPECT
+from lightning_collguard.options import Options
+from lightning_collguard.report import tensorboard
+
+STEP, STALL_TIMEOUT, GUILTY = 0.1, 10.0, 42
+KINDS = ("diverged", "raised", "dead", "stalled")
+ROUTINE = [Site("all_reduce", f"float[{size}]", 4 * size, key=f"bucket{size}") for size in (1000, 2000, 3000)]
+STRAY = Site("barrier", key="stray", frames=("train.py:41 in hook",), via="fabric.save()", conditional=True)
+
+
+class Rank:
+    """What a rank's watch thread would send. ``clock``: when training began, and when the fault struck."""
+
+    def __init__(self, rank, world, kind, clock):
+        self.rank, self.world, self.kind, self.clock, self.pace = rank, world, kind, clock, Pace(world)
+        self.outbox = Outbox(Beat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, timeout=1800.0, rss=2**33))
+        self.stopped_at, self.beat_at = None, 0.0
+
+    def next_beat(self, now, bulletin):
+        """A rank notices that its steps have stopped at its second look."""
+        struck, pace = self.clock[1], self.pace
+        if struck and self.rank == GUILTY and self.kind == "raised":
+            return self.beat_at + pace.interval if self.stopped_at else struck
+        if self.stopped_at or bulletin.probing:
+            return self.beat_at + (pace.quick if bulletin.busy else pace.interval)
+        noticed = max(struck + 2 * PEEK, self.beat_at + pace.interval) if struck else float("inf")
+        return min(self.beat_at + pace.calm, noticed)
+
+    def beat(self, now, bulletin):
+        (began, struck), old, self.beat_at = self.clock, self.outbox, now
+        steps = int(((struck or now) - began) / STEP) + 200
+        beat = replace(old.beat, phase=TRAINING, step=steps, steps=steps, batches=steps, settled=True)
+        beat = replace(beat, count=beat.count + 1, resumed="step 0")
+        if struck:
+            self.stopped_at = self.stopped_at or now
+            beat = self._stuck(beat, now - self.stopped_at, 3 * steps + 1)
+        ledger, dossier = old.ledger, old.dossier
+        if bulletin.window and bulletin.window != (ledger and ledger.sheet.upto):
+            ledger, beat = self._ledger(bulletin.window), replace(beat, ledger=bulletin.window)
+        if bulletin.request != beat.answered and self.rank in from_spans(bulletin.asked):
+            last = 3 if self.rank == GUILTY else 0
+            history = Trace(3 * steps + 1, (0, 1, 2) * min(steps, 666) + (last,))
+            dossier = Dossier(bulletin.request, beat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
+            beat = replace(beat, answered=bulletin.request)
+        self.outbox = Outbox(beat, ledger, dossier)
+        return self.outbox
+
+    def _stuck(self, beat, still, seq):
+        beat = replace(beat, still=round(still, 2), frames=("/home/user/project/train.py:88 in training_step",))
+        site = STRAY if self.rank == GUILTY else ROUTINE[0]
+        if self.rank == GUILTY and self.kind == "raised":
+            return replace(beat, state="raised", failure=Failure("ValueError: bad batch", beat.frames, "Traceback"))
+        if self.rank == GUILTY - 1 and self.kind == "dead":
+            beat = replace(beat, sightings=(Sighting(GUILTY, 1000 + GUILTY, "gone", -9),))
+        if still < SUSPECT or (self.rank == GUILTY and self.kind == "stalled"):
+            return beat
+        wait = Wait(site.op, "0", ((0, self.world, 1),), still, 1800.0, 43206.0, seq, site.shape, site.nbytes, True)
+        return replace(beat, wait=wait, entered={"0": seq})
+
+    def _ledger(self, upto):
+        line = timeline.Timeline()
+        line.trusted = True
+        noise = np.random.default_rng([self.rank, upto]).normal(1, 0.01, (timeline.WINDOW, 5))
+        for step, times in enumerate((noise * [0.005, 0.08, 0, 0.005, 0.01]).tolist(), upto - timeline.WINDOW):
+            line._rows.append((step, *times))
+        return Ledger({name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.sheet(upto))
+
+
+def play(port, world, kind, clock):
+    """All ranks but 0."""
+    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60), wait_for_workers=False)
+    ranks = {rank: Rank(rank, world, kind, clock) for rank in range(1, world)}
+    channels = {rank: Channel(store, rank, f"node-{rank // 8}") for rank in ranks}
+    for rank, channel in channels.items():
+        channel.join(None)
+        channel.send("facts", wire.encode(Facts(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
+    chance, heard, struck = random.Random(0), dict.fromkeys(ranks, Bulletin()), 0.0
+    decoded = {b"": Bulletin()}
+    queue = sorted((time.monotonic() + chance.random() * Pace(world).calm, rank) for rank in ranks)
+    while True:
+        now = time.monotonic()
+        if clock[1] != struck:
+            struck = clock[1]
+            queue = sorted(
+                (min(due, ranks[rank].next_beat(now, heard[rank]) + chance.random() * PEEK), rank)
+                for due, rank in queue
+                if rank != GUILTY or kind != "dead"
+            )
+        if queue[0][0] > now:
+            time.sleep(min(queue[0][0] - now, 0.01))
+            continue
+        rank = heapq.heappop(queue)[1]
+        channel, old = channels[rank], ranks[rank].outbox
+        outbox = ranks[rank].beat(now, heard[rank])
+        for name in ("ledger", "dossier"):
+            if getattr(outbox, name) is not getattr(old, name):
+                channel.send(name, wire.encode(getattr(outbox, name)))
+        channel.send_beat(outbox.beat)
+        data = channel.news().bulletin
+        decoded = decoded if data in decoded else {data: wire.decode(Bulletin, data)}
+        asked = decoded[data].request != heard[rank].request and rank in from_spans(decoded[data].asked)
+        heard[rank] = decoded[data]
+        heapq.heappush(queue, (now if asked else ranks[rank].next_beat(now, heard[rank]), rank))
+
+
+class Job:
+    def __init__(self, world, kind):
+        context, self.incident = multiprocessing.get_context("spawn"), None
+        self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
+        self.clock = context.RawArray("d", [time.monotonic(), 0.0])
+        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        self.others = context.Process(target=play, args=(store.port, world, kind, self.clock), daemon=True)
+        self.others.start()
+        store.wait([f"collguard/beat/{rank}" for rank in range(1, world)])
+        options = Options.parse(report_dir=self.folder.name, stall_timeout=STALL_TIMEOUT if kind == "stalled" else None)
+        self.clerk, self.own = Clerk(options, Places.find(options, None), dict), Rank(0, world, kind, self.clock)
+        self.wake, self.over = threading.Event(), False
+        first = self.own.beat(time.monotonic(), Bulletin())
+        self.link = Link(store, first, world, Membership(), Neighbours(0), self.clerk, self.wake.set)
+        self.watch = threading.Thread(target=self._watch)
+        self.link.start()
+        self.watch.start()
+
+    def _watch(self):
+        while not self.over:
+            woken, now = self.wake.wait(min(PEEK, self.own.pace.interval)), time.monotonic()
+            self.wake.clear()
+            if woken or now >= self.own.next_beat(now, self.link.bulletin):
+                self.link.post(self.own.beat(now, self.link.bulletin))
+
+    def train_until(self, readings, seconds=0.0):
+        """Python that never lets go of the GIL by itself. Returns the wall time, and the time that it was blocked."""
+        started, (ran, queued) = time.monotonic(), scheduled()
+        while self.link.bulletin.readings < readings or time.monotonic() < started + seconds:
+            for _ in range(10_000):
+                pass
+        wall, (ran_now, queued_now) = time.monotonic() - started, scheduled()
+        return wall, wall - (ran_now - ran) - (queued_now - queued)
+
+    def strike(self):
+        """The verdict, and the seconds until its file is there."""
+        self.clock[1] = time.monotonic()
+        while not (found := list(Path(self.folder.name).glob("incident-*"))):
+            assert time.monotonic() < self.clock[1] + 120, "no verdict"
+            time.sleep(0.02)
+        return json.loads(found[0].read_text()), time.monotonic() - self.clock[1]
+
+    def close(self):
+        self.over = True
+        self.watch.join()
+        self.link.stop()
+        self.others.kill()
+        self.others.join()
+
+
+def scheduled():
+    """How long this thread has run, and waited for a core. For the rest of the time it was blocked."""
+    ran, queued, _ = Path("/proc/thread-self/schedstat").read_text().split()
+    return int(ran) / 1e9, int(queued) / 1e9
+
+
+def routine(world):
+    job = Job(world, "diverged")
+    job.train_until(2, 20)  # past the start-up checks
+    job.train_until(job.link.bulletin.readings + 1)
+    readings, used = job.link.bulletin.readings, time.clock_gettime(time.pthread_getcpuclockid(job.link.ident))
+    wall, blocked = job.train_until(readings + 2, 60)
+    used = time.clock_gettime(time.pthread_getcpuclockid(job.link.ident)) - used
+    readings = job.link.bulletin.readings - readings
+    job.close()
+    each = used / readings
+    return [
+        f"{wall / readings:.1f} s",
+        f"{1000 * each:.0f} ms",
+        f"{1e6 * each / world:.0f} us",
+        f"{blocked / wall:.2%}",
+    ]
+
+
+def verdict(world, kind):
+    job = Job(world, kind)
+    while not job.link.bulletin.readings:
+        time.sleep(0.1)
+    time.sleep(3 + random.random() * Pace(world).calm)
+    incident, seconds = job.strike()
+    job.close()
+    assert (incident["kind"], incident["culprits"], incident["fatal"]) == (kind, [GUILTY], True), incident["summary"]
+    return seconds - STALL_TIMEOUT * (kind == "stalled")
+
+
+if __name__ == "__main__":
+    tensorboard.import_writers(None)
+    rows = []
+    for world in map(int, sys.argv[1:] or (64, 1024, 10_000)):
+        with open(os.devnull, "w") as nowhere, redirect_stderr(sys.stderr if os.environ.get("LOUD") else nowhere):
+            delays = [
+                f"{max(verdict(world, kind) for _ in range(int(os.environ.get('N', 3)))):.1f} s" for kind in KINDS
+            ]
+            print(delays, flush=True)
+            rows.append([f"{world:,}", *routine(world), *delays])
+    show(["ranks", "reads every", "a reading", "per rank", "training blocked", *KINDS], rows)

@@ -1,0 +1,24 @@
+"""What the guard cannot do with this torch and these settings, in the user's words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+
+from lightning_collguard.compat import groups, recorder
+
+
+def of_world() -> Iterator[str]:
+    """For the default group's backend."""
+    backend = "nccl" if any(map(groups.is_nccl, groups.backends(groups.world()))) else "gloo"
+    release = f"torch {torch.__version__}"
+    if backend == "gloo" and not groups.gloo_takes_timeouts():
+        yield f"{release} cannot change gloo's timeouts, so a slow rank will time out as it would unguarded."
+    loss = "hangs inside NCCL go unseen, and its timeouts stay as they are"
+    if backend == "gloo":
+        loss = "ranks that diverge are ended only at the stall timeout"
+    if not recorder.exists(backend):
+        yield f"{release} has no flight recorder for {backend}, so {loss}."
+    elif not recorder.is_on():
+        yield f"torch's flight recorder is off, so {loss}. Set {recorder.VARIABLE}=2000 before the job starts."
