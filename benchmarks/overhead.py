@@ -1,4 +1,4 @@
-"""What the whole guard costs: ``python benchmarks/overhead.py cpu|memory|gpu``.
+"""What the whole guard costs: ``python benchmarks/overhead.py cpu|memory|transformer``.
 
 Guarded and unguarded stretches alternate, and each ratio is of neighbours.
 """
@@ -107,14 +107,16 @@ class Switch:
         self.on = on
 
 
-def gpu(seconds):
+def transformer(seconds, on_gpu):
+    """Launch-bound on a GPU. Without one, the tensors are so small that the step is likewise all dispatch."""
     torch.manual_seed(0)
-    layer = torch.nn.TransformerEncoderLayer(256, 4, 1024, batch_first=True)
+    width = 256 if on_gpu else 8
+    layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
     plain = L.Fabric(strategy=make_strategy("fabric"), **hardware())
     plain.launch()
     model = plain.setup_module(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
     bare = torch.optim.AdamW(model.parameters())
-    batches = iter(plain.setup_dataloaders(DataLoader(Endless(torch.randn(32, 256)), 4)))
+    batches = iter(plain.setup_dataloaders(DataLoader(Endless(torch.randn(width // 8, width)), 4)))
     unguarded = plain.setup_optimizers(bare)
 
     def stretch(steps, optimizer=unguarded, section=nullcontext):
@@ -125,7 +127,8 @@ def gpu(seconds):
                 plain.backward(model(batch).pow(2).mean())
                 optimizer.step()
             optimizer.zero_grad()
-        torch.cuda.synchronize()
+        if on_gpu:
+            torch.cuda.synchronize()
         return (time.perf_counter() - started) / steps
 
     def compare(name, share, on, off, block):
@@ -166,10 +169,10 @@ def gpu(seconds):
     compare("the guard", 0.6, lambda: switched(True), lambda: switched(False), 50)
     switch.turn(True)
     fabric.strategy.teardown()
-    if importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached to the process
+    if on_gpu and importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached
         compare("nvidia-resiliency-ext", 0.12, lambda: detector(1), lambda: stretch(30), 1)
         compare("the same, every 10th step", 0.12, lambda: detector(10), lambda: stretch(30), 1)
-    Rank({}, {}).publish((ratios, step, torch.cuda.get_device_name()))
+    Rank({}, {}).publish((ratios, step, torch.cuda.get_device_name() if on_gpu else "the CPU"))
 
 
 def quietly(what, **arguments):
@@ -213,7 +216,8 @@ if __name__ == "__main__":
             [[step, f"{plain[step]:.1f}", f"{guarded[step] - plain[step]:.1f}"] for step in plain],
         )
     else:
-        job = run(overhead.quietly, what="gpu", seconds=20 * rounds, world=1, gpu=True, deadline=20 * rounds + 90)
+        gpu, seconds = torch.cuda.device_count() > 0, 20 * rounds
+        job = run(overhead.quietly, what=mode, seconds=seconds, on_gpu=gpu, world=1, gpu=gpu, deadline=seconds + 90)
         ratios, step, device = job.finished().result()
         show(
             [

@@ -5,9 +5,9 @@ through the real channel, over one connection, at the pace that the watch thread
 """
 
 import heapq
+import io
 import json
 import multiprocessing
-import os
 import random
 import sys
 import tempfile
@@ -153,7 +153,7 @@ class Job:
         context, self.incident = multiprocessing.get_context("spawn"), None
         self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
         self.clock = context.RawArray("d", [time.monotonic(), 0.0])
-        store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+        store = self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.others = context.Process(target=play, args=(store.port, world, kind, self.clock), daemon=True)
         self.others.start()
         store.wait([f"collguard/beat/{rank}" for rank in range(1, world)])
@@ -193,9 +193,9 @@ class Job:
     def close(self):
         self.over = True
         self.watch.join()
-        self.link.stop()
         self.others.kill()
         self.others.join()
+        self.link.stop()
 
 
 def scheduled():
@@ -237,10 +237,8 @@ if __name__ == "__main__":
     tensorboard.import_writers(None)
     rows = []
     for world in map(int, sys.argv[1:] or (64, 1024, 10_000)):
-        with open(os.devnull, "w") as nowhere, redirect_stderr(sys.stderr if os.environ.get("LOUD") else nowhere):
-            delays = [
-                f"{max(verdict(world, kind) for _ in range(int(os.environ.get('N', 3)))):.1f} s" for kind in KINDS
-            ]
-            print(delays, flush=True)
-            rows.append([f"{world:,}", *routine(world), *delays])
+        with redirect_stderr(io.StringIO()):
+            delays = [max(verdict(world, kind) for _ in range(3)) for kind in KINDS]
+            rows.append([f"{world:,}", *routine(world), *(f"{seconds:.1f} s" for seconds in delays)])
+        print(*rows[-1], sep=" | ", flush=True)
     show(["ranks", "reads every", "a reading", "per rank", "training blocked", *KINDS], rows)

@@ -18,7 +18,7 @@ from harness.timings import report_for, simulate
 from harness.training import line_up
 from lightning_collguard import RankSkew
 from lightning_collguard.diagnosis.stragglers import CAUSES, score
-from lightning_collguard.report import heatmap, stragglers
+from lightning_collguard.report import heatmap, tables
 
 
 @pytest.mark.parametrize("ranks", [2, 4, 64])
@@ -59,7 +59,7 @@ def test_tables_are_bounded_and_names_stay_text():
     report, heat = report_for(
         [simulate(seed, 512, slow=(300, "data")) for seed in range(3)], host="<b>|x|</b> *a* [b](c)\n#"
     )
-    text = stragglers.ranks_markdown(report)
+    text = tables.ranks_markdown(report)
     rows = [line for line in text.splitlines() if line.startswith("|")]
     assert len(rows) == 13 and "rank 300" in rows[2] and len({row.count("|") for row in rows}) == 1
     assert "<b>" not in text and "[b]" not in text and "*a*" not in text

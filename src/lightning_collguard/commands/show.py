@@ -15,7 +15,7 @@ from rich.live import Live
 from rich.text import Text
 
 from lightning_collguard.commands import OK, UNUSABLE, InputError
-from lightning_collguard.report import console, folder, status, stragglers
+from lightning_collguard.report import console, folder, status, tables
 
 _REFRESH = 1.0
 
@@ -77,7 +77,7 @@ def _render(reports: folder.Reports, terminal: Console, *, live: bool = False) -
     for incident in reports.incidents[-1:] if live else reports.incidents:
         add(incident, lambda each=incident: _dated(each) + console.render_incident(each, each["path"], width))  # type: ignore[misc]
     if (slow := reports.stragglers) and not live:
-        add(slow, lambda: stragglers.render(slow, width))
+        add(slow, lambda: tables.render(slow, width))
     if reports.status and not reports.incidents and not live:
         parts.append(Text("No incidents."))
     return Text("\n\n").join(parts)

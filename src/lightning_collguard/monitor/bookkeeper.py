@@ -11,7 +11,7 @@ from lightning_collguard.diagnosis.evidence import Ledger, Seen
 from lightning_collguard.monitor import errands
 from lightning_collguard.monitor.tally import Tally
 from lightning_collguard.notices import say_once, survive
-from lightning_collguard.report import heatmap, stragglers
+from lightning_collguard.report import heatmap, tables
 from lightning_collguard.report.tensorboard import Dashboard
 from lightning_collguard.report.terminal import Terminal
 
@@ -47,7 +47,7 @@ class Bookkeeper:
             if any(seen.beat.steps for seen in job):  # a later test() or save must not replace the training's report
                 content = self.tally.content(job, ledgers)
                 if all(seen.beat.state in ("running", "left", "exited") for seen in job):
-                    self._terminal.print(stragglers.render(content, self._terminal.width, brief=True))
+                    self._terminal.print(tables.render(content, self._terminal.width, brief=True))
                 errands.run(_LOSS, lambda: self._write(content, final=True), patience)
 
     def _write(self, content: dict[str, Any], *, final: bool) -> None:
@@ -55,17 +55,17 @@ class Bookkeeper:
         named = [(each["rank"], each["cause"]) for each in content["stragglers"]]
         lasting = [each for each in content["named"] if each["windows"] >= 4 and (each["rank"], each["cause"]) in named]
         if lasting and not final:
-            say_once(f"straggler {named[0]}", stragglers.findings(content)[0])
+            say_once(f"straggler {named[0]}", tables.findings(content)[0])
         dashboard, texts, images, now = self._dashboard(), {}, {}, time.monotonic()
         # Tables and pictures are large, so they thin out for as long as they say the same.
         if dashboard.shows_pictures and (final or now >= self._tables_due or set(named) != self._shown):
             self._shown, self._gap = set(named), min(2 * self._gap, _LONGEST_GAP)
             self._tables_due = now + self._gap
             if content["ranks"]:
-                texts["stragglers"] = stragglers.ranks_markdown(content)
+                texts["stragglers"] = tables.ranks_markdown(content)
                 with survive("cannot draw the heatmap"):
                     images["ranks_over_time"] = heatmap.draw(self.tally.heat, [rank for rank, _ in named])
         if content["phases"] not in ({}, self._phases):
-            self._phases, texts["resume_and_save"] = content["phases"], stragglers.phases_markdown(content)
+            self._phases, texts["resume_and_save"] = content["phases"], tables.phases_markdown(content)
         with survive("cannot write to TensorBoard"):
-            dashboard.write(content["step"], texts, stragglers.scalars(content), images)
+            dashboard.write(content["step"], texts, tables.scalars(content), images)

@@ -51,7 +51,7 @@ class Court:
         self._asked_at = float("-inf")
         self._current: set[tuple[object, ...]] = set()
         """Warnings whose cause has lasted since they were given."""
-        self._budget, self._alarm, self._alarmed_at = Budget(), b"", float("-inf")
+        self._budget, self._alarm, self._alarmed_at = Budget(world), b"", float("-inf")
 
     @property
     def hurried(self) -> bool:
@@ -62,7 +62,10 @@ class Court:
         now = time.monotonic()
         if alarm != self._alarm:
             self._alarm, self._alarmed_at = alarm, now
-        if self._budget.allows(now, self._share(own, now)):
+        hearing = self._hearing
+        if hearing and hearing.final and hearing.speaker is None and self.bulletin.depth < 2:
+            self._speak(hearing)  # in a large job, another reading would hold that up
+        elif self._budget.allows(now, self._share(own, now)):
             used = time.thread_time()
             self._read(now, own, awake)
             self._budget.spend(now, time.thread_time() - used)
@@ -74,8 +77,8 @@ class Court:
         waiting = own.wait is not None and own.wait.age >= self._pace.proof / 2
         if waiting or own.alarming or self.hurried or now - self._alarmed_at < 2 * self._pace.stale:
             return Budget.ALARM
-        # Between steps, there may be progress to show.
-        return Budget.SUSPICION if own.still > self._pace.stale or not own.settled else Budget.ROUTINE
+        on_show = own.progress is not None or not own.steps
+        return Budget.SUSPICION if on_show or own.still > self._pace.stale else Budget.ROUTINE
 
     def _read(self, now: float, own: Beat, awake: bool) -> None:
         job = self._roll.call(now, own.sightings)
@@ -136,7 +139,7 @@ class Court:
                 if now - self._asked_at < _PATIENCE[2] and self._late(job):
                     return
                 self._refine(hearing, job, policy)
-            hearing.speaker = self._clerk.announce(hearing.name, hearing.verdict, hearing.job)
+            self._speak(hearing)
         elif hearing.speaker.is_alive() or self.bulletin.order:
             return
         elif hearing.verdict.fatal:
@@ -150,6 +153,9 @@ class Court:
             warned = (*self.bulletin.warned[-63:], _place(hearing.verdict, hearing.job))
             self.bulletin = replace(self.bulletin, warned=warned, spoken=self.bulletin.spoken + 1, depth=0, asked=())
             self._hearing = None
+
+    def _speak(self, hearing: _Hearing) -> None:
+        hearing.speaker = self._clerk.announce(hearing.name, hearing.verdict, hearing.job)
 
     def _late(self, job: Sequence[Seen]) -> list[int]:
         return [rank for rank in self._asked if not job[rank].gone and job[rank].beat.answered != self.bulletin.request]

@@ -30,7 +30,7 @@ class Pace:
     @property
     def quick(self) -> float:
         """Between beats and looks at the bulletin while a verdict or an exit is near."""
-        return max(self.interval / 8, self.world / 10_000)
+        return max(self.interval / 8, min(self.world / 8000, self.interval))
 
     @property
     def stale(self) -> float:
@@ -46,16 +46,16 @@ class Pace:
 class Budget:
     """Reading the beats holds the GIL of a rank that trains, so it gets a share of the time, by what is at stake."""
 
-    ROUTINE, SUSPICION, ALARM = 0.004, 0.05, 0.5
-    _FREE = 0.002
+    ROUTINE, SUSPICION, ALARM = 0.004, 0.05, 0.75
 
-    def __init__(self) -> None:
+    def __init__(self, world: int) -> None:
+        self._longest_gap = world / 20
         self._spent_at, self._cost, self._errands = -math.inf, 0.0, 0.0
 
     def allows(self, now: float, share: float) -> bool:
-        """A reading's cost includes the reports that other threads have written since."""
+        """A routine reading's cost includes the reports that other threads have written since."""
         reports = errands.processor_time - self._errands if share == self.ROUTINE else 0.0
-        return self._cost < self._FREE or now - self._spent_at >= (self._cost + reports) / share
+        return now - self._spent_at >= min((self._cost + reports) / share, self._longest_gap)
 
     def spend(self, now: float, cost: float) -> None:
         self._spent_at, self._cost, self._errands = now, cost, errands.processor_time

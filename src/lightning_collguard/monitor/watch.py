@@ -28,6 +28,8 @@ from lightning_collguard.report import incidents
 
 _HICCUP = 12.0
 """The store looks up each new client's name, and a lost DNS reply stops it for 5 s."""
+_SETTLING = 2.0
+"""The timeouts close within the first few beats of steady steps, so those keep the faster pace."""
 _CLOSING_LIMIT = 13.0
 """A rank that has heard of a fatal verdict goes by then, even if the judge never gives the order."""
 
@@ -60,7 +62,7 @@ class Watch(threading.Thread):
         self._sampler = Sampler(rank, activity, timeouts)
         self._wake, self._stopping = threading.Event(), False
         self._sampled_at = self._awake_from = time.monotonic()
-        self._hurry_until = 0.0
+        self._hurry_until = self._calm_from = 0.0
         self._ledger, self._ledger_at, self._ledger_version = Ledger(), 0.0, time.time_ns() // 1000
         self._window = 0
         self._sheet_for: object = None
@@ -114,7 +116,9 @@ class Watch(threading.Thread):
         if started < self._hurry_until:
             self._wake.wait(pace.quick)
             return
-        ticks, calm = activity.ticks, self.beat.settled and not self.beat.still and not self.link.bulletin.probing
+        if not self.beat.settled:
+            self._calm_from = started + _SETTLING
+        ticks, calm = activity.ticks, started >= self._calm_from and not (self.beat.still or self.link.bulletin.probing)
         while not self._wake.wait(PEEK if calm else pace.interval):
             rested, advancing, ticks = time.monotonic() - started, activity.ticks != ticks, activity.ticks
             if rested >= (pace.calm if calm and advancing and activity.settled else pace.interval):

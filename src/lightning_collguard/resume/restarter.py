@@ -16,9 +16,10 @@ from lightning_collguard.resume import adapting, packing
 from lightning_collguard.resume.bookmark import Bookmark, Position
 from lightning_collguard.resume.exchange import Exchange
 from lightning_collguard.resume.forward import NAME, length_of
+from lightning_collguard.resume.passes import describe
 from lightning_collguard.resume.randomness import capture_global, restore_global
 from lightning_collguard.resume.scribe import Scribe
-from lightning_collguard.resume.tracker import Tracker, describe
+from lightning_collguard.resume.tracker import Tracker
 
 _NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
 """Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""

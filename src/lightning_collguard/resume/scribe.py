@@ -12,8 +12,9 @@ from lightning_collguard.compat import loops, skipping
 from lightning_collguard.compat.loops import Counters, Loop, Stage
 from lightning_collguard.notices import survive
 from lightning_collguard.resume.bookmark import Bookmark
+from lightning_collguard.resume.passes import Cursor
 from lightning_collguard.resume.randomness import Draws, capture_global
-from lightning_collguard.resume.tracker import Cursor, Flaw, Tracker
+from lightning_collguard.resume.tracker import Flaw, Tracker
 
 _MID_ACCUMULATION = (
     "the checkpoint was saved between two optimizer steps, and holds no accumulated gradients. "

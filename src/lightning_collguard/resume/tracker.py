@@ -5,7 +5,6 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass
 from itertools import islice
 from types import GeneratorType
 from typing import Any
@@ -13,14 +12,12 @@ from typing import Any
 from lightning_collguard.compat import skipping, wrappers
 from lightning_collguard.monitor.activity import Task
 from lightning_collguard.notices import survive
-from lightning_collguard.resume import fingerprint, packing, progress, ways
+from lightning_collguard.resume import fingerprint, progress, ways
 from lightning_collguard.resume.bookmark import Position
 from lightning_collguard.resume.briefing import Briefing
-from lightning_collguard.resume.indices import Tap
+from lightning_collguard.resume.passes import Cursor, Mark, Pass, Snapshot
 from lightning_collguard.resume.randomness import Draws, Sources, capture_global, restore_global
 
-Snapshot = tuple[int, Any]
-"""A count of batches, and the loader's state after that many."""
 Flaw = Callable[[str, str], None]
 
 _CHEAP, _IN_A_ROW = 0.001, 3
@@ -29,115 +26,11 @@ _AUGMENTED = (
     "the loader's workers draw random numbers, and {}. "
     "The samples are the right ones, but their augmentation differs. {}"
 )
-
-
-@dataclass
-class _Mark:
-    """One fetch."""
-
-    number: int = 0
-    draws: Draws | None = None
-    seen: Any = None
-    digest: str | None = None
-    before: Snapshot | None = None
-    after: Snapshot | None = None
-
-
-class Pass:
-    """An iterator over one pass of a loader."""
-
-    def __init__(
-        self, tracker: Tracker, birth: Draws | None, opening: Draws | None, prior: Snapshot | None = None
-    ) -> None:
-        """``prior``: the loader's state before the last fetch of the previous pass."""
-        self.prior = prior
-        self._tracker, self.birth, self.opening = tracker, birth, opening
-        self.first: Draws | None = None
-        self.iterator: Iterator[Any] = iter(())
-        self.tap: Tap | None = None
-        self.mark, self.ended = _Mark(), False
-        self.held: list[Any] = []
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (iter, ((),))  # a spawned worker may be handed a dataset that refers to the Trainer
-
-    def __iter__(self) -> Pass:
-        return self
-
-    def __next__(self) -> Any:
-        if self.held:
-            return self.held.pop()
-        tracker, last = self._tracker, self.mark
-        draws, tracker.just_captured = tracker.just_captured or tracker.sources.capture(), None
-        if not self.ended:
-            last.after = tracker.snapshot(last.number) or last.after or last.before
-        if not last.number:
-            self.first = draws
-        try:
-            batch = next(self.iterator)
-        except StopIteration:
-            self.ended = True
-            raise
-        self.mark = _Mark(last.number + 1, draws, self.glimpse(batch, last.number + 1), before=last.after)
-        if not last.number:
-            tracker.sources.search()
-        tracker.check_workers()
-        return batch
-
-    def glimpse(self, batch: Any, number: int) -> Any:
-        try:
-            return fingerprint.glimpse(self.tap.indices_of(number) if self.tap else batch)
-        except Exception:  # an exotic batch goes unrecognised, and training goes on
-            return None
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """A place in a pass. Taking one costs next to nothing; what a checkpoint needs is worked out later."""
-
-    tracker: Tracker
-    current: Pass
-    mark: _Mark
-    ended: bool
-    draws: Draws
-
-    def position(self, *, pending: bool, over: bool, flaw: Callable[[str], None]) -> Position:
-        tracker, current, mark = self.tracker, self.current, self.mark
-        pending = pending and not self.ended
-        if not self.ended and (pending or over):
-            # Making the last fetch again leaves the loader just as it was, with its generator suspended.
-            snapshot = mark.before or mark.after
-        elif tracker.current is current and current.mark is mark and not self.ended:
-            snapshot = tracker.snapshot(mark.number, force=True)
-        else:
-            snapshot = mark.after or mark.before
-        # Before a first fetch, many loaders still show the state at which their previous pass ended.
-        from_prior = snapshot is not None and snapshot[0] == 0 and current.prior is not None
-        if from_prior and current.prior:
-            snapshot = (0, current.prior[1])
-        state = None
-        try:
-            state = snapshot and packing.pack(snapshot[1])
-        except TypeError as error:
-            flaw(
-                f"a loader's state_dict() held {error}, and only plain data, "
-                "arrays and tensors can be kept for each rank"
-            )
-        return Position(
-            count=mark.number,
-            pending=pending,
-            ended=self.ended,
-            **describe(tracker.loader),
-            birth=current.birth,
-            opening=current.opening,
-            first=current.first,
-            before=mark.draws,
-            now=self.draws,
-            fingerprint=mark.digest or (None if mark.seen is None else fingerprint.digest(mark.seen)),
-            state=state,
-            state_at=snapshot[0] if snapshot and state else 0,
-            state_is_prior=from_prior,
-        )
+_REORDERED = (
+    "batch {:,} is not the one that the checkpoint recorded, so the data or its order has changed, and the rest of "
+    "this epoch may repeat or miss samples. Check the dataset's files and seeds; a shuffle needs a seeded generator of "
+    "its own"
+)
 
 
 class Tracker:
@@ -216,7 +109,7 @@ class Tracker:
         start = position.state_at if state is not None else 0
         snapshot = None if state is None else (start, deepcopy(state))
         current.prior = snapshot if position.state_is_prior else None
-        current.mark = _Mark(count, position.before, None, position.fingerprint, snapshot, snapshot)
+        current.mark = Mark(count, position.before, None, position.fingerprint, snapshot, snapshot)
         idle = state is None and (over or position.ended)
         # A stream's last batch is fetched again, to be recognised.
         again = count > start and (position.pending or replay or not skipping.is_indexed(loader))
@@ -278,14 +171,6 @@ class Tracker:
             current.iterator, self._suspended = iter(()), way.iterator
 
 
-_REORDERED = (
-    "batch {:,} is not the one that the checkpoint recorded, so the data or "
-    "its order has changed, and the rest of this "
-    "epoch may repeat or miss samples. Check the dataset's files and seeds; "
-    "a shuffle needs a seeded generator of its own"
-)
-
-
 def _started_with(draws: Draws, generator: Iterator[Any]) -> Iterator[Any]:
     """A generator that wraps a torch loader opens that at its first fetch, and must not draw from today's generator."""
 
@@ -305,20 +190,6 @@ def _started_with(draws: Draws, generator: Iterator[Any]) -> Iterator[Any]:
     while first:
         yield first.pop()
     yield from generator
-
-
-def describe(loader: Any) -> dict[str, Any]:
-    """What must stay the same for a count of batches to mean the same."""
-    found = {"length": None, "batch_size": getattr(loader, "batch_size", None), "workers": None}
-    if found["batch_size"] is None:
-        found["batch_size"] = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    try:
-        found["length"] = len(getattr(loader, "dataset", loader))
-    except Exception:
-        found["length"] = None
-    if not skipping.is_indexed(loader):
-        found["workers"] = getattr(loader, "num_workers", None)
-    return {name: value if type(value) is int else None for name, value in found.items()}
 
 
 def _why_augmented(missed_epochs: bool) -> tuple[str, str]:
