@@ -4,6 +4,7 @@ Rank 0 has the real link, judge and reports, and a real TCPStore on loopback. A 
 through the real channel, over one connection, at the pace that the watch thread would keep.
 """
 
+import functools
 import heapq
 import io
 import json
@@ -58,7 +59,8 @@ class Rank:
 
     def __init__(self, rank, world, kind, clock):
         self.rank, self.world, self.kind, self.clock, self.pace = rank, world, kind, clock, Pace(world)
-        self.outbox = Outbox(Beat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, timeout=1800.0, rss=2**33))
+        steady = {"phase": TRAINING, "settled": True, "resumed": "step 0", "timeout": 1800.0, "rss": 2**33}
+        self.outbox = Outbox(Beat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, **steady))
         self.stopped_at, self.beat_at = None, 0.0
 
     def next_beat(self, now, bulletin):
@@ -74,14 +76,13 @@ class Rank:
     def beat(self, now, bulletin):
         (began, struck), old, self.beat_at = self.clock, self.outbox, now
         steps = int(((struck or now) - began) / STEP) + 200
-        beat = replace(old.beat, phase=TRAINING, step=steps, steps=steps, batches=steps, settled=True)
-        beat = replace(beat, count=beat.count + 1, resumed="step 0")
+        beat = replace(old.beat, count=old.beat.count + 1, step=steps, steps=steps, batches=steps)
         if struck:
             self.stopped_at = self.stopped_at or now
             beat = self._stuck(beat, now - self.stopped_at, 3 * steps + 1)
         ledger, dossier = old.ledger, old.dossier
         if bulletin.window and bulletin.window != (ledger and ledger.sheet.upto):
-            ledger, beat = self._ledger(bulletin.window), replace(beat, ledger=bulletin.window)
+            ledger, beat = ledger_of(bulletin.window, self.rank % 32), replace(beat, ledger=bulletin.window)
         if bulletin.request != beat.answered and self.rank in from_spans(bulletin.asked):
             last = 3 if self.rank == GUILTY else 0
             history = Trace(3 * steps + 1, (0, 1, 2) * min(steps, 666) + (last,))
@@ -102,13 +103,15 @@ class Rank:
         wait = Wait(site.op, "0", ((0, self.world, 1),), still, 1800.0, 43206.0, seq, site.shape, site.nbytes, True)
         return replace(beat, wait=wait, entered={"0": seq})
 
-    def _ledger(self, upto):
-        line = timeline.Timeline()
-        line.trusted = True
-        noise = np.random.default_rng([self.rank, upto]).normal(1, 0.01, (timeline.WINDOW, 5))
-        for step, times in enumerate((noise * [0.005, 0.08, 0, 0.005, 0.01]).tolist(), upto - timeline.WINDOW):
-            line._rows.append((step, *times))
-        return Ledger({name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.sheet(upto))
+
+@functools.lru_cache(64)
+def ledger_of(upto, variant):
+    """Ranks share a few of these, since making 10,000 would hold up the one process that plays them all."""
+    line = timeline.Timeline()
+    noise = np.random.default_rng([variant, upto]).normal(1, 0.01, (timeline.WINDOW, 5))
+    for step, times in enumerate((noise * [0.005, 0.08, 0, 0.005, 0.01]).tolist(), upto - timeline.WINDOW):
+        line._rows.append((step, *times))
+    return Ledger({name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.sheet(upto))
 
 
 def play(port, world, kind, clock):

@@ -17,7 +17,7 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.text import to_spans
 from lightning_collguard.monitor.channel import Bulletin, Channel, Order
 from lightning_collguard.monitor.clerk import Clerk
-from lightning_collguard.monitor.pace import Budget, Pace
+from lightning_collguard.monitor.pace import PEEK, Budget, Pace
 from lightning_collguard.monitor.roll import Roll
 from lightning_collguard.report import incidents
 
@@ -52,20 +52,24 @@ class Court:
         self._current: set[tuple[object, ...]] = set()
         """Warnings whose cause has lasted since they were given."""
         self._budget, self._alarm, self._alarmed_at = Budget(world), b"", float("-inf")
+        self._urgency = Budget.ROUTINE
 
     @property
-    def hurried(self) -> bool:
-        return self._hearing is not None
+    def recess(self) -> float:
+        """The longest time until the next round."""
+        if self._hearing is not None:
+            return Pace(1).quick
+        return Pace(1).interval if self._urgency == Budget.ALARM else self._pace.calm + PEEK
 
     def sit(self, own: Beat, alarm: bytes, *, awake: bool) -> Bulletin:
         """One round. ``awake``: this process has not just been suspended, so ages can be trusted."""
         now = time.monotonic()
         if alarm != self._alarm:
             self._alarm, self._alarmed_at = alarm, now
-        hearing = self._hearing
+        hearing, self._urgency = self._hearing, self._share(own, now)
         if hearing and hearing.final and hearing.speaker is None and self.bulletin.depth < 2:
             self._speak(hearing)  # in a large job, another reading would hold that up
-        elif self._budget.allows(now, self._share(own, now)):
+        elif self._budget.allows(now, self._urgency):
             used = time.thread_time()
             self._read(now, own, awake)
             self._budget.spend(now, time.thread_time() - used)
@@ -75,7 +79,7 @@ class Court:
     def _share(self, own: Beat, now: float) -> float:
         """Trouble anywhere soon makes this rank wait, and then it has no use for its GIL."""
         waiting = own.wait is not None and own.wait.age >= self._pace.proof / 2
-        if waiting or own.alarming or self.hurried or now - self._alarmed_at < 2 * self._pace.stale:
+        if waiting or own.alarming or self._hearing or now - self._alarmed_at < 2 * self._pace.stale:
             return Budget.ALARM
         on_show = own.progress is not None or not own.steps
         return Budget.SUSPICION if on_show or own.still > self._pace.stale else Budget.ROUTINE
@@ -113,15 +117,16 @@ class Court:
 
     def _deliberate(self, job: Sequence[Seen], jams: Sequence[Jam], policy: Policy, now: float) -> None:
         verdicts = judge.judge(job, jams, policy)
+        just_asked = now - self._asked_at < 2 + 4 * self._pace.interval
         self._current &= {_matter(verdict) for verdict in verdicts}
         verdict = next((v for v in verdicts if v.fatal or self._is_news(v, job)), None)
         if verdict is None:
             self._hearing = None
-            if judge.needs_histories(jams, policy) and not self._has_answers(job, 1) and now - self._asked_at > 3:
+            if judge.needs_histories(jams, policy) and not self._has_answers(job, 1) and not just_asked:
                 self._ask(job, (), 1, now)
             return
         depth = int(verdict.kind in ("diverged", "transport"))
-        recent = now - self._asked_at < 3 and self.bulletin.depth >= depth and self._has_answers(job, depth)
+        recent = just_asked and self.bulletin.depth >= depth and self._has_answers(job, depth)
         if (self._hearing is None and not recent) or self.bulletin.depth < depth:
             self._ask(job, verdict.culprits, depth, now)
         hearing = self._hearing = _Hearing(verdict, job, incidents.new_name())

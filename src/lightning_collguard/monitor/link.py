@@ -125,10 +125,8 @@ class Link(threading.Thread):
                 return None
             # A neighbour can be watched only once its card has been read, and it may not live long.
             early = self.exchanged_at - started < 1.0 and self._world <= 64
-            if self._court is not None and self._court.hurried:
-                self._wake.wait(self._pace.interval / 8)
-            else:
-                self._wake.wait(self._pace.quick if early or self.bulletin.busy else self._pace.calm + PEEK)
+            pause = self._pace.quick if early or self.bulletin.busy else self._pace.calm + PEEK
+            self._wake.wait(min(pause, self._court.recess) if self._court else pause)
 
     def _send(self, channel: Channel) -> None:
         outbox, sent = self.outbox, self._sent
