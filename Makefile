@@ -3,6 +3,7 @@ VENV ?= .venv
 PYTHON ?= python3
 OLDEST_PYTHON ?= python3.10
 TORCH ?= torch==2.13.0
+GPU_TORCH ?= torch==2.11.0
 LIGHTNING ?= lightning
 WORKERS ?= 4
 BIN := $(VENV)/bin
@@ -16,11 +17,10 @@ demo: $(VENV)/.installed
 test: $(VENV)/.developer
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
-# Needs a CUDA build of torch: make test-gpu TORCH=torch
-test-gpu: $(VENV)/.developer
-	$(BIN)/pytest -n $(WORKERS) -m gpu $(ARGS)
+test-gpu:
+	$(MAKE) test VENV=$(VENV)-gpu TORCH=$(GPU_TORCH) ARGS="-m gpu $(ARGS)"
 
-# Ray, litgpt, DeepSpeed, and installing the package as users do. litgpt on FSDP needs a GPU, and so TORCH=torch.
+# Ray, litgpt, DeepSpeed, and installing the package as users do. Some are skipped without a GPU.
 test-integrations:
 	$(MAKE) $(VENV)-integrations/.integrations VENV=$(VENV)-integrations
 	$(VENV)-integrations/bin/pytest tests/integrations $(ARGS)

@@ -4,6 +4,7 @@ Run it, interrupt it, and run it again: ``python examples/deepspeed_zero.py``.
 """
 
 import os
+import sys
 
 import lightning as L
 import torch
@@ -30,7 +31,7 @@ if __name__ == "__main__":
     inputs = torch.randn(1600, 16)
     loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8, shuffle=True)
     saver = ModelCheckpoint("checkpoints", "latest", every_n_train_steps=60, enable_version_counter=False)
-    devices = torch.cuda.device_count()
+    devices = torch.cuda.device_count() or sys.exit("Lightning runs DeepSpeed only on a GPU.")
     trainer = L.Trainer(
         strategy="collguard_deepspeed_stage_2",  # the one line
         devices=devices,

@@ -68,6 +68,10 @@ import lightning as L
 import pytorch_lightning as pl
 from pytorch_lightning.demos.boring_classes import BoringModel
 
+class Greeter(pl.Callback):
+    def on_fit_start(self, *_): ...
+
+assert type("Mine", (CollGuard, Greeter), {}).on_fit_start is Greeter.on_fit_start
 assert all(isinstance(each, base) for each in callbacks for base in (L.Callback, pl.Callback))
 pl.Trainer(accelerator="cpu", strategy="ddp_fork", devices=2, max_steps=2, callbacks=callbacks).fit(BoringModel())
 """

@@ -217,5 +217,27 @@ def test_max_wait_caps_a_wait_that_progress_extends():
     assert "max_wait" in job.verdict("stalled", [1])["advice"]
 
 
+def fits_again_and_is_slow(rank):
+    """Rank 1 lags, so rank 0's guard lives on into the second call, where rank 0 waits beyond the timeout."""
+    time.sleep(2 * rank.rank)
+    rank.hooks = {"start": rank_1_enters_alone}
+    rank.trainer.fit_loop.max_epochs += 1
+    rank.trainer.fit(rank.model)
+
+
+def rank_1_enters_alone(rank):
+    if rank.rank == 1:
+        with phase("tokenize") as progress:
+            for _ in range(10 * DELAY):
+                time.sleep(0.1)
+                progress.advance()
+
+
+@needs_gloo_timeouts
+def test_a_slow_rank_survives_in_a_second_fit():
+    job = run(train, api="trainer", timeout=TIMEOUT + 1, end=fits_again_and_is_slow).finished(quiet=True)
+    assert job.result()["steps"] == 20
+
+
 def test_the_guard_says_when_it_cannot_change_timeouts():
     assert ("cannot change gloo's timeouts" in run(train).finished(quiet=True).output) != GLOO_TIMEOUTS

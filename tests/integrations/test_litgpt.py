@@ -41,8 +41,9 @@ def test_a_killed_rank_is_named_and_the_resume_ends_where_a_whole_run_does(gpu, 
     killed.wait().verdict("dead", [1])
     for path in killed.folder.glob("**/incident-*"):
         path.unlink()
-    resumed = run(example, folder=killed.folder, **settings).finished(quiet=True)
-    whole.wait().finished(quiet=True)
+    resumed = run(example, folder=killed.folder, **settings).finished()
+    whole.wait().finished()  # compiling may take long enough for a warning of a standstill
+    assert "collguard: warning" not in whole.output + resumed.output
     assert "Resuming training from" in resumed.output and losses(resumed).items() < losses(whole).items()
     assert len(losses(resumed)) >= 20
     torch.testing.assert_close(weights(resumed), weights(whole), **({} if gpu else {"rtol": 0, "atol": 0}))

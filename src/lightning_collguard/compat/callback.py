@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
 from lightning_collguard.compat import families
 from lightning_collguard.compat.imports import when_imported
+
+_GUESSED = not {"lightning", "lightning_fabric"} & sys.modules.keys()
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -19,8 +22,10 @@ class AnyCallback(Callback):
 
 
 def _adopt(callbacks: ModuleType) -> None:
-    if callbacks.Callback not in AnyCallback.__bases__:
-        AnyCallback.__bases__ += (callbacks.Callback,)
+    """The program's own choice goes first, or the other's empty hooks would hide those of a class that it mixes in."""
+    known, new = AnyCallback.__bases__, (callbacks.Callback,)
+    if new[0] not in known:
+        AnyCallback.__bases__ = new + known if _GUESSED else known + new
 
 
 for _package in families.TRAINERS:

@@ -15,8 +15,6 @@ from lightning_collguard.diagnosis.rules import Case
 from lightning_collguard.diagnosis.stalls import describe_lull, describe_overrun
 from lightning_collguard.diagnosis.text import name_ranks
 
-GRACE = rules.SILENCE + 0.5
-"""How long the cause of a failed collective gets to show itself."""
 _CLEAN_UP = 1.25
 
 
@@ -99,7 +97,7 @@ def _after_error(case: Case, verdict: Verdict) -> Verdict | None:
     if any(seen.beat.state == "interrupted" for seen in case.job):
         return None  # Ctrl-C or SIGTERM: the errors follow from that
     timed_out = all(not seen.beat.failure or errors.is_timeout(seen.beat.failure.summary) for seen in case.failed)
-    if max(seen.still for seen in case.failed) < (case.policy.proof if timed_out else GRACE):
+    if max(seen.still for seen in case.failed) < (case.policy.proof if timed_out else case.policy.grace):
         return None
     if verdict.kind == "stalled" and verdict.culprits and _advancing(case.jam):
         summary, advice = describe_overrun(case.jam, closed=True)
@@ -129,7 +127,11 @@ def _unawaited_death(job: Sequence[Seen], policy: Policy, alone: bool) -> Verdic
     if not running or max(seen.beat.step for seen in running) > max(seen.beat.step for seen in gone) + 1:
         return None
     awaited = any(seen.wait for seen in job)
-    return rules.describe_death(gone) if not alone and not awaited and min(seen.age for seen in gone) >= GRACE else None
+    return (
+        rules.describe_death(gone)
+        if not alone and not awaited and min(seen.age for seen in gone) >= policy.grace
+        else None
+    )
 
 
 def _lull(job: Sequence[Seen], policy: Policy) -> Verdict | None:

@@ -35,6 +35,8 @@ class Policy:
     """The longest phase that only some ranks have entered between steps."""
     proof: float = 1.5
     """How long ranks must have been seen waiting at once before their waits count as proof."""
+    grace: float = 3.0
+    """How long the cause of a failed collective gets to show itself: a lost host shows only by its silence."""
 
     @property
     def warn_after(self) -> float:

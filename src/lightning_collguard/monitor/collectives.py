@@ -133,7 +133,7 @@ class Collectives:
             members=self._peer(entry.name, members) if entry.p2p else members,
             age=now - self._moved_at,
             timeout=max(self._timeouts.unguarded(group), own_timeout),
-            cap=own_timeout or self._timeouts.of_operation(group, entry.timeout),
+            cap=own_timeout or self._timeouts.of_operation(entry),
             seq=None if entry.p2p else entry.seq,
             shape="" if "barrier" in entry.name else entry.shape,
             nbytes=entry.nbytes,

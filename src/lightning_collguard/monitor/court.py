@@ -90,13 +90,13 @@ class Court:
             self.bulletin = replace(self.bulletin, checked=True)
             self._clerk.check_setup(self._roll.facts())
         jams = find_jams(job)
-        policy = replace(self._clerk.learn(job, self._roll.ledgers), proof=self._pace.proof)
+        policy = replace(self._clerk.learn(job, self._roll.ledgers), proof=self._pace.proof, grace=self._pace.grace)
         if self._hearing and self._hearing.final:
             self._conclude(self._hearing, job, policy, now)
         elif awake:
             self._deliberate(job, jams, policy, now)
         present = [seen for seen in job if not seen.gone]
-        undecided = any(seen.beat.state == "failed" and seen.still < judge.GRACE + 1 for seen in present)
+        undecided = any(seen.beat.state == "failed" and seen.still < policy.grace + 1 for seen in present)
         hearing = self._hearing
         self.bulletin = replace(
             self.bulletin,

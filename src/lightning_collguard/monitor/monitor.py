@@ -24,6 +24,7 @@ from lightning_collguard.monitor import exits, frames, stopwatch
 from lightning_collguard.monitor.activity import Activity
 from lightning_collguard.monitor.clerk import Clerk
 from lightning_collguard.monitor.link import Membership
+from lightning_collguard.monitor.pace import Pace
 from lightning_collguard.monitor.places import Places
 from lightning_collguard.monitor.timeline import COMPUTE, DATA, HOST
 from lightning_collguard.monitor.timeouts import Timeouts
@@ -188,7 +189,7 @@ class Monitor:
                 self._catch_up()
                 watch.state = "exited"
             watch.parting = True
-            exits.linger(watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, 4.0))
+            exits.linger(watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, Pace(self.world).grace + 1.5))
         self.dispose()
         self._clerk.dashboard.deliver()
 

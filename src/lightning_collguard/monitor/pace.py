@@ -42,6 +42,11 @@ class Pace:
         """How long ranks must have been seen waiting at once."""
         return 1.0 + self.interval
 
+    @property
+    def grace(self) -> float:
+        """From a broken connection until the rank at its other end surely counts as silent."""
+        return self.stale + self.interval + 0.5
+
 
 class Budget:
     """Reading the beats holds the GIL of a rank that trains, so it gets a share of the time, by what is at stake."""

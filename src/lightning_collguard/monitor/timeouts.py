@@ -29,7 +29,7 @@ class Timeouts:
         self._applied: dict[tuple[str, int], float] = {}
         self._asked_for: dict[str, float] = {}
         self._given: dict[str, deque[float]] = {}
-        """The last values that the guard has set on each group."""
+        """The last values of its own that the guard has set on each group."""
         self._recorded: bool | None = None
 
     def manage(self, policy: Policy | None) -> None:
@@ -58,10 +58,11 @@ class Timeouts:
         """The timeout that a wait on ``group`` would have had, and at least the strategy's."""
         return max([self.floor, *(own for (name, _), own in self._own.items() if name == group)]) or 1800.0
 
-    def of_operation(self, group: str, recorded: float | None) -> float | None:
-        """When torch gives up on an operation. Some releases record the group's first timeout, whatever came since."""
-        given = self._given.get(group)
-        return recorded if not given or (recorded and any(abs(recorded - each) < 0.01 for each in [*given])) else None
+    def of_operation(self, entry: recorder.Entry) -> float | None:
+        """When torch gives up on it. For gloo, some releases record the group's first timeout, whatever came since."""
+        given = [*self._given.get(entry.group, ())]
+        credible = entry.backend == "nccl" or not given or any(abs((entry.timeout or 0) - s) < 0.01 for s in given)
+        return entry.timeout if credible else None
 
     def describe(self) -> dict[str, str]:
         return {name: str(self._limit(name) or "the user's value") for name, _ in self._own}
@@ -87,7 +88,8 @@ class Timeouts:
                 if abs(wanted - current) >= 0.01:
                     groups.set_timeout(backend, wanted)
                     self._applied[key] = wanted
-                    self._given.setdefault(key[0], deque(maxlen=16)).append(wanted)
+                    if limit is not None:
+                        self._given.setdefault(key[0], deque(maxlen=16)).append(wanted)
 
     def _limit(self, group: str) -> Limit | None:
         if self._policy is None:

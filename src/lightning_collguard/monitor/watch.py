@@ -141,7 +141,7 @@ class Watch(threading.Thread):
         self.link.post(Outbox(beat, self._ledger, self._dossier, awake=now >= self._awake_from))
 
         history = {} if bulletin.longest_step is None else {TRAINING: bulletin.longest_step}
-        policy = Policy(self._clerk.options, history, bulletin.lone, self._pace.proof)
+        policy = Policy(self._clerk.options, history, bulletin.lone, self._pace.proof, self._pace.grace)
         self._timeouts.revise(policy, self._may_close)
         if bulletin.report_dir and policy.options.report_dir is None and beat.rank != 0:
             self._clerk.report_dir = bulletin.report_dir  # only rank 0's logger knows its version
@@ -153,7 +153,7 @@ class Watch(threading.Thread):
         elif self.cut_off and now >= self._awake_from:
             self._judge_alone(beat, policy, now)
         over = bulletin.idle or (
-            self.link.lost is not None and (beat.state != "failed" or beat.still > judge.GRACE + 1)
+            self.link.lost is not None and (beat.state != "failed" or beat.still > policy.grace + 1)
         )
         return over and beat.state != "running" and not self.parting and self._may_retire()
 
@@ -256,13 +256,17 @@ class Watch(threading.Thread):
     def _begin_ending(self) -> None:
         """Print torch's own traceback, which would go with the process. Later errors come from the ending itself."""
         self.ending = True
-        sightings, deadline = self.neighbours.look(at_all=True), time.monotonic() + 1.0
-        if self.device_busy is None and any(s.status == "gone" and s.exit_code != ending.EXIT_CODE for s in sightings):
-            # On gloo a peer's death raises at once, but the process table can show it before the error has unwound.
-            while self.state == "running" and self.failure is None and time.monotonic() < deadline:
-                time.sleep(0.01)
+        with survive("cannot read the process table"):
+            self._await_error()
         if (failure := self.failure) and self.unprinted and self.state != "raised":
             errands.run("cannot print", lambda: say(f"rank {self.beat.rank} had this error:\n{failure.traceback}"), 0.5)
+
+    def _await_error(self) -> None:
+        """On gloo a peer's death raises at once, but the process table can show it before the error has unwound."""
+        sightings, deadline = self.neighbours.look(at_all=True), time.monotonic() + 1.0
+        if self.device_busy is None and any(s.status == "gone" and s.exit_code != ending.EXIT_CODE for s in sightings):
+            while self.state == "running" and self.failure is None and time.monotonic() < deadline:
+                time.sleep(0.01)
 
     def _take_leave(self) -> None:
         link, first = self.link, self.beat.rank == 0

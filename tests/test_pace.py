@@ -1,0 +1,29 @@
+"""The pace of beats and readings."""
+
+from pathlib import Path
+
+import pytest
+
+from harness import program
+from lightning_collguard.monitor.pace import Budget, Pace
+
+
+@pytest.mark.parametrize("world", [2, 64, 1024, 10_000, 100_000])
+def test_a_calm_rank_is_never_silent_and_a_lost_one_is_before_its_peers_error_is_judged(world):
+    pace = Pace(world)
+    assert pace.quick <= pace.interval < pace.calm < pace.stale - 1 < pace.grace - pace.interval - 1
+
+
+def test_a_dear_reading_is_put_off_unless_there_is_an_alarm():
+    budget = Budget(10_000)
+    budget.spend(0.0, 0.5)
+    assert not budget.allows(100.0, Budget.ROUTINE) and budget.allows(500.0, Budget.ROUTINE)
+    assert budget.allows(1.0, Budget.ALARM)
+
+
+@pytest.mark.parametrize("kind", ["diverged", "raised", "dead"])
+def test_the_judge_names_one_of_300_simulated_ranks_over_a_real_store(kind):
+    benchmarks = Path(__file__).parents[1] / "benchmarks"
+    source = f"import sys; sys.path.insert(0, {str(benchmarks)!r}); import scale; scale.verdict(300, {kind!r})"
+    job = program("-c", source).wait()
+    assert job.codes == [0] and "rank 42 " in job.output and "ranks 0-41, 43-299" in job.output, job.output
