@@ -123,8 +123,11 @@ def restarts(hang):
 
 def test_torchrun_restarts_a_job_that_the_guard_ended_and_it_resumes_exactly():
     # Where the guard cannot list the store's keys, gloo's stale ones break the restart, as they do unguarded.
-    env = {} if hasattr(torch.distributed.Store, "list_keys") else {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
-    job = run(restarts, hang=True, launcher=["--max-restarts=1"], env=env, deadline=200)
+    flags, env = ["--max-restarts=1"], {}
+    if not hasattr(torch.distributed.Store, "list_keys"):
+        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    job = run(restarts, hang=True, launcher=flags, env=env, deadline=200)
     assert job.codes == [0] and [(each["kind"], each["culprits"]) for each in job.incidents] == [("stalled", [1])], (
         job.gist
     )

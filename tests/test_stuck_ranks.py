@@ -13,7 +13,7 @@ from lightning.pytorch.callbacks import OnExceptionCheckpoint
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from harness import run, train
-from harness.abilities import needs_gloo_recorder
+from harness.abilities import needs_gloo_recorder, needs_gloo_timeouts
 from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import source
 from lightning_collguard import fast_forward
@@ -77,6 +77,7 @@ def test_by_default_the_job_ends_at_its_own_timeout_after_one_warning(api):
     assert [incident["fatal"] for incident in job.incidents] == [False, True]
 
 
+@needs_gloo_timeouts
 def test_on_stall_warn_ends_the_job_no_sooner_than_torch():
     job = run(train, step=sleeps, timeout=7, options={"stall_timeout": 1, "on_stall": "warn"})
     assert not job.incidents[0]["fatal"] and job.incidents[0]["culprits"] == [1]

@@ -127,11 +127,8 @@ def _unawaited_death(job: Sequence[Seen], policy: Policy, alone: bool) -> Verdic
     if not running or max(seen.beat.step for seen in running) > max(seen.beat.step for seen in gone) + 1:
         return None
     awaited = any(seen.wait for seen in job)
-    return (
-        rules.describe_death(gone)
-        if not alone and not awaited and min(seen.age for seen in gone) >= policy.grace
-        else None
-    )
+    due = min(seen.age for seen in gone) >= policy.grace
+    return rules.describe_death(gone) if due and not alone and not awaited else None
 
 
 def _lull(job: Sequence[Seen], policy: Policy) -> Verdict | None:
