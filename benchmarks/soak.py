@@ -5,17 +5,16 @@ sleep, spin, hold the GIL and are stopped by SIGSTOP at random, between saves, v
 """
 
 import ctypes
-import json
 import os
 import random
 import signal
-import statistics
 import sys
 import threading
 import time
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import psutil
 import torch
 from _shared import show
@@ -52,7 +51,7 @@ def rough_step(step, chance):
         lasting = [thread for thread in threading.enumerate() if thread.name.startswith("collguard")]
         found = [process.memory_info().rss / 2**20, len(lasting), process.num_fds(), groups.default_store().num_keys()]
         with open(f"measures-{rank}", "a") as file:
-            print(json.dumps([time.time(), step, *found]), file=file)
+            print(time.time(), step, *found, file=file)
 
 
 def loader(batches):
@@ -108,20 +107,15 @@ def fabric(seconds):
 
 
 def summarise(name, job):
-    """For the rank that grew most: each measure's median over the run's second tenth, and over its last."""
-    ranks = [list(map(json.loads, path.read_text().splitlines())) for path in Path(job.folder).glob("measures-*")]
+    """For the rank that grew most: each measure's median over the run's second, sixth and last tenth."""
+    ranks = [np.loadtxt(path) for path in Path(job.folder).glob("measures-*")]
+    tenths = np.array([[np.median(part, axis=0) for part in np.array_split(rows, 10)] for rows in ranks])[:, [1, 5, 9]]
     cells = []
-    for column in range(2, 2 + len(MEASURES)):
-        pairs = []
-        for rows in ranks:
-            tenth = len(rows) // 10
-            pairs.append(
-                [statistics.median(r[column] for r in part) for part in (rows[tenth : 2 * tenth], rows[-tenth:])]
-            )
-        cells.append("{:.4g} to {:.4g}".format(*max(pairs, key=lambda pair: (pair[1] - pair[0], pair[1]))))
+    for column in np.moveaxis(tenths, 2, 0)[2:]:
+        cells.append(", ".join(f"{value:.4g}" for value in column[np.argmax(column[:, -1] - column[:, 0])]))
     fatal = sum(each["fatal"] for each in job.incidents)
     warnings = len(job.incidents) - fatal + job.output.count("collguard: warning")
-    return [name, ranks[0][-1][1], job.codes, fatal, warnings, *cells]
+    return [name, int(ranks[0][-1][1]), job.codes, fatal, warnings, *cells]
 
 
 if __name__ == "__main__":

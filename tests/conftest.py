@@ -41,7 +41,8 @@ def no_leaks():
     changed.discard(recorder.VARIABLE)
     assert not [name for name in changed if name.startswith(("COLLGUARD", "NCCL", "GLOO", "TORCH_"))]
     assert not torch.distributed.is_initialized()
-    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 5)
+    # Garbage collection can strike on such a thread, and an old loader's finalizer waits 5 s for each worker.
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 60)
 
 
 @pytest.fixture(params=["fabric", "trainer"])

@@ -113,6 +113,7 @@ LAUNCHERS = {
         ("fork", "fabric", None, None, 1),
         ("fork", "trainer", sleeps, "stalled", 1),
         ("fork", "trainer", is_killed, "dead", 1),
+        ("fork", "trainer", raises, "raised", 0),
     ],
 )
 def test_under_each_launcher(launcher, api, fault, kind, guilty):

@@ -109,11 +109,11 @@ def test_async_checkpoints_raise_no_alarm_and_resume_exactly(tmp_path):
 
 
 def on_a_terminal(bar, **settings):
-    """Rank 0's screen is published as its user would have seen it, with the lines that have scrolled off."""
+    """Rank 0's screen is published as its user would have seen it."""
     if os.environ["RANK"] == "0":
         screen, terminal = pty.openpty()
-        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 40, 150, 0, 0))
-        os.environ.update(TERM="xterm", COLUMNS="150", LINES="40")
+        fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("4H", 200, 150, 0, 0))
+        os.environ.update(TERM="xterm", COLUMNS="150", LINES="200")
         subprocess.Popen(["sh", "-c", "exec cat > screen 2> /dev/null"], stdin=screen)
         for descriptor in (1, 2):
             os.dup2(terminal, descriptor)
@@ -138,7 +138,7 @@ RICH_WORKS = pytest.mark.skipif(L.__version__ < "2.5.3", reason="this Lightning'
 @pytest.mark.parametrize("bar", [TQDMProgressBar, pytest.param(RichProgressBar, marks=RICH_WORKS)])
 def test_a_progress_bar_stays_whole_beside_a_warning_and_a_live_table(bar):
     job = run(on_a_terminal, bar=bar, step=naps_then_works, options={"warn_after": 1}).finished()
-    screen, written = pyte.Screen(150, 40), (job.folder / "screen").read_bytes().decode()
+    screen, written = pyte.Screen(150, 200), (job.folder / "screen").read_bytes().decode()
     pyte.Stream(screen).feed(written)
     lines = [line.rstrip() for line in screen.display]
     bars = [line for line in lines if "Epoch 0" in line]

@@ -2,18 +2,37 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 from lightning_collguard.compat.classes import is_a
 from lightning_collguard.compat.patches import Undo, wrap
+from lightning_collguard.notices import survive
 
 
 def starts_workers(launcher: object) -> bool:
     """Whether ranks are ``multiprocessing`` children, whose exceptions never reach ``sys.excepthook``."""
     return is_a(launcher, "_MultiProcessingLauncher")
+
+
+def on_worker_error(callback: Callable[[BaseException], None]) -> Undo:
+    """In a spawned or forked rank, the error that torch catches for the parent. Trainer's hook runs only there."""
+    if multiprocessing.parent_process() is None:
+        return lambda: None
+
+    def around(original: Callable[..., Any], *args: Any) -> Any:
+        error = sys.exc_info()[1]
+        caller = error and error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+        if error is not None and caller == "torch.multiprocessing.spawn":
+            with survive("cannot tell the other ranks of this error"):
+                callback(error)
+        return original(*args)
+
+    return wrap(sys, "exit", around)
 
 
 def before_observer_kills(callback: Callable[[dict[int, int]], None]) -> Undo:

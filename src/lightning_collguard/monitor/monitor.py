@@ -233,6 +233,7 @@ class Monitor:
         alive = self._while_alive
         alive.callback(exits.on_exit(self.finish))
         alive.callback(exits.on_uncaught(self.watch, self.fail))
+        alive.callback(launchers.on_worker_error(self.fail))
         # A multiprocessing child runs these finalizers, and no exit hooks.
         alive.callback(multiprocessing.util.Finalize(None, self.finish, exitpriority=100).cancel)
         self._hook(alive, "cannot notice destroy_process_group()", lambda: groups.on_world_destroyed(self.finish))
