@@ -15,9 +15,11 @@ from contextlib import nullcontext
 from functools import partial
 
 import lightning as L
+import numpy as np
 import psutil
 import torch
 from _shared import show, spread
+from _switch import Switch, TrainerSwitch
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness import Rank, run
@@ -51,60 +53,62 @@ class Empty(L.LightningModule):
         return self.layer(batch).sum()
 
 
-def fit(callbacks, notes):
-    model = Empty(notes)
-    trainer = L.Trainer(
-        strategy=make_strategy("trainer"), callbacks=callbacks, max_steps=max(notes) + 1, **hardware(), **QUIET
-    )
+def fit(model, callbacks, steps):
+    trainer = L.Trainer(strategy=make_strategy("trainer"), callbacks=callbacks, max_steps=steps, **hardware(), **QUIET)
     trainer.fit(model, DataLoader(Endless(torch.ones(4))))
     return model.noted
 
 
-def cpu(rounds):
-    def step_time(callbacks):
-        noted = fit(callbacks, (1000, 2000))  # past the guard's own start
-        return (noted[2000][0] - noted[1000][0]) / 1000
+class Alternating(Empty):
+    """Stretches of 60 steps in pairs, whose order is drawn by lot. The first 10 steps after a switch are left out."""
+
+    START, STRETCH = 1200, 60
+
+    def __init__(self, callback):
+        super().__init__(())
+        self.callback, self.arms, self.chance, self.times = callback, [], random.Random(0), {True: [], False: []}
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if index < self.START:
+            return
+        if index == self.START:
+            self.switch = self.callback and TrainerSwitch(monitor.current(), self.trainer, self.callback)
+        elif index % self.STRETCH == 0:
+            self.times[self.arm].append((time.perf_counter() - self.started) / (self.STRETCH - 10))
+        if index % self.STRETCH == 0:
+            self.arms = self.arms or self.chance.sample([True, False], 2)
+            self.arm = self.arms.pop()
+            if self.switch:
+                self.switch.turn(self.arm)
+        elif index % self.STRETCH == 10:
+            self.started = time.perf_counter()
+
+    def on_train_end(self):
+        if self.switch:
+            self.switch.turn(True)
+
+
+def cpu(blocks):
+    def alternate(callback, blocks):
+        model, callbacks = Alternating(callback), [callback] if callback else []
+        fit(model, callbacks, model.START + blocks * 20 * 2 * model.STRETCH + 1)
+        on, off = (np.reshape(model.times[arm], (blocks, 20)).mean(axis=1) for arm in (True, False))
+        return (on / off).tolist(), float(np.median(off))
+
+    def step_time(*callbacks):
+        noted = fit(Empty((200, 700)), list(callbacks), 701)
+        return noted[700][0] - noted[200][0]
 
     line_up()
-    kinds = {
-        "unguarded": list,
-        "CollGuard": lambda: [CollGuard()],
-        "ExactResume": lambda: [ExactResume()],
-        "unguarded again": list,
-    }
-    Rank({}, {}).publish([{name: step_time(make()) for name, make in kinds.items()} for _ in range(rounds)])
+    nothing, step = alternate(None, max(blocks // 3, 2))
+    exact = [step_time(ExactResume()) / step_time() for _ in range(max(blocks // 3, 2))]
+    Rank({}, {}).publish((step, alternate(CollGuard(), blocks)[0], exact, nothing))
 
 
 def memory(guarded):
     line_up()
-    Rank({}, {}).publish(
-        {step: rss / 2**20 for step, (_, rss) in fit([CollGuard()] * guarded, (10_000, 100_000)).items()}
-    )
-
-
-class Switch:
-    """Turns a running guard off and on between steps: its hooks come off, and its threads sleep through their turns."""
-
-    def __init__(self, running):
-        self.on, self._guard = True, running
-        for thread in (running.watch, running.watch.link):
-            thread._wake.wait = self._gated(thread._wake.wait)
-
-    def _gated(self, wait):
-        def gated(timeout):
-            while not (woken := wait(timeout)) and not self.on:
-                pass
-            return woken
-
-        return gated
-
-    def turn(self, on):
-        if on and not self.on:
-            self._guard._install()
-            self._guard._follow(self._guard.leases[-1])
-        elif not on:
-            self._guard._while_attached.close()
-        self.on = on
+    noted = fit(Empty((10_000, 100_000)), [CollGuard()] * guarded, 100_001)
+    Rank({}, {}).publish({step: rss / 2**20 for step, (_, rss) in noted.items()})
 
 
 def transformer(seconds, on_gpu):
@@ -197,14 +201,10 @@ if __name__ == "__main__":
     if mode == "cpu":
         rows = []
         for world in (1, 2):
-            found = (
-                run(overhead.quietly, what="cpu", rounds=rounds // world**2, world=world, **settings)
-                .finished()
-                .result()
-            )
-            ratios = [percent([each[name] / each["unguarded"] for each in found]) for name in list(found[0])[1:]]
-            rows.append([world, f"{1000 * statistics.median(each['unguarded'] for each in found):.2f} ms", *ratios])
-        show(["ranks", "unguarded step", "CollGuard", "ExactResume", "unguarded again"], rows)
+            job = run(overhead.quietly, what="cpu", blocks=2 * rounds // world**2, world=world, **settings)
+            step, *ratios = job.finished().result()
+            rows.append([world, f"{1000 * step:.2f} ms", *map(percent, ratios)])
+        show(["ranks", "unguarded step", "CollGuard", "ExactResume", "nothing"], rows)
     elif mode == "memory":
         jobs = [
             run(overhead.quietly, what="memory", guarded=guarded, world=1, **settings).finished()

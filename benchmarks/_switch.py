@@ -1,0 +1,51 @@
+"""Turning a running guard off and on between steps, so that a machine's drift strikes both arms alike."""
+
+from lightning_collguard.compat import hooks
+from lightning_collguard.compat.patches import mix_into
+from lightning_collguard.mixins import Timed
+
+
+class Switch:
+    """While it is off, the guard's hooks are gone and its threads sleep through their turns."""
+
+    def __init__(self, running):
+        self.on, self._guard = True, running
+        for thread in (running.watch, running.watch.link):
+            thread._wake.wait = self._gated(thread._wake.wait)
+
+    def _gated(self, wait):
+        def gated(timeout):
+            while not (woken := wait(timeout)) and not self.on:
+                pass
+            return woken
+
+        return gated
+
+    def turn(self, on):
+        if on and not self.on:
+            self._guard._install()
+            self._guard._follow(self._guard.leases[-1])
+        elif not on:
+            self._guard._while_attached.close()
+        self.on = on
+
+
+class TrainerSwitch(Switch):
+    """The callback, the strategy's subclass and the count of steps go as well."""
+
+    def __init__(self, running, trainer, callback):
+        super().__init__(running)
+        self._trainer, self._callback = trainer, callback
+        self._plain = type(trainer.strategy).__bases__[-1]
+
+    def turn(self, on):
+        trainer = self._trainer
+        if on and not self.on:
+            trainer.callbacks.append(self._callback)
+            mix_into(trainer.strategy, Timed)
+            hooks.after_each_batch(trainer, self._guard.stepped, self._guard.activity.ran_out)
+        elif self.on and not on:
+            trainer.callbacks.remove(self._callback)
+            trainer.strategy.__class__ = self._plain
+            del trainer.fit_loop.epoch_loop.batch_progress.increment_processed
+        super().turn(on)
