@@ -49,7 +49,8 @@ class Empty(L.LightningModule):
 
     def training_step(self, batch, index):
         if index in self.notes:
-            self.noted[index] = (time.perf_counter(), psutil.Process().memory_info().rss)
+            memory = psutil.Process().memory_info()  # the kernel takes file-backed pages back as it likes
+            self.noted[index] = (time.perf_counter(), memory.rss - memory.shared)
         return self.layer(batch).sum()
 
 
