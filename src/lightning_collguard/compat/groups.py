@@ -62,6 +62,10 @@ def is_nccl(backend: Any) -> bool:
     return type(backend).__name__ == "ProcessGroupNCCL"
 
 
+def world_uses_nccl() -> bool:
+    return any(map(is_nccl, backends(world())))
+
+
 def gloo_takes_timeouts() -> bool:
     """Before this method came, gloo kept the timeout that a group was made with, whatever it was told."""
     return hasattr(dist.ProcessGroup, "set_timeout")

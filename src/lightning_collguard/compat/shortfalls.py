@@ -11,7 +11,7 @@ from lightning_collguard.compat import groups, recorder
 
 def of_world() -> Iterator[str]:
     """For the default group's backend."""
-    backend = "nccl" if any(map(groups.is_nccl, groups.backends(groups.world()))) else "gloo"
+    backend = "nccl" if groups.world_uses_nccl() else "gloo"
     release = f"torch {torch.__version__}"
     if backend == "gloo" and not groups.gloo_takes_timeouts():
         yield f"{release} cannot change gloo's timeouts, so a slow rank will time out as it would unguarded."

@@ -193,7 +193,7 @@ def _length(loader: Any) -> float:
 
 
 def _barrier() -> None:
-    on_gpu = any(groups.is_nccl(backend) for backend in groups.backends(groups.world()))
+    on_gpu = groups.world_uses_nccl()
     with marked(Task(NAME, kind="wait")):
         dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
 
