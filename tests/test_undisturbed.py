@@ -18,15 +18,17 @@ import pyte
 import pytest
 import rich
 import torch
+import torch.distributed._functional_collectives as functional
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.utils import counters
 
 from harness import Rank, run, start, train
 from harness.abilities import needs_gloo_recorder
 from harness.jobs import until
-from harness.training import Module, hardware, line_up, make_model, make_strategy
+from harness.training import Module, hardware, line_up, make_model, make_strategy, shard
 from lightning_collguard import ExactResume, guard, phase
 
 
@@ -39,10 +41,25 @@ class Network(torch.nn.Module):
         return self.layers(batch).relu()
 
 
-def compiled(what, guarded):
-    """``what`` is compiled: the LightningModule, a model before or after Fabric's set-up, or Fabric's whole step."""
-    rank = Rank({}, {"steps": 130, "kind": "ddp", "pause": 0})
-    strategy = make_strategy("trainer" if what == "module" else "fabric")
+class Reducing(Network):
+    def forward(self, batch):
+        total = functional.wait_tensor(functional.all_reduce(batch, "sum", torch.distributed.group.WORLD))
+        return super().forward(batch + total)
+
+
+def shard_layers(model, mesh):
+    shard(model.layers, mesh)
+    return model
+
+
+def compiled(what, kind, guarded):
+    """``what`` is compiled: the LightningModule, a model before or after Fabric's set-up, or Fabric's whole step.
+
+    ``"graph"``: a model with a collective, as one graph. ``"replayed"``: a model, as CUDA graphs.
+    """
+    rank = Rank({}, {"steps": 130, "kind": kind, "pause": 0})
+    sharding = {"parallelize_fn": shard_layers} if kind == "fsdp2" else {}
+    strategy = make_strategy("trainer" if what == "module" else "fabric", kind, **sharding)
     strategy = guard(strategy) if guarded else strategy
     backend = "inductor" if os.environ["JOB_DEVICE"] == "cuda" else "aot_eager"
     line_up()
@@ -53,9 +70,13 @@ def compiled(what, guarded):
     else:
         fabric = L.Fabric(strategy=strategy, **hardware())
         fabric.launch()
-        model = Network()
+        model = Reducing() if what == "graph" else Network()
+        if what == "graph":
+            model.forward = torch.compile(model.forward, backend=backend, fullgraph=True)
         model = torch.compile(model, backend=backend) if what == "before" else model
-        model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.01))
+        model = torch.compile(model, mode="reduce-overhead") if what == "replayed" else model
+        model = fabric.setup_module(model)
+        optimizer = fabric.setup_optimizers(torch.optim.SGD(model.parameters(), lr=0.01))
         model = torch.compile(model, backend=backend) if what == "after" else model
 
         def step(batch):
@@ -67,6 +88,7 @@ def compiled(what, guarded):
         for rank.step in range(rank.steps):  # noqa: B020
             step(torch.full((2, 8), rank.step / 100, device=fabric.device))
     rank.notes["graphs"] = counters["stats"]["unique_graphs"]
+    rank.notes["traced"] = [str(code()) for code in input_codes.seen if "lightning_collguard/" in str(code())]
     rank.finish(model)
 
 
@@ -75,10 +97,21 @@ class Plain(Module):
         return self.net(batch[0]).pow(2).mean()
 
 
-@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)], ids=["gloo", "nccl"])
-@pytest.mark.parametrize("what", ["module", "before", "after", "step"])
-def test_torch_compile_makes_the_same_graphs_and_weights(what, gpu):
-    jobs = [start(compiled, what=what, guarded=guarded, gpu=gpu, deadline=240) for guarded in (True, False)]
+COMPILED = [*((what, "ddp") for what in ("module", "before", "after", "step", "graph")), ("after", "fsdp2")]
+
+
+@pytest.mark.parametrize(
+    ("what", "kind", "gpu"),
+    [
+        *(pytest.param(*case, False, id="-".join([*case, "gloo"])) for case in COMPILED),
+        *(
+            pytest.param(*case, True, id="-".join([*case, "nccl"]), marks=pytest.mark.gpu)
+            for case in [*COMPILED, ("before", "fsdp"), ("replayed", "ddp")]
+        ),
+    ],
+)
+def test_torch_compile_traces_the_same_code_to_the_same_graphs_and_weights(what, kind, gpu):
+    jobs = [start(compiled, what=what, kind=kind, guarded=each, gpu=gpu, deadline=240) for each in (True, False)]
     guarded, plain = (job.wait().finished(quiet=True) for job in jobs)
     assert guarded.result() == plain.result() and plain.result()["graphs"]
     assert guarded.report("stragglers.json")["step"] == 130

@@ -27,6 +27,7 @@ ENV = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
+    "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool of workers can outlive a job
     "RES_OPTIONS": "timeout:1 attempts:1",  # the store looks up its clients' names, inside our short timeouts
     "PYTHONFAULTHANDLER": "1",
     "COLLGUARD_DEBUG": "1",

@@ -88,7 +88,7 @@ def make_strategy(api, kind="ddp", timeout=1800, **settings):
         return module.FSDPStrategy(auto_wrap_policy={torch.nn.Linear}, **{"state_dict_type": "full", **settings})
     if kind == "fsdp2":
         settings.update(data_parallel_size=int(os.environ["JOB_WORLD"]), tensor_parallel_size=1)
-        return module.ModelParallelStrategy(**({"parallelize_fn": shard} if api == "fabric" else {}), **settings)
+        return module.ModelParallelStrategy(**({"parallelize_fn": shard} | settings if api == "fabric" else settings))
     if kind == "deepspeed":
         return module.DeepSpeedStrategy(stage=2, **settings)
     return module.DDPStrategy(**settings)
@@ -108,7 +108,8 @@ def make_model():
 
 
 def make_loader(rank):
-    data = torch.randn(rank.steps * rank.world * 2, 8, generator=torch.Generator().manual_seed(1))
+    # DeepSpeed asks for the loader while the GPU is the default device.
+    data = torch.randn(rank.steps * rank.world * 2, 8, generator=torch.Generator().manual_seed(1), device="cpu")
     own = rank.call("data")
     return DataLoader(TensorDataset(data), batch_size=2) if own is None else own
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from lightning_collguard.compat import groups, launchers, loaders
+from lightning_collguard.compat import dynamo, groups, launchers, loaders
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.diagnosis.evidence import START_UP
 from lightning_collguard.diagnosis.limits import Policy
@@ -224,8 +224,9 @@ class Monitor:
         self._while_following.close()
         self.timeline.trusted = False
         if (strategy := lease.strategy()) is not None:
-            loss = "cannot time a step's parts, so stragglers will go unreported"
-            self._hook(self._while_following, loss, lambda: stopwatch.install(self.timeline, strategy))
+            with survive("cannot time a step's parts, so stragglers will go unreported"):
+                dynamo.pass_over_guard()  # first, since the stopwatch's wrappers are not safe without it
+                self._while_following.callback(stopwatch.install(self.timeline, strategy))
         self.timeouts.floor = lease.timeout
         self.timeouts.manage(Policy(lease.options))
 
