@@ -1,6 +1,8 @@
 """The guard's own failure never ends or hangs a job. It warns once, and a hang lasts no longer for it."""
 
 import os
+import signal
+import threading
 import time
 
 import pytest
@@ -9,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from harness import run, train
-from lightning_collguard.monitor import monitor
+from lightning_collguard.monitor import exits, monitor
 
 
 def sleeps(rank):
@@ -114,3 +116,26 @@ def test_a_crash_of_the_guards_thread_gives_the_timeouts_back():
     run(train, after=breaks_the_sampler, pause=0.1).finished()
     job = run(train, after=breaks_the_sampler, step=sleeps, timeout=3, pause=0.3, ranks=[0])
     assert "now unguarded" in job.output and "Timed out waiting 3000ms" in job.output
+
+
+def test_an_error_from_a_signal_handler_does_not_bury_the_verdict(monkeypatch):
+    """Trainer's SIGTERM handler raises on a rank that is being ended, once its peer has gone."""
+    handled = []
+
+    def broadcasts(*_):
+        handled.append(True)
+        raise RuntimeError("Connection closed by peer")
+
+    def sleep(seconds, sleep=time.sleep):
+        if not handled and threading.current_thread() is threading.main_thread():
+            signal.raise_signal(signal.SIGUSR2)
+        sleep(seconds)
+
+    monkeypatch.setattr(exits, "_FOR_THE_END", 1.0)
+    monkeypatch.setattr(time, "sleep", sleep)
+    previous = signal.signal(signal.SIGUSR2, broadcasts)
+    try:
+        exits.await_end()
+    finally:
+        signal.signal(signal.SIGUSR2, previous)
+    assert handled

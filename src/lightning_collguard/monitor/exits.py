@@ -18,6 +18,7 @@ from lightning_collguard.diagnosis import errors
 from lightning_collguard.monitor.watch import Watch
 
 _FOR_WAITERS = 6.0
+_FOR_THE_END = 20.0
 
 
 def on_exit(callback: Callable[[], None]) -> Undo:
@@ -69,7 +70,10 @@ def await_device(watch: Watch) -> None:
 
 def await_end() -> None:
     """The watch thread is ending the process. Going on would only bury the verdict under errors."""
-    time.sleep(20.0)
+    deadline = time.monotonic() + _FOR_THE_END
+    while (left := deadline - time.monotonic()) > 0:
+        with suppress(Exception):  # Trainer's SIGTERM handler broadcasts, which raises here once a peer has gone
+            time.sleep(left)
 
 
 def before_sigterm(callback: Callable[[], None]) -> Undo:
