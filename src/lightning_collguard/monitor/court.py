@@ -17,7 +17,7 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.text import to_spans
 from lightning_collguard.monitor.channel import Bulletin, Channel, Order
 from lightning_collguard.monitor.clerk import Clerk
-from lightning_collguard.monitor.pace import PEEK, Budget, Pace
+from lightning_collguard.monitor.pace import Budget, Pace
 from lightning_collguard.monitor.roll import Roll
 from lightning_collguard.report import incidents
 
@@ -59,7 +59,7 @@ class Court:
         """The longest time until the next round."""
         if self._hearing is not None:
             return Pace(1).quick
-        return Pace(1).interval if self._urgency == Budget.ALARM else self._pace.calm + PEEK
+        return Pace(1).interval if self._urgency == Budget.ALARM else self._pace.overdue
 
     def sit(self, own: Beat, alarm: bytes, *, awake: bool) -> Bulletin:
         """One round. ``awake``: this process has not just been suspended, so ages can be trusted."""
@@ -126,7 +126,8 @@ class Court:
                 self._ask(job, (), 1, now)
             return
         depth = int(verdict.kind in ("diverged", "transport"))
-        recent = just_asked and self.bulletin.depth >= depth and self._has_answers(job, depth)
+        # An answer lapses when its rank moves. From a rank that has not, it is only on its way.
+        recent = just_asked and all(job[rank].still >= now - self._asked_at for rank in self._late(job))
         if (self._hearing is None and not recent) or self.bulletin.depth < depth:
             self._ask(job, verdict.culprits, depth, now)
         hearing = self._hearing = _Hearing(verdict, job, incidents.new_name())

@@ -18,7 +18,7 @@ from lightning_collguard.monitor.channel import Bulletin, Channel, News, Order
 from lightning_collguard.monitor.clerk import Clerk
 from lightning_collguard.monitor.court import Court
 from lightning_collguard.monitor.neighbours import Card, Neighbours, host_key, own_card
-from lightning_collguard.monitor.pace import PEEK, Pace
+from lightning_collguard.monitor.pace import Pace
 from lightning_collguard.notices import survive
 
 
@@ -125,7 +125,7 @@ class Link(threading.Thread):
                 return None
             # A neighbour can be watched only once its card has been read, and it may not live long.
             early = self.exchanged_at - started < 1.0 and self._world <= 64
-            pause = self._pace.quick if early or self.bulletin.busy else self._pace.calm + PEEK
+            pause = self._pace.quick if early or self.bulletin.busy else self._pace.overdue
             self._wake.wait(min(pause, self._court.recess) if self._court else pause)
 
     def _send(self, channel: Channel) -> None:

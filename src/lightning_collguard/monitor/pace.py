@@ -28,6 +28,11 @@ class Pace:
         return 4 * self.interval
 
     @property
+    def overdue(self) -> float:
+        """The link waits this long for the next beat, and then reads the bulletin without one."""
+        return self.calm + PEEK
+
+    @property
     def quick(self) -> float:
         """Between beats and looks at the bulletin while a verdict or an exit is near."""
         return max(self.interval / 8, min(self.world / 8000, self.interval))
