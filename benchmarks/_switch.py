@@ -12,6 +12,14 @@ class Switch:
         self.on, self._guard = True, running
         for thread in (running.watch, running.watch.link):
             thread._wake.wait = self._gated(thread._wake.wait)
+        gap, wait = running.timeline.gap, running.timeline.gap.wait
+
+        def wait_until_on():
+            wait()
+            while not self.on:
+                wait()
+
+        gap.wait = wait_until_on
 
     def _gated(self, wait):
         def gated(timeout):

@@ -1,10 +1,13 @@
 """The pace of beats and readings."""
 
+import threading
 from pathlib import Path
 
 import pytest
 
 from harness import program
+from harness.jobs import until
+from lightning_collguard.monitor import gap
 from lightning_collguard.monitor.pace import Budget, Pace
 
 
@@ -19,6 +22,18 @@ def test_a_dear_reading_is_put_off_unless_there_is_an_alarm():
     budget.spend(0.0, 0.5)
     assert not budget.allows(100.0, Budget.ROUTINE) and budget.allows(500.0, Budget.ROUTINE)
     assert budget.allows(1.0, Budget.ALARM)
+
+
+def test_a_beat_waits_for_the_next_backward_pass_but_not_for_ever(monkeypatch):
+    backward = gap.Gap()
+    backward.wait()
+    backward.begin()
+    monkeypatch.setattr(gap, "_PATIENCE", 1000)
+    beat = threading.Thread(target=backward.wait, daemon=True)
+    beat.start()
+    beat.join(0.2)
+    assert beat.is_alive()
+    until(lambda: backward.begin() or not beat.is_alive(), 60)
 
 
 @pytest.mark.parametrize("kind", ["diverged", "raised", "dead"])

@@ -51,9 +51,14 @@ class Timed(Marking):
         return stopwatch.computing(guard.timeline, super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
 
     def backward(self, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (guard := monitor.instance) is None or not guard.timeline.measuring:
-            return super().backward(closure_loss, *args, **kwargs)  # type: ignore[misc]
-        return stopwatch.backward(guard.timeline, closure_loss, super().backward, closure_loss, *args, **kwargs)  # type: ignore[misc]
+        proceed = super().backward  # type: ignore[misc]
+        if not is_dynamo_compiling() and (guard := monitor.instance) is not None:
+            timeline = guard.timeline
+            timeline.gap.begin()
+            if timeline.measuring:
+                then = timeline.section
+                return stopwatch.backward(timeline, closure_loss, then, proceed, closure_loss, *args, **kwargs)
+        return proceed(closure_loss, *args, **kwargs)
 
 
 def path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:

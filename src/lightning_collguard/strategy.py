@@ -102,13 +102,15 @@ class _ForFabric(Marking):
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         proceed = super().optimizer_step  # type: ignore[misc]
-        if (running := monitor.current()) is None:
+        if (running := monitor.instance) is None or not running.leases:
             return proceed(*args, **kwargs)
         timeline = running.timeline
-        timed = not is_dynamo_compiling() and timeline.measuring
-        result = stopwatch.computing(timeline, proceed, *args, **kwargs) if timed else proceed(*args, **kwargs)
+        if is_dynamo_compiling() or not timeline.measuring:
+            result = proceed(*args, **kwargs)
+        else:
+            result = stopwatch.computing(timeline, proceed, *args, **kwargs)
+            timeline.switch(HOST)
         running.activity.resumed = running.activity.resumed or "the beginning"
-        timeline.switch(HOST)
         running.stepped()
         return result
 
@@ -128,6 +130,8 @@ class _ForFabric(Marking):
 
 
 class _ReportingLauncher(ABC):  # noqa: B024
+    """Sees Ctrl-C in a spawned rank too, which torch swallows before ``launchers.on_worker_error`` could."""
+
     def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         return super().launch(functools.partial(_run_reporting, function), *args, **kwargs)  # type: ignore[misc]
 

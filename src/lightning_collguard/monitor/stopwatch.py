@@ -10,6 +10,7 @@ from threading import get_ident
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lightning_collguard.compat import probes
 from lightning_collguard.compat.patches import Undo, wrap
@@ -55,17 +56,22 @@ def computing(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwa
         timeline.in_step = outer
 
 
-def backward(timeline: Timeline, loss: object, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    handle = probes.after_own_backward(loss, partial(timeline.switch, WAIT)) if timeline.measuring else None  # type: ignore[arg-type]
+def backward(
+    timeline: Timeline, loss: object, then: int, work: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    """For a sampled step. ``then``: the section that follows."""
+    handle = probes.after_own_backward(loss, partial(timeline.switch, WAIT))  # type: ignore[arg-type]
+    timeline.switch(COMPUTE)
     try:
-        return during(timeline, COMPUTE, work, *args, **kwargs)
+        return work(*args, **kwargs)
     finally:
+        timeline.switch(then)
         if handle is not None:
             handle.remove()
 
 
 def _waiting(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not timeline.measuring or not _is_ours(timeline):
+    if is_compiling() or not timeline.measuring or not _is_ours(timeline):
         return work(*args, **kwargs)
     if timeline.stream is not None and torch.cuda.current_stream() != timeline.stream:
         return work(*args, **kwargs)
@@ -73,7 +79,7 @@ def _waiting(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwar
 
 
 def _stream_waiting(timeline: Timeline, work: Callable[..., Any], stream: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or timeline.stream is None or stream != timeline.stream or not _is_ours(timeline):
+    if is_compiling() or timeline.stream is None or stream != timeline.stream or not _is_ours(timeline):
         return work(stream, *args, **kwargs)
     # Until the first forward pass, a stream waits for a side stream's copy of the batch.
     return during(timeline, WAIT if timeline.section >= COMPUTE else DATA, work, stream, *args, **kwargs)
@@ -85,7 +91,7 @@ def _is_ours(timeline: Timeline) -> bool:
 
 def _forward(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Compute goes on through the loss, up to the end of the backward pass or the next fetch."""
-    if not torch.compiler.is_compiling() and get_ident() == timeline.thread:
+    if not is_dynamo_compiling() and (timeline.measuring or timeline.awaiting_step) and get_ident() == timeline.thread:
         timeline.resume()
         if timeline.section == HOST:
             timeline.switch(COMPUTE)
@@ -93,9 +99,9 @@ def _forward(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwar
 
 
 def _fabric_backward(timeline: Timeline, work: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or get_ident() != timeline.thread:
+    if is_dynamo_compiling() or get_ident() != timeline.thread:
         return work(*args, **kwargs)
-    try:
-        return backward(timeline, args[1] if len(args) > 1 else kwargs.get("tensor"), work, *args, **kwargs)
-    finally:
-        timeline.switch(HOST)
+    timeline.gap.begin()
+    if not timeline.measuring:
+        return work(*args, **kwargs)
+    return backward(timeline, args[1] if len(args) > 1 else kwargs.get("tensor"), HOST, work, *args, **kwargs)

@@ -18,6 +18,7 @@ import torch
 
 from lightning_collguard.diagnosis.evidence import Sheet
 from lightning_collguard.diagnosis.stragglers import SECTIONS, Array
+from lightning_collguard.monitor.gap import Gap
 
 DATA, COMPUTE, GC, HOST, WAIT, ASIDE = range(6)
 """``ASIDE``: start-up, validation, phases, loads and saves, which are timed by name."""
@@ -48,6 +49,7 @@ class Timeline:
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
+        self.gap = Gap()
         self.section = ASIDE
         self.awaiting_step = True
         """Some stage other than training is under way."""

@@ -121,7 +121,10 @@ class Watch(threading.Thread):
         ticks, calm = activity.ticks, started >= self._calm_from and not (self.beat.still or self.link.bulletin.probing)
         while not self._wake.wait(PEEK if calm else pace.interval):
             rested, advancing, ticks = time.monotonic() - started, activity.ticks != ticks, activity.ticks
-            if rested >= (pace.calm if calm and advancing and activity.settled else pace.interval):
+            steady = calm and advancing and activity.settled
+            if rested >= (pace.calm if steady else pace.interval):
+                if steady:
+                    activity.timeline.gap.wait()
                 return
 
     def _round(self) -> bool:
