@@ -7,7 +7,6 @@ import gc
 import importlib.util
 import logging
 import random
-import statistics
 import sys
 import time
 import warnings
@@ -136,17 +135,13 @@ def transformer(seconds, on_gpu):
             torch.cuda.synchronize()
         return (time.perf_counter() - started) / steps
 
-    def compare(name, share, on, off, block):
-        """Each ratio is of all the time on over all the time off, in a block of pairs whose order is drawn by lot."""
-        deadline, found = time.monotonic() + share * seconds, []
-        while time.monotonic() < deadline or len(found) < 2:
-            times = {on: 0.0, off: 0.0}
-            for _ in range(block):
-                for arm in chance.sample([on, off], 2):
-                    times[arm] += arm()
-            found.append(times[on] / times[off])
-        ratios[name] = found
-        print(name, percent(found), mean(found), flush=True)
+    def compare(name, share, on, off):
+        """Pairs of stretches, in an order that is drawn by lot."""
+        deadline, pairs = time.monotonic() + share * seconds, []
+        while time.monotonic() < deadline or len(pairs) < 2:
+            times = {arm: arm() for arm in chance.sample([on, off], 2)}
+            pairs.append((times[on], times[off]))
+        found[name] = pairs
 
     def switched(on):
         switch.turn(on)
@@ -164,20 +159,20 @@ def transformer(seconds, on_gpu):
 
     stretch(50)
     gc.freeze()
-    step, ratios, chance = stretch(50), {}, random.Random(0)
-    compare("nothing", 0.15, lambda: stretch(3), lambda: stretch(3), 50)
+    found, chance = {}, random.Random(0)
+    compare("nothing", 0.15, lambda: stretch(3), lambda: stretch(3))
     fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
     fabric.launch()
     guarded = fabric.setup_optimizers(bare)
     stretch(200, guarded)  # past the guard's own start
     switch = Switch(monitor.current())
-    compare("the guard", 0.6, lambda: switched(True), lambda: switched(False), 50)
+    compare("the guard", 0.6, lambda: switched(True), lambda: switched(False))
     switch.turn(True)
     fabric.strategy.teardown()
     if on_gpu and importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached
-        compare("nvidia-resiliency-ext", 0.12, lambda: detector(1), lambda: stretch(30), 1)
-        compare("the same, every 10th step", 0.12, lambda: detector(10), lambda: stretch(30), 1)
-    Rank({}, {}).publish((ratios, step, torch.cuda.get_device_name() if on_gpu else "the CPU"))
+        compare("nvidia-resiliency-ext", 0.12, lambda: detector(1), lambda: stretch(30))
+        compare("the same, every 10th step", 0.12, lambda: detector(10), lambda: stretch(30))
+    Rank({}, {}).publish((found, torch.cuda.get_device_name() if on_gpu else "the CPU"))
 
 
 def quietly(what, **arguments):
@@ -190,8 +185,13 @@ def percent(ratios):
     return spread([100 * (ratio - 1) for ratio in ratios], "{:+.2f}%")
 
 
-def mean(ratios):
-    return f"{statistics.fmean(ratios) - 1:+.2%} ± {statistics.stdev(ratios) / len(ratios) ** 0.5:.2%}"
+def slowdown(pairs, trim=0.0):
+    """The mean and its standard error, less that share of the pairs at either end."""
+    on, off = np.transpose(pairs)
+    excess, cut = np.sort(on - off) / off.mean(), int(trim * len(on))
+    kept = excess[cut : len(excess) - cut]
+    error = excess.clip(kept[0], kept[-1]).std(ddof=1) * len(excess) ** 0.5 / len(kept)
+    return f"{kept.mean():+.2%} ± {error:.2%}"
 
 
 if __name__ == "__main__":
@@ -219,13 +219,8 @@ if __name__ == "__main__":
     else:
         gpu, seconds = torch.cuda.device_count() > 0, 20 * rounds
         job = run(overhead.quietly, what=mode, seconds=seconds, on_gpu=gpu, world=1, gpu=gpu, deadline=seconds + 90)
-        ratios, step, device = job.finished().result()
+        found, device = job.finished().result()
         show(
-            [
-                f"{1000 * step:.1f} ms step on {device}",
-                "slower by (quartiles)",
-                "mean ± error",
-                "blocks",
-            ],
-            [[name, percent(each), mean(each), len(each)] for name, each in ratios.items()],
+            [f"{1000 * np.mean(found['nothing']):.1f} ms step on {device}", "slower by", "middle 60%", "pairs"],
+            [[name, slowdown(pairs), slowdown(pairs, 0.2), len(pairs)] for name, pairs in found.items()],
         )
