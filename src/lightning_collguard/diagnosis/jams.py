@@ -74,7 +74,7 @@ def wait_of(seen: Seen) -> Wait:
 
 def overlap(waiters: Sequence[Seen]) -> float:
     """For how long all these ranks were provably in their waits at once, though their beats differ in age."""
-    return min(wait_of(seen).age for seen in waiters) - max(seen.age for seen in waiters)
+    return min(wait_of(seen).age + seen.age for seen in waiters) - max(seen.age for seen in waiters)
 
 
 def find_jams(job: Sequence[Seen]) -> list[Jam]:

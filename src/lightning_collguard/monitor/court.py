@@ -131,7 +131,7 @@ class Court:
         if (self._hearing is None and not recent) or self.bulletin.depth < depth:
             self._ask(job, verdict.culprits, depth, now)
         hearing = self._hearing = _Hearing(verdict, job, incidents.new_name())
-        if self._answered(job, now):
+        if self._answered(job, verdict, now):
             hearing.final = True
             if depth and any(seen.dossier and seen.dossier.partial for seen in job):
                 self._clerk.file_early(hearing.name, verdict, job)
@@ -193,8 +193,10 @@ class Court:
     def _has_answers(self, job: Sequence[Seen], depth: int) -> bool:
         return bool(self._asked) and self.bulletin.depth >= depth and not self._late(job)
 
-    def _answered(self, job: Sequence[Seen], now: float) -> bool:
-        patience = _PATIENCE[self.bulletin.depth] + 2 * self._pace.interval
+    def _answered(self, job: Sequence[Seen], verdict: Verdict, now: float) -> bool:
+        """A traceback or a death needs no more evidence, so it does not wait out a large job's slow beat."""
+        pace = Pace(1) if verdict.kind in ("raised", "dead") else self._pace
+        patience = _PATIENCE[self.bulletin.depth] + 2 * pace.interval
         return not self._late(job) or now - self._asked_at >= patience
 
 
