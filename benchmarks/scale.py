@@ -1,7 +1,8 @@
 """The judge in a large job: ``python benchmarks/scale.py [RANKS...]``.
 
 Rank 0 has the real link, judge and reports, and a real TCPStore on loopback. A second process plays all other ranks
-through the real channel, over one connection, at the pace that the watch thread would keep.
+through the real channel, over one connection, at the pace that the watch thread would keep. Each sends its own beats.
+Those that beat within 2 ms share a look at the bulletin, since one process cannot wait for 6,400 replies a second.
 """
 
 import functools
@@ -114,6 +115,11 @@ def ledger_of(upto, variant):
     return Ledger({name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.sheet(upto))
 
 
+@functools.lru_cache(1)
+def decode_bulletin(data):
+    return wire.decode(Bulletin, data) or Bulletin()
+
+
 def play(port, world, kind, clock):
     """All ranks but 0."""
     store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60), wait_for_workers=False)
@@ -123,7 +129,7 @@ def play(port, world, kind, clock):
         channel.join(None)
         channel.send("facts", wire.encode(Facts(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
     chance, heard, struck = random.Random(0), dict.fromkeys(ranks, Bulletin()), 0.0
-    decoded = {b"": Bulletin()}
+    bulletin, looked_at = Bulletin(), 0.0
     queue = sorted((time.monotonic() + chance.random() * Pace(world).calm, rank) for rank in ranks)
     while True:
         now = time.monotonic()
@@ -144,11 +150,11 @@ def play(port, world, kind, clock):
             if getattr(outbox, name) is not getattr(old, name):
                 channel.send(name, wire.encode(getattr(outbox, name)))
         channel.send_beat(outbox.beat)
-        data = channel.news().bulletin
-        decoded = decoded if data in decoded else {data: wire.decode(Bulletin, data)}
-        asked = decoded[data].request != heard[rank].request and rank in from_spans(decoded[data].asked)
-        heard[rank] = decoded[data]
-        heapq.heappush(queue, (now if asked else ranks[rank].next_beat(now, heard[rank]), rank))
+        if now - looked_at > 0.002:
+            bulletin, looked_at = decode_bulletin(channel.news().bulletin), time.monotonic()
+        asked = bulletin.request != heard[rank].request and rank in from_spans(bulletin.asked)
+        heard[rank] = bulletin
+        heapq.heappush(queue, (0.0 if asked else ranks[rank].next_beat(now, bulletin), rank))
 
 
 class Job:
