@@ -14,10 +14,10 @@ class Switch:
             thread._wake.wait = self._gated(thread._wake.wait)
         gap, wait = running.timeline.gap, running.timeline.gap.wait
 
-        def wait_until_on():
-            wait()
-            while not self.on:
-                wait()
+        def wait_until_on(news):
+            wait(news)
+            while not self.on and not news.is_set():
+                wait(news)
 
         gap.wait = wait_until_on
 

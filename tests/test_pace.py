@@ -24,16 +24,18 @@ def test_a_dear_reading_is_put_off_unless_there_is_an_alarm():
     assert budget.allows(1.0, Budget.ALARM)
 
 
-def test_a_beat_waits_for_the_next_backward_pass_but_not_for_ever(monkeypatch):
-    backward = gap.Gap()
-    backward.wait()
+def test_a_beat_waits_for_the_next_backward_pass_but_not_for_ever_and_not_with_news(monkeypatch):
+    backward, news = gap.Gap(), threading.Event()
+    backward.wait(news)
     backward.begin()
     monkeypatch.setattr(gap, "_PATIENCE", 1000)
-    beat = threading.Thread(target=backward.wait, daemon=True)
+    beat = threading.Thread(target=backward.wait, args=[news], daemon=True)
     beat.start()
     beat.join(0.2)
     assert beat.is_alive()
     until(lambda: backward.begin() or not beat.is_alive(), 60)
+    news.set()
+    backward.wait(news)
 
 
 @pytest.mark.parametrize("kind", ["diverged", "raised", "dead"])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import queue
+import threading
 import time
 from contextlib import suppress
 
@@ -18,15 +19,16 @@ class Gap:
         self._begun: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers
 
     def begin(self) -> None:
-        """The training thread calls this before each backward pass."""
+        """Call this before each backward pass, and after setting the waiter's ``news``."""
         if self._awaited:
             self._awaited = False
             self._begun.put(None)
 
-    def wait(self) -> None:
+    def wait(self, news: threading.Event) -> None:
         """The watch thread calls this before a beat that is in no hurry."""
-        self._awaited = True
+        self._awaited = True  # before the look at news, so that news just after it ends the wait
         with suppress(queue.Empty):
-            self._begun.get(timeout=_PATIENCE)
-            time.sleep(_HEAD_START)
+            if not news.is_set():
+                self._begun.get(timeout=_PATIENCE)
+                time.sleep(_HEAD_START)
         self._awaited = False

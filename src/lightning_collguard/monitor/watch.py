@@ -73,7 +73,7 @@ class Watch(threading.Thread):
         self._closing_since: float | None = None
         self._warned_alone: set[object] = set()
         first = Outbox(self._sample(time.monotonic(), probing=False))
-        self.link = Link(groups.default_store(), first, world, membership, self.neighbours, clerk, self._wake.set)
+        self.link = Link(groups.default_store(), first, world, membership, self.neighbours, clerk, self._rouse)
 
     @property
     def cut_off(self) -> bool:
@@ -91,7 +91,7 @@ class Watch(threading.Thread):
     def nudge(self, hurry: float = 0.0) -> None:
         """Beat now, and at a faster pace for ``hurry`` seconds."""
         self._hurry_until = time.monotonic() + hurry
-        self._wake.set()
+        self._rouse()
 
     def stop(self) -> None:
         self._stopping = True
@@ -110,6 +110,10 @@ class Watch(threading.Thread):
         with survive("the guard could not take its leave"):
             self._take_leave()
 
+    def _rouse(self) -> None:
+        self._wake.set()
+        self._activity.timeline.gap.begin()
+
     def _rest(self) -> None:
         """Until the next beat. Each round takes the GIL from a step, so there are few while steps advance."""
         activity, pace, started = self._activity, self._pace, time.monotonic()
@@ -124,7 +128,7 @@ class Watch(threading.Thread):
             steady = calm and advancing and activity.settled
             if rested >= (pace.calm if steady else pace.interval):
                 if steady:
-                    activity.timeline.gap.wait()
+                    activity.timeline.gap.wait(self._wake)
                 return
 
     def _round(self) -> bool:
