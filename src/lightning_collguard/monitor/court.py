@@ -122,7 +122,7 @@ class Court:
         verdict = next((v for v in verdicts if v.fatal or self._is_news(v, job)), None)
         if verdict is None:
             self._hearing = None
-            if judge.needs_histories(jams, policy) and not self._has_answers(job, 1) and not just_asked:
+            if judge.needs_histories(jams, policy) and not self._has_histories(job) and not just_asked:
                 self._ask(job, (), 1, now)
             return
         depth = int(verdict.kind in ("diverged", "transport"))
@@ -190,8 +190,8 @@ class Court:
         self._asked, self._asked_at = asked, now
         self.bulletin = replace(self.bulletin, request=self.bulletin.request + 1, asked=to_spans(asked), depth=depth)
 
-    def _has_answers(self, job: Sequence[Seen], depth: int) -> bool:
-        return bool(self._asked) and self.bulletin.depth >= depth and not self._late(job)
+    def _has_histories(self, job: Sequence[Seen]) -> bool:
+        return bool(self._asked) and self.bulletin.depth >= 1 and not self._late(job)
 
     def _answered(self, job: Sequence[Seen], verdict: Verdict, now: float) -> bool:
         """A traceback or a death needs no more evidence, so it does not wait out a large job's slow beat."""
