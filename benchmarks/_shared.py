@@ -8,7 +8,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-sys.path[1:1] = [str(Path(__file__).parents[1] / name) for name in ("src", "tests")]
+sys.path[1:1] = [str(Path(__file__).parents[1] / name) for name in (".", "tests")]
 
 
 def show(header, rows):

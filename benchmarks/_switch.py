@@ -2,7 +2,7 @@
 
 from lightning_collguard.compat import hooks
 from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.mixins import Timed
+from lightning_collguard.monitor.strategy_hooks import Timed
 
 
 class Switch:

@@ -24,7 +24,15 @@ import numpy as np
 import torch.distributed as dist
 from _shared import show
 
-from lightning_collguard.diagnosis.evidence import (
+from lightning_collguard.coordinator.reporter import Clerk
+from lightning_collguard.diagnosis.environment import Facts
+from lightning_collguard.monitor.heartbeat import Link, Membership, Outbox
+from lightning_collguard.options import Options
+from lightning_collguard.probes import step_timer
+from lightning_collguard.probes.processes import Neighbours
+from lightning_collguard.probes.sampler import SUSPECT
+from lightning_collguard.protocol import codec
+from lightning_collguard.protocol.messages import (
     TRAINING,
     Beat,
     Dossier,
@@ -36,18 +44,11 @@ from lightning_collguard.diagnosis.evidence import (
     Trace,
     Wait,
 )
-from lightning_collguard.diagnosis.setup import Facts
-from lightning_collguard.diagnosis.text import from_spans
-from lightning_collguard.monitor import timeline, wire
-from lightning_collguard.monitor.channel import Bulletin, Channel
-from lightning_collguard.monitor.clerk import Clerk
-from lightning_collguard.monitor.link import Link, Membership, Outbox
-from lightning_collguard.monitor.neighbours import Neighbours
-from lightning_collguard.monitor.pace import PEEK, Pace
-from lightning_collguard.monitor.places import Places
-from lightning_collguard.monitor.sampler import SUSPECT
-from lightning_collguard.options import Options
 from lightning_collguard.report import tensorboard
+from lightning_collguard.report.paths import Places
+from lightning_collguard.store.channel import Bulletin, Channel
+from lightning_collguard.timing import PEEK, Pace
+from lightning_collguard.utils.text import from_spans
 
 STEP, STALL_TIMEOUT, GUILTY = 0.1, 10.0, 42
 KINDS = ("diverged", "raised", "dead", "stalled")
@@ -108,16 +109,16 @@ class Rank:
 @functools.lru_cache(64)
 def ledger_of(upto, variant):
     """Ranks share a few of these, since making 10,000 would hold up the one process that plays them all."""
-    line = timeline.Timeline()
-    noise = np.random.default_rng([variant, upto]).normal(1, 0.01, (timeline.WINDOW, 5))
-    for step, times in enumerate((noise * [0.005, 0.08, 0, 0.005, 0.01]).tolist(), upto - timeline.WINDOW):
+    line = step_timer.Timeline()
+    noise = np.random.default_rng([variant, upto]).normal(1, 0.01, (step_timer.WINDOW, 5))
+    for step, times in enumerate((noise * [0.005, 0.08, 0, 0.005, 0.01]).tolist(), upto - step_timer.WINDOW):
         line._rows.append((step, *times))
     return Ledger({name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.sheet(upto))
 
 
 @functools.lru_cache(1)
 def decode_bulletin(data):
-    return wire.decode(Bulletin, data) or Bulletin()
+    return codec.decode(Bulletin, data) or Bulletin()
 
 
 def play(port, world, kind, clock):
@@ -127,7 +128,7 @@ def play(port, world, kind, clock):
     channels = {rank: Channel(store, rank, f"node-{rank // 8}") for rank in ranks}
     for rank, channel in channels.items():
         channel.join(None)
-        channel.send("facts", wire.encode(Facts(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
+        channel.send("facts", codec.encode(Facts(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
     chance, heard, struck = random.Random(0), dict.fromkeys(ranks, Bulletin()), 0.0
     bulletin, looked_at = Bulletin(), 0.0
     queue = sorted((time.monotonic() + chance.random() * Pace(world).calm, rank) for rank in ranks)
@@ -148,7 +149,7 @@ def play(port, world, kind, clock):
         outbox = ranks[rank].beat(now, heard[rank])
         for name in ("ledger", "dossier"):
             if getattr(outbox, name) is not getattr(old, name):
-                channel.send(name, wire.encode(getattr(outbox, name)))
+                channel.send(name, codec.encode(getattr(outbox, name)))
         channel.send_beat(outbox.beat)
         if now - looked_at > 0.002:
             bulletin, looked_at = decode_bulletin(channel.news().bulletin), time.monotonic()

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from harness import start
 from harness.training import hardware, line_up, make_model, make_strategy
 from lightning_collguard import CollGuard, ExactResume, guard, phase
-from lightning_collguard.compat import groups
+from lightning_collguard.compat import process_groups
 
 WORLD, TIMEOUT = 3, 60
 MEASURES = ("memory, MB", "threads", "open files", "store keys")
@@ -49,7 +49,12 @@ def rough_step(step, chance):
     if step % 20 == 10:
         process = psutil.Process()
         lasting = [thread for thread in threading.enumerate() if thread.name.startswith("collguard")]
-        found = [process.memory_info().rss / 2**20, len(lasting), process.num_fds(), groups.default_store().num_keys()]
+        found = [
+            process.memory_info().rss / 2**20,
+            len(lasting),
+            process.num_fds(),
+            process_groups.default_store().num_keys(),
+        ]
         with open(f"measures-{rank}", "a") as file:
             print(time.time(), step, *found, file=file)
 

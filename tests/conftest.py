@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, Phase, settings
 pytest.register_assert_rewrite("harness")
 
 from harness.jobs import until  # noqa: E402
-from lightning_collguard.compat import recorder  # noqa: E402
+from lightning_collguard.compat import flight_recorder  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -38,7 +38,7 @@ def no_leaks():
     changed = {name for name in os.environ if os.environ[name] != environment.get(name)}
     for name in changed - environment.keys():
         del os.environ[name]
-    changed.discard(recorder.VARIABLE)
+    changed.discard(flight_recorder.VARIABLE)
     assert not [name for name in changed if name.startswith(("COLLGUARD", "NCCL", "GLOO", "TORCH_"))]
     assert not torch.distributed.is_initialized()
     # Garbage collection can strike on such a thread, and an old loader's finalizer waits 5 s for each worker.

@@ -14,10 +14,10 @@ from harness import run, start, train
 from harness.jobs import ENV, until
 from harness.training import line_up
 from lightning_collguard import cli
-from lightning_collguard.diagnosis import setup
-from lightning_collguard.preflight import drills, facts
+from lightning_collguard.diagnosis import environment
+from lightning_collguard.preflight import collective_checks, host_info
 
-HEALTHY = setup.Facts(
+HEALTHY = environment.Facts(
     0,
     "a",
     "a",
@@ -53,7 +53,7 @@ HEALTHY = setup.Facts(
 )
 def test_each_check(change, said):
     other = replace(HEALTHY, **{"rank": 1, "host": "b", "host_key": "b", "gpu": "gpu-1", **change})
-    found = [f"{each.problem} {each.fix}" for each in setup.check([HEALTHY, other])]
+    found = [f"{each.problem} {each.fix}" for each in environment.check([HEALTHY, other])]
     assert len(found) == bool(said) and all(said in text for text in found)
 
 
@@ -62,7 +62,9 @@ def test_each_check(change, said):
     [("", "ib0"), ("eth", "eth0"), ("=eth", ""), ("=eth1,ib0", "eth1"), ("^lo,docker,eth", "ib0"), ("^=lo", "docker0")],
 )
 def test_the_interface_that_nccl_would_pick(wanted, picked):
-    assert facts.pick_for_nccl({name: ["x"] for name in ("lo", "docker0", "eth0", "eth1", "ib0")}, wanted)[0] == picked
+    assert (
+        host_info.pick_for_nccl({name: ["x"] for name in ("lo", "docker0", "eth0", "eth1", "ib0")}, wanted)[0] == picked
+    )
 
 
 def sets_differently(rank):
@@ -203,7 +205,11 @@ def test_bad_arguments(flags, capsys):
 
 
 def test_a_mesh_is_laid_out_as_torch_does():
-    assert drills.groups_of(drills.parse_mesh("2x3"), 6)["dimension 0"] == [[0, 3], [1, 4], [2, 5]]
+    assert collective_checks.groups_of(collective_checks.parse_mesh("2x3"), 6)["dimension 0"] == [
+        [0, 3],
+        [1, 4],
+        [2, 5],
+    ]
 
 
 def runs_out_of_memory(rank):

@@ -18,7 +18,7 @@ from harness.abilities import needs_gloo_timeouts
 from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import until
 from lightning_collguard import CollGuard, guard, phase
-from lightning_collguard.compat import groups
+from lightning_collguard.compat import process_groups
 
 
 @pytest.mark.parametrize("make", [CollGuard, lambda **options: guard(DDPStrategy(), **options)])
@@ -126,7 +126,7 @@ def test_under_each_launcher(launcher, api, fault, kind, guilty):
 
 
 def timeout_of(group):
-    return groups.get_timeout(groups.backends(group)[0])
+    return process_groups.get_timeout(process_groups.backends(group)[0])
 
 
 def notes_timeouts(rank):

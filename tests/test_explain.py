@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from lightning_collguard import cli
-from lightning_collguard.diagnosis import signs
+from lightning_collguard.diagnosis import known_errors
 from lightning_collguard.logs import reading, scanning
 
 LOGS = Path(__file__).parent / "fixtures" / "logs"
@@ -166,4 +166,4 @@ def test_memory_is_bounded():
 
 
 def test_signs_have_distinct_names():
-    assert len({sign.name for sign in signs.SIGNS}) == len(signs.SIGNS)
+    assert len({sign.name for sign in known_errors.SIGNS}) == len(known_errors.SIGNS)

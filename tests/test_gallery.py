@@ -7,7 +7,7 @@ import torch.distributed as dist
 from harness import run, train
 from harness.abilities import GLOO_RECORDER, needs_gloo_recorder
 from harness.gallery import GALLERY
-from lightning_collguard.compat import recorder
+from lightning_collguard.compat import flight_recorder
 
 
 @pytest.mark.parametrize("name", GALLERY)
@@ -25,7 +25,7 @@ def test_on_gloo(name):
 )
 def test_without_the_recorder_the_guard_says_so_ends_the_job_and_blames_no_innocent(name):
     fault = GALLERY[name]
-    job = run(train, **{**fault.job(), "options": {"stall_timeout": 3}}, env={recorder.VARIABLE: "0"})
+    job = run(train, **{**fault.job(), "options": {"stall_timeout": 3}}, env={flight_recorder.VARIABLE: "0"})
     (incident,) = job.incidents
     assert incident["fatal"] and set(incident["culprits"]) <= set(fault.culprits), job.gist
     assert job.output.count("flight recorder") == 1 and all(job.codes) and not job.leftovers

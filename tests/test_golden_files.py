@@ -11,7 +11,7 @@ from harness import Rank, run
 from harness.resuming import Run
 from harness.training import hardware, line_up, make_strategy
 from lightning_collguard import cli
-from lightning_collguard.monitor.history import History
+from lightning_collguard.coordinator.history import History
 from lightning_collguard.report.console import short
 
 GOLDEN = Path(__file__).parent / "fixtures" / "golden" / "format-1"

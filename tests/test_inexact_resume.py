@@ -13,7 +13,7 @@ from harness import Rank, run
 from harness.data import Numbers, OwnLoader, Stream
 from harness.resuming import Run
 from harness.training import hardware, line_up, make_strategy
-from lightning_collguard.resume import packing
+from lightning_collguard.resume import serialization
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -103,10 +103,10 @@ class HoldsAnObject(OwnLoader):
 
 def test_state_that_cannot_be_packed(tmp_path):
     with pytest.raises(TypeError, match="range"):
-        packing.pack(HoldsAnObject().state_dict())
+        serialization.pack(HoldsAnObject().state_dict())
     path = checkpoint(HoldsAnObject, tmp_path)[1]
     entry = torch.load(path, weights_only=False)["collguard_resume"]
-    assert "held a range" in packing.unpack(entry["ranks"][0].numpy().tobytes())["flaws"][0]
+    assert "held a range" in serialization.unpack(entry["ranks"][0].numpy().tobytes())["flaws"][0]
 
 
 @pytest.mark.parametrize(

@@ -11,13 +11,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_collguard.diagnosis import judge
-from lightning_collguard.diagnosis.evidence import TRAINING, Beat, Dossier, Failure, Seen, Sighting, Site, Trace, Wait
-from lightning_collguard.diagnosis.jams import find_jams
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.text import to_spans
-from lightning_collguard.monitor import wire
+from lightning_collguard.diagnosis.wait_graph import find_jams
 from lightning_collguard.options import Options
+from lightning_collguard.protocol import codec
+from lightning_collguard.protocol.messages import TRAINING, Beat, Dossier, Failure, Seen, Sighting, Site, Trace, Wait
 from lightning_collguard.report import console, incidents
+from lightning_collguard.utils.text import to_spans
 
 NEVER = float("inf")
 TIMEOUT = 60.0
@@ -102,7 +102,7 @@ class Simulation:
             for group, last in entered.items()
         }
         dossier = Dossier(1, sites=sites, traces=traces) if rng.random() < 0.9 and not sighting else None
-        return Seen(wire.decode(Beat, wire.encode(beat)), age, age < 2 and not sighting, True, sighting, dossier)
+        return Seen(codec.decode(Beat, codec.encode(beat)), age, age < 2 and not sighting, True, sighting, dossier)
 
     def verdicts(self, now, punctual=False):
         job = [self.seen(rank, now, punctual) for rank in range(self.world)]

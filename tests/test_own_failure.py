@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from harness import run, train
-from lightning_collguard.monitor import exits, monitor
+from lightning_collguard.monitor import exit_hooks, monitor
 
 
 def sleeps(rank):
@@ -87,9 +87,9 @@ def loses_an_internal(rank):
     if rank.internal == "_dump_fr_trace":
         vars(torch._C._distributed_c10d).pop(rank.internal, None)
     elif rank.internal == "_get_default_store":
-        from lightning_collguard.compat import groups
+        from lightning_collguard.compat import process_groups
 
-        groups.default_store = gone
+        process_groups.default_store = gone
     else:
         setattr(dist.ProcessGroup, rank.internal, gone)
 
@@ -131,11 +131,11 @@ def test_an_error_from_a_signal_handler_does_not_bury_the_verdict(monkeypatch):
             signal.raise_signal(signal.SIGUSR2)
         sleep(seconds)
 
-    monkeypatch.setattr(exits, "_FOR_THE_END", 1.0)
+    monkeypatch.setattr(exit_hooks, "_FOR_THE_END", 1.0)
     monkeypatch.setattr(time, "sleep", sleep)
     previous = signal.signal(signal.SIGUSR2, broadcasts)
     try:
-        exits.await_end()
+        exit_hooks.await_end()
     finally:
         signal.signal(signal.SIGUSR2, previous)
     assert handled

@@ -7,8 +7,8 @@ import pytest
 
 from harness import program
 from harness.jobs import until
-from lightning_collguard.monitor import gap
-from lightning_collguard.monitor.pace import Budget, Pace
+from lightning_collguard.probes import backward_gate
+from lightning_collguard.timing import Budget, Pace
 
 
 @pytest.mark.parametrize("world", [2, 64, 1024, 10_000, 100_000])
@@ -25,10 +25,10 @@ def test_a_dear_reading_is_put_off_unless_there_is_an_alarm():
 
 
 def test_a_beat_waits_for_the_next_backward_pass_but_not_for_ever_and_not_with_news(monkeypatch):
-    backward, news = gap.Gap(), threading.Event()
+    backward, news = backward_gate.Gap(), threading.Event()
     backward.wait(news)
     backward.begin()
-    monkeypatch.setattr(gap, "_PATIENCE", 1000)
+    monkeypatch.setattr(backward_gate, "_PATIENCE", 1000)
     beat = threading.Thread(target=backward.wait, args=[news], daemon=True)
     beat.start()
     beat.join(0.2)

@@ -32,7 +32,7 @@ ENV = {
     "PYTHONFAULTHANDLER": "1",
     "COLLGUARD_DEBUG": "1",
     "PYTHONUNBUFFERED": "1",
-    "PYTHONPATH": os.pathsep.join([str(HERE.parents[1] / "src"), str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
+    "PYTHONPATH": os.pathsep.join([str(HERE.parents[1]), str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
 }
 
 

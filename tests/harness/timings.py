@@ -4,9 +4,9 @@ from base64 import b64encode
 
 import numpy as np
 
-from lightning_collguard.diagnosis.evidence import Beat, Ledger, Seen, Sheet
+from lightning_collguard.coordinator.straggler_scores import Tally
 from lightning_collguard.diagnosis.stragglers import CAUSES
-from lightning_collguard.monitor.tally import Tally
+from lightning_collguard.protocol.messages import Beat, Ledger, Seen, Sheet
 
 STEP = 0.1
 

@@ -13,7 +13,9 @@ ROOT = Path(__file__).parents[2]
 
 
 def wheel(folder):
-    tracked = subprocess.check_output(["git", "ls-files", "src", "pyproject.toml", "README.md", "LICENSE"], cwd=ROOT)
+    tracked = subprocess.check_output(
+        ["git", "ls-files", "lightning_collguard", "pyproject.toml", "README.md", "LICENSE"], cwd=ROOT
+    )
     for name in tracked.decode().splitlines():
         (folder / "source" / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy(ROOT / name, folder / "source" / name)

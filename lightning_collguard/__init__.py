@@ -1,0 +1,45 @@
+"""Slow jobs survive. Stuck jobs explain themselves in seconds. Resumes are exact."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lightning_collguard.compat import lightning_packages as _families
+
+if TYPE_CHECKING:
+    from lightning_collguard.callbacks import CollGuard
+    from lightning_collguard.exact_resume import ExactResume
+    from lightning_collguard.gather import full_state_dict, full_tensor
+    from lightning_collguard.phases import phase
+    from lightning_collguard.resume.fast_forward import fast_forward
+    from lightning_collguard.skew import RankSkew
+    from lightning_collguard.strategy import guard
+
+__version__ = "0.1.0"
+__all__ = ["CollGuard", "ExactResume", "RankSkew", "fast_forward", "full_state_dict", "full_tensor", "guard", "phase"]
+
+# Imported on first use, so that the commands that only read reports start without torch.
+_MODULES = {
+    "CollGuard": "callbacks",
+    "ExactResume": "exact_resume",
+    "RankSkew": "skew",
+    "fast_forward": "resume.fast_forward",
+    "full_state_dict": "gather",
+    "full_tensor": "gather",
+    "guard": "strategy",
+    "phase": "phases",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+_families.name_strategies(lambda strategy: __getattr__("guard")(strategy))

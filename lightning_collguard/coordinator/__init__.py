@@ -1,0 +1,1 @@
+"""What runs on the leader only: reading all heartbeats, deciding, and reporting."""

@@ -1,0 +1,90 @@
+"""Which timeout is in force, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from lightning_collguard.options import Options
+from lightning_collguard.protocol.messages import TRAINING
+from lightning_collguard.utils.text import duration
+
+AUTO_MULTIPLE = 10.0
+AUTO_FLOOR = 120.0
+LEAD = 3.0
+"""The guard speaks this long before torch would give up."""
+_MARGIN = 2 * LEAD
+_LONGEST = 86400.0 * 10000
+
+
+@dataclass(frozen=True)
+class Limit:
+    seconds: float | None
+    why: str
+
+    def __str__(self) -> str:
+        return f"{'none' if self.seconds is None else duration(self.seconds)} ({self.why})"
+
+
+@dataclass(frozen=True)
+class Policy:
+    options: Options = field(default_factory=Options)
+    history: Mapping[str, float] = field(default_factory=dict)
+    """The longest completed run of each phase."""
+    lone: float = 0.0
+    """The longest phase that only some ranks have entered between steps."""
+    proof: float = 1.5
+    """How long ranks must have been seen waiting at once before their waits count as proof."""
+    grace: float = 3.0
+    """How long the cause of a failed collective gets to show itself: a lost host shows only by its silence."""
+
+    @property
+    def warn_after(self) -> float:
+        stall = self.options.stall_timeout
+        if self.options.on_stall == "warn" and isinstance(stall, float):
+            return min(self.options.warn_after, stall)
+        return self.options.warn_after
+
+    def standstill(self, unguarded: float | None, phases: Iterable[str] = ()) -> Limit:
+        """How long a standstill may last, when torch would allow ``unguarded`` and the late ranks are in ``phases``."""
+        default = Limit(unguarded, "this wait's own timeout" if unguarded else "this wait has no timeout")
+        stall = self.options.stall_timeout
+        if stall is None:
+            return default
+        chosen = self._auto(phases) or default if stall == "auto" else Limit(stall, "stall_timeout")
+        if self.options.on_stall == "warn" and (unguarded is None or (chosen.seconds or 0) < unguarded):
+            return Limit(unguarded, f'on_stall="warn": {default.why}')
+        return chosen
+
+    def longest_wait(self, unguarded: float) -> float:
+        """The cap on a wait that progress keeps extending."""
+        return max(self.options.max_wait, unguarded)
+
+    def opened(self, unguarded: float) -> Limit:
+        """torch's timeout for a group while ranks may be far apart."""
+        seconds = max(self.longest_wait(unguarded), self.steady(unguarded).seconds or 0)
+        return Limit(min(seconds + _MARGIN, _LONGEST), "open to max_wait")
+
+    def steady(self, unguarded: float) -> Limit:
+        """torch's timeout for a group in steady steps: a backstop that fires just after the guard."""
+        limit = self.standstill(unguarded, [TRAINING])
+        seconds, why = limit.seconds or unguarded, f"just above {limit.why.replace('this wait', 'the group')}"
+        if self.options.stall_timeout == "auto" and seconds < unguarded:
+            seconds, why = unguarded, "just above the group's own timeout"
+        widened = min(AUTO_MULTIPLE * self.lone, self.options.max_wait)
+        if widened > seconds:
+            seconds, why = widened, f"widened for a phase of {duration(self.lone)} that only some ranks enter"
+        return Limit(min(seconds * 1.02 + _MARGIN, _LONGEST), why)
+
+    def _auto(self, phases: Iterable[str]) -> Limit | None:
+        known = [self._longest(phase) for phase in set(phases)]
+        if not known or None in known:
+            return None
+        longest = max(seconds for seconds in known if seconds is not None)
+        why = f'stall_timeout="auto": {AUTO_MULTIPLE:.0f} times the longest run so far, {duration(longest)}'
+        if AUTO_MULTIPLE * longest < AUTO_FLOOR:
+            return Limit(AUTO_FLOOR, f'stall_timeout="auto": the floor; the longest run so far is {duration(longest)}')
+        return Limit(AUTO_MULTIPLE * longest, why)
+
+    def _longest(self, phase: str) -> float | None:
+        return self.history.get(phase.split(" > ")[0])

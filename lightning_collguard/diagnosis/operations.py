@@ -1,0 +1,31 @@
+"""Which collectives can pair with which."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from lightning_collguard.protocol.messages import Site, Wait
+
+_FAMILIES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier", "gather", "scatter")
+_SAME_SIZE = ("all_reduce", "all_reduce_barrier", "broadcast", "_all_gather_base", "_reduce_scatter_base")
+
+
+def label(op: str) -> str:
+    """The name that the user knows: NCCL records a barrier as ``all_reduce_barrier``."""
+    return "barrier" if op == "all_reduce_barrier" else _family(op) or op.split(" ")[0]
+
+
+def can_pair(operations: Iterable[Wait | Site]) -> bool:
+    """``False`` only where they certainly cannot. Names that are not known here are given the benefit of the doubt."""
+    families, sizes = set(), set()
+    for operation in operations:
+        families.add(_family(operation.op))
+        sizes.add(operation.nbytes if operation.op in _SAME_SIZE else None)
+    return len(families - {None}) <= 1 and len(sizes - {None}) <= 1
+
+
+def _family(op: str) -> str | None:
+    if op.endswith("_oop") or op == "monitored_barrier":  # _oop: the parts of an uneven gather or scatter
+        return None
+    name = op.replace("allreduce", "all_reduce").replace("allgather", "all_gather")
+    return "reduce" if name == "reduce" else next((family for family in _FAMILIES if family in name), None)

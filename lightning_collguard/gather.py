@@ -1,0 +1,66 @@
+"""Gathering sharded weights, with progress, and with a way round ``TORCH_DISTRIBUTED_DEBUG=DETAIL``."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+
+from lightning_collguard.compat import process_groups, shards
+from lightning_collguard.phases import marked
+from lightning_collguard.probes.activity import Task
+
+
+def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """A guarded ``DTensor.full_tensor()``. Every rank of the tensor's mesh must call it.
+
+    A plain tensor passes through.
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"full_tensor() takes a tensor, got a {type(tensor).__name__}.")
+    if not shards.is_dtensor(tensor):
+        return tensor
+    with marked(Task("full_tensor", kind="wait")):
+        return _gather(tensor)
+
+
+def full_state_dict(module: Module, *, rank0_only: bool = True) -> dict[str, Any]:
+    """The unsharded weights and buffers, on the CPU. Every rank must call it.
+
+    Tensors are gathered one at a time, so GPU memory grows by about the largest one. The keys are those of the
+    module without Lightning's, DDP's, FSDP's and ``torch.compile``'s wrappers, and the values are copies.
+
+    Args:
+        module: Sharded by FSDP, FSDP2 or tensor parallelism, or not at all.
+        rank0_only: Return ``{}`` on the other ranks.
+    """
+    if not isinstance(module, Module):
+        raise TypeError(f"full_state_dict() takes a torch.nn.Module, got a {type(module).__name__}.")
+    keep = not rank0_only or not process_groups.initialized() or dist.get_rank() == 0
+    full: dict[str, Any] = {}
+    with marked(Task("full_state_dict", unit="tensors")) as task, torch.no_grad():
+        parts = shards.state_of(module)
+        task.total = len(parts)
+        copies: dict[object, Any] = {}
+        for name, part in parts.items():
+            if id(part) not in copies:  # tied weights are gathered once, and stay tied
+                copies[id(part)] = _to_cpu(part, keep)
+            full[name] = copies[id(part)]
+            task.done += 1
+    return full if keep else {}
+
+
+def _to_cpu(part: Any, keep: bool) -> Any:
+    if isinstance(part, shards.FlatPiece):
+        return part.gather(keep)
+    if not isinstance(part, torch.Tensor):
+        return part
+    whole = _gather(part) if shards.is_dtensor(part) else part
+    return whole.detach().to("cpu", copy=True) if keep else None
+
+
+def _gather(tensor: Any) -> torch.Tensor:
+    whole: torch.Tensor = shards.gather_plainly(tensor) if process_groups.detail_debugging() else tensor.full_tensor()
+    return whole

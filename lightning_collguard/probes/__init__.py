@@ -1,0 +1,1 @@
+"""What a process can see of itself and of its host."""

@@ -1,0 +1,1 @@
+"""The messages that cross the store, and their encoding."""

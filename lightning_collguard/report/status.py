@@ -1,0 +1,73 @@
+"""``status.json``: what each rank of a running job is doing, how long its phases took, and the timeouts in force."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.protocol.messages import Ledger, Seen, Timing
+from lightning_collguard.report import console, incidents, stragglers
+from lightning_collguard.report.files import FORMAT
+from lightning_collguard.utils.text import duration, name_ranks
+
+_MOST_GROUPS = 32
+_OUTDATED = 120.0
+
+
+def build(
+    job: Sequence[Seen], ledgers: Mapping[int, Ledger], policy: Policy, timeouts: Mapping[str, str], *, ending: bool
+) -> dict[str, Any]:
+    groups = incidents.fold(job)
+    groups[_MOST_GROUPS // 2 : -_MOST_GROUPS // 2] = []
+    return {
+        "format": FORMAT,
+        "updated": time.time(),
+        "running": any(seen.beat.state == "running" and not seen.gone for seen in job) and not ending,
+        "world_size": len(job),
+        "stall_timeout": describe_limit(policy, job[0].beat.timeout, job[0].beat.phase),
+        "torch_timeouts": dict(timeouts),
+        "groups": [{**group, "stack": []} for group in groups],
+        "phases": stragglers.phases(ledgers),
+    }
+
+
+def is_running(status: Mapping[str, Any], now: float) -> bool:
+    """The judge of a large job reads its ranks only now and then."""
+    return bool(status.get("running")) and now - status["updated"] < max(_OUTDATED, status["world_size"] / 10)
+
+
+def render(status: Mapping[str, Any], now: float) -> Text:
+    age = duration(max(now - status["updated"], 1))
+    state = "running" if is_running(status, now) else "silent" if status.get("running") else "ended"
+    lines = [Text(f"{console.plain(status['world_size'])} ranks, {state}; last update {age} ago", "bold")]
+    lines += console.render_groups(status["groups"], details=True)
+    lines.append(Text(f"Stall timeout: {console.plain(status['stall_timeout'])}", "dim"))
+    for limit in dict.fromkeys(status["torch_timeouts"].values()) if state == "running" else ():
+        lines.append(Text(f"torch's timeout: {console.plain(limit)}", "dim"))
+    return Text("\n").join(lines)
+
+
+def describe_limit(policy: Policy, unguarded: float, phase: str) -> str:
+    return str(policy.standstill(unguarded, [phase])).replace("this wait's own timeout", "the job's own timeout")
+
+
+def describe_note(name: str, timings: Mapping[int, Timing]) -> str:
+    """One line for a piece of work that each rank has done: how, and how long it took."""
+    ranks = sorted(timings, key=lambda rank: -timings[rank].last)
+    if len(ranks) <= 4:
+        took = ", ".join(f"rank {rank} {duration(timings[rank].last)}" for rank in sorted(ranks))
+    else:
+        median = statistics.median(timing.last for timing in timings.values())
+        took = f"median {duration(median)}, slowest {duration(timings[ranks[0]].last)} on rank {ranks[0]}"
+    notes: dict[str, list[int]] = {}
+    for rank in ranks:
+        notes.setdefault(timings[rank].note, []).append(rank)
+    note, sharing = next(iter(notes.items()))
+    what, _, hint = note.partition("\n")
+    whose = f" on {name_ranks(sharing)}" if len(notes) > 1 else ""
+    return f"{name}: {what}{whose} ({took}). {hint if timings[ranks[0]].last >= 1 else ''}".rstrip()

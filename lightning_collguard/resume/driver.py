@@ -1,0 +1,207 @@
+"""Taking a Trainer's fit loop from a loaded checkpoint back to the place where that was saved."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from lightning_collguard.compat import fit_loop, skipping, wrappers
+from lightning_collguard.compat.fit_loop import Loop
+from lightning_collguard.resume import rescale, serialization
+from lightning_collguard.resume.fast_forward import NAME, length_of
+from lightning_collguard.resume.loader_tracker import Tracker
+from lightning_collguard.resume.passes import describe
+from lightning_collguard.resume.recorder import Scribe
+from lightning_collguard.resume.rng import capture_global, restore_global
+from lightning_collguard.resume.state import Bookmark, Position
+from lightning_collguard.store.gather import Exchange
+from lightning_collguard.utils.classes import is_a
+
+_NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
+"""Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""
+
+
+class Restarter(Scribe):
+    """A scribe whose first round through the loop may be a resume."""
+
+    def __init__(self, trainer: Any, loop: Loop, exchange: Exchange, *, replay: bool) -> None:
+        super().__init__(trainer, loop, self._inexact)
+        self._exchange, self._replay = exchange, replay
+        self._loaded = False
+        self._target: Bookmark | None = None
+        """Where the loop is being taken, until it is there."""
+        self._saved_world = exchange.world
+        self._causes: list[str] = []
+        self._explained = False
+        self._start_validation_workers = False
+        self._no_batch_yet = False
+
+    def load(self, content: Any) -> None:
+        """``content``: the checkpoint's entry, if it has one."""
+        self._loaded = True
+        self._target, self._saved_world, cause = rescale.pick(content, self._exchange.rank, self._exchange.world)
+        self._causes = [cause] if cause else []
+
+    def make_loaders(self, proceed: Callable[[], None]) -> None:
+        trainer, loop = self._trainer, self._loop
+        if not self._loaded:
+            return super().make_loaders(proceed)
+        if 0 <= trainer.max_steps <= trainer.global_step:  # nothing will be trained
+            self._loaded, self._final, self._target = False, self._target, None
+            return proceed()
+        counters = self._target.counters if self._target else loop.loaded_counters()
+        target = self._target = self._target or Bookmark(counters)
+        made_in = counters.epoch if target.made_in is None else target.made_in
+        # train_dataloader() may depend on the epoch, or draw a random split.
+        loop.set_epoch(made_in)
+        restore_global(target.made_with or {})
+        try:
+            super().make_loaders(proceed)
+        finally:
+            self._loaded = False
+            for tracker in self._trackers:
+                tracker.resuming = False
+        if not self._trackers:  # limit_train_batches=0
+            self._target = None
+            return loop.set_epoch(counters.epoch)
+        target = self._final = self._target
+        loop.restart_at(target.counters, made_in, target.cycled)
+        self._spare_checkpoint(target)
+        return None
+
+    def loaders_made(self, proceed: Callable[[], None]) -> None:
+        if not self._loaded:
+            return super().loaders_made(proceed)
+        super().loaders_made(lambda: None)
+        target = self._target = self._adapted()
+        for cause in dict.fromkeys([*self._causes, *target.flaws]):
+            self._inexact(cause[:40], cause)
+        shared = self._loop.take_loader_states()
+        stateful = [tracker for tracker in self._trackers if wrappers.is_stateful(tracker.loader)]
+        fallbacks = dict(zip(stateful, shared, strict=True)) if len(shared) == len(stateful) else {}
+        for index, (tracker, position) in enumerate(zip(self._trackers, target.positions, strict=True)):
+            wrappers.set_sampler_epoch(tracker.loader, target.counters.epoch)
+            position, state = self._with_state(tracker, position, fallbacks.get(tracker), target)
+            name = f"{NAME} of loader {index}" if len(self._trackers) > 1 else NAME
+            tracker.resume(position, state, over=target.counters.over, replay=self._replay, name=name)
+            if getattr(tracker.loader, "in_order", True) is False:
+                self._inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
+        return None
+
+    def start_epoch(self, proceed: Callable[[], None]) -> None:
+        target, trainer = self._target, self._trainer
+        if target is None:
+            return super().start_epoch(proceed)
+        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in target.metrics.items()})
+        self._start_validation_workers = target.validation_workers
+        if target.counters.in_epoch:
+            for callback in trainer.callbacks:
+                if is_a(callback, *_NEED_EPOCH_START):
+                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
+            return None
+        self._arrive()
+        if target.counters.stage == "close":
+            self._loop.step_plateau_schedulers()
+        return super().start_epoch(proceed)
+
+    def reset_batches(self, proceed: Callable[[], None]) -> None:
+        if self._target is None:
+            proceed()
+
+    def start_batches(self, proceed: Callable[[], None]) -> None:
+        if self._target is None:
+            return proceed()
+        self._loop.keeping_iterator(proceed)
+        self._stage, self._no_batch_yet = self._target.counters.stage, True
+        self._arrive()
+        if self._stage != "batch":
+            self._loop.end_batch(validate=self._stage == "validation")
+        return None
+
+    def run_batch(self, proceed: Callable[[], None]) -> None:
+        super().run_batch(proceed)
+        self._no_batch_yet = False
+
+    def validate(self, proceed: Callable[[], Any]) -> Any:
+        if self._start_validation_workers:
+            # They had drawn their seed long before, and must not draw it from the training's generator now.
+            self._start_validation_workers, draws = False, capture_global()
+            self._loop.make_validation_loaders()
+            for loader in self._loop.validation_loaders:
+                skipping.start_workers(loader)
+            restore_global(draws)
+        return super().validate(proceed)
+
+    def end_epoch(self, proceed: Callable[[], None]) -> None:
+        empty, self._no_batch_yet, epoch = self._no_batch_yet, False, self._trainer.current_epoch
+        try:
+            super().end_epoch(proceed)
+        except Exception as error:
+            if not empty:
+                raise
+            # Lightning alone would not have called these hooks, and they often reduce a list of the epoch's outputs.
+            self._loop.set_epoch(epoch + 1)
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
+            self._inexact(
+                "hook",
+                "the checkpoint is from the epoch's last batch, and with no batch before it an epoch-end "
+                f"hook raised {cause}. The rest of those hooks were skipped",
+            )
+
+    def _arrive(self) -> None:
+        target, self._target, self._final = self._target, None, None
+        assert target is not None
+        for tracker, position in zip(self._trackers, target.positions, strict=True):
+            tracker.sources.restore(position.now)
+        restore_global(target.draws or {}, self._trainer.strategy.root_device)
+
+    def _adapted(self) -> Bookmark:
+        target, loaders, accumulate = self._target, self._loop.loaders, self._trainer.accumulate_grad_batches
+        assert target is not None
+        if len(target.positions) != len(loaders):
+            if target.positions:
+                self._causes.append(
+                    f"there were {len(target.positions)} training loaders, and now there are {len(loaders)}"
+                )
+            counted = rescale.by_count(target.counters, [length_of(loader) for loader in loaders], accumulate)
+            return replace(target, counters=counted.counters, positions=counted.positions)
+        worlds = (self._saved_world, self._exchange.world)
+        target, cause = rescale.to_loaders(target, [describe(loader) for loader in loaders], worlds, accumulate)
+        self._causes += [cause] if cause else []
+        return target
+
+    def _with_state(self, tracker: Tracker, position: Position, shared: Any, target: Bookmark) -> tuple[Position, Any]:
+        """``shared``: rank 0's state, as Lightning saved it."""
+        if not wrappers.is_stateful(tracker.loader) or (self._replay and not target.counters.over):
+            return position, None
+        if position.state is not None:
+            # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
+            unstarted = not position.state_at and not position.state_is_prior and not target.counters.epoch
+            lazy = inspect.isgeneratorfunction(type(tracker.loader).__iter__)
+            return position, None if unstarted and lazy else serialization.unpack(position.state)
+        # It is every rank's only in a job of one, or for litdata, and it is of no use once the loader has changed.
+        fits = self._exchange.world == 1 or wrappers.is_litdata(tracker.loader)
+        unchanged = position.opening is None or position.before is not None
+        if shared is not None and fits and unchanged and not target.counters.over:
+            return replace(position, state_at=position.count, pending=False, state_is_prior=False), shared
+        if position.opening is None and wrappers.is_litdata(tracker.loader):
+            wrappers.set_every_epoch(
+                tracker.loader, target.counters.epoch + (target.counters.in_epoch and target.counters.over)
+            )
+        return position, None
+
+    def _spare_checkpoint(self, target: Bookmark) -> None:
+        for callback in self._trainer.checkpoint_callbacks:
+            if hasattr(callback, "best_model_path"):
+                due = callback.state_key in target.unsaved and not fit_loop.saves_by_steps(callback)
+                if not due or self._trainer.ckpt_path == callback.last_model_path:
+                    fit_loop.mark_saved_at(callback, self._trainer.global_step)
+
+    def _inexact(self, key: str, cause: str) -> None:
+        if key not in ("order", "short") or not self._explained:  # these follow from most other causes
+            self._explained = True
+            self._exchange.say_once(key, f"warning: this resume is not exact: {cause}.")

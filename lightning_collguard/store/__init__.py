@@ -1,0 +1,1 @@
+"""Everything that uses the job's c10d store."""
