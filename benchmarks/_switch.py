@@ -12,7 +12,7 @@ class Switch:
         self.on, self._guard = True, running
         for thread in (running.watch, running.watch.link):
             thread._wake.wait = self._gated(thread._wake.wait)
-        gap, wait = running.timeline.gap, running.timeline.gap.wait
+        gap, wait = running.step_timer.gap, running.step_timer.gap.wait
 
         def wait_until_on(news):
             wait(news)

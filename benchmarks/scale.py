@@ -24,30 +24,30 @@ import numpy as np
 import torch.distributed as dist
 from _shared import show
 
-from lightning_collguard.coordinator.reporter import Clerk
-from lightning_collguard.diagnosis.environment import Facts
-from lightning_collguard.monitor.heartbeat import Link, Membership, Outbox
+from lightning_collguard.coordinator.reporter import Reporter
+from lightning_collguard.diagnosis.environment import HostInfo
+from lightning_collguard.monitor.heartbeat import HeartbeatThread, Outbound, StoreIdentity
 from lightning_collguard.options import Options
 from lightning_collguard.probes import step_timer
-from lightning_collguard.probes.processes import Neighbours
+from lightning_collguard.probes.processes import LocalRanks
 from lightning_collguard.probes.sampler import SUSPECT
 from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.messages import (
     TRAINING,
-    Beat,
-    Dossier,
+    Evidence,
     Failure,
-    Ledger,
-    Sighting,
+    Heartbeat,
+    ProcessStatus,
+    RankTimings,
     Site,
     Timing,
     Trace,
     Wait,
 )
 from lightning_collguard.report import tensorboard
-from lightning_collguard.report.paths import Places
-from lightning_collguard.store.channel import Bulletin, Channel
-from lightning_collguard.timing import PEEK, Pace
+from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.store.channel import Channel, ControlMessage
+from lightning_collguard.timing import PEEK, Intervals
 from lightning_collguard.utils.text import from_spans
 
 STEP, STALL_TIMEOUT, GUILTY = 0.1, 10.0, 42
@@ -60,9 +60,9 @@ class Rank:
     """What a rank's watch thread would send. ``clock``: when training began, and when the fault struck."""
 
     def __init__(self, rank, world, kind, clock):
-        self.rank, self.world, self.kind, self.clock, self.pace = rank, world, kind, clock, Pace(world)
+        self.rank, self.world, self.kind, self.clock, self.pace = rank, world, kind, clock, Intervals(world)
         steady = {"phase": TRAINING, "settled": True, "resumed": "step 0", "timeout": 1800.0, "rss": 2**33}
-        self.outbox = Outbox(Beat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, **steady))
+        self.outbox = Outbound(Heartbeat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, **steady))
         self.stopped_at, self.beat_at = None, 0.0
 
     def next_beat(self, now, bulletin):
@@ -75,50 +75,58 @@ class Rank:
         noticed = max(struck + 2 * PEEK, self.beat_at + pace.interval) if struck else float("inf")
         return min(self.beat_at + pace.calm, noticed)
 
-    def beat(self, now, bulletin):
+    def heartbeat(self, now, bulletin):
         (began, struck), old, self.beat_at = self.clock, self.outbox, now
         steps = int(((struck or now) - began) / STEP) + 200
-        beat = replace(old.beat, count=old.beat.count + 1, step=steps, steps=steps, batches=steps)
+        heartbeat = replace(old.heartbeat, count=old.heartbeat.count + 1, step=steps, steps=steps, batches=steps)
         if struck:
             self.stopped_at = self.stopped_at or now
-            beat = self._stuck(beat, now - self.stopped_at, 3 * steps + 1)
-        ledger, dossier = old.ledger, old.dossier
-        if bulletin.window and bulletin.window != (ledger and ledger.sheet.upto):
-            ledger, beat = ledger_of(bulletin.window, self.rank % 32), replace(beat, ledger=bulletin.window)
-        if bulletin.request != beat.answered and self.rank in from_spans(bulletin.asked):
+            heartbeat = self._stuck(heartbeat, now - self.stopped_at, 3 * steps + 1)
+        timings, evidence = old.timings, old.evidence
+        if bulletin.window and bulletin.window != (timings and timings.step_times.upto):
+            timings, heartbeat = ledger_of(bulletin.window, self.rank % 32), replace(heartbeat, timings=bulletin.window)
+        if bulletin.request != heartbeat.answered and self.rank in from_spans(bulletin.asked):
             last = 3 if self.rank == GUILTY else 0
             history = Trace(3 * steps + 1, (0, 1, 2) * min(steps, 666) + (last,))
-            dossier = Dossier(bulletin.request, beat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
-            beat = replace(beat, answered=bulletin.request)
-        self.outbox = Outbox(beat, ledger, dossier)
+            evidence = Evidence(bulletin.request, heartbeat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
+            heartbeat = replace(heartbeat, answered=bulletin.request)
+        self.outbox = Outbound(heartbeat, timings, evidence)
         return self.outbox
 
-    def _stuck(self, beat, still, seq):
-        beat = replace(beat, still=round(still, 2), frames=("/home/user/project/train.py:88 in training_step",))
+    def _stuck(self, heartbeat, idle_seconds, seq):
+        heartbeat = replace(
+            heartbeat, idle_seconds=round(idle_seconds, 2), frames=("/home/user/project/train.py:88 in training_step",)
+        )
         site = STRAY if self.rank == GUILTY else ROUTINE[0]
         if self.rank == GUILTY and self.kind == "raised":
-            return replace(beat, state="raised", failure=Failure("ValueError: bad batch", beat.frames, "Traceback"))
+            return replace(
+                heartbeat, state="raised", failure=Failure("ValueError: bad batch", heartbeat.frames, "Traceback")
+            )
         if self.rank == GUILTY - 1 and self.kind == "dead":
-            beat = replace(beat, sightings=(Sighting(GUILTY, 1000 + GUILTY, "gone", -9),))
-        if still < SUSPECT or (self.rank == GUILTY and self.kind == "stalled"):
-            return beat
-        wait = Wait(site.op, "0", ((0, self.world, 1),), still, 1800.0, 43206.0, seq, site.shape, site.nbytes, True)
-        return replace(beat, wait=wait, entered={"0": seq})
+            heartbeat = replace(heartbeat, process_statuses=(ProcessStatus(GUILTY, 1000 + GUILTY, "gone", -9),))
+        if idle_seconds < SUSPECT or (self.rank == GUILTY and self.kind == "stalled"):
+            return heartbeat
+        wait = Wait(
+            site.op, "0", ((0, self.world, 1),), idle_seconds, 1800.0, 43206.0, seq, site.shape, site.nbytes, True
+        )
+        return replace(heartbeat, wait=wait, entered={"0": seq})
 
 
 @functools.lru_cache(64)
 def ledger_of(upto, variant):
     """Ranks share a few of these, since making 10,000 would hold up the one process that plays them all."""
-    line = step_timer.Timeline()
+    line = step_timer.StepTimer()
     noise = np.random.default_rng([variant, upto]).normal(1, 0.01, (step_timer.WINDOW, 5))
     for step, times in enumerate((noise * [0.005, 0.08, 0, 0.005, 0.01]).tolist(), upto - step_timer.WINDOW):
         line._rows.append((step, *times))
-    return Ledger({name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.sheet(upto))
+    return RankTimings(
+        {name: Timing(1, 2.0, 2.0, 2.0) for name in (TRAINING, "load_checkpoint")}, line.step_times(upto)
+    )
 
 
 @functools.lru_cache(1)
 def decode_bulletin(data):
-    return codec.decode(Bulletin, data) or Bulletin()
+    return codec.decode(ControlMessage, data) or ControlMessage()
 
 
 def play(port, world, kind, clock):
@@ -128,10 +136,10 @@ def play(port, world, kind, clock):
     channels = {rank: Channel(store, rank, f"node-{rank // 8}") for rank in ranks}
     for rank, channel in channels.items():
         channel.join(None)
-        channel.send("facts", codec.encode(Facts(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
-    chance, heard, struck = random.Random(0), dict.fromkeys(ranks, Bulletin()), 0.0
-    bulletin, looked_at = Bulletin(), 0.0
-    queue = sorted((time.monotonic() + chance.random() * Pace(world).calm, rank) for rank in ranks)
+        channel.send("facts", codec.encode(HostInfo(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
+    chance, heard, struck = random.Random(0), dict.fromkeys(ranks, ControlMessage()), 0.0
+    bulletin, looked_at = ControlMessage(), 0.0
+    queue = sorted((time.monotonic() + chance.random() * Intervals(world).calm, rank) for rank in ranks)
     while True:
         now = time.monotonic()
         if clock[1] != struck:
@@ -146,11 +154,11 @@ def play(port, world, kind, clock):
             continue
         rank = heapq.heappop(queue)[1]
         channel, old = channels[rank], ranks[rank].outbox
-        outbox = ranks[rank].beat(now, heard[rank])
-        for name in ("ledger", "dossier"):
+        outbox = ranks[rank].heartbeat(now, heard[rank])
+        for name in ("timings", "evidence"):
             if getattr(outbox, name) is not getattr(old, name):
                 channel.send(name, codec.encode(getattr(outbox, name)))
-        channel.send_beat(outbox.beat)
+        channel.send_beat(outbox.heartbeat)
         if now - looked_at > 0.002:
             bulletin, looked_at = decode_bulletin(channel.news().bulletin), time.monotonic()
         asked = bulletin.request != heard[rank].request and rank in from_spans(bulletin.asked)
@@ -168,10 +176,13 @@ class Job:
         self.others.start()
         store.wait([f"collguard/beat/{rank}" for rank in range(1, world)])
         options = Options.parse(report_dir=self.folder.name, stall_timeout=STALL_TIMEOUT if kind == "stalled" else None)
-        self.clerk, self.own = Clerk(options, Places.find(options, None), dict), Rank(0, world, kind, self.clock)
+        self.clerk, self.own = (
+            Reporter(options, ReportPaths.find(options, None), dict),
+            Rank(0, world, kind, self.clock),
+        )
         self.wake, self.over = threading.Event(), False
-        first = self.own.beat(time.monotonic(), Bulletin())
-        self.link = Link(store, first, world, Membership(), Neighbours(0), self.clerk, self.wake.set)
+        first = self.own.heartbeat(time.monotonic(), ControlMessage())
+        self.link = HeartbeatThread(store, first, world, StoreIdentity(), LocalRanks(0), self.clerk, self.wake.set)
         self.watch = threading.Thread(target=self._watch)
         self.link.start()
         self.watch.start()
@@ -181,7 +192,7 @@ class Job:
             woken, now = self.wake.wait(min(PEEK, self.own.pace.interval)), time.monotonic()
             self.wake.clear()
             if woken or now >= self.own.next_beat(now, self.link.bulletin):
-                self.link.post(self.own.beat(now, self.link.bulletin))
+                self.link.post(self.own.heartbeat(now, self.link.bulletin))
 
     def train_until(self, readings, seconds=0.0):
         """Python that never lets go of the GIL by itself. Returns the wall time, and the time that it was blocked."""
@@ -236,7 +247,7 @@ def verdict(world, kind):
     job = Job(world, kind)
     while not job.link.bulletin.readings:
         time.sleep(0.1)
-    time.sleep(3 + random.random() * Pace(world).calm)
+    time.sleep(3 + random.random() * Intervals(world).calm)
     incident, seconds = job.strike()
     job.close()
     assert (incident["kind"], incident["culprits"], incident["fatal"]) == (kind, [GUILTY], True), incident["summary"]

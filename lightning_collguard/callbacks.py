@@ -13,13 +13,12 @@ from lightning_collguard.compat import flight_recorder, hooks
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.monitor import monitor, session
-from lightning_collguard.monitor.monitor import Lease, Monitor
+from lightning_collguard.monitor.monitor import Monitor, Session
 from lightning_collguard.monitor.strategy_hooks import SAVE, Timed, path_in
 from lightning_collguard.options import Options, disabled
-from lightning_collguard.phases import marked
-from lightning_collguard.probes.activity import Activity, Task
-from lightning_collguard.report.paths import Places
-from lightning_collguard.utils.log import survive
+from lightning_collguard.probes.activity import Activity, Task, TaskKind, track
+from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.utils.log import warn_on_error
 
 
 class CollGuard(AnyCallback):
@@ -74,12 +73,12 @@ class CollGuard(AnyCallback):
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         run, self._run = self._run, None
         if run is not None:
-            with survive("the guard could not stand down"):
+            with warn_on_error("the guard could not stand down"):
                 run.close()
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         if self._run is not None:
-            with survive("cannot tell the other ranks of this error"):
+            with warn_on_error("cannot tell the other ranks of this error"):
                 self._run.guard.fail(exception)
             self.teardown(trainer, pl_module, "")
 
@@ -116,12 +115,12 @@ class CollGuard(AnyCallback):
         if self._run is not None:
             self._run.activity.enter(stage)
 
-    def _begin(self, trainer: Any, places: Places | None = None) -> None:
+    def _begin(self, trainer: Any, places: ReportPaths | None = None) -> None:
         """A guarded strategy calls this earlier than ``setup``, as soon as the ranks have met."""
         leads = next((callback for callback in trainer.callbacks if isinstance(callback, CollGuard)), None) is self
         if self._run is not None or not leads or disabled() or not session.is_parallel(trainer.strategy):
             return
-        with survive("the guard could not start, so this rank is unguarded"):
+        with warn_on_error("the guard could not start, so this rank is unguarded"):
             lease = session.lease_for(trainer.strategy, options_of(trainer), places or places_of(trainer))
             if guard := session.begin(lease):
                 self._run = _Run(self, trainer, guard, lease)
@@ -136,23 +135,23 @@ def options_of(trainer: Any) -> Options:
     return options
 
 
-def places_of(trainer: Any) -> Places:
+def places_of(trainer: Any) -> ReportPaths:
     loggers = getattr(trainer.strategy, "_collguard_loggers", None) or trainer.loggers
-    return Places.find(options_of(trainer), list(loggers), trainer.default_root_dir)
+    return ReportPaths.find(options_of(trainer), list(loggers), trainer.default_root_dir)
 
 
 class _Run:
     """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
 
-    def __init__(self, callback: CollGuard, trainer: Any, guard: Monitor, lease: Lease) -> None:
+    def __init__(self, callback: CollGuard, trainer: Any, guard: Monitor, lease: Session) -> None:
         self.guard = guard
         self.activity: Activity = guard.activity
         self._trainer = trainer
         self._undo = ExitStack()
         self._undo.callback(guard.detach, lease)
-        with survive("cannot mark the strategy's barriers and loads"):
+        with warn_on_error("cannot mark the strategy's barriers and loads"):
             self._undo.callback(mix_into(trainer.strategy, Timed))
-        with survive("cannot count steps, so timeouts stay open and stragglers go unreported"):
+        with warn_on_error("cannot count steps, so timeouts stay open and stragglers go unreported"):
             # Other callbacks' epoch-end hooks may run before the guard's, so the last batch opens the timeouts.
             self._undo.callback(hooks.after_each_batch(trainer, guard.stepped, self.activity.ran_out))
             self._undo.callback(hooks.mute(callback))
@@ -162,7 +161,7 @@ class _Run:
     def follow_steps(self) -> None:
         """``global_step`` is five calls deep, so a beat reads it, and not each step."""
         trainer = self._trainer
-        self.activity.step = lambda: trainer.global_step
+        self.activity.global_step = lambda: trainer.global_step
         self._undo.callback(lambda: self.activity.count_from(trainer.global_step))
 
     def close(self) -> None:
@@ -175,7 +174,7 @@ class _GuardedSave:
     It stays after the run, since scripts save once ``fit`` has returned and emergency checkpoints follow an error.
     """
 
-    def __init__(self, trainer: Any, lease: Lease | None, inner: Callable[..., Any] | None) -> None:
+    def __init__(self, trainer: Any, lease: Session | None, inner: Callable[..., Any] | None) -> None:
         self._trainer, self._lease, self.inner = trainer, lease, inner
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -189,7 +188,7 @@ class _GuardedSave:
                     guard.activity.count_from(self._trainer.global_step)
                     stack.callback(guard.detach, lease)
                     stack.enter_context(session.reporting_errors(guard, collective_only=True))
-            stack.enter_context(marked(Task(SAVE, kind="saving", path=path_in(args, kwargs))))
+            stack.enter_context(track(Task(SAVE, kind=TaskKind.SAVING, path=path_in(args, kwargs))))
             if self.inner is not None:
                 return self.inner(*args, **kwargs)
             return type(self._trainer).save_checkpoint(self._trainer, *args, **kwargs)

@@ -12,7 +12,7 @@ from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
 from lightning_collguard.resume.driver import Restarter
 from lightning_collguard.store.gather import Exchange
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import duration, name_ranks
 
 _PATIENCE = 10.0
@@ -43,7 +43,7 @@ class ExactResume(AnyCallback):
         if stage == "fit" and leads:
             self._stop_listening()
             self._run = None
-            with survive("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
+            with warn_on_error("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
                 loop, exchange = Loop(trainer), Exchange("fit", alone=not session.is_parallel(trainer.strategy))
                 restarter = Restarter(trainer, loop, exchange, replay=self._replay)
                 self._undo, self._run = ExitStack(), (restarter, exchange)
@@ -67,7 +67,7 @@ class ExactResume(AnyCallback):
         if self._run is None:
             return
         restarter, exchange = self._run
-        with survive("cannot keep the loaders' state in checkpoints, so they will resume inexactly"):
+        with warn_on_error("cannot keep the loaders' state in checkpoints, so they will resume inexactly"):
             if (place := restarter.bookmark()) is None:
                 return
             # Ranks that have gone on are waiting in their next collective, and its timeout must outlast this wait.

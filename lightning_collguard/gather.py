@@ -9,8 +9,7 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from lightning_collguard.compat import process_groups, shards
-from lightning_collguard.phases import marked
-from lightning_collguard.probes.activity import Task
+from lightning_collguard.probes.activity import Task, TaskKind, track
 
 
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -22,7 +21,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
         raise TypeError(f"full_tensor() takes a tensor, got a {type(tensor).__name__}.")
     if not shards.is_dtensor(tensor):
         return tensor
-    with marked(Task("full_tensor", kind="wait")):
+    with track(Task("full_tensor", kind=TaskKind.WAIT)):
         return _gather(tensor)
 
 
@@ -40,7 +39,7 @@ def full_state_dict(module: Module, *, rank0_only: bool = True) -> dict[str, Any
         raise TypeError(f"full_state_dict() takes a torch.nn.Module, got a {type(module).__name__}.")
     keep = not rank0_only or not process_groups.initialized() or dist.get_rank() == 0
     full: dict[str, Any] = {}
-    with marked(Task("full_state_dict", unit="tensors")) as task, torch.no_grad():
+    with track(Task("full_state_dict", unit="tensors")) as task, torch.no_grad():
         parts = shards.state_of(module)
         task.total = len(parts)
         copies: dict[object, Any] = {}

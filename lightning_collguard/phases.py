@@ -5,10 +5,9 @@ from __future__ import annotations
 import math
 import numbers
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 
-from lightning_collguard.monitor import monitor
-from lightning_collguard.probes.activity import Task
+from lightning_collguard.probes.activity import Task, track
 
 
 class Phase:
@@ -41,15 +40,9 @@ def phase(name: str, *, total: float | None = None) -> AbstractContextManager[Ph
     return _phase(name[:100], None if total is None else _quantity("total", total))
 
 
-def marked(task: Task) -> AbstractContextManager[Task]:
-    """Show ``task`` to the guard, if there is one."""
-    guard = monitor.current()
-    return guard.activity.doing(task) if guard else nullcontext(task)
-
-
 @contextmanager
 def _phase(name: str, total: float | None) -> Iterator[Phase]:
-    with marked(Task(name, total)) as task:
+    with track(Task(name, total)) as task:
         yield Phase(task)
 
 

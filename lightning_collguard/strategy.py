@@ -16,13 +16,12 @@ from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.monitor import monitor, session
 from lightning_collguard.monitor.strategy_hooks import SAVE, Marking, Timed, path_in
 from lightning_collguard.options import Options, disabled
-from lightning_collguard.phases import marked
 from lightning_collguard.preflight import rendezvous
 from lightning_collguard.probes import step_hooks
-from lightning_collguard.probes.activity import Task
-from lightning_collguard.probes.step_timer import HOST
-from lightning_collguard.report.paths import Places
-from lightning_collguard.utils.log import survive
+from lightning_collguard.probes.activity import Task, TaskKind, track
+from lightning_collguard.probes.step_timer import Section
+from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.utils.log import warn_on_error
 
 S = TypeVar("S")
 
@@ -59,7 +58,7 @@ def guard(strategy: S, *, logger: Any = None, **options: Any) -> S:
 class _ForTrainer(Timed):
     def setup_environment(self: Any) -> None:
         callback = None
-        with survive("the guard could not start, so this rank is unguarded"):
+        with warn_on_error("the guard could not start, so this rank is unguarded"):
             trainer = self.lightning_module.trainer
             if not any(isinstance(callback, CollGuard) for callback in trainer.callbacks):
                 trainer.callbacks.insert(0, CollGuard())
@@ -78,15 +77,15 @@ class _ForFabric(Marking):
     def _configure_launcher(self) -> None:
         super()._configure_launcher()  # type: ignore[misc]
         launcher = getattr(self, "launcher", None)
-        with survive("cannot see errors in spawned ranks"):
+        with warn_on_error("cannot see errors in spawned ranks"):
             if launchers.starts_workers(launcher):
                 mix_into(launcher, _ReportingLauncher)
 
     def setup_environment(self) -> None:
         places = None
-        with survive("the guard could not start, so this rank is unguarded"):
+        with warn_on_error("the guard could not start, so this rank is unguarded"):
             # Before the ranks meet: a logger picks its version by the folders that exist, and rank 0 will add one.
-            places = Places.find(self._collguard_options, self._collguard_loggers)
+            places = ReportPaths.find(self._collguard_options, self._collguard_loggers)
         with rendezvous.watching(self, self._collguard_options.warn_after):
             super().setup_environment()  # type: ignore[misc]
         if places is not None and not disabled():
@@ -104,18 +103,18 @@ class _ForFabric(Marking):
         proceed = super().optimizer_step  # type: ignore[misc]
         if (running := monitor.instance) is None or not running.leases:
             return proceed(*args, **kwargs)
-        timeline = running.timeline
-        if is_dynamo_compiling() or not timeline.measuring:
+        step_timer = running.step_timer
+        if is_dynamo_compiling() or not step_timer.measuring:
             result = proceed(*args, **kwargs)
         else:
-            result = step_hooks.computing(timeline, proceed, *args, **kwargs)
-            timeline.switch(HOST)
+            result = step_hooks.computing(step_timer, proceed, *args, **kwargs)
+            step_timer.switch(Section.HOST)
         running.activity.resumed = running.activity.resumed or "the beginning"
         running.stepped()
         return result
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        with marked(Task(SAVE, kind="saving", path=path_in(args, kwargs))):
+        with track(Task(SAVE, kind=TaskKind.SAVING, path=path_in(args, kwargs))):
             return super().save_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:

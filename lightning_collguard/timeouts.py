@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_collguard.compat import flight_recorder, process_groups
 from lightning_collguard.diagnosis.limits import Limit, Policy
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 _LOSS = "cannot change process-group timeouts, so a slow rank will time out as it would unguarded"
 
@@ -38,13 +38,16 @@ class Timeouts:
             self._policy = policy
             self.apply()
 
-    def revise(self, policy: Policy, settled: Callable[[], bool]) -> None:
+    def revise(self, policy: Policy, steady: Callable[[], bool]) -> None:
         with self._lock:  # settled() is read in here so that a closing cannot overtake the open() that ends it
             if self._policy is not None:
-                self._policy, self._closed = policy, settled()
+                self._policy, self._closed = policy, steady()
                 self.apply()
 
-    def open(self) -> None:
+    def restore_explicit(self) -> None:
+        pass
+
+    def extend(self, *, explicit: bool = False) -> None:
         with self._lock:
             if self._closed:
                 self._closed = False
@@ -68,7 +71,7 @@ class Timeouts:
         return {name: str(self._limit(name) or "the user's value") for name, _ in self._own}
 
     def apply(self) -> None:
-        with self._lock, survive(_LOSS):
+        with self._lock, warn_on_error(_LOSS):
             own, applied = {}, {}
             for name, group in process_groups.live_groups().items():
                 for index, backend in enumerate(process_groups.backends(group)):

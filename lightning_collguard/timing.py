@@ -5,14 +5,14 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from lightning_collguard.utils import threads
+from lightning_collguard.utils.worker import Worker
 
 PEEK = 0.5
 """How often a rank whose steps advance checks that they still do."""
 
 
 @dataclass(frozen=True)
-class Pace:
+class Intervals:
     """All times are seconds."""
 
     world: int
@@ -53,7 +53,7 @@ class Pace:
         return self.stale + self.interval + 0.5
 
 
-class Budget:
+class CpuBudget:
     """Reading the beats holds the GIL of a rank that trains, so it gets a share of the time, by what is at stake."""
 
     ROUTINE, SUSPICION, ALARM = 0.004, 0.05, 0.75
@@ -64,8 +64,8 @@ class Budget:
 
     def allows(self, now: float, share: float) -> bool:
         """A routine reading's cost includes the reports that other threads have written since."""
-        reports = threads.processor_time - self._errands if share == self.ROUTINE else 0.0
+        reports = Worker.cpu_seconds - self._errands if share == self.ROUTINE else 0.0
         return now - self._spent_at >= min((self._cost + reports) / share, self._longest_gap)
 
     def spend(self, now: float, cost: float) -> None:
-        self._spent_at, self._cost, self._errands = now, cost, threads.processor_time
+        self._spent_at, self._cost, self._errands = now, cost, Worker.cpu_seconds

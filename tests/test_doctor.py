@@ -17,7 +17,7 @@ from lightning_collguard import cli
 from lightning_collguard.diagnosis import environment
 from lightning_collguard.preflight import collective_checks, host_info
 
-HEALTHY = environment.Facts(
+HEALTHY = environment.HostInfo(
     0,
     "a",
     "a",

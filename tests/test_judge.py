@@ -12,10 +12,20 @@ from hypothesis import strategies as st
 
 from lightning_collguard.diagnosis import judge
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.wait_graph import find_jams
+from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 from lightning_collguard.options import Options
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import TRAINING, Beat, Dossier, Failure, Seen, Sighting, Site, Trace, Wait
+from lightning_collguard.protocol.messages import (
+    TRAINING,
+    Evidence,
+    Failure,
+    Heartbeat,
+    ProcessStatus,
+    RankView,
+    Site,
+    Trace,
+    Wait,
+)
 from lightning_collguard.report import console, incidents
 from lightning_collguard.utils.text import to_spans
 
@@ -63,12 +73,12 @@ class Simulation:
             ("all_reduce", "all_gather", "broadcast")[index % 3], key=str(index % 3), frames=("/a/train.py:5 in step",)
         )
 
-    def seen(self, rank, now, punctual):
+    def view(self, rank, now, punctual):
         rng, times = self.rng, self.times[rank]
         age = (0.2 if punctual else rng.choice([0.1, 0.1, 0.1, 0.1, 0.5, 1.9, 6.0])) * rng.random()
         then, rate = max(now - age, 0), rng.uniform(0.999, 1.001)
         if rank == self.unheard:
-            return Seen(Beat(rank), now, fresh=False, heard=False)
+            return RankView(Heartbeat(rank), now, fresh=False, heard=False)
         index = next((i for i, (_, left) in enumerate(times) if left > then), len(times) - 1)
         waiting, left = times[index][0] <= then, times[index - 1][1] if index else 0.0
         since = max(then - (times[index][0] if waiting else left), 0) * rate
@@ -78,35 +88,46 @@ class Simulation:
         wait = Wait(
             self.site(rank, index).op, name, to_spans(members), since, TIMEOUT, None, index // 3 + 1, blocked=True
         )
-        beat = Beat(
+        heartbeat = Heartbeat(
             rank,
             f"node-{rank // 8}",
             100 + rank,
             phase=TRAINING,
             step=index // 3,
-            still=since,
+            idle_seconds=since,
             entered=entered,
             timeout=TIMEOUT,
         )
-        beat = replace(beat, wait=wait if waiting and since > 0.45 else None, frames=self.site(rank, index).frames)
-        sighting = None
+        heartbeat = replace(
+            heartbeat, wait=wait if waiting and since > 0.45 else None, frames=self.site(rank, index).frames
+        )
+        process_status = None
         if rank in self.guilty and index == self.strikes_at and self.fault in ("dies", "freezes", "raises"):
             if self.fault == "raises":
-                beat = replace(beat, state="raised", failure=Failure("ValueError: bad"))
+                heartbeat = replace(heartbeat, state="raised", failure=Failure("ValueError: bad"))
             else:
-                age, beat = now - left, replace(beat, still=0.0)
-                sighting = Sighting(rank, beat.pid, *(("gone", -9) if self.fault == "dies" else ("stopped",)))
+                age, heartbeat = now - left, replace(heartbeat, idle_seconds=0.0)
+                process_status = ProcessStatus(
+                    rank, heartbeat.pid, *(("gone", -9) if self.fault == "dies" else ("stopped",))
+                )
         sites = tuple(self.site(rank, i) for i in done)
         traces = {
             group: Trace(last, tuple(i for i in done if self.group(rank, i)[0] == group))
             for group, last in entered.items()
         }
-        dossier = Dossier(1, sites=sites, traces=traces) if rng.random() < 0.9 and not sighting else None
-        return Seen(codec.decode(Beat, codec.encode(beat)), age, age < 2 and not sighting, True, sighting, dossier)
+        evidence = Evidence(1, sites=sites, traces=traces) if rng.random() < 0.9 and not process_status else None
+        return RankView(
+            codec.decode(Heartbeat, codec.encode(heartbeat)),
+            age,
+            age < 2 and not process_status,
+            True,
+            process_status,
+            evidence,
+        )
 
     def verdicts(self, now, punctual=False):
-        job = [self.seen(rank, now, punctual) for rank in range(self.world)]
-        return job, judge.judge(job, find_jams(job), Policy(Options(), proof=1.25))
+        job = [self.view(rank, now, punctual) for rank in range(self.world)]
+        return job, judge.judge(job, find_wait_graphs(job), Policy(Options(), proof=1.25))
 
 
 SHAPES = st.sampled_from([(1, 2), (1, 3), (2, 2), (2, 2), (2, 4), (3, 5), (8, 8), (16, 20)])
@@ -137,6 +158,6 @@ def test_a_fault_never_blames_an_innocent_rank(seed, shape, fault):
 def test_a_report_for_1024_ranks_fits_on_one_screen():
     simulation = Simulation(1, 32, 32, "sleeps")
     job, (verdict, *_) = simulation.verdicts(simulation.end + 100, True)
-    job = [replace(seen, beat=replace(seen.beat, step=seen.rank)) for seen in job]  # no two stories alike
+    job = [replace(view, heartbeat=replace(view.heartbeat, step=view.rank)) for view in job]  # no two stories alike
     lines = console.render_incident(incidents.build(verdict, job), "report.json", 100).plain.splitlines()
     assert len(lines) <= 24 and f"rank {simulation.guilty[0]} " in lines[1]

@@ -8,32 +8,32 @@ import pytest
 from harness import program
 from harness.jobs import until
 from lightning_collguard.probes import backward_gate
-from lightning_collguard.timing import Budget, Pace
+from lightning_collguard.timing import CpuBudget, Intervals
 
 
 @pytest.mark.parametrize("world", [2, 64, 1024, 10_000, 100_000])
 def test_a_calm_rank_is_never_silent_and_a_lost_one_is_before_its_peers_error_is_judged(world):
-    pace = Pace(world)
+    pace = Intervals(world)
     assert pace.quick <= pace.interval < pace.calm < pace.stale - 1 < pace.grace - pace.interval - 1
 
 
 def test_a_dear_reading_is_put_off_unless_there_is_an_alarm():
-    budget = Budget(10_000)
+    budget = CpuBudget(10_000)
     budget.spend(0.0, 0.5)
-    assert not budget.allows(100.0, Budget.ROUTINE) and budget.allows(500.0, Budget.ROUTINE)
-    assert budget.allows(1.0, Budget.ALARM)
+    assert not budget.allows(100.0, CpuBudget.ROUTINE) and budget.allows(500.0, CpuBudget.ROUTINE)
+    assert budget.allows(1.0, CpuBudget.ALARM)
 
 
 def test_a_beat_waits_for_the_next_backward_pass_but_not_for_ever_and_not_with_news(monkeypatch):
-    backward, news = backward_gate.Gap(), threading.Event()
+    backward, news = backward_gate.BackwardGate(), threading.Event()
     backward.wait(news)
     backward.begin()
     monkeypatch.setattr(backward_gate, "_PATIENCE", 1000)
-    beat = threading.Thread(target=backward.wait, args=[news], daemon=True)
-    beat.start()
-    beat.join(0.2)
-    assert beat.is_alive()
-    until(lambda: backward.begin() or not beat.is_alive(), 60)
+    heartbeat = threading.Thread(target=backward.wait, args=[news], daemon=True)
+    heartbeat.start()
+    heartbeat.join(0.2)
+    assert heartbeat.is_alive()
+    until(lambda: backward.begin() or not heartbeat.is_alive(), 60)
     news.set()
     backward.wait(news)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from lightning_collguard.compat import process_groups
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 Frame = tuple[str, int, str]
 
@@ -75,7 +75,7 @@ def status(backend: str) -> dict[str, tuple[int, int]]:
 
 def entries(backend: str, *, stacks: bool = False, active_only: bool = False) -> list[Entry]:
     """Recorded operations, oldest first. gloo ignores ``active_only``."""
-    with survive(f"cannot read {backend}'s flight recorder, so diverged ranks will show as stalled"):
+    with warn_on_error(f"cannot read {backend}'s flight recorder, so diverged ranks will show as stalled"):
         return list(_parse(backend, _dump(backend, entries=True, stacks=stacks, active_only=active_only)))
     return []
 
@@ -85,7 +85,7 @@ def _size() -> str | None:
 
 
 def _dump(backend: str, *, entries: bool, stacks: bool = False, active_only: bool = False) -> dict[str, Any]:
-    with survive(f"cannot read {backend}'s flight recorder, so diverged ranks will show as stalled"):
+    with warn_on_error(f"cannot read {backend}'s flight recorder, so diverged ranks will show as stalled"):
         dump = getattr(torch._C._distributed_c10d, _DUMPS[backend])
         return dict(pickle.loads(dump(entries, stacks, active_only)))  # this process's own data
     return {}

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
@@ -58,5 +58,5 @@ _WAITER = _Waiter()
 
 
 def _attempt(action: Callable[[ModuleType], None], module: ModuleType) -> None:
-    with survive(f"cannot make itself known to {module.__name__}"):
+    with warn_on_error(f"cannot make itself known to {module.__name__}"):
         action(module)

@@ -11,7 +11,7 @@ from typing import Any
 
 from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.utils.classes import is_a
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 
 def starts_workers(launcher: object) -> bool:
@@ -28,7 +28,7 @@ def on_worker_error(callback: Callable[[BaseException], None]) -> Undo:
         error = sys.exc_info()[1]
         caller = error and error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
         if error is not None and caller == "torch.multiprocessing.spawn":
-            with survive("cannot tell the other ranks of this error"):
+            with warn_on_error("cannot tell the other ranks of this error"):
                 callback(error)
         return original(*args)
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from lightning_collguard.compat.patches import Undo, wrap
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 
 def initialized() -> bool:
@@ -22,18 +22,24 @@ def default_store() -> Any:
     return c10d._get_default_store()
 
 
+def base_store(store: Any) -> Any:
+    """Return the store under any ``PrefixStore``."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
 def second_client(store: Any) -> Any:
     """Another connection to ``store``. A client has one lock, so sharing torch's would block the job."""
     if hasattr(store, "clone"):
         return store.clone()
-    while hasattr(store, "underlying_store"):
-        store = store.underlying_store
+    store = base_store(store)
     return dist.TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=30), wait_for_workers=False)
 
 
 def live_groups() -> dict[str, Any]:
     """This rank's process groups by name. Do not keep them: that would keep a destroyed group alive."""
-    with survive("cannot list process groups, so only the default group is guarded"):
+    with warn_on_error("cannot list process groups, so only the default group is guarded"):
         return {group.group_name: group for group in list(c10d._world.pg_map)}
     return {} if world() is None else {world().group_name: world()}
 
@@ -102,7 +108,7 @@ def connect_within(floor: Callable[[], float], asked_for: Callable[[str, float],
     signature = inspect.signature(c10d._new_process_group_helper)
 
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with survive("cannot give new process groups the strategy's timeout to connect"):
+        with warn_on_error("cannot give new process groups the strategy's timeout to connect"):
             call = signature.bind(*args, **kwargs)
             wanted = call.arguments["timeout"].total_seconds()
             # torch warns when backend options disagree with the timeout.

@@ -13,7 +13,7 @@ from torch.nn import Module
 from torch.nn.parallel import DistributedDataParallel
 
 from lightning_collguard.utils.classes import is_a
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 _WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
 
@@ -57,7 +57,7 @@ def state_of(module: Module) -> dict[str, Any]:
     units = [child for child in module.modules() if _is_fsdp(child)]
     if not units:
         return _clean(module.state_dict(keep_vars=True))
-    with survive("cannot read FSDP's shards, so full_state_dict gathers a whole FSDP unit at a time"):
+    with warn_on_error("cannot read FSDP's shards, so full_state_dict gathers a whole FSDP unit at a time"):
         if (state := _flat_state(module, units)) is not None:
             return state
     from torch.distributed import fsdp

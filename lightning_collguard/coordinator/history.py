@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from lightning_collguard.protocol.messages import Ledger, Seen
+from lightning_collguard.protocol.messages import RankTimings, RankView
 from lightning_collguard.report import files
 
 _MOST = 256
@@ -18,7 +18,7 @@ class History:
     def __init__(self) -> None:
         self._stored: dict[str, dict[str, float]] = {"longest": {}, "lone": {}}
         self._seen: dict[str, dict[str, float]] = {"longest": {}, "lone": {}}
-        self._ledgers: dict[int, Ledger] = {}
+        self._ledgers: dict[int, RankTimings] = {}
         self._entered_by: dict[str, set[int]] = {}
         self._between_steps: dict[str, float] = {}
         self._saved: object = None
@@ -34,20 +34,20 @@ class History:
         """The same for phases that only some ranks enter between steps, unfinished runs included."""
         return self._merged("lone")
 
-    def update(self, job: Sequence[Seen], ledgers: Mapping[int, Ledger]) -> None:
+    def update(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings]) -> None:
         longest = dict(self._seen["longest"])
-        for rank, ledger in ledgers.items():
-            if self._ledgers.get(rank) is not ledger:
-                self._ledgers[rank] = ledger
-                for name, timing in ledger.phases.items():
+        for rank, timings in timings_by_rank.items():
+            if self._ledgers.get(rank) is not timings:
+                self._ledgers[rank] = timings
+                for name, timing in timings.phases.items():
                     longest[name] = max(longest.get(name, 0.0), timing.longest)
                     self._note(name, rank, timing.longest if timing.between_steps else 0.0)
-        for seen in job:
-            progress = seen.beat.progress
+        for view in job:
+            progress = view.heartbeat.progress
             if progress and progress.between_steps:
                 # A phase that has stopped advancing is a hang, which must not teach patience.
-                moving = progress.done > 0 and seen.still < progress.elapsed / 2
-                self._note(progress.name, seen.rank, progress.elapsed + (progress.eta or 0) if moving else 0.0)
+                moving = progress.done > 0 and view.idle_seconds < progress.elapsed / 2
+                self._note(progress.name, view.rank, progress.elapsed + (progress.eta or 0) if moving else 0.0)
         lone = {
             name: seconds for name, seconds in self._between_steps.items() if len(self._entered_by[name]) < len(job)
         }
@@ -78,8 +78,8 @@ class History:
                 self._between_steps[name] = seconds
 
     def _merged(self, kind: str) -> dict[str, float]:
-        stored, seen = self._stored[kind], self._seen[kind]
-        return _trim({name: round(max(stored.get(name, 0.0), seen.get(name, 0.0)), 3) for name in {*stored, *seen}})
+        stored, view = self._stored[kind], self._seen[kind]
+        return _trim({name: round(max(stored.get(name, 0.0), view.get(name, 0.0)), 3) for name in {*stored, *view}})
 
 
 def _durations(raw: Any) -> dict[str, float]:

@@ -5,70 +5,81 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from lightning_collguard.diagnosis.environment import Facts
+from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Beat, Dossier, Ledger, Seen, Sighting
+from lightning_collguard.protocol.messages import Evidence, Heartbeat, ProcessStatus, RankTimings, RankView
 from lightning_collguard.store.channel import Channel
-from lightning_collguard.timing import Pace
+from lightning_collguard.timing import Intervals
 
 
 @dataclass
 class _Line:
     data: bytes = b""
-    beat: Beat | None = None
+    heartbeat: Heartbeat | None = None
     arrived: float = 0.0
-    ledger: int = -1
-    dossier: Dossier | None = None
+    timings: int = -1
+    evidence: Evidence | None = None
 
 
-class Roll:
+class RankTable:
     def __init__(self, channel: Channel, world: int, attempt: int) -> None:
-        self._channel, self._attempt, self._pace = channel, attempt, Pace(world)
+        self._channel, self._attempt, self._pace = channel, attempt, Intervals(world)
         self._lines = [_Line() for _ in range(world)]
-        self.ledgers: dict[int, Ledger] = {}
+        self.timings_by_rank: dict[int, RankTimings] = {}
 
-    def call(self, now: float, sightings: Iterable[Sighting] = ()) -> list[Seen]:
-        """Read all beats. ``sightings`` are the judge's own."""
+    def call(self, now: float, process_statuses: Iterable[ProcessStatus] = ()) -> list[RankView]:
+        """Read all beats. ``process_statuses`` are the judge's own."""
         for rank, data in self._channel.read("beat", range(len(self._lines))).items():
             self._take(rank, data, now)
         self._read_extras()
-        fresh = [bool(line.beat) and now - line.arrived < self._pace.stale for line in self._lines]
+        fresh = [bool(line.heartbeat) and now - line.arrived < self._pace.stale for line in self._lines]
         reported = [
-            s for line, ok in zip(self._lines, fresh, strict=True) if ok and line.beat for s in line.beat.sightings
+            s
+            for line, ok in zip(self._lines, fresh, strict=True)
+            if ok and line.heartbeat
+            for s in line.heartbeat.process_statuses
         ]
         seen_by_pid = {
-            (s.rank, s.pid): s for s in sorted([*reported, *sightings], key=lambda s: s.exit_code is not None)
+            (s.rank, s.pid): s for s in sorted([*reported, *process_statuses], key=lambda s: s.exit_code is not None)
         }
         job = []
         for rank, line in enumerate(self._lines):
-            beat = line.beat or Beat(rank)
-            current = line.dossier if line.dossier and line.dossier.request == beat.answered else None
-            sighting = seen_by_pid.get((rank, beat.pid))
-            alive = fresh[rank] and (sighting is None or sighting.status == "traced")
-            job.append(Seen(beat, now - line.arrived, alive, line.beat is not None, sighting, current))
+            heartbeat = line.heartbeat or Heartbeat(rank)
+            current = line.evidence if line.evidence and line.evidence.request == heartbeat.answered else None
+            process_status = seen_by_pid.get((rank, heartbeat.pid))
+            alive = fresh[rank] and (process_status is None or process_status.status == "traced")
+            job.append(
+                RankView(heartbeat, now - line.arrived, alive, line.heartbeat is not None, process_status, current)
+            )
         return job
 
-    def facts(self) -> list[Facts]:
+    def facts(self) -> list[HostInfo]:
         sent = self._channel.read("facts", range(len(self._lines))).values()
-        return [facts for data in sent if (facts := codec.decode(Facts, data))]
+        return [facts for data in sent if (facts := codec.decode(HostInfo, data))]
 
     def _take(self, rank: int, data: bytes, now: float) -> None:
         line = self._lines[rank]
         if data == line.data:
             return
-        beat = codec.decode(Beat, data)
+        heartbeat = codec.decode(Heartbeat, data)
         # A beat left over from an attempt before a restart has another number, and never changes.
-        if beat is not None and beat.rank == rank and (beat.attempt == self._attempt or line.data):
-            line.beat, line.arrived = beat, now
+        if heartbeat is not None and heartbeat.rank == rank and (heartbeat.attempt == self._attempt or line.data):
+            line.heartbeat, line.arrived = heartbeat, now
         line.data = data
 
     def _read_extras(self) -> None:
-        beats = {rank: line.beat for rank, line in enumerate(self._lines) if line.beat}
-        changed = [rank for rank, beat in beats.items() if beat.ledger and beat.ledger != self._lines[rank].ledger]
-        for rank, data in self._channel.read("ledger", changed).items():
-            self._lines[rank].ledger = beats[rank].ledger
-            self.ledgers[rank] = codec.decode(Ledger, data) or Ledger()
-        held = {rank: line.dossier.request for rank, line in enumerate(self._lines) if line.dossier}
-        answered = [rank for rank, beat in beats.items() if beat.answered and beat.answered != held.get(rank)]
-        for rank, data in self._channel.read("dossier", answered).items():
-            self._lines[rank].dossier = codec.decode(Dossier, data) or Dossier(beats[rank].answered)
+        beats = {rank: line.heartbeat for rank, line in enumerate(self._lines) if line.heartbeat}
+        changed = [
+            rank
+            for rank, heartbeat in beats.items()
+            if heartbeat.timings and heartbeat.timings != self._lines[rank].timings
+        ]
+        for rank, data in self._channel.read("timings", changed).items():
+            self._lines[rank].timings = beats[rank].timings
+            self.timings_by_rank[rank] = codec.decode(RankTimings, data) or RankTimings()
+        held = {rank: line.evidence.request for rank, line in enumerate(self._lines) if line.evidence}
+        answered = [
+            rank for rank, heartbeat in beats.items() if heartbeat.answered and heartbeat.answered != held.get(rank)
+        ]
+        for rank, data in self._channel.read("evidence", answered).items():
+            self._lines[rank].evidence = codec.decode(Evidence, data) or Evidence(beats[rank].answered)

@@ -11,18 +11,18 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from lightning_collguard.diagnosis.operations import can_pair
-from lightning_collguard.diagnosis.wait_graph import Jam, Meeting
-from lightning_collguard.protocol.messages import Seen, Site
+from lightning_collguard.diagnosis.wait_graph import PendingCollective, WaitGraph
+from lightning_collguard.protocol.messages import RankView, Site
 
 History = Mapping[int, Site]
 _LOOK_BACK = 200
 
 
 @dataclass(frozen=True)
-class Side:
+class Branch:
     """Ranks that did the same thing at the fork."""
 
-    ranks: tuple[Seen, ...]
+    ranks: tuple[RankView, ...]
     site: Site | None
     """``None``: they have stopped calling collectives."""
     before: tuple[Site, ...] = ()
@@ -30,7 +30,7 @@ class Side:
 
     @property
     def step(self) -> int:
-        return max(seen.beat.step for seen in self.ranks)
+        return max(view.heartbeat.step for view in self.ranks)
 
     @property
     def asked(self) -> bool:
@@ -38,58 +38,58 @@ class Side:
 
 
 @dataclass(frozen=True)
-class Fork:
-    sides: tuple[Side, ...]
-    guilty: tuple[Side, ...]
+class Divergence:
+    branches: tuple[Branch, ...]
+    guilty: tuple[Branch, ...]
     """Empty when the evidence does not say."""
     earlier: int = 0
     """How many collectives before the hang the histories first differ."""
 
 
-def find_fork(jam: Jam, meeting: Meeting) -> Fork:
-    fork = _find_fork(jam, meeting)
-    unsure = any(seen.dossier and seen.dossier.partial for seen in meeting.members)
-    return replace(fork, guilty=()) if unsure else fork
+def find_divergence(graph: WaitGraph, pending: PendingCollective) -> Divergence:
+    divergence = _find_divergence(graph, pending)
+    unsure = any(view.evidence and view.evidence.partial for view in pending.members)
+    return replace(divergence, guilty=()) if unsure else divergence
 
 
-def first_clash(meeting: Meeting) -> int | None:
+def first_clash(pending: PendingCollective) -> int | None:
     """The first collective, up to the one that hangs, at which two ranks' calls cannot have paired.
 
     NCCL often completes such a pair, with garbage for a result, and hangs only in a later one.
     """
-    wait = meeting.wait
-    histories = [seen.dossier.history(wait.group) for seen in meeting.members if seen.dossier]
+    wait = pending.wait
+    histories = [view.evidence.history(wait.group) for view in pending.members if view.evidence]
     recent = range(wait.seq - _LOOK_BACK, wait.seq + 1) if wait.seq is not None else ()
     return next((seq for seq in recent if not can_pair(each[seq] for each in histories if seq in each)), None)
 
 
-def _find_fork(jam: Jam, meeting: Meeting) -> Fork:
-    group, stuck_at = meeting.wait.group, meeting.wait.seq
-    histories = {seen.rank: seen.dossier.history(group) for seen in meeting.members if seen.dossier}
+def _find_divergence(graph: WaitGraph, pending: PendingCollective) -> Divergence:
+    group, stuck_at = pending.wait.group, pending.wait.seq
+    histories = {view.rank: view.evidence.history(group) for view in pending.members if view.evidence}
     histories = {rank: history for rank, history in histories.items() if history}
-    clash = first_clash(meeting)
+    clash = first_clash(pending)
     earliest = [_first_stray(list(histories.values()), stuck_at), clash if clash != stuck_at else None]
     stray = min((seq for seq in earliest if seq is not None), default=None)
     if stray is not None and stuck_at is not None:
-        sides = _sides(meeting.members, lambda seen: _at(histories.get(seen.rank, {}), stray))
-        return Fork(sides, _guilty(sides, trust_routine=True), stuck_at - stray)
+        branches = _branches(pending.members, lambda view: _at(histories.get(view.rank, {}), stray))
+        return Divergence(branches, _guilty(branches, trust_routine=True), stuck_at - stray)
 
-    def stance(seen: Seen) -> tuple[Site | None, tuple[Site, ...]] | None:
-        wait = seen.wait
-        if stuck_at in histories.get(seen.rank, {}):
-            return _at(histories[seen.rank], stuck_at)
+    def stance(view: RankView) -> tuple[Site | None, tuple[Site, ...]] | None:
+        wait = view.wait
+        if stuck_at in histories.get(view.rank, {}):
+            return _at(histories[view.rank], stuck_at)
         if wait is None:
-            return (None, ()) if seen.finished or seen.beat.state == "left" else None
-        if seen.dossier is None:
+            return (None, ()) if view.finished or view.heartbeat.state == "left" else None
+        if view.evidence is None:
             return None
-        return _at(seen.dossier.history(wait.group), wait.seq) or (seen.dossier.here or Site(wait.op), ())
+        return _at(view.evidence.history(wait.group), wait.seq) or (view.evidence.here or Site(wait.op), ())
 
-    involved = meeting.members if not meeting.absent else [*jam.waiters, *jam.roots]
-    sides = _sides(involved, stance)
-    if len(sides) < 2:  # no dossiers: all that is known is what the beats say
-        sides = _sides(involved, lambda s: (Site(s.wait.op, s.wait.shape, s.wait.nbytes) if s.wait else None, ()))
-        return Fork(sides, ())
-    return Fork(sides, _guilty(sides, trust_routine=_whole_and_equal(list(histories.values()), stuck_at)))
+    involved = pending.members if not pending.absent else [*graph.waiters, *graph.roots]
+    branches = _branches(involved, stance)
+    if len(branches) < 2:  # no dossiers: all that is known is what the beats say
+        branches = _branches(involved, lambda s: (Site(s.wait.op, s.wait.shape, s.wait.nbytes) if s.wait else None, ()))
+        return Divergence(branches, ())
+    return Divergence(branches, _guilty(branches, trust_routine=_whole_and_equal(list(histories.values()), stuck_at)))
 
 
 def _at(history: History, seq: int | None) -> tuple[Site, tuple[Site, ...]] | None:
@@ -98,29 +98,29 @@ def _at(history: History, seq: int | None) -> tuple[Site, tuple[Site, ...]] | No
     return history[seq], tuple(site for position, site in history.items() if position < seq)
 
 
-def _sides(
-    ranks: Sequence[Seen], stance: Callable[[Seen], tuple[Site | None, tuple[Site, ...]] | None]
-) -> tuple[Side, ...]:
+def _branches(
+    ranks: Sequence[RankView], stance: Callable[[RankView], tuple[Site | None, tuple[Site, ...]] | None]
+) -> tuple[Branch, ...]:
     """Group ranks by stance. In a large job only some ranks are asked; each stands for those with the same story."""
-    stances = {seen.rank: found for seen in ranks if (found := stance(seen)) is not None}
-    by_story = {story(seen): stances[seen.rank] for seen in ranks if seen.rank in stances}
-    grouped: dict[object, list[Seen]] = defaultdict(list)
+    stances = {view.rank: found for view in ranks if (found := stance(view)) is not None}
+    by_story = {group_key(view): stances[view.rank] for view in ranks if view.rank in stances}
+    grouped: dict[object, list[RankView]] = defaultdict(list)
     first: dict[object, tuple[Site | None, tuple[Site, ...]]] = {}
-    for seen in ranks:
-        found = stances.get(seen.rank) or by_story.get(story(seen))
+    for view in ranks:
+        found = stances.get(view.rank) or by_story.get(group_key(view))
         if found is not None:
             key = found[0] and (found[0].key, found[0].op, found[0].shape)
-            grouped[key].append(seen)
+            grouped[key].append(view)
             first.setdefault(key, found)
-    return tuple(Side(tuple(members), *first[key]) for key, members in grouped.items())
+    return tuple(Branch(tuple(members), *first[key]) for key, members in grouped.items())
 
 
-def story(seen: Seen) -> tuple[object, ...]:
+def group_key(view: RankView) -> tuple[object, ...]:
     """Equal for ranks that a report can fold into one row."""
-    beat, wait = seen.beat, seen.beat.wait
+    heartbeat, wait = view.heartbeat, view.heartbeat.wait
     operation = wait and (wait.op, wait.shape)
-    status = seen.sighting.status if seen.sighting else seen.fresh
-    return (beat.state, status, beat.phase, beat.step, operation, beat.frames[:1])
+    status = view.process_status.status if view.process_status else view.fresh
+    return (heartbeat.state, status, heartbeat.phase, heartbeat.step, operation, heartbeat.frames[:1])
 
 
 def _first_stray(histories: Sequence[History], stuck_at: int | None) -> int | None:
@@ -160,37 +160,39 @@ def _call(site: Site) -> tuple[str, str]:
     return site.op, site.key or site.shape
 
 
-def _guilty(sides: tuple[Side, ...], *, trust_routine: bool) -> tuple[Side, ...]:
+def _guilty(branches: tuple[Branch, ...], *, trust_routine: bool) -> tuple[Branch, ...]:
     """The sides other than the one that kept to the common path, by the first test that singles one out."""
-    if len(sides) < 2:
+    if len(branches) < 2:
         return ()
-    same_call = len({side.site and _call(side.site) for side in sides}) == 1
-    stopped = [side for side in sides if side.site is None]
-    tests: list[Callable[[Side], bool]] = [
-        lambda side: _has_precedent(side, same_call),
-        lambda side: bool(stopped) and side.step > max(other.step for other in stopped),
-        lambda side: side.site is None or not side.site.conditional,
-        lambda side: not side.asked,
-        lambda side: side.site is not None and bool(stopped),
+    same_call = len({branch.site and _call(branch.site) for branch in branches}) == 1
+    stopped = [branch for branch in branches if branch.site is None]
+    tests: list[Callable[[Branch], bool]] = [
+        lambda branch: _has_precedent(branch, same_call),
+        lambda branch: bool(stopped) and branch.step > max(other.step for other in stopped),
+        lambda branch: branch.site is None or not branch.site.conditional,
+        lambda branch: not branch.asked,
+        lambda branch: branch.site is not None and bool(stopped),
     ]
     for index, innocent in enumerate(tests):
-        kept = [side for side in sides if innocent(side)]
+        kept = [branch for branch in branches if innocent(branch)]
         if index == 0 and len(kept) > 1:
             tests[3:] = []  # each side has done this before: only a test of the rank can still single one out
         if len(kept) == 1:
-            guilty = tuple(side for side in sides if side is not kept[0])
+            guilty = tuple(branch for branch in branches if branch is not kept[0])
             # Ranks that got further than those who wait may be the victims of a stray collective out of sight.
-            further = any(side.step > kept[0].step and not (side.site and side.site.conditional) for side in guilty)
+            further = any(
+                branch.step > kept[0].step and not (branch.site and branch.site.conditional) for branch in guilty
+            )
             return () if further and not trust_routine else guilty
     return ()
 
 
-def _has_precedent(side: Side, by_shape: bool) -> bool:
+def _has_precedent(branch: Branch, by_shape: bool) -> bool:
     """Whether this call has followed the previous one before."""
-    if side.site is None or not side.before:
+    if branch.site is None or not branch.before:
         return False
     return any(
-        (_call(first), _call(second)) == (_call(side.before[-1]), _call(side.site))
-        and (not by_shape or second.shape == side.site.shape)
-        for first, second in pairwise(side.before)
+        (_call(first), _call(second)) == (_call(branch.before[-1]), _call(branch.site))
+        and (not by_shape or second.shape == branch.site.shape)
+        for first, second in pairwise(branch.before)
     )

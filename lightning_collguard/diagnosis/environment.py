@@ -14,7 +14,7 @@ _LOW_MEMLOCK = 1024 * 2**20
 
 
 @dataclass(frozen=True)
-class Facts:
+class HostInfo:
     rank: int
     host: str = ""
     host_key: str = ""
@@ -51,16 +51,16 @@ class Finding:
     """The job is not likely to run, or not at speed."""
 
 
-def check(job: Sequence[Facts]) -> list[Finding]:
+def check(job: Sequence[HostInfo]) -> list[Finding]:
     return [finding for rule in _CHECKS for finding in rule(job)]
 
 
-def where(ranks: Sequence[Facts]) -> str:
+def where(ranks: Sequence[HostInfo]) -> str:
     hosts = list(dict.fromkeys(facts.host for facts in ranks))
     return f"{name_ranks(facts.rank for facts in ranks)} on {', '.join(hosts[:3])}{' and others' * (len(hosts) > 3)}"
 
 
-def interface_fix(job: Sequence[Facts], facts: Facts) -> str:
+def interface_fix(job: Sequence[HostInfo], facts: HostInfo) -> str:
     routes = {each.route for each in job} - {"", "lo"}
     if len(routes) == 1 and routes != {facts.interface} and all(routes <= set(each.interfaces) for each in job):
         return f"Set {facts.variable}={routes.pop()}, which is how these hosts reach MASTER_ADDR."
@@ -78,7 +78,7 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-def absent_interface(job: Sequence[Facts]) -> Iterator[Finding]:
+def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
     if lacking := [facts for facts in job if facts.wanted and not facts.interface]:
         first = lacking[0]
         problem = (
@@ -87,13 +87,13 @@ def absent_interface(job: Sequence[Facts]) -> Iterator[Finding]:
         yield _finding("interface", lacking, problem, interface_fix(job, first))
 
 
-def loopback(job: Sequence[Facts]) -> Iterator[Finding]:
+def loopback(job: Sequence[HostInfo]) -> Iterator[Finding]:
     looped = [facts for facts in job if is_loopback(facts.address)]
     if looped and len({facts.host_key for facts in job}) > 1:
         yield looped_back(job, looped)
 
 
-def looped_back(job: Sequence[Facts], looped: Sequence[Facts]) -> Finding:
+def looped_back(job: Sequence[HostInfo], looped: Sequence[HostInfo]) -> Finding:
     first = looped[0]
     why = (
         f"{first.variable}={first.wanted}"
@@ -109,7 +109,7 @@ def looped_back(job: Sequence[Facts], looped: Sequence[Facts]) -> Finding:
     return _finding("loopback", looped, problem, interface_fix(job, first))
 
 
-def _detail_debugging(job: Sequence[Facts]) -> Iterator[Finding]:
+def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
     if ranks := [facts for facts in job if facts.settings.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"]:
         problem = (
             "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first "
@@ -126,9 +126,9 @@ def _detail_debugging(job: Sequence[Facts]) -> Iterator[Finding]:
         )
 
 
-def _differences(job: Sequence[Facts]) -> Iterator[Finding]:
+def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
     for name in sorted({name for facts in job for name in facts.settings}):
-        by_value: dict[str, list[Facts]] = defaultdict(list)
+        by_value: dict[str, list[HostInfo]] = defaultdict(list)
         for facts in job:
             by_value[facts.settings.get(name, "unset")].append(facts)
         if len(by_value) > 1:
@@ -152,7 +152,7 @@ def _differences(job: Sequence[Facts]) -> Iterator[Finding]:
             )
 
 
-def _locked_memory(job: Sequence[Facts]) -> Iterator[Finding]:
+def _locked_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
     if low := [
         facts for facts in job if facts.infiniband and facts.memlock is not None and facts.memlock < _LOW_MEMLOCK
     ]:
@@ -163,7 +163,7 @@ def _locked_memory(job: Sequence[Facts]) -> Iterator[Finding]:
         yield _finding("memlock", low, problem, "Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1).")
 
 
-def _shared_memory(job: Sequence[Facts]) -> Iterator[Finding]:
+def _shared_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
     if small := [facts for facts in job if facts.shm is not None and facts.shm < _SMALL_SHM]:
         problem = (
             f"/dev/shm has only {(small[0].shm or 0) // 2**20} MiB free for {where(small)}. "
@@ -172,8 +172,8 @@ def _shared_memory(job: Sequence[Facts]) -> Iterator[Finding]:
         yield _finding("shm", small, problem, "Enlarge it (Docker: --shm-size=8g or --ipc=host).", serious=False)
 
 
-def _shared_gpu(job: Sequence[Facts]) -> Iterator[Finding]:
-    by_gpu: dict[str, list[Facts]] = defaultdict(list)
+def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
+    by_gpu: dict[str, list[HostInfo]] = defaultdict(list)
     for facts in job:
         by_gpu[facts.gpu].append(facts)
     if shared := [ranks for gpu, ranks in by_gpu.items() if gpu and len(ranks) > 1]:
@@ -188,11 +188,11 @@ def _shared_gpu(job: Sequence[Facts]) -> Iterator[Finding]:
         )
 
 
-def _finding(name: str, ranks: Sequence[Facts], problem: str, fix: str, *, serious: bool = True) -> Finding:
+def _finding(name: str, ranks: Sequence[HostInfo], problem: str, fix: str, *, serious: bool = True) -> Finding:
     return Finding(name, tuple(facts.rank for facts in ranks), problem, fix, serious)
 
 
-_CHECKS: tuple[Callable[[Sequence[Facts]], Iterator[Finding]], ...] = (
+_CHECKS: tuple[Callable[[Sequence[HostInfo]], Iterator[Finding]], ...] = (
     _detail_debugging,
     _differences,
     absent_interface,

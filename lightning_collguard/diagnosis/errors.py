@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.utils.log import say_once, survive
+from lightning_collguard.utils.log import log_once, warn_on_error
 
 _DISCONNECT = re.compile(r"Connection (closed|reset) by peer|Broken pipe|remote process exited|ncclRemoteError")
 _TIMEOUT = re.compile(r"Timed out|timed out|timeout caused|failed to pass monitoredBarrier|wait timeout", re.IGNORECASE)
@@ -50,12 +50,12 @@ def advice_for(text: str) -> str | None:
 
 def annotate(error: BaseException) -> None:
     """Add what the table knows to the error's traceback. Before Python 3.11, which has no notes, say it."""
-    with survive("cannot annotate errors"):
+    with warn_on_error("cannot annotate errors"):
         sign = known_errors.find(f"{type(error).__name__}: {error}")
         # Of a timeout in a collective, the guard's verdict says more.
         if sign and (sign.role == "cause" or sign.name == "rendezvous"):
             note = f"{sign.cause} {sign.advice}"
             if not hasattr(error, "add_note"):
-                say_once(note, note)
+                log_once(note, note)
             elif f"collguard: {note}" not in getattr(error, "__notes__", ()):
                 error.add_note(f"collguard: {note}")

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from lightning_collguard.diagnosis.divergence import Fork, Side
+from lightning_collguard.diagnosis.divergence import Branch, Divergence
 from lightning_collguard.diagnosis.operations import label
-from lightning_collguard.protocol.messages import SIGNAL, Seen, Verdict
+from lightning_collguard.protocol.messages import SIGNAL, RankView, Verdict
 from lightning_collguard.utils.text import name_ranks, sentence
 
 _FIXES = (
@@ -33,89 +33,108 @@ _SAME_STEPS = (
 )
 
 
-def describe(fork: Fork) -> Verdict:
+def describe(divergence: Divergence) -> Verdict:
     """A verdict that is not yet fatal."""
-    innocent = [side for side in fork.sides if not any(side is guilty for guilty in fork.guilty)]
-    culprits = [seen for side in fork.guilty for seen in side.ranks]
-    signalled = [seen for side in fork.sides if side.site and side.site.via == SIGNAL for seen in side.ranks]
+    innocent = [branch for branch in divergence.branches if not any(branch is guilty for guilty in divergence.guilty)]
+    culprits = [view for branch in divergence.guilty for view in branch.ranks]
+    signalled = [
+        view for branch in divergence.branches if branch.site and branch.site.via == SIGNAL for view in branch.ranks
+    ]
     if signalled:
-        culprits, summary, advice = [], _SIGNALLED.format(name_ranks(seen.rank for seen in signalled)), _AFTER_SIGNAL
-    elif not fork.guilty:
-        summary, advice = _undecided(fork.sides)
-    elif len(fork.guilty) == 1 and _called_alone(fork.guilty[0], innocent[0]):
-        summary, advice = _alone(fork.guilty[0])
-    elif all(side.site and innocent[0].site and side.site.key == innocent[0].site.key != "" for side in fork.guilty):
-        summary, advice = _undecided(fork.sides)
+        culprits, summary, advice = [], _SIGNALLED.format(name_ranks(view.rank for view in signalled)), _AFTER_SIGNAL
+    elif not divergence.guilty:
+        summary, advice = _undecided(divergence.branches)
+    elif len(divergence.guilty) == 1 and _called_alone(divergence.guilty[0], innocent[0]):
+        summary, advice = _alone(divergence.guilty[0])
+    elif all(
+        branch.site and innocent[0].site and branch.site.key == innocent[0].site.key != ""
+        for branch in divergence.guilty
+    ):
+        summary, advice = _undecided(divergence.branches)
     else:
-        summary, advice = _left_path(fork.guilty, innocent[0])
-    if fork.earlier:
-        count = f"{fork.earlier} collective{'s' if fork.earlier > 1 else ''}"
+        summary, advice = _left_path(divergence.guilty, innocent[0])
+    if divergence.earlier:
+        count = f"{divergence.earlier} collective{'s' if divergence.earlier > 1 else ''}"
         summary += f" That was {count} before the hang: it paired with another call, and the ranks ran on out of step."
-    step = min(seen.beat.step for side in fork.sides for seen in side.ranks) if fork.sides else 0
+    step = (
+        min(view.heartbeat.step for branch in divergence.branches for view in branch.ranks)
+        if divergence.branches
+        else 0
+    )
     return Verdict(
         kind="diverged",
-        culprits=tuple(sorted(seen.rank for seen in culprits)),
+        culprits=tuple(sorted(view.rank for view in culprits)),
         fatal=False,
         headline=f"ranks diverged at step {step}",
         summary=summary,
         advice=advice,
-        sites={seen.rank: side.site for side in fork.sides if side.site for seen in side.ranks},
+        sites={view.rank: branch.site for branch in divergence.branches if branch.site for view in branch.ranks},
     )
 
 
-def _called_alone(guilty: Side, innocent: Side) -> bool:
+def _called_alone(guilty: Branch, innocent: Branch) -> bool:
     """As opposed to having reached, too early, a call that all ranks would make."""
     if guilty.site is None or not guilty.asked:
         return False
-    return guilty.site.conditional or not any(seen.beat.spent for seen in guilty.ranks) or innocent.site is None
+    return (
+        guilty.site.conditional
+        or not any(view.heartbeat.data_exhausted for view in guilty.ranks)
+        or innocent.site is None
+    )
 
 
-def _alone(side: Side) -> tuple[str, str]:
-    assert side.site is not None
-    via = side.site.via
+def _alone(branch: Branch) -> tuple[str, str]:
+    assert branch.site is not None
+    via = branch.site.via
     fix = next((fix for word, fix in _FIXES if word in via.lower()), "Call it on all ranks, or on none.")
-    if not side.site.conditional:
+    if not branch.site.conditional:
         fix += " If all ranks were meant to get here, these left the loop early or skipped a step."
-    return f"Only {_who(side)} called {via}{_where(side)}, which waits for every rank.", fix
+    return f"Only {_who(branch)} called {via}{_where(branch)}, which waits for every rank.", fix
 
 
-def _left_path(guilty: Sequence[Side], innocent: Side) -> tuple[str, str]:
-    ranks = [seen for side in guilty for seen in side.ranks]
-    if all(seen.beat.spent for seen in ranks):
+def _left_path(guilty: Sequence[Branch], innocent: Branch) -> tuple[str, str]:
+    ranks = [view for branch in guilty for view in branch.ranks]
+    if all(view.heartbeat.data_exhausted for view in ranks):
         what = "ran out of batches or skipped a step"
     else:
-        what = "left the loop early" if all(side.site is None for side in guilty) else "skipped a collective"
+        what = "left the loop early" if all(branch.site is None for branch in guilty) else "skipped a collective"
     summary = (
-        f"{sentence(name_ranks(seen.rank for seen in ranks))} {what} ({_counts(ranks)}), while {_who(innocent)} "
+        f"{sentence(name_ranks(view.rank for view in ranks))} {what} ({_counts(ranks)}), while {_who(innocent)} "
         f"went on ({_counts(innocent.ranks)}) to {_doing(innocent)}."
     )
     return summary, f"{_SAME_STEPS} A module that syncs must run on all ranks."
 
 
-def _undecided(sides: Sequence[Side]) -> tuple[str, str]:
-    ops = {side.site and label(side.site.op) for side in sides}
-    if len(ops) == 1 and len({side.site and side.site.shape for side in sides}) > 1:
-        sizes = "; ".join(f"{side.site.shape} on {_who(side)}" for side in sides[:4] if side.site)
+def _undecided(branches: Sequence[Branch]) -> tuple[str, str]:
+    ops = {branch.site and label(branch.site.op) for branch in branches}
+    if len(ops) == 1 and len({branch.site and branch.site.shape for branch in branches}) > 1:
+        sizes = "; ".join(f"{branch.site.shape} on {_who(branch)}" for branch in branches[:4] if branch.site)
         summary = f"The ranks passed different sizes to the same {ops.pop()}: {sizes}."
         return summary, "Pad the tensors to one shape, and run the same modules in the same order on every rank."
-    parts = "; ".join(f"{_who(side)}: {_doing(side)}" for side in sides[:4])
+    parts = "; ".join(f"{_who(branch)}: {_doing(branch)}" for branch in branches[:4])
     return f"The ranks took different branches, and nothing shows which is the wrong one. {sentence(parts)}.", (
         _SAME_BRANCH
     )
 
 
-def _who(side: Side) -> str:
-    return name_ranks(seen.rank for seen in side.ranks)
+def _who(branch: Branch) -> str:
+    return name_ranks(view.rank for view in branch.ranks)
 
 
-def _where(side: Side) -> str:
-    return f" at {side.site.frames[0]}" if side.site and side.site.frames else ""
+def _where(branch: Branch) -> str:
+    return f" at {branch.site.frames[0]}" if branch.site and branch.site.frames else ""
 
 
-def _doing(side: Side) -> str:
-    return "no more collectives" if side.site is None else f"{side.site.via or label(side.site.op)}{_where(side)}"
+def _doing(branch: Branch) -> str:
+    return (
+        "no more collectives" if branch.site is None else f"{branch.site.via or label(branch.site.op)}{_where(branch)}"
+    )
 
 
-def _counts(ranks: Sequence[Seen]) -> str:
-    beat = min((seen.beat for seen in ranks), key=lambda beat: beat.step)
-    return f"{beat.step} steps, {beat.batches} batches fetched" if beat.batches else f"{beat.step} steps"
+def _counts(ranks: Sequence[RankView]) -> str:
+    heartbeat = min((view.heartbeat for view in ranks), key=lambda heartbeat: heartbeat.step)
+    return (
+        f"{heartbeat.step} steps, {heartbeat.batches} batches fetched"
+        if heartbeat.batches
+        else f"{heartbeat.step} steps"
+    )

@@ -15,7 +15,7 @@ Role = Literal["cause", "wait", "echo"]
 
 
 @dataclass(frozen=True)
-class Sign:
+class ErrorPattern:
     name: str
     role: Role
     pattern: str
@@ -40,14 +40,14 @@ _FIND_PEER = "Find the rank that ended first, and read its own output and its ho
 
 # The first that matches a line wins, so specific signs come before general ones.
 SIGNS = (
-    Sign(
+    ErrorPattern(
         "guard",
         "cause",
         r"collguard: .{5,80}; ending the job",
         "The guard ended the job.",
         "Read its report: `collguard show` on the job's log folder.",
     ),
-    Sign(
+    ErrorPattern(
         "detail-debug",
         "cause",
         r"does not support allgather_into_tensor_coalesced|Backend nccl is missing implementation of split",
@@ -55,7 +55,7 @@ SIGNS = (
         "what sharded tensors need, such as full_tensor().",
         "Unset TORCH_DISTRIBUTED_DEBUG, or gather with lightning_collguard.full_tensor, which works under it.",
     ),
-    Sign(
+    ErrorPattern(
         "infiniband-memory",
         "cause",
         r"ibv_(create_cq|create_qp|reg_mr\w*?) failed",
@@ -63,7 +63,7 @@ SIGNS = (
         "Set `ulimit -l unlimited` on every host (Docker: --ulimit memlock=-1). "
         "NCCL_IB_DISABLE=1 confirms it, at a cost in speed.",
     ),
-    Sign(
+    ErrorPattern(
         "shared-memory",
         "cause",
         r"creating shared memory segment|failed to extend /dev/shm|insufficient shared memory|"
@@ -71,21 +71,21 @@ SIGNS = (
         "/dev/shm is full, and NCCL and loader workers both need it.",
         "Enlarge it (Docker: --shm-size=8g or --ipc=host), or use fewer loader workers.",
     ),
-    Sign(
+    ErrorPattern(
         "duplicate-gpu",
         "cause",
         r"Duplicate GPU detected",
         "Two ranks use the same GPU, which NCCL does not allow.",
         "Start one rank per GPU, and select the device by the local rank before the first collective.",
     ),
-    Sign(
+    ErrorPattern(
         "no-interface",
         "cause",
         r"no socket interface found|Unable to find (address|interface) for",
         "The network interface that is named in NCCL_SOCKET_IFNAME or GLOO_SOCKET_IFNAME is not on that host.",
         _INTERFACE,
     ),
-    Sign(
+    ErrorPattern(
         "refused",
         "cause",
         r"(NCCL WARN|socket(Start|Poll)Connect|Net:).{0,200}?(Connection refused|No route to host|"
@@ -95,84 +95,84 @@ SIGNS = (
         "interface that the other hosts cannot reach.",
         _INTERFACE,
     ),
-    Sign(
+    ErrorPattern(
         "port-taken",
         "cause",
         r"(server socket|code:-98).{0,200}?([Aa]ddress already in use|EADDRINUSE)",
         "MASTER_PORT is taken, often by ranks left over from an earlier run.",
         "End those processes, or choose another MASTER_PORT.",
     ),
-    Sign(
+    ErrorPattern(
         "size-mismatch",
         "cause",
         r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|inconsistent \d+ params",
         "Ranks passed different shapes to one collective, or were in different collectives.",
         "Make every rank call the same collectives in the same order, with the same shapes.",
     ),
-    Sign(
+    ErrorPattern(
         "garbled",
         "cause",
         r"Tried to allocate more than 1EB",
         "An exchange of objects read garbage as a size, so it had paired with another collective.",
         "Look for a save, gather or broadcast that only some ranks call.",
     ),
-    Sign(
+    ErrorPattern(
         "unused-parameters",
         "cause",
         r"Expected to have finished reduction|parameters that were not used in producing the loss",
         "Some parameters got no gradient in a step, and DDP was still waiting for them.",
         "Use them in the loss on every rank, freeze them, or pass find_unused_parameters=True.",
     ),
-    Sign(
+    ErrorPattern(
         "gpu-memory",
         "cause",
         r"CUDA out of memory|CUDA error: out of memory|Cuda failure.{0,6}out of memory",
         "A GPU ran out of memory.",
         "Use a smaller batch, activation checkpointing or sharding, and check for other processes on that GPU.",
     ),
-    Sign(
+    ErrorPattern(
         "gpu-fault",
         "cause",
         r"uncorrectable (ECC|NVLink) error|fallen off the bus|NVRM: Xid",
         "A GPU or its link has failed.",
         "Take that host out of the job, and check dmesg and nvidia-smi -q there.",
     ),
-    Sign(
+    ErrorPattern(
         "cuda-error",
         "cause",
         r"device-side assert triggered|illegal memory access",
         "A CUDA kernel failed, for example on an index out of range.",
         "Rerun with CUDA_LAUNCH_BLOCKING=1 to get the line that launched it.",
     ),
-    Sign(
+    ErrorPattern(
         "disk-full",
         "cause",
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
         "A disk is full.",
         "Free space where checkpoints and temporary files (TMPDIR) go.",
     ),
-    Sign(
+    ErrorPattern(
         "host-memory",
         "cause",
         r"oom[-_]kill|Out of memory: Kill|OOMKilled|task \d+: Out Of Memory",
         "The kernel killed a process for lack of host memory.",
         "Give the job more memory, or use less: fewer loader workers, sharded checkpoints.",
     ),
-    Sign(
+    ErrorPattern(
         "time-limit",
         "cause",
         r"DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE)",
         "The scheduler ended the job.",
         "Requeue it, and resume from the last checkpoint.",
     ),
-    Sign(
+    ErrorPattern(
         "worker-died",
         "cause",
         r"DataLoader worker \(pid.{1,40}?(is killed by signal|exited unexpectedly)",
         "A loader worker died.",
         "Check host memory and /dev/shm. With num_workers=0 an error of its own would show in full.",
     ),
-    Sign(
+    ErrorPattern(
         "killed",
         "cause",
         r"exitcode: -9\b|exitcode: -9\D|terminated with (code -9|signal SIGKILL)|"
@@ -181,14 +181,14 @@ SIGNS = (
         "The kernel does that when host memory runs out, but so may a scheduler or a person.",
         "Look for an oom-kill in that host's dmesg, and at the scheduler's record of the job.",
     ),
-    Sign(
+    ErrorPattern(
         "crashed",
         "cause",
         r"exitcode: -(11|7)\D|terminated with (code -11|signal SIG(SEGV|BUS))|Segmentation fault",
         "A rank crashed in native code.",
         "Rerun with PYTHONFAULTHANDLER=1 to get its Python stack.",
     ),
-    Sign(
+    ErrorPattern(
         "nccl-usage",
         "cause",
         r"NCCL [Ee]rror.{0,200}?invalid usage|ncclInvalidUsage",
@@ -198,7 +198,7 @@ SIGNS = (
         "part in its first send or receive. NCCL_DEBUG=WARN gives NCCL's reason. "
         f"{_DOCTOR}, with --mesh, to try each group.",
     ),
-    Sign(
+    ErrorPattern(
         "nccl-system",
         "cause",
         r"unhandled system error|ncclSystemError",
@@ -206,14 +206,14 @@ SIGNS = (
         "reach, a low limit on locked memory, and a small /dev/shm.",
         f"Rerun with NCCL_DEBUG=WARN for the call that failed. {_DOCTOR}: it checks all three.",
     ),
-    Sign(
+    ErrorPattern(
         "ray-report",
         "cause",
         r"(ray\.train\.report|SynchronizationActor).{0,120}?has not been called by all",
         "Only some workers called ray.train.report, which waits for all.",
         "Call it on every worker, unconditionally.",
     ),
-    Sign(
+    ErrorPattern(
         "rendezvous",
         "wait",
         r"waiting for clients\. \d+/\d+ clients joined|client socket has (timed out|"
@@ -221,7 +221,7 @@ SIGNS = (
         "The ranks never all met: some did not start, or cannot reach the host that holds the store.",
         f"Check that every node started, with the same MASTER_ADDR, MASTER_PORT and world size. {_DOCTOR}.",
     ),
-    Sign(
+    ErrorPattern(
         "store-timeout",
         "wait",
         r"wait timeout after|Socket Timeout|store->get\(.{1,40}?got error",
@@ -229,7 +229,7 @@ SIGNS = (
         "group's first collective is not called by all.",
         _LATE,
     ),
-    Sign(
+    ErrorPattern(
         "watchdog",
         "wait",
         r"Watchdog caught collective operation timeout|WorkNCCL\(.{0,200}?ran for \d+ milliseconds before timing out",
@@ -237,7 +237,7 @@ SIGNS = (
         "It fires on those that waited, not on the one at fault.",
         _LATE,
     ),
-    Sign(
+    ErrorPattern(
         "gloo-timeout",
         "wait",
         r"Timed out waiting \d+ms for (send|recv)|"
@@ -245,7 +245,7 @@ SIGNS = (
         "gloo timed out on ranks that waited in a collective. It fires on those that waited, not on the one at fault.",
         _LATE,
     ),
-    Sign(
+    ErrorPattern(
         "peer-gone",
         "echo",
         r"Connection (closed|reset) by (remote )?peer|remote process exited|ncclRemoteError|"
@@ -254,7 +254,7 @@ SIGNS = (
         "These ranks lost their connection to a peer, which had ended first.",
         _FIND_PEER,
     ),
-    Sign(
+    ErrorPattern(
         "terminated",
         "echo",
         r"Received SIGTERM|got signal: 15|Received (Signals\.SIGTERM|15) death signal|CANCELLED AT",
@@ -271,6 +271,6 @@ def squeeze(text: str) -> str:
     return "".join(text.split())
 
 
-def find(text: str) -> Sign | None:
+def find(text: str) -> ErrorPattern | None:
     squeezed = squeeze(text if len(text) < 8000 else text[-8000:])
     return next((sign for sign in SIGNS if sign.regex.search(squeezed)), None)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.diagnosis.known_errors import Sign
+from lightning_collguard.diagnosis.known_errors import ErrorPattern
 from lightning_collguard.report.console import plain
 
 # Every sign, and every line that gives the job's size, holds one of these.
@@ -53,7 +53,7 @@ _GROUP = re.compile(r"PG ?ID ?(\d+)|\[PG (\d+) Rank")
 
 @dataclass(frozen=True)
 class Event:
-    sign: Sign | None
+    sign: ErrorPattern | None
     """``None``: a Python exception that the table does not know."""
     rank: int | None
     path: str

@@ -15,7 +15,7 @@ from typing import Any
 
 from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.diagnosis import errors
-from lightning_collguard.monitor.watchdog import Watch
+from lightning_collguard.monitor.watchdog import Watchdog
 
 _FOR_WAITERS = 6.0
 _FOR_THE_END = 20.0
@@ -26,7 +26,7 @@ def on_exit(callback: Callable[[], None]) -> Undo:
     return lambda: atexit.unregister(callback)
 
 
-def on_uncaught(watch: Watch, fail: Callable[..., None]) -> Undo:
+def on_uncaught(watch: Watchdog, fail: Callable[..., None]) -> Undo:
     def around(original: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
         if watch.ending or watch.link.bulletin.closing:
             fail(error, printed=False)
@@ -38,7 +38,7 @@ def on_uncaught(watch: Watch, fail: Callable[..., None]) -> Undo:
     return wrap(sys, "excepthook", around)
 
 
-def linger(watch: Watch, patience: float) -> None:
+def linger(watch: Watchdog, patience: float) -> None:
     """Keep beating until no rank is left running, or for ``patience`` if none turns out to wait for this one."""
     started, link = time.monotonic(), watch.link
     spoken = link.bulletin.spoken
@@ -55,7 +55,7 @@ def linger(watch: Watch, patience: float) -> None:
         time.sleep(0.01)
 
 
-def await_device(watch: Watch) -> None:
+def await_device(watch: Watchdog) -> None:
     """torch is about to wait for the collectives still on the device, under timeouts that only the guard keeps."""
     started = time.monotonic()
     watch.nudge(1.0)
@@ -63,7 +63,7 @@ def await_device(watch: Watch) -> None:
     while (
         watch.is_alive()
         and watch.device_busy
-        and (watch.beat.wait or time.monotonic() - started < 1.5 or watch.beat.still < 1.5)
+        and (watch.heartbeat.wait or time.monotonic() - started < 1.5 or watch.heartbeat.idle_seconds < 1.5)
     ):
         time.sleep(0.02)
 

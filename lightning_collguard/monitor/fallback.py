@@ -8,34 +8,45 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from lightning_collguard.probes.processes import Neighbours
-from lightning_collguard.protocol.messages import Beat, Seen, Sighting
+from lightning_collguard.probes.processes import LocalRanks
+from lightning_collguard.protocol.messages import Heartbeat, ProcessStatus, RankView
 
 
 def picture(
-    own: Beat, world: int, first: tuple[Beat, float] | None, sightings: Sequence[Sighting], still: float
-) -> list[Seen]:
-    """The job as this rank can tell it. ``first``: rank 0's beat and its age. ``still``: since any rank moved."""
-    sighted = {sighting.rank: sighting for sighting in sightings}
+    own: Heartbeat,
+    world: int,
+    first: tuple[Heartbeat, float] | None,
+    process_statuses: Sequence[ProcessStatus],
+    idle_seconds: float,
+) -> list[RankView]:
+    """The job as this rank can tell it. ``first``: rank 0's beat and its age. ``idle_seconds``: since any rank moved."""
+    sighted = {process_status.rank: process_status for process_status in process_statuses}
     job = []
     for rank in range(world):
         if rank == own.rank:
-            job.append(Seen(own))
+            job.append(RankView(own))
         elif rank == 0 and first is not None:
-            beat, age = first
-            kept = replace(beat, still=still - age, wait=None)
-            job.append(Seen(kept, age, fresh=False, sighting=sighted.get(rank)))
+            heartbeat, age = first
+            kept = replace(heartbeat, idle_seconds=idle_seconds - age, wait=None)
+            job.append(RankView(kept, age, fresh=False, process_status=sighted.get(rank)))
         else:
             host = own.host if rank in sighted else ""
             pid = sighted[rank].pid if rank in sighted else 0
-            job.append(Seen(Beat(rank, host, pid, still=still), fresh=False, heard=False, sighting=sighted.get(rank)))
+            job.append(
+                RankView(
+                    Heartbeat(rank, host, pid, idle_seconds=idle_seconds),
+                    fresh=False,
+                    heard=False,
+                    process_status=sighted.get(rank),
+                )
+            )
     return job
 
 
-class Floor:
+class HostLock:
     """Lets one rank of a host speak for it, when all of them reach a verdict at once."""
 
-    def __init__(self, neighbours: Neighbours) -> None:
+    def __init__(self, neighbours: LocalRanks) -> None:
         self._neighbours = neighbours
         self._path: str | None = None
 

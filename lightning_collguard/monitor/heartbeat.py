@@ -11,19 +11,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lightning_collguard.compat import process_groups
-from lightning_collguard.coordinator.coordinator import Court
-from lightning_collguard.coordinator.reporter import Clerk
-from lightning_collguard.diagnosis.environment import Facts
-from lightning_collguard.probes.processes import Card, Neighbours, host_key, own_card
+from lightning_collguard.coordinator.coordinator import Coordinator
+from lightning_collguard.coordinator.reporter import Reporter
+from lightning_collguard.diagnosis.environment import HostInfo
+from lightning_collguard.probes.processes import LocalRanks, ProcessId, host_key, own_card
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Beat, Dossier, Ledger
-from lightning_collguard.store.channel import Bulletin, Channel, News, Order
-from lightning_collguard.timing import Pace
-from lightning_collguard.utils.log import survive
+from lightning_collguard.protocol.messages import Evidence, Heartbeat, RankTimings
+from lightning_collguard.store.channel import Channel, ControlMessage, Inbound, ShutdownCommand
+from lightning_collguard.timing import Intervals
+from lightning_collguard.utils.log import warn_on_error
 
 
 @dataclass
-class Membership:
+class StoreIdentity:
     """What a process remembers of one store between its Trainer calls."""
 
     attempt: int | None = None
@@ -32,54 +32,54 @@ class Membership:
 
 
 @dataclass(frozen=True)
-class Outbox:
-    beat: Beat
-    ledger: Ledger | None = None
-    dossier: Dossier | None = None
+class Outbound:
+    heartbeat: Heartbeat
+    timings: RankTimings | None = None
+    evidence: Evidence | None = None
     awake: bool = True
 
 
-class Link(threading.Thread):
+class HeartbeatThread(threading.Thread):
     """The watch thread writes ``outbox``; this thread writes every other public field."""
 
     def __init__(
         self,
         store: Any,
-        outbox: Outbox,
+        outbox: Outbound,
         world: int,
-        membership: Membership,
-        neighbours: Neighbours,
-        clerk: Clerk,
+        membership: StoreIdentity,
+        neighbours: LocalRanks,
+        clerk: Reporter,
         on_news: Callable[[], None],
     ) -> None:
         super().__init__(name="collguard-link", daemon=True)
         self.outbox = outbox
-        self.bulletin = Bulletin()
+        self.bulletin = ControlMessage()
         self.heard_at = time.monotonic()
         """When the bulletin last changed."""
         self.exchanged_at = time.monotonic()
-        self.first: tuple[Beat, float] | None = None
+        self.first: tuple[Heartbeat, float] | None = None
         """Rank 0's last beat, and when it came."""
         self.lost: str | None = None
         """Why the channel has ended."""
-        self.facts: Facts | None = None
+        self.facts: HostInfo | None = None
         """Set before the thread starts."""
         self.incident: dict[str, Any] | None = None
         self.joined, self.all_heard = threading.Event(), threading.Event()
-        self._rank, self._world, self._pace = outbox.beat.rank, world, Pace(world)
+        self._rank, self._world, self._pace = outbox.heartbeat.rank, world, Intervals(world)
         self._membership, self._neighbours, self._clerk, self._on_news = membership, neighbours, clerk, on_news
         self._store = store  # held, so that a server in this process outlives its client
         self._wake, self._stopping = threading.Event(), False
-        self._sent = Outbox(Beat(-1))
-        self._news: News | None = None
-        self._court: Court | None = None
+        self._sent = Outbound(Heartbeat(-1))
+        self._news: Inbound | None = None
+        self._court: Coordinator | None = None
         self._deposed_at = float("-inf")
 
     @property
     def attempt(self) -> int:
         return self._membership.attempt or 0
 
-    def post(self, outbox: Outbox) -> None:
+    def post(self, outbox: Outbound) -> None:
         self.outbox = outbox
         self._wake.set()
 
@@ -132,30 +132,34 @@ class Link(threading.Thread):
         outbox, sent = self.outbox, self._sent
         if outbox is sent:  # the watch thread is behind, and silence is the truth about that
             return
-        for kind in ("ledger", "dossier"):
+        for kind in ("timings", "evidence"):
             if getattr(outbox, kind) not in (None, getattr(sent, kind)):
                 channel.send(kind, codec.encode(getattr(outbox, kind))[: codec.MAX_BYTES])
         self._membership.beats += 1
-        channel.send_beat(replace(outbox.beat, attempt=self.attempt, count=self._membership.beats))
+        channel.send_beat(replace(outbox.heartbeat, attempt=self.attempt, count=self._membership.beats))
         self._sent = outbox
 
-    def _receive(self, news: News) -> None:
+    def _receive(self, news: Inbound) -> None:
         old, self._news, now = self._news, news, time.monotonic()
         if old is None or news.cards != old.cards:
-            cards = (codec.decode(Card, line) for line in news.cards.splitlines())
+            cards = (codec.decode(ProcessId, line) for line in news.cards.splitlines())
             self._neighbours.meet((card for card in cards if card), self.attempt)
         if old is None or news.first != old.first:
-            beat = codec.decode(Beat, news.first)
-            if beat is not None and (beat.attempt == self.attempt or (old is not None and old.first)):
-                self.first = (beat, now)
+            heartbeat = codec.decode(Heartbeat, news.first)
+            if heartbeat is not None and (heartbeat.attempt == self.attempt or (old is not None and old.first)):
+                self.first = (heartbeat, now)
         # What stood there when this rank joined may be an order from before a restart.
-        if old is not None and news.bulletin != old.bulletin and (bulletin := codec.decode(Bulletin, news.bulletin)):
+        if (
+            old is not None
+            and news.bulletin != old.bulletin
+            and (bulletin := codec.decode(ControlMessage, news.bulletin))
+        ):
             if self._court is not None:
                 self._court, self._deposed_at = None, now
                 self._clerk.step_down()
             self._adopt(bulletin)
 
-    def _adopt(self, bulletin: Bulletin) -> None:
+    def _adopt(self, bulletin: ControlMessage) -> None:
         old, self.bulletin, self.heard_at = self.bulletin, bulletin, time.monotonic()
         if any(
             getattr(old, name) != getattr(bulletin, name) for name in ("request", "idle", "parted", "closing", "order")
@@ -166,12 +170,12 @@ class Link(threading.Thread):
         assert self._news is not None
         outbox, bulletin = self.outbox, None
         if self._court is None and not last and self._seat_is_free():
-            own = replace(outbox.beat, attempt=self.attempt)
-            self._court = Court(channel, self._clerk, own, self._world, self.bulletin)
+            own = replace(outbox.heartbeat, attempt=self.attempt)
+            self._court = Coordinator(channel, self._clerk, own, self._world, self.bulletin)
             bulletin = self._court.bulletin
         elif self._court is not None:
-            with survive("the judge has failed, so each rank now keeps only its own deadline"):
-                bulletin = self._court.sit(outbox.beat, self._news.alarm, awake=outbox.awake)
+            with warn_on_error("the judge has failed, so each rank now keeps only its own deadline"):
+                bulletin = self._court.sit(outbox.heartbeat, self._news.alarm, awake=outbox.awake)
             if bulletin is None:
                 raise RuntimeError("the judge failed")
             bulletin = replace(bulletin, judge=-1) if last else bulletin
@@ -184,12 +188,12 @@ class Link(threading.Thread):
                 self._adopt(bulletin)
 
     def _seat_is_free(self) -> bool:
-        bulletin, beat, now = self.bulletin, self.outbox.beat, time.monotonic()
-        if bulletin.closing or (bulletin.idle and beat.state != "running"):
+        bulletin, heartbeat, now = self.bulletin, self.outbox.heartbeat, time.monotonic()
+        if bulletin.closing or (bulletin.idle and heartbeat.state != "running"):
             return False
         if self._rank == 0 and not bulletin.busy and now - self._deposed_at > 10 and self.outbox.awake:
             return True  # rank 0 has the console and the loggers
-        down = any(sighting.rank == bulletin.judge for sighting in beat.sightings)
+        down = any(process_status.rank == bulletin.judge for process_status in heartbeat.process_statuses)
         vacated = bulletin.judge == -1 and bool(bulletin.stamp)
         patience = self._pace.stale + min(self._rank, 8) * self._pace.interval / 4 + (8 if bulletin.depth == 2 else 0)
         return down or vacated or now - self.heard_at > patience
@@ -201,7 +205,7 @@ class Link(threading.Thread):
             self.lost = "rank 0, which held the store, has finished"
         return self.lost is not None
 
-    def _obey(self, channel: Channel, order: Order) -> None:
+    def _obey(self, channel: Channel, order: ShutdownCommand) -> None:
         judge = self.bulletin.judge
         if min(self._neighbours.cards, default=self._rank) == self._rank and judge not in self._neighbours.cards:
             self.incident = json.loads(channel.read("incident", [judge]).get(judge, b"null"))

@@ -16,42 +16,42 @@ from typing import Any
 import torch.distributed as dist
 
 from lightning_collguard.compat import dataloader, dynamo, launchers, process_groups
-from lightning_collguard.coordinator.reporter import Clerk
+from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.diagnosis import errors
-from lightning_collguard.diagnosis.environment import Facts
+from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.monitor import exit_hooks
-from lightning_collguard.monitor.heartbeat import Membership
-from lightning_collguard.monitor.watchdog import Watch
+from lightning_collguard.monitor.heartbeat import StoreIdentity
+from lightning_collguard.monitor.watchdog import Watchdog
 from lightning_collguard.options import Options
 from lightning_collguard.probes import stacks, step_hooks
-from lightning_collguard.probes.activity import Activity
-from lightning_collguard.probes.step_timer import COMPUTE, DATA, HOST
-from lightning_collguard.probes.workers import Answering
+from lightning_collguard.probes.activity import Activity, set_current
+from lightning_collguard.probes.step_timer import Section
+from lightning_collguard.probes.workers import WorkerStackProbe
 from lightning_collguard.protocol.messages import START_UP
-from lightning_collguard.report.paths import Places
+from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.timeouts import Timeouts
-from lightning_collguard.timing import Pace
-from lightning_collguard.utils.log import survive
+from lightning_collguard.timing import Intervals
+from lightning_collguard.utils.log import warn_on_error
 
 _lock = threading.RLock()
 instance: Monitor | None = None
 """The guard, which outlives its last lease. Only hooks that run in every step read this in place of ``current``."""
-_memberships: weakref.WeakKeyDictionary[Any, Membership] = weakref.WeakKeyDictionary()
+_memberships: weakref.WeakKeyDictionary[Any, StoreIdentity] = weakref.WeakKeyDictionary()
 _inherited: list[Monitor] = []
 
 
 @dataclass(frozen=True, eq=False)
-class Lease:
+class Session:
     """One Trainer call's, or one Fabric's, claim on the guard. The latest one sets the options."""
 
     options: Options
-    places: Places
+    places: ReportPaths
     timeout: float
     """The strategy's."""
     strategy: Callable[[], Any]
     """A weak reference."""
-    facts: Facts | None = None
+    facts: HostInfo | None = None
     new_run: bool = True
 
 
@@ -61,12 +61,12 @@ def current() -> Monitor | None:
     return monitor if monitor is not None and monitor.leases else None
 
 
-def attach(lease: Lease) -> Monitor | None:
+def attach(lease: Session) -> Monitor | None:
     """Call this on the training thread. ``None`` where there is no process group, or the guard cannot start."""
     global instance
     if not process_groups.initialized():
         return None
-    with survive("the guard could not start, so this rank is unguarded"):
+    with warn_on_error("the guard could not start, so this rank is unguarded"):
         while True:
             with _lock:
                 monitor = instance
@@ -81,16 +81,16 @@ def attach(lease: Lease) -> Monitor | None:
 
 
 class Monitor:
-    def __init__(self, lease: Lease) -> None:
-        self.leases: list[Lease] = []
+    def __init__(self, lease: Session) -> None:
+        self.leases: list[Session] = []
         self.retired = False
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
         self.timeouts = Timeouts()
-        self.activity = Activity(self.timeouts.open)
-        self.timeline = self.activity.timeline
-        self._membership = _memberships.setdefault(process_groups.world(), Membership())
-        self._clerk = Clerk(lease.options, lease.places, self.timeouts.describe)
-        self.watch = Watch(
+        self.activity = Activity(self.timeouts)
+        self.step_timer = self.activity.step_timer
+        self._membership = _memberships.setdefault(process_groups.world(), StoreIdentity())
+        self._clerk = Reporter(lease.options, lease.places, self.timeouts.describe)
+        self.watch = Watchdog(
             self.rank,
             self.world,
             self.activity,
@@ -99,14 +99,14 @@ class Monitor:
             self._membership,
             self._retire,
         )
-        self.activity.announce, self.activity.hush = self.watch.nudge, self._clerk.terminal.hush
+        self.activity.request_heartbeat, self.activity.clear_display = self.watch.nudge, self._clerk.terminal.hush
         self._while_attached, self._while_alive = ExitStack(), ExitStack()
         self._while_following = ExitStack()
 
-    def attach(self, lease: Lease) -> None:
+    def attach(self, lease: Session) -> None:
         first = not self.leases
         self.leases.append(lease)
-        self.activity.thread = self.timeline.thread = threading.get_ident()
+        self.activity.thread = self.step_timer.thread = threading.get_ident()
         if lease.new_run or self.watch.state == "left":
             self.watch.state, self.watch.failure = "running", None
         if lease.new_run:
@@ -120,7 +120,7 @@ class Monitor:
             self._start()
         self.watch.nudge()
 
-    def detach(self, lease: Lease) -> None:
+    def detach(self, lease: Session) -> None:
         """Give the user's timeouts back. The threads go on for as long as other ranks may need this one's beats."""
         with _lock:
             if lease not in self.leases:
@@ -172,7 +172,9 @@ class Monitor:
         """The launcher is about to kill this rank. If that is because a neighbour died, let the verdict out first."""
         watch = self.watch
         watch.neighbours.exit_codes.update(exit_codes or {})
-        if watch.is_alive() and any(sighting.status == "gone" for sighting in watch.neighbours.look(at_all=True)):
+        if watch.is_alive() and any(
+            process_status.status == "gone" for process_status in watch.neighbours.look(at_all=True)
+        ):
             watch.doomed = True
             exit_hooks.linger(watch, 3.5)
         elif watch.ending:
@@ -190,7 +192,9 @@ class Monitor:
                 self._catch_up()
                 watch.state = "exited"
             watch.parting = True
-            exit_hooks.linger(watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, Pace(self.world).grace + 1.5))
+            exit_hooks.linger(
+                watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, Intervals(self.world).grace + 1.5)
+            )
         self.dispose()
         self._clerk.dashboard.deliver()
 
@@ -211,8 +215,8 @@ class Monitor:
                 instance = None
 
     def _catch_up(self) -> None:
-        with survive("cannot read the last steps' times from the device"):
-            self.timeline.catch_up()
+        with warn_on_error("cannot read the last steps' times from the device"):
+            self.step_timer.catch_up()
 
     def _retire(self) -> bool:
         with _lock:
@@ -220,14 +224,14 @@ class Monitor:
                 self.retired = True
             return self.retired
 
-    def _follow(self, lease: Lease) -> None:
+    def _follow(self, lease: Session) -> None:
         self._clerk.move_to(lease.options, lease.places)
         self._while_following.close()
-        self.timeline.trusted = False
+        self.step_timer.trusted = False
         if (strategy := lease.strategy()) is not None:
-            with survive("cannot time a step's parts, so stragglers will go unreported"):
+            with warn_on_error("cannot time a step's parts, so stragglers will go unreported"):
                 dynamo.pass_over_guard()  # first, since the stopwatch's wrappers are not safe without it
-                self._while_following.callback(step_hooks.install(self.timeline, strategy))
+                self._while_following.callback(step_hooks.install(self.step_timer, strategy))
         self.timeouts.floor = lease.timeout
         self.timeouts.manage(Policy(lease.options))
 
@@ -251,6 +255,8 @@ class Monitor:
     def _install(self) -> None:
         attached, timeouts = self._while_attached, self.timeouts
         attached.callback(self._while_following.close)
+        set_current(self.activity)
+        attached.callback(set_current, None)
         loss = "cannot notice new process groups at once, so their first operation may time out as it would unguarded"
         self._hook(attached, loss, lambda: process_groups.on_new_group(timeouts.apply))
         self._hook(attached, loss, lambda: process_groups.connect_within(lambda: timeouts.floor, timeouts.asked_for))
@@ -271,7 +277,7 @@ class Monitor:
 
     @staticmethod
     def _hook(stack: ExitStack, loss: str, install: Callable[[], Callable[[], None]]) -> None:
-        with survive(loss):
+        with warn_on_error(loss):
             stack.callback(install())
 
     def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
@@ -279,10 +285,10 @@ class Monitor:
         if dataloader.is_fresh(iterator):
             activity.expect_skew()
         activity.fetching = iterator
-        timeline = (
-            activity.timeline if activity.timeline.measuring and threading.get_ident() == activity.thread else None
+        step_timer = (
+            activity.step_timer if activity.step_timer.measuring and threading.get_ident() == activity.thread else None
         )
-        section = timeline.switch(DATA) if timeline else DATA
+        section = step_timer.switch(Section.DATA) if step_timer else Section.DATA
         try:
             batch = fetch(iterator)
         except StopIteration:
@@ -290,17 +296,19 @@ class Monitor:
             raise
         finally:
             activity.fetching = None
-            if timeline and section != DATA:
-                timeline.switch(COMPUTE if section == COMPUTE and timeline.in_step else HOST)
+            if step_timer and section != Section.DATA:
+                step_timer.switch(
+                    Section.COMPUTE if section == Section.COMPUTE and step_timer.in_step else Section.HOST
+                )
         activity.batches += 1
         activity.ticks += 1
         return batch
 
 
 def _answering(init: dataloader.WorkerInit, workers: int) -> dataloader.WorkerInit:
-    with survive("cannot see inside loader workers"):
-        if workers and not isinstance(init, Answering):
-            return Answering(init, workers)
+    with warn_on_error("cannot see inside loader workers"):
+        if workers and not isinstance(init, WorkerStackProbe):
+            return WorkerStackProbe(init, workers)
     return init
 
 

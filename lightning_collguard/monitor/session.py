@@ -8,17 +8,17 @@ from contextlib import contextmanager
 
 from lightning_collguard.compat import launchers, limitations
 from lightning_collguard.diagnosis import errors
-from lightning_collguard.diagnosis.environment import Facts
+from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.monitor import monitor
-from lightning_collguard.monitor.monitor import Lease, Monitor
+from lightning_collguard.monitor.monitor import Monitor, Session
 from lightning_collguard.options import Options
 from lightning_collguard.preflight import host_info
 from lightning_collguard.protocol.messages import START_UP
 from lightning_collguard.report import console, status, tensorboard
-from lightning_collguard.report.paths import Places
+from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.utils import threads
-from lightning_collguard.utils.log import say_once, survive
+from lightning_collguard.utils.log import log_once, warn_on_error
 
 
 def is_parallel(strategy: object) -> bool:
@@ -26,20 +26,24 @@ def is_parallel(strategy: object) -> bool:
     return hasattr(strategy, "cluster_environment")
 
 
-def lease_for(strategy: object, options: Options, places: Places) -> Lease:
-    found: list[Facts] = []
+def lease_for(strategy: object, options: Options, places: ReportPaths) -> Session:
+    found: list[HostInfo] = []
     # Resolving the host's name may block.
-    threads.run("cannot make the start-up checks", lambda: found.append(host_info.of_strategy(strategy)), 0.5)
-    return Lease(options, places, launchers.strategy_timeout(strategy), weakref.ref(strategy), next(iter(found), None))
+    threads.run_with_timeout(
+        "cannot make the start-up checks", lambda: found.append(host_info.of_strategy(strategy)), 0.5
+    )
+    return Session(
+        options, places, launchers.strategy_timeout(strategy), weakref.ref(strategy), next(iter(found), None)
+    )
 
 
-def begin(lease: Lease) -> Monitor | None:
+def begin(lease: Session) -> Monitor | None:
     guard = monitor.attach(lease)
     if guard is not None and guard.rank == 0:
-        with survive("cannot write to TensorBoard"):
+        with warn_on_error("cannot write to TensorBoard"):
             tensorboard.import_writers(lease.places.loggers)
         for logger in lease.places.loggers or ():
-            with survive("cannot prepare the logger's folder"):
+            with warn_on_error("cannot prepare the logger's folder"):
                 if getattr(logger, "log_dir", None):
                     _ = logger.experiment  # a logger that finds reports in its new folder warns that it is in use
         if guard.world > 1:
@@ -48,10 +52,10 @@ def begin(lease: Lease) -> Monitor | None:
                 f"guarding {guard.world} ranks; stall timeout {limit}; reports "
                 f"in {console.near(lease.places.report_dir)}"
             )
-            say_once(line, line)
-            with survive("cannot tell what this torch lacks"):
+            log_once(line, line)
+            with warn_on_error("cannot tell what this torch lacks"):
                 for shortfall in limitations.of_world():
-                    say_once(shortfall, f"note: {shortfall}")
+                    log_once(shortfall, f"note: {shortfall}")
     return guard
 
 
@@ -62,6 +66,6 @@ def reporting_errors(guard: Monitor, *, collective_only: bool = False) -> Iterat
         yield
     except BaseException as error:
         if not collective_only or errors.is_from_collective(error):
-            with survive("cannot tell the other ranks of this error"):
+            with warn_on_error("cannot tell the other ranks of this error"):
                 guard.fail(error)
         raise

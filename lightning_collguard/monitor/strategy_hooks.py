@@ -9,9 +9,8 @@ from typing import Any
 from torch.compiler import is_dynamo_compiling
 
 from lightning_collguard.monitor import monitor
-from lightning_collguard.phases import marked
 from lightning_collguard.probes import step_hooks
-from lightning_collguard.probes.activity import Task
+from lightning_collguard.probes.activity import Task, TaskKind, track
 
 SAVE, LOAD = "save_checkpoint", "load_checkpoint"
 
@@ -25,11 +24,11 @@ class Marking(ABC):  # noqa: B024  (a strategy's class can be swapped only for o
         guard = monitor.current()
         if guard is None or any(task.name == label for task in guard.activity.tasks):
             return super().barrier(*args, **kwargs)  # type: ignore[misc]
-        with marked(Task(label, kind="wait")):
+        with track(Task(label, kind=TaskKind.BARRIER)):
             return super().barrier(*args, **kwargs)  # type: ignore[misc]
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        with marked(Task(LOAD, kind="loading", path=path_in(args, kwargs))):
+        with track(Task(LOAD, kind=TaskKind.LOADING, path=path_in(args, kwargs))):
             return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
 
@@ -42,23 +41,23 @@ class Timed(Marking):
         return super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if (guard := monitor.instance) is None or not guard.timeline.measuring:
+        if (guard := monitor.instance) is None or not guard.step_timer.measuring:
             return super().training_step(*args, **kwargs)  # type: ignore[misc]
-        return step_hooks.computing(guard.timeline, super().training_step, *args, **kwargs)  # type: ignore[misc]
+        return step_hooks.computing(guard.step_timer, super().training_step, *args, **kwargs)  # type: ignore[misc]
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (guard := monitor.instance) is None or not guard.timeline.measuring:
+        if is_dynamo_compiling() or (guard := monitor.instance) is None or not guard.step_timer.measuring:
             return super().optimizer_step(*args, **kwargs)  # type: ignore[misc]
-        return step_hooks.computing(guard.timeline, super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
+        return step_hooks.computing(guard.step_timer, super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
 
     def backward(self, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
         proceed = super().backward  # type: ignore[misc]
         if not is_dynamo_compiling() and (guard := monitor.instance) is not None:
-            timeline = guard.timeline
-            timeline.gap.begin()
-            if timeline.measuring:
-                then = timeline.section
-                return step_hooks.backward(timeline, closure_loss, then, proceed, closure_loss, *args, **kwargs)
+            step_timer = guard.step_timer
+            step_timer.gap.begin()
+            if step_timer.measuring:
+                then = step_timer.section
+                return step_hooks.backward(step_timer, closure_loss, then, proceed, closure_loss, *args, **kwargs)
         return proceed(closure_loss, *args, **kwargs)
 
 

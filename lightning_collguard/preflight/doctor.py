@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_collguard.diagnosis import environment, known_errors
-from lightning_collguard.diagnosis.environment import Facts, Finding
+from lightning_collguard.diagnosis.environment import Finding, HostInfo
 from lightning_collguard.preflight import collective_checks, host_info, links
 from lightning_collguard.preflight.doctor_store import Launch, Roster, within
 from lightning_collguard.protocol import codec
@@ -45,7 +45,7 @@ class Doctor:
         self._launch, self._backend, self._patience, self._show = launch, backend, patience, show
         self._layouts, self._sharded = collective_checks.groups_of(mesh, launch.world), bool(mesh)
         self._device = torch.device("cpu")
-        self._job: list[Facts] = []
+        self._job: list[HostInfo] = []
         self._roster: Roster | None = None
         self.steps: list[Step] = []
         """Those that this rank has to report: all of them on rank 0, and elsewhere only the loss of the store."""
@@ -126,7 +126,7 @@ class Doctor:
 
     def _judge_facts(self, results: dict[int, Any]) -> Any:
         self._job = job = [
-            codec.decode(Facts, json.dumps(raw).encode()) or Facts(rank) for rank, (raw, _) in results.items()
+            codec.decode(HostInfo, json.dumps(raw).encode()) or HostInfo(rank) for rank, (raw, _) in results.items()
         ]
         hosts = len({each.host_key for each in job})
         self._record(Step("rendezvous", f"{len(job)} ranks on {hosts} host{'s' * (hosts > 1)}, {self._backend}"))
@@ -199,7 +199,7 @@ class Doctor:
         self._record(Step(title, f"{collective_checks.BULK // 2**20} MiB: {times}", findings, details))
 
     def _failures(self, name: str, ranks: Sequence[int], results: dict[int, Any]) -> Iterator[Finding]:
-        failed: dict[tuple[str, str], list[Facts]] = defaultdict(list)
+        failed: dict[tuple[str, str], list[HostInfo]] = defaultdict(list)
         for rank in ranks:
             if error := results[rank]["error"]:
                 failed[results[rank]["doing"], error].append(self._job[rank])

@@ -15,7 +15,7 @@ import psutil
 import torch
 
 from lightning_collguard import __version__
-from lightning_collguard.diagnosis.environment import Facts
+from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.probes.processes import host_key
 
 SETTINGS = (
@@ -35,7 +35,7 @@ SETTINGS = (
 """With the interface variables, all of the environment that ever leaves a rank."""
 
 
-def of_strategy(strategy: Any) -> Facts:
+def of_strategy(strategy: Any) -> HostInfo:
     device = strategy.root_device
     named = str(getattr(strategy, "process_group_backend", None) or ("nccl" if device.type == "cuda" else "gloo"))
     sharded = any("FSDP" in cls.__name__ or "ModelParallel" in cls.__name__ for cls in type(strategy).__mro__)
@@ -43,10 +43,10 @@ def of_strategy(strategy: Any) -> Facts:
     return gather(strategy.global_rank, "nccl" if "nccl" in named else "gloo", device, master, sharded=sharded)
 
 
-def gather(rank: int, backend: str, device: torch.device, master: str, *, sharded: bool = False) -> Facts:
+def gather(rank: int, backend: str, device: torch.device, master: str, *, sharded: bool = False) -> HostInfo:
     addresses, wanted = _addresses(), os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "")
     interface, address = pick_for_nccl(addresses, wanted) if backend == "nccl" else _pick_for_gloo(addresses, wanted)
-    return Facts(
+    return HostInfo(
         rank=rank,
         host=socket.gethostname(),
         host_key=host_key(),

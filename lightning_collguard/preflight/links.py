@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from lightning_collguard.diagnosis.environment import Facts, Finding, interface_fix, is_loopback, where
+from lightning_collguard.diagnosis.environment import Finding, HostInfo, interface_fix, is_loopback, where
 from lightning_collguard.preflight.host_info import own_addresses
 from lightning_collguard.utils.text import sentence
 
@@ -30,7 +30,7 @@ def listen(address: str) -> int:
     return int(server.getsockname()[1])
 
 
-def plan(job: Sequence[Facts], ports: Mapping[int, int]) -> dict[int, list[tuple[int, str, int]]]:
+def plan(job: Sequence[HostInfo], ports: Mapping[int, int]) -> dict[int, list[tuple[int, str, int]]]:
     """Whom each host's first rank calls: every other host, or in a large job the next ones in a ring."""
     firsts = list({facts.host_key: facts for facts in reversed(job) if ports.get(facts.rank)}.values())[::-1]
     return {
@@ -59,8 +59,8 @@ def call(peers: Sequence[Sequence[object]], seconds: float) -> list[tuple[int, s
         return [(int(str(peer[0])), why) for peer, why in zip(peers, pool.map(attempt, peers), strict=True) if why]
 
 
-def judge(job: Sequence[Facts], failures: Mapping[int, Sequence[Sequence[object]]]) -> Iterator[Finding]:
-    callers: dict[tuple[int, str], list[Facts]] = defaultdict(list)
+def judge(job: Sequence[HostInfo], failures: Mapping[int, Sequence[Sequence[object]]]) -> Iterator[Finding]:
+    callers: dict[tuple[int, str], list[HostInfo]] = defaultdict(list)
     for rank, failed in failures.items():
         for peer, why in failed:
             callers[int(str(peer)), str(why)].append(job[rank])

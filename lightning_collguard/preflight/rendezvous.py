@@ -17,7 +17,7 @@ from lightning_collguard.compat import launchers, process_groups
 from lightning_collguard.diagnosis import environment, errors
 from lightning_collguard.preflight import host_info
 from lightning_collguard.utils import threads
-from lightning_collguard.utils.log import say, say_once
+from lightning_collguard.utils.log import log, log_once
 from lightning_collguard.utils.text import duration, name_ranks
 
 _LONGEST_GAP = 600.0
@@ -31,8 +31,8 @@ def watching(strategy: Any, warn_after: float) -> Iterator[None]:
         return
     over = threading.Event()
     patience = min(warn_after, (launchers.strategy_timeout(strategy) or float("inf")) / 2)
-    threads.run("cannot check the network interface", lambda: _check_interface(strategy), 0.5)
-    thread = threads.start("cannot watch the rendezvous", lambda: _watch(strategy, patience, over))
+    threads.run_with_timeout("cannot check the network interface", lambda: _check_interface(strategy), 0.5)
+    watcher = threads.run_in_background("cannot watch the rendezvous", lambda: _watch(strategy, patience, over))
     try:
         yield
     except Exception as error:
@@ -40,7 +40,7 @@ def watching(strategy: Any, warn_after: float) -> Iterator[None]:
         raise
     finally:
         over.set()
-        thread.join(2.0)
+        threads.result_within(watcher, 2.0)
 
 
 def reach(address: str, port: int, seconds: float) -> str | None:
@@ -61,7 +61,7 @@ def _check_interface(strategy: Any) -> None:
             *environment.absent_interface([own]),
             *([environment.looped_back([own], [own])] if remote else []),
         ]:
-            say_once(finding.check, f"warning: {finding.problem} {finding.fix}")
+            log_once(finding.check, f"warning: {finding.problem} {finding.fix}")
 
 
 def _watch(strategy: Any, patience: float, over: threading.Event) -> None:
@@ -86,7 +86,7 @@ def _watch(strategy: Any, patience: float, over: threading.Event) -> None:
             if store is not None:
                 _name_the_missing(store, rank, world, prefix)
             elif strategy.local_rank == 0 or os.environ.get("NODE_RANK", "0") == "0":
-                say(
+                log(
                     f"{prefix} Rank {rank} cannot reach the store there ({trouble or 'no answer'}). "
                     "Check that rank 0 has started, and MASTER_ADDR, MASTER_PORT and the firewall."
                 )
@@ -98,12 +98,12 @@ def _name_the_missing(store: Any, rank: int, world: int, prefix: str) -> None:
         if any(store.check([_key(lower)]) for lower in range(rank)):
             return  # that rank speaks
         if missing := [other for other in range(world) if not store.check([_key(other)])]:
-            say(
+            log(
                 f"{prefix} Still waiting for {name_ranks(missing)} of {world}. "
                 "Check that every node has started, with this address and the same world size."
             )
         else:
-            say(
+            log(
                 f"{prefix} All {world} ranks have arrived, but cannot connect to each other. "
                 "`collguard doctor` checks the interfaces."
             )

@@ -1,147 +1,228 @@
-"""What a rank says about itself. Marking is a few attribute writes; the watch thread does the reading."""
+"""The marks that say what a rank is doing. Setting one is a few attribute writes; the sampling thread reads them."""
 
 from __future__ import annotations
 
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from enum import Enum
 
-from lightning_collguard.probes.step_timer import ASIDE, HOST, Timeline
-from lightning_collguard.protocol.messages import START_UP, TRAINING, Timing
-from lightning_collguard.utils.log import survive
+from lightning_collguard.probes.step_timer import Section, StepTimer
+from lightning_collguard.protocol.messages import FIRST_STEP, START_UP, TRAINING, Timing
+from lightning_collguard.timeouts import Timeouts
+from lightning_collguard.utils.log import warn_on_error
 
-_MOST_PHASES = 64
+_MAX_TIMED_PHASES = 64
+STEPS_UNTIL_STEADY = 2
+"""The step that was under way when the timeouts were extended does not show that the ranks are together again."""
+
+_current: Activity | None = None
+
+
+class TaskKind(Enum):
+    """What a :class:`Task` stands for."""
+
+    PHASE = "phase"
+    """A user's ``phase``, or the guard's own slow work, such as a fast-forward."""
+    LOADING = "loading"
+    SAVING = "saving"
+    WAIT = "wait"
+    """A wait in one of the guard's own functions, such as a gather. It is named in reports, but not timed."""
+    BARRIER = "barrier"
+    """A strategy's barrier. It is like ``WAIT``, but leaves alone a timeout that was given to ``new_group``."""
 
 
 @dataclass(eq=False)
 class Task:
-    """A named stretch of work. The thread that does the work writes it."""
+    """A named stretch of work. The thread that does the work writes its fields."""
 
     name: str
     total: float | None = None
     unit: str = ""
-    kind: Literal["phase", "loading", "saving", "wait"] = "phase"
-    """A ``wait`` is named in reports, but has no history."""
+    kind: TaskKind = TaskKind.PHASE
     path: str | None = None
     """The checkpoint that is being read or written."""
     done: float = 0
     poll: Callable[[], float] | None = None
-    """Reads how much has been done in other processes."""
+    """Returns how much has been done in other processes, such as loader workers."""
     note: str = ""
+    """What to tell the user once every rank has finished the task."""
     between_steps: bool = False
     thread: int = field(default_factory=threading.get_ident)
     started: float = field(default_factory=time.monotonic)
 
     @property
     def amount(self) -> float:
+        """How much of the work is done, in this process or in others."""
         poll = self.poll
         return max(self.done, poll()) if poll else self.done
 
+    @property
+    def is_checkpoint(self) -> bool:
+        return self.kind in (TaskKind.LOADING, TaskKind.SAVING)
+
+    @property
+    def is_wait(self) -> bool:
+        return self.kind in (TaskKind.WAIT, TaskKind.BARRIER)
+
+
+def current() -> Activity | None:
+    """Return this process's marks, or ``None`` while no Trainer or Fabric is guarded."""
+    return _current
+
+
+def set_current(activity: Activity | None) -> None:
+    """Set what :func:`current` returns. Only the monitor calls this."""
+    global _current
+    _current = activity
+
+
+def track(task: Task) -> AbstractContextManager[Task]:
+    """Show ``task`` to the guard for the length of a ``with`` block. With no guard this does nothing."""
+    activity = _current
+    return activity.doing(task) if activity else nullcontext(task)
+
 
 class Activity:
-    """The training thread writes every field; ``tasks`` and ``timings`` take writes from any thread, under the lock."""
+    """One rank's stage, counters and open tasks.
 
-    def __init__(self, open_timeouts: Callable[[], None] = lambda: None) -> None:
+    The training thread writes every field. ``tasks`` and ``timings`` take writes from any thread, under the lock.
+    """
+
+    def __init__(self, timeouts: Timeouts) -> None:
         self.thread = threading.get_ident()
-        self.timeline = Timeline()
+        """The training thread."""
+        self.step_timer = StepTimer()
         self.stage = START_UP
         self.ticks = 0
         """Rises with every kind of progress that is marked."""
         self.steps = 0
         """Steps that this process has completed."""
-        self.step: Callable[[], int] = lambda: self.steps
-        """Gives the step as the user counts it, on any thread."""
+        self.global_step: Callable[[], int] = lambda: self.steps
+        """Returns the step as the user counts it. Any thread may call it."""
         self.batches = 0
-        self.spent_at = -1
-        self.opened_at = 0
+        self.data_exhausted_at = -1
+        """The value of ``steps`` when a loader last ran out."""
+        self.extended_at = 0
+        """The value of ``steps`` when the ranks could last have drifted apart."""
         self.resumed: str | None = None
-        self.fetching: Any = None
+        """Where this run started from, in words."""
+        self.fetching: object = None
         """The loader iterator that the training thread is in."""
         self.tasks: tuple[Task, ...] = ()
         self.timings: dict[str, Timing] = {}
-        self.announce: Callable[[], None] = lambda: None
-        """Asks for a beat now."""
-        self.hush: Callable[[], None] = lambda: None
-        """Takes the live table off the screen."""
-        self._open_timeouts = open_timeouts
+        self.request_heartbeat: Callable[[], None] = lambda: None
+        self.clear_display: Callable[[], None] = lambda: None
+        """Takes the live progress table off the screen."""
+        self._timeouts = timeouts
+        self._explicit_until = STEPS_UNTIL_STEADY
+        self._checkpoints_since_step: tuple[int, set[tuple[TaskKind, str | None]]] = (0, set())
         self._lock = threading.RLock()  # Lightning saves from inside a signal handler when SLURM requeues
 
     @property
-    def settled(self) -> bool:
-        # The step that was under way when the timeouts opened does not count.
-        return self.steps >= self.opened_at + 2 and not self.tasks and self.stage == TRAINING
+    def steady(self) -> bool:
+        """Whether this rank has completed a whole step since its timeouts were last extended."""
+        return self.steps >= self.extended_at + STEPS_UNTIL_STEADY and not self.tasks and self.stage == TRAINING
 
-    def expect_skew(self) -> None:
-        """Open the timeouts, until every rank has completed another step."""
-        self.opened_at = self.steps
-        self._open_timeouts()
+    def expect_skew(self, *, explicit: bool = False) -> None:
+        """Extend the timeouts until every rank has completed another step.
+
+        Args:
+            explicit: Include the groups that were made with a timeout of their own.
+        """
+        self.extended_at = self.steps
+        if explicit:
+            self._explicit_until = self.steps + STEPS_UNTIL_STEADY
+        self._timeouts.extend(explicit=explicit)
 
     def enter(self, stage: str) -> None:
-        """Begin a stage other than training."""
+        """Begin a stage other than training. Start-up counts as a resume, since a hand-written one cannot be seen."""
         self.stage = stage
-        self.timeline.pause()
-        self.expect_skew()
+        self.step_timer.pause()
+        self.expect_skew(explicit=stage == START_UP)
 
     def begin_step(self) -> None:
+        """Mark the start of a Trainer's step."""
         self.ticks += 1
         if self.stage != TRAINING:
-            self.stage = "first step" if self.stage in (START_UP, "first step") or not self.steps else TRAINING
-            self.timeline.resume()
+            self.stage = FIRST_STEP if self.stage in (START_UP, FIRST_STEP) or not self.steps else TRAINING
+            self.step_timer.resume()
 
     def count_from(self, step: int) -> None:
-        """The user's count stands at ``step``, and rises with each further one."""
+        """Say that the user's step count stands at ``step``, and rises with each further step."""
         offset = step - self.steps
-        self.step = lambda: self.steps + offset
+        self.global_step = lambda: self.steps + offset
 
     def stepped(self) -> None:
+        """Mark the end of a step."""
         self.stage = TRAINING
         self.steps += 1
         self.ticks += 1
         try:
-            self.timeline.stepped()
+            self.step_timer.stepped()
         except Exception:
-            with survive("cannot time steps on the device, so stragglers will go unreported"):
-                self.timeline.device = self.timeline.stream = None
-                self.timeline.trusted = False
+            with warn_on_error("cannot time steps on the device, so stragglers will go unreported"):
+                self.step_timer.give_up()
                 raise
+        if self.steps == self._explicit_until and not self.tasks:
+            self._timeouts.restore_explicit()
         if self.steps == 1:
-            self.announce()
+            self.request_heartbeat()
 
     def ran_out(self) -> None:
-        self.spent_at = self.steps
+        """Mark the end of a loader's data, after which ranks may drift apart."""
+        self.data_exhausted_at = self.steps
         self.expect_skew()
 
     @contextmanager
     def doing(self, task: Task) -> Iterator[Task]:
-        task.between_steps = task.kind == "phase" and self.stage == TRAINING
+        """Show ``task`` for the length of the block, with the timeouts extended."""
+        explicit = task.kind is not TaskKind.BARRIER
+        task.between_steps = task.kind is TaskKind.PHASE and self.stage == TRAINING
         with self._lock:
             self.tasks = (*self.tasks, task)
-        self.expect_skew()
-        section, aside = self.timeline.section, task.kind != "wait" and task.thread == self.thread
-        if aside:
-            self.timeline.step_aside()
+        self.expect_skew(explicit=explicit)
+        section = self.step_timer.section
+        outside_step = not task.is_wait and task.thread == self.thread
+        if outside_step:
+            self.step_timer.suspend()
         try:
             yield task
-            if task.kind != "wait":
+            if not task.is_wait:
                 self.record(task.name, time.monotonic() - task.started, task.between_steps, task.note)
+            if task.is_checkpoint and self._is_new_checkpoint(task):
+                self.ticks += 1
         finally:
-            if aside:
-                self.timeline.step_back(HOST if section == ASIDE else section)
-            self.hush()
-            self.opened_at = self.steps
-            if task.done or task.kind in ("loading", "saving"):
+            if outside_step:
+                self.step_timer.unsuspend(Section.HOST if section == Section.OUTSIDE else section)
+            self.clear_display()
+            self.extended_at = self.steps
+            if explicit:
+                self._explicit_until = self.steps + STEPS_UNTIL_STEADY
+            if task.done:
                 self.ticks += 1
             with self._lock:
                 self.tasks = tuple(other for other in self.tasks if other is not task)
 
     def record(self, name: str, seconds: float, between_steps: bool = False, note: str = "") -> None:
+        """Add one completed run of the phase ``name`` to ``timings``."""
         with self._lock:
             old = self.timings.get(name, Timing())
             new = Timing(old.count + 1, old.total + seconds, max(old.longest, seconds), seconds, between_steps, note)
             timings = {**self.timings, name: new}
-            if len(timings) > _MOST_PHASES:  # names that hold a counter would otherwise grow without end
+            if len(timings) > _MAX_TIMED_PHASES:  # names that hold a counter would otherwise grow without end
                 del timings[min(timings, key=lambda key: timings[key].total)]
             self.timings = timings
+
+    def _is_new_checkpoint(self, task: Task) -> bool:
+        """Whether a finished load or save is progress. Repeating one with no step in between is not."""
+        if task.thread != self.thread:
+            return False
+        if self._checkpoints_since_step[0] != self.steps:
+            self._checkpoints_since_step = (self.steps, set())
+        finished = self._checkpoints_since_step[1]
+        is_new = (task.kind, task.path) not in finished
+        finished.add((task.kind, task.path))
+        return is_new

@@ -13,7 +13,7 @@ _HEAD_START = 0.001
 """Lightning and torch have some Python to run before the engine lets go of the GIL."""
 
 
-class Gap:
+class BackwardGate:
     def __init__(self) -> None:
         self._awaited = False
         self._begun: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers

@@ -12,7 +12,7 @@ from lightning_collguard.compat.flight_recorder import Entry
 from lightning_collguard.probes import stacks
 from lightning_collguard.protocol.messages import Site, Trace, Wait
 from lightning_collguard.timeouts import Timeouts
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import Spans, to_spans
 
 
@@ -36,9 +36,9 @@ class Collectives:
         """Whether an operation was entered or has completed since the last call."""
         live, counts, status = process_groups.live_groups(), {}, {}
         self._names = set(live)
-        with survive("cannot count collectives, so they no longer show as progress"):
+        with warn_on_error("cannot count collectives, so they no longer show as progress"):
             counts = {name: process_groups.entry_count(group) for name, group in live.items()}
-        with survive("cannot tell which backends are in use, so diverged ranks will show as stalled"):
+        with warn_on_error("cannot tell which backends are in use, so diverged ranks will show as stalled"):
             found = {
                 "nccl" if process_groups.is_nccl(b) else "gloo"
                 for group in live.values()

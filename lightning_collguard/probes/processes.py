@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from lightning_collguard.protocol.messages import Sighting
+from lightning_collguard.protocol.messages import ProcessStatus
 
 
 @dataclass(frozen=True)
-class Card:
+class ProcessId:
     """Identifies a rank's process, even after its pid has been reused."""
 
     rank: int
@@ -34,20 +34,20 @@ def host_key() -> str:
     return hashlib.blake2s(" ".join(parts).encode(), digest_size=8).hexdigest()
 
 
-def own_card(rank: int, attempt: int) -> Card:
-    return Card(rank, os.getpid(), _born(os.getpid()), attempt)
+def own_card(rank: int, attempt: int) -> ProcessId:
+    return ProcessId(rank, os.getpid(), _born(os.getpid()), attempt)
 
 
-class Neighbours:
+class LocalRanks:
     def __init__(self, rank: int) -> None:
         self._rank = rank
-        self.cards: dict[int, Card] = {}
+        self.cards: dict[int, ProcessId] = {}
         """Includes this rank's. The link thread replaces it."""
         self.exit_codes: dict[int, int] = {}
         """By pid. Any thread adds to it."""
         self._oom_kills = _oom_kills()
 
-    def meet(self, cards: Iterable[Card], attempt: int) -> None:
+    def meet(self, cards: Iterable[ProcessId], attempt: int) -> None:
         """Learn of the host's ranks. Under torchrun the store still holds the cards of earlier attempts."""
         known = dict(self.cards)
         for card in {card.rank: card for card in cards}.values():
@@ -55,17 +55,17 @@ class Neighbours:
                 known[card.rank] = card
         self.cards = known
 
-    def others(self) -> list[Card]:
+    def others(self) -> list[ProcessId]:
         """The next rank first."""
         cards = [card for card in self.cards.values() if card.rank != self._rank]
         return sorted(cards, key=lambda card: (card.rank < self._rank, card.rank))
 
-    def look(self, *, at_all: bool = False) -> tuple[Sighting, ...]:
+    def look(self, *, at_all: bool = False) -> tuple[ProcessStatus, ...]:
         """Neighbours that are not running. By default up to the first that is, which in turn watches the rest."""
         found = []
         for card in self.others():
-            if sighting := self._sight(card):
-                found.append(sighting)
+            if process_status := self._sight(card):
+                found.append(process_status)
             elif not at_all:
                 break
         return tuple(found)
@@ -88,7 +88,7 @@ class Neighbours:
                     with suppress(psutil.Error):
                         child.kill()
 
-    def _sight(self, card: Card) -> Sighting | None:
+    def _sight(self, card: ProcessId) -> ProcessStatus | None:
         process = _process(card)
         try:
             status = process.status() if process else psutil.STATUS_DEAD
@@ -102,13 +102,13 @@ class Neighbours:
         if status in (psutil.STATUS_ZOMBIE, psutil.STATUS_DEAD):
             code = self.exit_codes.get(card.pid)
             oom_kills = _oom_kills() - self._oom_kills if code in (None, -9) else 0
-            return Sighting(card.rank, card.pid, "gone", code, oom_kills)
+            return ProcessStatus(card.rank, card.pid, "gone", code, oom_kills)
         if status in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP):
-            return Sighting(card.rank, card.pid, "stopped" if status == psutil.STATUS_STOPPED else "traced")
+            return ProcessStatus(card.rank, card.pid, "stopped" if status == psutil.STATUS_STOPPED else "traced")
         return None
 
 
-def _process(card: Card) -> psutil.Process | None:
+def _process(card: ProcessId) -> psutil.Process | None:
     with suppress(psutil.NoSuchProcess):
         if _born(card.pid) == card.born:
             return psutil.Process(card.pid)

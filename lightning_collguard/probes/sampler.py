@@ -6,7 +6,6 @@ import os
 import socket
 import threading
 import time
-from collections import deque
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any, Literal
@@ -15,51 +14,29 @@ import psutil
 
 from lightning_collguard.compat import calls
 from lightning_collguard.probes import stacks, workers
-from lightning_collguard.probes.activity import Activity, Task
+from lightning_collguard.probes.activity import Activity, Task, TaskKind
 from lightning_collguard.probes.collectives import Collectives
 from lightning_collguard.probes.file_io import BulkIO
-from lightning_collguard.protocol.messages import TRAINING, Beat, Dossier, Failure, Progress, State, Wait
+from lightning_collguard.probes.rate import RateMeter
+from lightning_collguard.protocol.messages import TRAINING, Evidence, Failure, Heartbeat, Progress, State, Wait
 from lightning_collguard.timeouts import Timeouts
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 SUSPECT = 0.45
 """A rank whose collectives have not moved for this long looks at what it is doing."""
 _THOROUGH = 5.0
 _BLINDNESS = 4
-_RATE_WINDOW = 30.0
-
-
-class Gauge:
-    """The recent rate of whichever piece of work is current."""
-
-    def __init__(self) -> None:
-        self._work: object = None
-        self._samples: deque[tuple[float, float]] = deque()
-
-    def rate(self, work: object, started: float, now: float, done: float) -> float:
-        if work != self._work:
-            self._work, self._samples = work, deque([(started, 0.0)])
-        self._samples.append((now, done))
-        while len(self._samples) > 2 and now - self._samples[1][0] > _RATE_WINDOW:
-            self._samples.popleft()
-        then, before = self._samples[0]
-        return (done - before) / (now - then) if now > then else 0.0
-
-    def read(self, task: Task, now: float) -> Progress:
-        done = task.amount
-        rate = self.rate(task, task.started, now, done)
-        return Progress(task.name, done, task.total, now - task.started, rate, task.unit, task.between_steps)
 
 
 class Sampler:
     def __init__(self, rank: int, activity: Activity, timeouts: Timeouts) -> None:
         """Call this on the training thread."""
         now = time.monotonic()
-        self._blank = Beat(rank, socket.gethostname(), os.getpid())
+        self._blank = Heartbeat(rank, socket.gethostname(), os.getpid())
         self._activity = activity
         self.collectives = Collectives(timeouts)
         self._io = BulkIO(threading.get_native_id())
-        self._gauge = Gauge()
+        self._gauge = RateMeter()
         self._marks: object = None
         self.progress_at = now
         self._stepped = (0, 0, now)
@@ -71,30 +48,30 @@ class Sampler:
         self._blind_for = 0
         self._rss = (0, 0.0)
 
-    def sample(self, now: float, state: State, failure: Failure | None, *, probing: bool) -> Beat:
+    def sample(self, now: float, state: State, failure: Failure | None, *, probing: bool) -> Heartbeat:
         """``probing``: some rank waits, so the judge needs to know which collectives this one has entered."""
         activity = self._activity
         tasks = activity.tasks
         stepping = self._follow_steps(now)
         marks = (activity.ticks, sum(task.amount for task in tasks))
-        checkpoint = next((task for task in reversed(tasks) if task.kind in ("loading", "saving")), None)
+        checkpoint = next((task for task in reversed(tasks) if task.is_checkpoint), None)
         moved = self.collectives.moved(now)
         if not stepping:
-            with survive("cannot see file I/O, so it no longer counts as progress"):
+            with warn_on_error("cannot see file I/O, so it no longer counts as progress"):
                 moved |= self._io.advanced((checkpoint.path or "") if checkpoint else None)
         if moved or marks != self._marks or state != self._state:
             self._marks, self.progress_at = marks, now
 
         ours = [task for task in tasks if task.thread == activity.thread]
-        beat = replace(
+        heartbeat = replace(
             self._blank,
             state=state,
             phase=" > ".join(task.name for task in ours[-4:]) or activity.stage,
-            step=activity.step(),
+            step=activity.global_step(),
             steps=activity.steps,
             batches=activity.batches,
-            spent=activity.spent_at == activity.steps,
-            still=round(now - self.progress_at, 2),
+            data_exhausted=activity.data_exhausted_at == activity.steps,
+            idle_seconds=round(now - self.progress_at, 2),
             rss=self._memory(now),
             resumed=activity.resumed,
             progress=self._progress(tasks, now),
@@ -104,45 +81,47 @@ class Sampler:
         if not stepping or state != "running":
             self._blind_for += 1
             # A guard that cannot see a wait must not hold its timeout open, so a lasting failure retires it.
-            with survive("cannot see what this rank waits for") if self._blind_for < _BLINDNESS else nullcontext():
-                beat, self._blind_for = self._inspect(beat, now, checkpoint, probing), 0
-            if handled is not None and failure is None and (beat.still >= SUSPECT or beat.activity):
-                beat = replace(beat, failure=stacks.failure_of(handled))
+            with (
+                warn_on_error("cannot see what this rank waits for") if self._blind_for < _BLINDNESS else nullcontext()
+            ):
+                heartbeat, self._blind_for = self._inspect(heartbeat, now, checkpoint, probing), 0
+            if handled is not None and failure is None and (heartbeat.idle_seconds >= SUSPECT or heartbeat.activity):
+                heartbeat = replace(heartbeat, failure=stacks.failure_of(handled))
         self._state = state
-        return beat
+        return heartbeat
 
-    def dossier(self, request: int, depth: int, wait: Wait | None) -> Dossier:
+    def evidence(self, request: int, depth: int, wait: Wait | None) -> Evidence:
         """``depth`` 0: stacks. 1: histories too. 2: their call sites too, however long that takes."""
-        dossier = Dossier(request)
-        with survive("cannot gather stacks and histories, so reports will lack lines"):
+        evidence = Evidence(request)
+        with warn_on_error("cannot gather stacks and histories, so reports will lack lines"):
             stack = stacks.walk(calls.innermost_frame(self._activity.thread))
             here = stacks.site(wait.op, stack) if wait else None
-            dossier = replace(dossier, stack=tuple(map(stacks.show, stack[:40])), here=here)
+            evidence = replace(evidence, stack=tuple(map(stacks.show, stack[:40])), here=here)
             worker, worker_frames = workers.awaited_stack(self._activity.fetching)
-            dossier = replace(dossier, worker=worker, worker_frames=worker_frames)
+            evidence = replace(evidence, worker=worker, worker_frames=worker_frames)
             if depth:
                 sites, traces, partial = self.collectives.histories(deep=depth > 1)
-                dossier = replace(dossier, sites=sites, traces=traces, partial=partial)
-        return dossier
+                evidence = replace(evidence, sites=sites, traces=traces, partial=partial)
+        return evidence
 
-    def _inspect(self, beat: Beat, now: float, checkpoint: Task | None, probing: bool) -> Beat:
+    def _inspect(self, heartbeat: Heartbeat, now: float, checkpoint: Task | None, probing: bool) -> Heartbeat:
         frame = calls.innermost_frame(self._activity.thread)
         stack = stacks.walk(frame)
         quiet, wait = self.collectives.quiet_for(now), None
-        if quiet >= SUSPECT or beat.state == "exited":
-            thorough = quiet >= _THOROUGH or (probing and quiet >= 2 * SUSPECT) or beat.state == "exited"
+        if quiet >= SUSPECT or heartbeat.state == "exited":
+            thorough = quiet >= _THOROUGH or (probing and quiet >= 2 * SUSPECT) or heartbeat.state == "exited"
             wait = self.collectives.wait(now, self._activity.thread, frame, thorough=thorough)
         doing: Literal["", "loading", "saving", "debugger"] = ""
         if stacks.in_debugger(stack):
             doing = "debugger"
         elif wait is None and (stacks.is_saving(stack) or checkpoint):
-            doing = "loading" if checkpoint and checkpoint.kind == "loading" else "saving"
-        if beat.state == "failed":
+            doing = "loading" if checkpoint and checkpoint.kind is TaskKind.LOADING else "saving"
+        if heartbeat.state == "failed":
             wait = self._failed_wait(now)
         elif wait is not None:
             self._last_wait = (wait, now)
-        shown = beat.failure.frames if beat.failure else stacks.own(stack)
-        return replace(beat, wait=wait, frames=shown, activity=doing, entered=self.collectives.entered())
+        shown = heartbeat.failure.frames if heartbeat.failure else stacks.own(stack)
+        return replace(heartbeat, wait=wait, frames=shown, activity=doing, entered=self.collectives.entered())
 
     def _failed_wait(self, now: float) -> Wait:
         # Trainer swallows an error in its broadcast, so the wait seen just before is likelier the one that failed.
@@ -155,14 +134,14 @@ class Sampler:
         activity, (steps, _, then) = self._activity, self._stepped
         if activity.steps != steps:
             # The first step, and one after a save or validation, say nothing about steady steps.
-            if activity.opened_at < steps and now - then > 1.25 * self._longest_step:
+            if activity.extended_at < steps and now - then > 1.25 * self._longest_step:
                 self._longest_step = now - then
                 activity.record(TRAINING, now - then)
             self._stepped = (activity.steps, activity.batches, now)
         return activity.steps != steps
 
     def _progress(self, tasks: tuple[Task, ...], now: float) -> Progress | None:
-        counted = [task for task in tasks if task.kind == "phase"]
+        counted = [task for task in tasks if task.kind is TaskKind.PHASE]
         task = next((task for task in reversed(counted) if task.total or task.amount), counted[-1] if counted else None)
         if task is not None:
             return self._gauge.read(task, now)

@@ -10,6 +10,7 @@ import base64
 import hashlib
 import threading
 from collections import deque
+from enum import IntEnum
 from time import perf_counter
 from typing import Any
 
@@ -17,11 +18,21 @@ import numpy as np
 import torch
 
 from lightning_collguard.diagnosis.stragglers import SECTIONS, Array
-from lightning_collguard.probes.backward_gate import Gap
-from lightning_collguard.protocol.messages import Sheet
+from lightning_collguard.probes.backward_gate import BackwardGate
+from lightning_collguard.protocol.messages import StepTimes
 
-DATA, COMPUTE, GC, HOST, WAIT, ASIDE = range(6)
-"""``ASIDE``: start-up, validation, phases, loads and saves, which are timed by name."""
+
+class Section(IntEnum):
+    """What a rank is doing within a step. The values are the columns of a step's times."""
+
+    DATA = 0
+    COMPUTE = 1
+    GC = 2
+    HOST = 3
+    WAIT = 4
+    OUTSIDE = 5
+    """Not in a step: start-up, validation, phases, loads and saves, which are timed by name."""
+
 
 WINDOW = 96
 _WARM_UP = 4
@@ -35,22 +46,22 @@ def is_sampled(step: int) -> bool:
     return step < 100 or bool(_SAMPLED[step % len(_SAMPLED)])
 
 
-def unpack(sheet: Sheet) -> Array:
-    """Rows of a step's distance from ``sheet.upto``, and its times. Empty for a sheet that is not well formed."""
+def unpack(step_times: StepTimes) -> Array:
+    """Rows of a step's distance from ``step_times.upto``, and its times. Empty for a sheet that is not well formed."""
     try:
-        rows = np.frombuffer(base64.b64decode(sheet.rows), "<f4").reshape(-1, 1 + len(SECTIONS))
+        rows = np.frombuffer(base64.b64decode(step_times.rows), "<f4").reshape(-1, 1 + len(SECTIONS))
     except ValueError:
         rows = np.empty((0, 1 + len(SECTIONS)), "<f4")
     return rows[-WINDOW:] if np.isfinite(rows).all() else rows[:0]
 
 
-class Timeline:
+class StepTimer:
     """The training thread writes this, and autograd's threads while it waits for them. The watch thread reads."""
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
-        self.gap = Gap()
-        self.section = ASIDE
+        self.gap = BackwardGate()
+        self.section = Section.OUTSIDE
         self.awaiting_step = True
         """Some stage other than training is under way."""
         self.aside = 1
@@ -75,19 +86,19 @@ class Timeline:
         self._unread: deque[tuple[int, list[tuple[Any, int]], float]] = deque()
         self._spare: list[Any] = []
 
-    def switch(self, section: int) -> int:
+    def switch(self, section: Section) -> Section:
         """Returns the section that has ended."""
         previous = self.section
         if self.measuring and section != previous:
             self._move(section)
         return previous
 
-    def step_aside(self) -> None:
+    def suspend(self) -> None:
         if not self.aside:
-            self._move(ASIDE)
+            self._move(Section.OUTSIDE)
         self.aside, self.measuring = self.aside + 1, False
 
-    def step_back(self, section: int = HOST) -> None:
+    def unsuspend(self, section: Section = Section.HOST) -> None:
         self.aside = max(self.aside - 1, 0)
         if not self.aside:
             self.measuring = self._sampling
@@ -96,19 +107,19 @@ class Timeline:
     def pause(self) -> None:
         if not self.awaiting_step:
             self.awaiting_step = True
-            self.step_aside()
+            self.suspend()
 
     def resume(self) -> None:
         if self.awaiting_step:
             self.awaiting_step = False
-            self.step_back()
+            self.unsuspend()
 
     def on_gc(self, stage: str, info: object) -> None:
         if stage == "start":
             self._collecting = perf_counter()
-        elif self.section < WAIT:  # on any thread, since it holds the GIL
+        elif self.section < Section.WAIT:  # on any thread, since it holds the GIL
             seconds = perf_counter() - self._collecting
-            self._spent[GC] += seconds
+            self._spent[Section.GC] += seconds
             self._spent[self.section] -= seconds
 
     def stepped(self) -> None:
@@ -116,18 +127,23 @@ class Timeline:
         if self._sampling or self.aside or _SAMPLED[self._steps % len(_SAMPLED)]:
             self._turn()
 
+    def give_up(self) -> None:
+        """Stop timing steps, after an error on the device."""
+        self.device = self.stream = None
+        self.trusted = False
+
     def catch_up(self) -> None:
         """Read the steps that the device has finished. The host may be dozens of steps ahead of it."""
         while self._unread and self._unread[0][1][-1][0].query():
             self._read(*self._unread.popleft())
 
-    def sheet(self, upto: int | None) -> Sheet:
+    def step_times(self, upto: int | None) -> StepTimes:
         """The last steps before ``upto``, or the last of all."""
         upto = self._steps if upto is None else upto
         rows = [row for row in self._rows.copy() if row[0] < upto][-WINDOW:]
         packed = np.array([(upto - row[0], *row[1:]) for row in rows], "<f4").tobytes()
         means = tuple(seconds / max(self._count, 1) for seconds in self._sums)
-        return Sheet(upto, base64.b64encode(packed).decode(), means, self._stepping, perf_counter() - self._begun)
+        return StepTimes(upto, base64.b64encode(packed).decode(), means, self._stepping, perf_counter() - self._begun)
 
     def _add(self, step: int, times: list[float]) -> None:
         if step >= _WARM_UP and self.trusted:
@@ -135,7 +151,7 @@ class Timeline:
             self._sums = [total + seconds for total, seconds in zip(self._sums, times, strict=True)]
             self._count += 1
 
-    def _mark(self, section: int) -> None:
+    def _mark(self, section: Section) -> None:
         if torch.cuda.is_current_stream_capturing() or len(self._marks) >= _MOST_EVENTS:
             self.stream, self._marks = None, []
             return
@@ -143,7 +159,7 @@ class Timeline:
         event.record(self.stream)
         self._marks.append((event, section))
 
-    def _move(self, section: int) -> None:
+    def _move(self, section: Section) -> None:
         now = perf_counter()
         self._spent[self.section] += now - self._since
         self._since, self.section = now, section
@@ -155,11 +171,11 @@ class Timeline:
         self.resume()
         self._move(self.section)
         spent, self._spent = self._spent, [0.0] * 6
-        self._stepping += sum(spent) - spent[ASIDE]
+        self._stepping += sum(spent) - spent[Section.OUTSIDE]
         if self._sampling and self.device is None:
-            self._add(self._steps - 1, spent[:ASIDE])
+            self._add(self._steps - 1, spent[: Section.OUTSIDE])
         elif self._marks:
-            self._unread.append((self._steps - 1, self._marks, spent[GC]))
+            self._unread.append((self._steps - 1, self._marks, spent[Section.GC]))
         self.stream, self._marks = None, []
         self._sampling = is_sampled(self._steps)
         self.measuring = self._sampling and not self.aside
@@ -176,7 +192,7 @@ class Timeline:
             times[section] += start.elapsed_time(end) / 1000
         self._spare += [event for event, _ in marks]
         # The device idled for the collection in whichever section it struck, most likely the longest.
-        longest = max((DATA, COMPUTE, HOST), key=times.__getitem__)
-        times[GC] = min(collecting, times[longest])
-        times[longest] -= times[GC]
-        self._add(step, times[:ASIDE])
+        longest = max((Section.DATA, Section.COMPUTE, Section.HOST), key=times.__getitem__)
+        times[Section.GC] = min(collecting, times[longest])
+        times[longest] -= times[Section.GC]
+        self._add(step, times[: Section.OUTSIDE])

@@ -16,7 +16,7 @@ _SLOT = 2048
 _POLL = 0.2
 
 
-class Answering:
+class WorkerStackProbe:
     """A ``worker_init_fn`` that starts the thread, then runs the user's."""
 
     def __init__(self, init: Callable[[int], None] | None, workers: int) -> None:
@@ -58,4 +58,4 @@ def awaited_stack(iterator: object) -> tuple[int | None, tuple[str, ...]]:
     """The worker that ``iterator`` waits for, and where that is."""
     init = dataloader.worker_init_of(iterator) if iterator is not None else None
     worker = dataloader.awaited_worker(iterator)
-    return (worker, init.ask(worker)) if isinstance(init, Answering) and worker is not None else (None, ())
+    return (worker, init.ask(worker)) if isinstance(init, WorkerStackProbe) and worker is not None else (None, ())

@@ -15,6 +15,7 @@ State = Literal["running", "left", "exited", "raised", "failed", "interrupted"]
 """``left``: its Trainer call has returned. ``failed``: a collective raised. ``raised``: anything else did."""
 
 START_UP = "start-up"
+FIRST_STEP = "first step"
 TRAINING = "training step"
 SIGNAL = "Lightning's signal handler"
 
@@ -66,7 +67,7 @@ class Failure:
 
 
 @dataclass(frozen=True)
-class Sighting:
+class ProcessStatus:
     """What the process table says about a peer on the same host."""
 
     rank: int
@@ -78,7 +79,7 @@ class Sighting:
 
 
 @dataclass(frozen=True)
-class Beat:
+class Heartbeat:
     rank: int
     host: str = ""
     pid: int = 0
@@ -92,21 +93,21 @@ class Beat:
     steps: int = 0
     """How many this process has done, where ``step`` counts from the start of training."""
     batches: int = 0
-    spent: bool = False
+    data_exhausted: bool = False
     """It has reached the end of its data, and taken no step since."""
-    still: float = 0.0
+    idle_seconds: float = 0.0
     """Time since this rank's last progress, or since it raised or failed."""
-    settled: bool = False
+    steady: bool = False
     """It has completed a step since its timeouts last opened."""
     timeout: float = 0.0
     """The strategy's."""
     rss: int = 0
     resumed: str | None = None
     """Where this run started from; ``None`` while that is not known."""
-    ledger: int = 0
-    """The version of its :class:`Ledger`."""
+    timings: int = 0
+    """The version of its :class:`RankTimings`."""
     answered: int = 0
-    """The last request for a :class:`Dossier` that it has met."""
+    """The last request for a :class:`Evidence` that it has met."""
     progress: Progress | None = None
     wait: Wait | None = None
     entered: Mapping[str, int] = field(default_factory=dict)
@@ -120,12 +121,12 @@ class Beat:
     """Its launcher is about to kill it because a peer died."""
     parting: bool = False
     """It is closing its connection to the store; from rank 0, the store itself is about to go."""
-    sightings: tuple[Sighting, ...] = ()
+    process_statuses: tuple[ProcessStatus, ...] = ()
 
     @property
     def alarming(self) -> bool:
         """The judge should read this now, whether or not its own rank has been held up."""
-        return self.state != "running" or bool(self.sightings)
+        return self.state != "running" or bool(self.process_statuses)
 
 
 @dataclass(frozen=True)
@@ -154,7 +155,7 @@ class Trace:
 
 
 @dataclass(frozen=True)
-class Dossier:
+class Evidence:
     """Evidence that is too dear for every beat. The judge asks for it."""
 
     request: int = 0
@@ -190,7 +191,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Sheet:
+class StepTimes:
     """Where a rank's steps have gone."""
 
     upto: int = 0
@@ -204,65 +205,65 @@ class Sheet:
 
 
 @dataclass(frozen=True)
-class Ledger:
+class RankTimings:
     """What changes slowly on a rank. It is sent only when it has changed."""
 
     phases: Mapping[str, Timing] = field(default_factory=dict)
-    sheet: Sheet | None = None
+    step_times: StepTimes | None = None
 
 
 @dataclass(frozen=True)
-class Seen:
+class RankView:
     """One rank as the judge sees it."""
 
-    beat: Beat
+    heartbeat: Heartbeat
     age: float = 0.0
     """Time since the beat arrived."""
     fresh: bool = True
     heard: bool = True
-    """``False`` when there is no beat at all, and ``beat`` is a blank."""
-    sighting: Sighting | None = None
-    dossier: Dossier | None = None
+    """``False`` when there is no beat at all, and ``heartbeat`` is a blank."""
+    process_status: ProcessStatus | None = None
+    evidence: Evidence | None = None
 
     @property
     def rank(self) -> int:
-        return self.beat.rank
+        return self.heartbeat.rank
 
     @property
     def gone(self) -> bool:
-        return self.sighting is not None and self.sighting.status == "gone"
+        return self.process_status is not None and self.process_status.status == "gone"
 
     @property
     def frozen(self) -> bool:
-        return self.sighting is not None and self.sighting.status == "stopped"
+        return self.process_status is not None and self.process_status.status == "stopped"
 
     @property
     def finished(self) -> bool:
         """It ended in good order, and will enter no more collectives."""
-        unheard = not self.heard and self.sighting is not None and self.sighting.exit_code == 0
-        return self.beat.state == "exited" or (self.beat.state == "left" and self.gone) or unheard
+        unheard = not self.heard and self.process_status is not None and self.process_status.exit_code == 0
+        return self.heartbeat.state == "exited" or (self.heartbeat.state == "left" and self.gone) or unheard
 
     @property
     def wait(self) -> Wait | None:
         """Its wait, where that is current or ended in an error."""
-        beat = self.beat
-        if beat.state == "failed":
-            return beat.wait
-        if beat.wait and self.gone and beat.wait.cap and beat.wait.age + self.age >= beat.wait.cap:
-            return beat.wait  # NCCL's watchdog killed it for waiting
-        return beat.wait if self.fresh and self.sighting is None else None
+        heartbeat = self.heartbeat
+        if heartbeat.state == "failed":
+            return heartbeat.wait
+        if heartbeat.wait and self.gone and heartbeat.wait.cap and heartbeat.wait.age + self.age >= heartbeat.wait.cap:
+            return heartbeat.wait  # NCCL's watchdog killed it for waiting
+        return heartbeat.wait if self.fresh and self.process_status is None else None
 
     @property
     def gave_up(self) -> bool:
-        return self.beat.state == "failed" or (self.gone and self.wait is not None)
+        return self.heartbeat.state == "failed" or (self.gone and self.wait is not None)
 
     @property
-    def still(self) -> float:
+    def idle_seconds(self) -> float:
         """Time without progress. Someone at a debugger's prompt is not stuck."""
-        traced = self.sighting is not None and self.sighting.status == "traced"
-        if traced or (self.fresh and self.beat.activity == "debugger"):
+        traced = self.process_status is not None and self.process_status.status == "traced"
+        if traced or (self.fresh and self.heartbeat.activity == "debugger"):
             return 0.0
-        return self.beat.still + (0.0 if self.fresh else self.age)
+        return self.heartbeat.idle_seconds + (0.0 if self.fresh else self.age)
 
 
 @dataclass(frozen=True)

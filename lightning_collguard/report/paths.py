@@ -15,7 +15,7 @@ _VERSION = re.compile(r"[/\\]version_\d+(?=[/\\]|$)")
 
 
 @dataclass(frozen=True)
-class Places:
+class ReportPaths:
     report_dir: str
     history: str
     """Outside any ``version_N`` folder, since a restart gets a new one."""
@@ -23,7 +23,7 @@ class Places:
     """``None``: the job's loggers cannot be seen, so TensorBoard events go to ``report_dir``."""
 
     @classmethod
-    def find(cls, options: Options, loggers: Sequence[Any] | None, root: str = ".") -> Places:
+    def find(cls, options: Options, loggers: Sequence[Any] | None, root: str = ".") -> ReportPaths:
         """Not through ``trainer.log_dir``, which is a collective."""
         folder = options.report_dir
         if folder is None:

@@ -10,7 +10,7 @@ from typing import Any
 from rich.text import Text
 
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.protocol.messages import Ledger, Seen, Timing
+from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
 from lightning_collguard.report import console, incidents, stragglers
 from lightning_collguard.report.files import FORMAT
 from lightning_collguard.utils.text import duration, name_ranks
@@ -20,19 +20,24 @@ _OUTDATED = 120.0
 
 
 def build(
-    job: Sequence[Seen], ledgers: Mapping[int, Ledger], policy: Policy, timeouts: Mapping[str, str], *, ending: bool
+    job: Sequence[RankView],
+    timings_by_rank: Mapping[int, RankTimings],
+    policy: Policy,
+    timeouts: Mapping[str, str],
+    *,
+    ending: bool,
 ) -> dict[str, Any]:
     groups = incidents.fold(job)
     groups[_MOST_GROUPS // 2 : -_MOST_GROUPS // 2] = []
     return {
         "format": FORMAT,
         "updated": time.time(),
-        "running": any(seen.beat.state == "running" and not seen.gone for seen in job) and not ending,
+        "running": any(view.heartbeat.state == "running" and not view.gone for view in job) and not ending,
         "world_size": len(job),
-        "stall_timeout": describe_limit(policy, job[0].beat.timeout, job[0].beat.phase),
+        "stall_timeout": describe_limit(policy, job[0].heartbeat.timeout, job[0].heartbeat.phase),
         "torch_timeouts": dict(timeouts),
         "groups": [{**group, "stack": []} for group in groups],
-        "phases": stragglers.phases(ledgers),
+        "phases": stragglers.phases(timings_by_rank),
     }
 
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_collguard.diagnosis.stragglers import SECTIONS, Score
-from lightning_collguard.protocol.messages import TRAINING, Ledger, Seen, Sheet, Timing
+from lightning_collguard.protocol.messages import TRAINING, RankTimings, RankView, StepTimes, Timing
 from lightning_collguard.report.files import FORMAT
 
 _MOST_STORED = 1024
@@ -29,28 +29,28 @@ _MOVING = {
 
 
 def build(
-    job: Sequence[Seen],
-    ledgers: Mapping[int, Ledger],
-    sheets: Sequence[Sheet],
+    job: Sequence[RankView],
+    timings_by_rank: Mapping[int, RankTimings],
+    all_step_times: Sequence[StepTimes],
     score: Score | None,
     named: Mapping[tuple[int, str], int],
     windows: int,
     lost: float,
 ) -> dict[str, Any]:
     """``named``: in how many of the ``windows`` each rank and cause was. ``lost``: seconds, over the run."""
-    hosts, wall = [seen.beat.host for seen in job], sheets[0].wall if sheets else 0.0
+    hosts, wall = [view.heartbeat.host for view in job], all_step_times[0].wall if all_step_times else 0.0
     content: dict[str, Any] = {
         "format": FORMAT,
         "updated": time.time(),
         "world_size": len(job),
-        "step": max(seen.beat.step for seen in job),
+        "step": max(view.heartbeat.step for view in job),
         "steps_scored": score.steps if score else 0,
         "stragglers": [],
         "slow_hosts": [],
         "moving": None,
         "ranks": [],
-        "phases": phases(ledgers),
-        "wall_clock": _wall_clock(sheets, ledgers),
+        "phases": phases(timings_by_rank),
+        "wall_clock": _wall_clock(all_step_times, timings_by_rank),
         "time_lost": round(min(lost / wall, 1.0), 4) if wall else 0.0,
         "windows": windows,
         "named": [
@@ -93,16 +93,16 @@ def _row(rank: int, host: str, score: Score, cause: str | None) -> dict[str, Any
     return {"rank": rank, "hostname": host, "ratio": round(float(score.ratios[rank]), 3), "cause": cause, **times}
 
 
-def _by_phase(ledgers: Mapping[int, Ledger]) -> dict[str, dict[int, Timing]]:
+def _by_phase(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, dict[int, Timing]]:
     timings: dict[str, dict[int, Timing]] = {}
-    for rank, ledger in ledgers.items():
-        for name, timing in ledger.phases.items():
+    for rank, rank_timings in timings_by_rank.items():
+        for name, timing in rank_timings.phases.items():
             if name != TRAINING:
                 timings.setdefault(name, {})[rank] = timing
     return timings
 
 
-def phases(ledgers: Mapping[int, Ledger]) -> dict[str, Any]:
+def phases(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, Any]:
     return {
         name: {
             "count": max(timing.count for timing in by_rank.values()),
@@ -117,16 +117,19 @@ def phases(ledgers: Mapping[int, Ledger]) -> dict[str, Any]:
                 for rank, timing in sorted(by_rank.items(), key=lambda item: -item[1].total)[:16]
             ],
         }
-        for name, by_rank in _by_phase(ledgers).items()
+        for name, by_rank in _by_phase(timings_by_rank).items()
     }
 
 
-def _wall_clock(sheets: Sequence[Sheet], ledgers: Mapping[int, Ledger]) -> dict[str, float]:
+def _wall_clock(all_step_times: Sequence[StepTimes], timings_by_rank: Mapping[int, RankTimings]) -> dict[str, float]:
     """Seconds, averaged over the ranks."""
-    if not sheets:
+    if not all_step_times:
         return {}
-    stepping, wall = statistics.fmean(s.stepping for s in sheets), statistics.fmean(s.wall for s in sheets)
-    means = [sum(column) for column in zip(*(sheet.means for sheet in sheets), strict=False)]
+    stepping, wall = (
+        statistics.fmean(s.stepping for s in all_step_times),
+        statistics.fmean(s.wall for s in all_step_times),
+    )
+    means = [sum(column) for column in zip(*(step_times.means for step_times in all_step_times), strict=False)]
     parts = (
         {name: stepping * mean / sum(means) for name, mean in zip(SECTIONS, means, strict=False)}
         if sum(means)
@@ -134,7 +137,8 @@ def _wall_clock(sheets: Sequence[Sheet], ledgers: Mapping[int, Ledger]) -> dict[
     )
     rest = max(wall - stepping, 0.0)
     phases = {
-        name: sum(t.total for t in by_rank.values()) / len(sheets) for name, by_rank in _by_phase(ledgers).items()
+        name: sum(t.total for t in by_rank.values()) / len(all_step_times)
+        for name, by_rank in _by_phase(timings_by_rank).items()
     }
     scale = min(1.0, rest / sum(phases.values())) if sum(phases.values()) else 1.0  # phases may lie inside each other
     parts.update({f"{name} (phase)" if name in parts else name: scale * seconds for name, seconds in phases.items()})

@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from lightning_collguard.utils.classes import is_a
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 
-class Dashboard:
+class MetricsWriter:
     """Call this off the training thread, but for ``deliver``. TensorBoard's writer takes events from any thread."""
 
     def __init__(self, loggers: Sequence[Any] | None, folder: str) -> None:
@@ -50,7 +50,7 @@ class Dashboard:
         while self.undelivered:
             scalars, step = self.undelivered.popleft()
             for logger in self._loggers or ():
-                with survive(f"cannot log to {type(logger).__name__}"):
+                with warn_on_error(f"cannot log to {type(logger).__name__}"):
                     if not is_tensorboard(logger):
                         logger.log_metrics(dict(scalars), step)
 

@@ -25,7 +25,7 @@ _FIRST_GAP, _LONGEST_GAP = 4.0, 300.0
 
 
 @dataclass(frozen=True)
-class Board:
+class ProgressTable:
     """Who is still working, and who waits for them."""
 
     working: Mapping[int, Progress]
@@ -59,7 +59,7 @@ class Terminal:
             sys.stderr.write(("\r\x1b[K" if console.is_terminal else "") + capture.get())
             sys.stderr.flush()
 
-    def show(self, board: Board | None, now: float) -> None:
+    def show(self, board: ProgressTable | None, now: float) -> None:
         """Call this a few times a second, with ``None`` when there is nothing to show."""
         with self._lock:
             if board is None:
@@ -112,7 +112,7 @@ def _other_live_display() -> bool:
     return hasattr(sys.stderr, "rich_proxied_file") or bool(getattr(rich.get_console(), "_live_stack", None))
 
 
-def _table(board: Board) -> Table:
+def _table(board: ProgressTable) -> Table:
     table = Table(box=None, padding=(0, 1), header_style="dim", caption=_waiting(board) or None, caption_justify="left")
     for header in ("collguard", "", "", "done", "rate", "ETA"):
         table.add_column(header, justify="right" if header in ("done", "rate", "ETA") else "left", no_wrap=True)
@@ -126,7 +126,7 @@ def _table(board: Board) -> Table:
     return table
 
 
-def _line(board: Board) -> str:
+def _line(board: ProgressTable) -> str:
     rank = board.slowest[0]
     progress = board.working[rank]
     who = f"rank {rank}" if len(board.working) == 1 else f"the slowest of {len(board.working)} ranks, rank {rank},"
@@ -148,5 +148,5 @@ def _rate(progress: Progress) -> str:
     return f"{progress.rate:,.0f}/s" if progress.rate >= 10 else f"{progress.rate:.2g}/s"
 
 
-def _waiting(board: Board) -> str:
+def _waiting(board: ProgressTable) -> str:
     return f"{name_ranks(board.waiting)} waiting for {duration(board.waited)}" if board.waiting else ""

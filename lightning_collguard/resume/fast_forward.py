@@ -15,9 +15,8 @@ import torch.distributed as dist
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_collguard.compat import process_groups, skipping, wrappers
-from lightning_collguard.monitor import monitor
-from lightning_collguard.phases import marked
-from lightning_collguard.probes.activity import Task
+from lightning_collguard.probes import activity
+from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import progress, skip
 from lightning_collguard.resume.index_skip import discard
 from lightning_collguard.resume.rng import Sources, is_unused
@@ -64,7 +63,7 @@ def fast_forward(
     with progress.skipping(NAME, batches) as task:
         inner, transfer = wrappers.unwrap_fabric(loader, epoch)
         rest, available = _skip(inner, batches, epoch, replay, task, exchange)
-    if sync and monitor.current() and exchange.world > 1:
+    if sync and activity.current() and exchange.world > 1:
         _barrier()  # before any error, which would leave the other ranks in it
     if available < batches:
         raise ValueError(
@@ -194,7 +193,7 @@ def _length(loader: Any) -> float:
 
 def _barrier() -> None:
     on_gpu = process_groups.world_uses_nccl()
-    with marked(Task(NAME, kind="wait")):
+    with track(Task(NAME, kind=TaskKind.WAIT)):
         dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
 
 

@@ -16,7 +16,7 @@ from lightning_collguard.resume.passes import Cursor, Mark, Pass, Snapshot
 from lightning_collguard.resume.rng import Draws, Sources, capture_global, restore_global
 from lightning_collguard.resume.state import Position
 from lightning_collguard.resume.worker_skip import Briefing
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 Flaw = Callable[[str, str], None]
 
@@ -87,7 +87,7 @@ class Tracker:
     def snapshot(self, count: int, *, force: bool = False) -> Snapshot | None:
         if not self._stateful or not (force or self.careful or count < 2 or self._dear_calls < _IN_A_ROW):
             return None
-        with survive("cannot read a loader's state_dict(), so a resume will replay that loader"):
+        with warn_on_error("cannot read a loader's state_dict(), so a resume will replay that loader"):
             started = time.thread_time()
             state = deepcopy(self.loader.state_dict())
             self._dear_calls = self._dear_calls + 1 if time.thread_time() - started > _CHEAP else 0

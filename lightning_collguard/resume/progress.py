@@ -10,13 +10,13 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from lightning_collguard.compat import process_groups
-from lightning_collguard.monitor import monitor
+from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task
-from lightning_collguard.probes.sampler import Gauge
+from lightning_collguard.probes.rate import RateMeter
 from lightning_collguard.protocol.messages import Timing
 from lightning_collguard.report import status
-from lightning_collguard.report.terminal import Board, Terminal
-from lightning_collguard.utils.log import say, survive
+from lightning_collguard.report.terminal import ProgressTable, Terminal
+from lightning_collguard.utils.log import log, warn_on_error
 
 _MOST_SPEAKERS = 4
 
@@ -25,8 +25,8 @@ _MOST_SPEAKERS = 4
 def skipping(name: str, batches: int) -> Iterator[Task]:
     """Set the task's ``note`` to have it reported."""
     task = Task(name, batches, "batches")
-    if guard := monitor.current():
-        with guard.activity.doing(task):
+    if marks := activity.current():
+        with marks.doing(task):
             yield task
         return
     rank = dist.get_rank() if process_groups.initialized() else 0
@@ -41,14 +41,14 @@ def skipping(name: str, batches: int) -> Iterator[Task]:
         if rank == 0:
             display.join(2.0)
     if task.note and rank < _MOST_SPEAKERS:
-        say(status.describe_note(name, {rank: Timing(last=time.monotonic() - task.started, note=task.note)}))
+        log(status.describe_note(name, {rank: Timing(last=time.monotonic() - task.started, note=task.note)}))
 
 
 def _display(task: Task, over: threading.Event) -> None:
     if over.wait(1.0):
         return
-    terminal, gauge = Terminal(), Gauge()
-    with survive("cannot show progress"):
+    terminal, gauge = Terminal(), RateMeter()
+    with warn_on_error("cannot show progress"):
         while not over.wait(0.25):
-            terminal.show(Board({0: gauge.read(task, time.monotonic())}), time.monotonic())
+            terminal.show(ProgressTable({0: gauge.read(task, time.monotonic())}), time.monotonic())
         terminal.show(None, 0.0)

@@ -14,7 +14,7 @@ from lightning_collguard.resume.loader_tracker import Flaw, Tracker
 from lightning_collguard.resume.passes import Cursor
 from lightning_collguard.resume.rng import Draws, capture_global
 from lightning_collguard.resume.state import Bookmark
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
 
 _MID_ACCUMULATION = (
     "the checkpoint was saved between two optimizer steps, and holds no accumulated gradients. "
@@ -65,7 +65,7 @@ class Scribe:
         return self._write(self._anchor or self._now(self._stage), *[_MID_STEP] * (state == "started"))
 
     def stop(self) -> None:
-        with survive("cannot note where training stopped, so later checkpoints will resume inexactly"):
+        with warn_on_error("cannot note where training stopped, so later checkpoints will resume inexactly"):
             self._final = self.bookmark()
 
     def release(self) -> None:

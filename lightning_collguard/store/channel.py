@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_collguard.probes.processes import Card
+from lightning_collguard.probes.processes import ProcessId
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Beat
+from lightning_collguard.protocol.messages import Heartbeat
 from lightning_collguard.utils.text import Spans
 
 _BULLETIN, _ALARM = "collguard/bulletin", "collguard/alarm"
@@ -19,7 +19,7 @@ _BACKEND_KEY = re.compile(r"default_pg/+\w+//(cpu|cuda)//")
 
 
 @dataclass(frozen=True)
-class Order:
+class ShutdownCommand:
     """End the job."""
 
     report: str
@@ -30,7 +30,7 @@ class Order:
 
 
 @dataclass(frozen=True)
-class Bulletin:
+class ControlMessage:
     """What the judge tells every rank."""
 
     judge: int = -1
@@ -65,11 +65,11 @@ class Bulletin:
     window: int = 0
     """Every rank is to send the times of its last steps before this one."""
     report_dir: str = ""
-    order: Order | None = None
+    order: ShutdownCommand | None = None
 
 
 @dataclass(frozen=True)
-class News:
+class Inbound:
     bulletin: bytes
     cards: bytes
     first: bytes
@@ -89,7 +89,7 @@ class Channel:
         """How many processes have held this rank. Under torchrun the keys of earlier attempts survive."""
         return int(self._store.add(_key("attempts", self._rank), 1))
 
-    def join(self, card: Card | None) -> None:
+    def join(self, card: ProcessId | None) -> None:
         for key in self._news:  # reading a missing key would block
             self._store.append(key, b"")
         if card is not None:
@@ -98,15 +98,15 @@ class Channel:
     def send(self, kind: str, data: bytes) -> None:
         self._store.set(_key(kind, self._rank), data)
 
-    def send_beat(self, beat: Beat) -> None:
-        self.send("beat", codec.encode(beat))
-        cause = (beat.state, beat.sightings) if beat.alarming else None
+    def send_beat(self, heartbeat: Heartbeat) -> None:
+        self.send("beat", codec.encode(heartbeat))
+        cause = (heartbeat.state, heartbeat.process_statuses) if heartbeat.alarming else None
         if cause not in (None, self._alarmed_by):
-            self._store.set(_ALARM, f"{self._rank}/{beat.count}")
+            self._store.set(_ALARM, f"{self._rank}/{heartbeat.count}")
         self._alarmed_by = cause
 
-    def news(self) -> News:
-        return News(*map(bytes, self._store.multi_get(self._news)))
+    def news(self) -> Inbound:
+        return Inbound(*map(bytes, self._store.multi_get(self._news)))
 
     def read(self, kind: str, ranks: Iterable[int]) -> dict[int, bytes]:
         """What these ranks have sent, leaving out the ones that have sent nothing."""
@@ -115,12 +115,12 @@ class Channel:
         keys = {rank: key for rank, key in keys.items() if key in self._present}
         return dict(zip(keys, map(bytes, self._store.multi_get(list(keys.values()))), strict=True)) if keys else {}
 
-    def post(self, previous: bytes, bulletin: Bulletin) -> bytes | None:
+    def post(self, previous: bytes, bulletin: ControlMessage) -> bytes | None:
         """Replace the bulletin, unless another rank has since ``previous``. Only one rank can so hold the seat."""
         data = codec.encode(bulletin)
         return data if bytes(self._store.compare_set(_BULLETIN, previous, data)) == data else None
 
-    def acknowledge(self, order: Order, count: int) -> int:
+    def acknowledge(self, order: ShutdownCommand, count: int) -> int:
         """Add ``count`` to the ranks that have heard ``order``, and return the sum."""
         return int(self._store.add(f"collguard/heard/{order.report}", count))
 

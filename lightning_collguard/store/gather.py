@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from lightning_collguard.compat import launchers, process_groups
 from lightning_collguard.utils import threads
-from lightning_collguard.utils.log import say
+from lightning_collguard.utils.log import log
 
 _PART = 4 * 2**20
 """Values over 8 MiB reset the store's connection."""
@@ -43,7 +43,7 @@ class Exchange:
             tag, deadline = f"{self._name}/{moment}", time.monotonic() + patience
             # On a thread, because no timeout holds on a store whose host has stopped.
             work = (lambda: self._receive(tag, found, deadline)) if self.rank == 0 else (lambda: self._send(tag, data))
-            threads.run(_LOSS, work, patience + 1.0)
+            threads.run_with_timeout(_LOSS, work, patience + 1.0)
         return dict(found)
 
     def say_once(self, key: str, message: str) -> None:
@@ -53,13 +53,13 @@ class Exchange:
         self._said.add(key)
         counts: list[int] = []
         if self.world > 1 and process_groups.initialized():
-            threads.run(
+            threads.run_with_timeout(
                 _LOSS,
                 lambda: counts.append(process_groups.default_store().add(f"collguard/said/{self._name}/{key}", 1)),
                 2.0,
             )
         if counts in ([], [1]):
-            say(message)
+            log(message)
 
     def _send(self, tag: str, data: bytes) -> None:
         store, starts = process_groups.default_store(), range(0, len(data), _PART)

@@ -1,31 +1,47 @@
-"""Work that may block, such as a write to a hung disk, kept off the threads that hold deadlines."""
+"""Running work that may block or fail, such as a write to a dead disk, without holding up the caller."""
 
 from __future__ import annotations
 
-import threading
-import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
 
-from lightning_collguard.utils.log import survive
+from lightning_collguard.utils.log import warn_on_error
+from lightning_collguard.utils.worker import Worker
 
-processor_time = 0.0
-"""What all finished errands have used."""
-
-
-def start(loss: str, work: Callable[[], object]) -> threading.Thread:
-    """``loss`` says what the user is without if ``work`` raises."""
-
-    def run() -> None:
-        global processor_time
-        with survive(loss):
-            work()
-        processor_time += time.thread_time()
-
-    thread = threading.Thread(target=run, name="collguard-errand", daemon=True)
-    thread.start()
-    return thread
+T = TypeVar("T")
 
 
-def run(loss: str, work: Callable[[], object], patience: float) -> None:
-    """Wait for ``work``, but no longer than ``patience``."""
-    start(loss, work).join(patience)
+def run_in_background(warning: str, work: Callable[[], T], worker: Worker | None = None) -> Future[T]:
+    """Start ``work`` on a daemon thread, and return its future.
+
+    Args:
+        warning: What the user loses if ``work`` raises or cannot be started. It is logged once.
+        work: The function to call.
+        worker: Queue the work behind this worker's other jobs. By default it gets a thread of its own.
+    """
+
+    def guarded() -> T:
+        try:
+            return work()
+        except Exception:
+            with warn_on_error(warning):  # before the future completes, so that whoever waits sees the warning first
+                raise
+            raise
+
+    future = (worker or Worker("background")).submit(guarded)
+    if future.done() and not future.cancelled():
+        with warn_on_error(warning):  # no thread could be started
+            future.result()
+    return future
+
+
+def run_with_timeout(warning: str, work: Callable[[], T], timeout: float, worker: Worker | None = None) -> T | None:
+    """Run ``work`` like :func:`run_in_background`, and return its result; ``None`` if it fails or takes too long."""
+    return result_within(run_in_background(warning, work, worker), timeout)
+
+
+def result_within(future: Future[T], timeout: float) -> T | None:
+    """Wait up to ``timeout`` seconds for ``future``. Return its result, or ``None`` if there is none by then."""
+    wait([future], max(timeout, 0.0))
+    return future.result() if future.done() and not future.cancelled() and future.exception() is None else None

@@ -4,9 +4,9 @@ from base64 import b64encode
 
 import numpy as np
 
-from lightning_collguard.coordinator.straggler_scores import Tally
+from lightning_collguard.coordinator.straggler_scores import StragglerScores
 from lightning_collguard.diagnosis.stragglers import CAUSES
-from lightning_collguard.protocol.messages import Beat, Ledger, Seen, Sheet
+from lightning_collguard.protocol.messages import Heartbeat, RankTimings, RankView, StepTimes
 
 STEP = 0.1
 
@@ -44,16 +44,16 @@ def simulate(seed, ranks, steps=96, slow=None, moving=None):
 
 def report_for(windows, host=None):
     """``stragglers.json`` and the heatmap's data, as the judge makes them from these windows. Hosts have 8 ranks."""
-    tally, ranks = Tally(), range(len(windows[0]))
+    tally, ranks = StragglerScores(), range(len(windows[0]))
     for number, times in enumerate(windows, 1):
         steps = times.shape[1]
-        job = [Seen(Beat(rank, host or f"node-{rank // 8}", step=number * steps)) for rank in ranks]
+        job = [RankView(Heartbeat(rank, host or f"node-{rank // 8}", step=number * steps)) for rank in ranks]
         spent = number * float(times[0].sum())
         rows = [np.column_stack([np.arange(steps, 0, -1), times[rank]]).astype("<f4") for rank in ranks]
-        sheets = [
-            Sheet(number * steps, b64encode(rows[r].tobytes()).decode(), tuple(times[r].mean(axis=0)), spent, spent)
+        all_step_times = [
+            StepTimes(number * steps, b64encode(rows[r].tobytes()).decode(), tuple(times[r].mean(axis=0)), spent, spent)
             for r in ranks
         ]
-        ledgers = {rank: Ledger(sheet=sheets[rank]) for rank in ranks}
-        tally.update(job, ledgers, final=True)
-    return tally.content(job, ledgers), tally.heat
+        timings_by_rank = {rank: RankTimings(step_times=all_step_times[rank]) for rank in ranks}
+        tally.update(job, timings_by_rank, final=True)
+    return tally.content(job, timings_by_rank), tally.heat

@@ -1,0 +1,41 @@
+"""Connecting to the job's store, and naming the guard's keys in it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch.distributed as dist
+
+from lightning_collguard.compat import process_groups
+from lightning_collguard.store.directory import DirectoryStore
+
+PREFIX = "collguard"
+
+
+class Store(Protocol):
+    """The part of ``torch.distributed.Store`` that the heartbeat channel uses."""
+
+    def set(self, key: str, value: bytes, /) -> None: ...
+    def append(self, key: str, value: bytes, /) -> None: ...
+    def add(self, key: str, amount: int, /) -> int: ...
+    def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes: ...
+    def check(self, keys: list[str], /) -> bool: ...
+    def multi_get(self, keys: list[str], /) -> Sequence[bytes]: ...
+
+
+def key(*parts: object) -> str:
+    """Return the name of one of the guard's keys. All are ``collguard/<purpose>/...``."""
+    return "/".join([PREFIX, *map(str, parts)])
+
+
+def connect(job_store: dist.Store, world_size: int) -> Store:
+    """Open a connection for heartbeats. This may block for ever if the store's host has stopped.
+
+    A client has one lock, so sharing torch's would block the job. A ``FileStore`` keeps every value that it was ever
+    given, so its heartbeats go to a folder beside it.
+    """
+    base = process_groups.base_store(job_store)
+    if isinstance(base, dist.FileStore):
+        return DirectoryStore.beside(base.path, job_store, key("directory"), world_size)  # type: ignore[attr-defined]
+    return process_groups.second_client(job_store)  # type: ignore[return-value]  # torch's stubs omit bytes
