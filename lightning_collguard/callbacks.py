@@ -1,30 +1,52 @@
-"""The Trainer's entrance: hooks that mark what a rank is doing."""
+"""``CollGuard``, the callback that guards a Trainer. Its hooks mark what the rank is doing."""
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from lightning_collguard.compat import flight_recorder, hooks
+from lightning_collguard.compat import backends, flight_recorder, hooks
 from lightning_collguard.compat.callback import AnyCallback
-from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.monitor import monitor, session
-from lightning_collguard.monitor.monitor import Monitor, Session
-from lightning_collguard.monitor.strategy_hooks import SAVE, Timed, path_in
+from lightning_collguard.compat.patches import PatchSet, mix_into
+from lightning_collguard.monitor import monitor, startup
+from lightning_collguard.monitor.monitor import Monitor
+from lightning_collguard.monitor.session import Session, is_parallel
+from lightning_collguard.monitor.strategy_hooks import SAVE, MarksTrainerSteps, checkpoint_path
 from lightning_collguard.options import Options, disabled
-from lightning_collguard.probes.activity import Activity, Task, TaskKind, track
+from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.utils.log import warn_on_error
+
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+Init = TypeVar("Init", bound=Callable[..., None])
+
+
+def _parse_given_options(init: Init) -> Init:
+    """Make ``__init__`` set ``_options`` from the keywords that were passed, even those with their default value.
+
+    The signature keeps the real defaults, which LightningCLI reads.
+    """
+
+    @functools.wraps(init)
+    def parse_then_init(self: CollGuard, **given: Any) -> None:
+        self._options = Options.parse(**given)
+        init(self, **given)
+
+    return cast(Init, parse_then_init)
 
 
 class CollGuard(AnyCallback):
     """Watches and protects a Trainer. It never changes what is trained. Give it to the Trainer on every rank.
 
-    Durations are seconds or ``timedelta``. ``COLLGUARD_DISABLE=1`` switches the guard off.
+    Durations are seconds or ``timedelta``. ``COLLGUARD_DISABLE=1`` switches the guard off. An option that is given here
+    wins over the same option of a guarded strategy.
 
     Args:
         warn_after: Print a verdict after a standstill this long, once per place in the code.
@@ -34,9 +56,13 @@ class CollGuard(AnyCallback):
         max_wait: Cap on a wait that progress keeps extending.
         on_stall: ``"warn"`` reports, and ends the job no sooner than torch would have.
         on_incident: Called once with each incident's dict, on the rank that judged it. It may raise or block.
+        stragglers: ``False`` leaves out the timing of steps, the patches that it needs, and the straggler reports.
         report_dir: Where reports go; ``collguard/`` in the log directory by default. Hosts need not share it.
     """
 
+    _options: Options
+
+    @_parse_given_options
     def __init__(
         self,
         *,
@@ -45,150 +71,159 @@ class CollGuard(AnyCallback):
         max_wait: float | timedelta = Options.max_wait,
         on_stall: Literal["abort", "warn"] = "abort",
         on_incident: Callable[[dict[str, Any]], object] | None = None,
+        stragglers: bool = True,
         report_dir: str | os.PathLike[str] | None = None,
         **unknown: Any,
     ) -> None:
-        self._options = Options.parse(
-            warn_after=warn_after,
-            stall_timeout=stall_timeout,
-            max_wait=max_wait,
-            on_stall=on_stall,
-            on_incident=on_incident,
-            report_dir=report_dir,
-            **unknown,
-        )
         self._run: _Run | None = None
         if not disabled():
             flight_recorder.switch_on()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {
-            "_run": None,
-            **{name: value for name, value in vars(self).items() if value is not None and name != "_run"},
-        }
+    def __getstate__(self) -> dict[str, object]:
+        return {**hooks.without_muted(vars(self)), "_run": None}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._begin(trainer)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run, self._run = self._run, None
         if run is not None:
-            with warn_on_error("the guard could not stand down"):
+            with warn_on_error("the guard could not undo its set-up"):
                 run.close()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._run is not None:
             with warn_on_error("cannot tell the other ranks of this error"):
-                self._run.guard.fail(exception)
+                self._run.monitor.exit_hooks.on_error(exception)
             self.teardown(trainer, pl_module, "")
 
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
-            self._run.follow_steps()
-            self._run.activity.resumed = f"step {trainer.global_step}"
+            self._run.follow_global_step()
 
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("epoch end")
 
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("end of training")
 
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("validation")
 
-    def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("validation end")
 
-    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_test_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("test")
 
-    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+    def on_predict_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("predict")
 
-    def on_validation_batch_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
         if self._run is not None:
-            self._run.activity.ticks += 1
+            self._run.monitor.activity.ticks += 1
 
     on_test_batch_end = on_predict_batch_end = on_validation_batch_end
 
     def _enter(self, stage: str) -> None:
         if self._run is not None:
-            self._run.activity.enter(stage)
+            self._run.monitor.activity.enter(stage)
 
-    def _begin(self, trainer: Any, places: ReportPaths | None = None) -> None:
-        """A guarded strategy calls this earlier than ``setup``, as soon as the ranks have met."""
-        leads = next((callback for callback in trainer.callbacks if isinstance(callback, CollGuard)), None) is self
-        if self._run is not None or not leads or disabled() or not session.is_parallel(trainer.strategy):
+    def _begin(self, trainer: Trainer, paths: ReportPaths | None = None) -> None:
+        """Start guarding. A guarded strategy calls this earlier than ``setup``, as soon as the ranks have met."""
+        is_first = next(iter(_guards_of(trainer)), None) is self
+        if self._run is not None or not is_first or disabled() or not is_parallel(trainer.strategy):
             return
-        with warn_on_error("the guard could not start, so this rank is unguarded"):
-            lease = session.lease_for(trainer.strategy, options_of(trainer), places or places_of(trainer))
-            if guard := session.begin(lease):
-                self._run = _Run(self, trainer, guard, lease)
+        with warn_on_error(monitor.UNGUARDED):
+            paths = paths or paths_of(trainer)
+            session = Session.of(trainer.strategy, options_of(trainer), paths, lambda: trainer.loggers)
+            if running := startup.begin(session):
+                self._run = _Run(self, trainer, running, session)
 
 
-def options_of(trainer: Any) -> Options:
-    """The strategy's options, under whatever the callback sets."""
+def options_of(trainer: Trainer) -> Options:
+    """Return the options of the Trainer's guarded strategy, overridden by those that its callbacks were given."""
     options = getattr(trainer.strategy, "_collguard_options", Options())
-    for callback in trainer.callbacks:
-        if isinstance(callback, CollGuard):
-            options = callback._options.over(options)
+    for callback in _guards_of(trainer):
+        options = callback._options.over(options)
     return options
 
 
-def places_of(trainer: Any) -> ReportPaths:
+def paths_of(trainer: Trainer) -> ReportPaths:
+    """Return where the Trainer's reports go."""
     loggers = getattr(trainer.strategy, "_collguard_loggers", None) or trainer.loggers
     return ReportPaths.find(options_of(trainer), list(loggers), trainer.default_root_dir)
 
 
+def _guards_of(trainer: Trainer) -> list[CollGuard]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, CollGuard)]  # type: ignore[attr-defined]
+
+
 class _Run:
-    """One call of ``fit``, ``validate``, ``test`` or ``predict``."""
+    """One call of ``fit``, ``validate``, ``test`` or ``predict``, with the patches that last as long as it does."""
 
-    def __init__(self, callback: CollGuard, trainer: Any, guard: Monitor, lease: Session) -> None:
-        self.guard = guard
-        self.activity: Activity = guard.activity
+    def __init__(self, callback: CollGuard, trainer: Trainer, running: Monitor, session: Session) -> None:
+        self.monitor = running
+        self.patches = PatchSet()
         self._trainer = trainer
-        self._undo = ExitStack()
-        self._undo.callback(guard.detach, lease)
-        with warn_on_error("cannot mark the strategy's barriers and loads"):
-            self._undo.callback(mix_into(trainer.strategy, Timed))
-        with warn_on_error("cannot count steps, so timeouts stay open and stragglers go unreported"):
-            # Other callbacks' epoch-end hooks may run before the guard's, so the last batch opens the timeouts.
-            self._undo.callback(hooks.after_each_batch(trainer, guard.stepped, self.activity.ran_out))
-            self._undo.callback(hooks.mute(callback))
+        self._session = session
+        self._follows_trainer = False
+        add = self.patches.add
+        add("strategy", "cannot mark barriers and loads", lambda: mix_into(trainer.strategy, MarksTrainerSteps))
+        # Other callbacks' epoch-end hooks may run before the guard's, so the last batch extends the timeouts.
+        add(
+            "increment_processed",
+            "cannot count steps, so timeouts stay extended and stragglers go unreported",
+            lambda: hooks.after_each_batch(trainer, running.stepped, running.activity.ran_out),
+        )
+        add("unused hooks", "cannot spare Lightning the guard's unused hooks", lambda: hooks.mute(callback))
         save = vars(trainer).get("save_checkpoint")
-        trainer.save_checkpoint = _GuardedSave(trainer, lease, save.inner if isinstance(save, _GuardedSave) else save)
+        inner = save.inner if isinstance(save, _GuardedSave) else save
+        vars(trainer)["save_checkpoint"] = _GuardedSave(trainer, session, inner)
 
-    def follow_steps(self) -> None:
-        """``global_step`` is five calls deep, so a beat reads it, and not each step."""
-        trainer = self._trainer
-        self.activity.global_step = lambda: trainer.global_step
-        self._undo.callback(lambda: self.activity.count_from(trainer.global_step))
+    def follow_global_step(self) -> None:
+        """Report the Trainer's own step count. It is five calls deep, so each heartbeat reads it, and not each step."""
+        trainer, activity = self._trainer, self.monitor.activity
+        activity.global_step = lambda: trainer.global_step
+        activity.resumed = f"step {trainer.global_step}"
+        self._follows_trainer = True
 
     def close(self) -> None:
-        self._undo.close()
+        if self._follows_trainer:
+            self.monitor.activity.count_from(self._trainer.global_step)
+        self.patches.undo()
+        self.monitor.detach(self._session)
 
 
 class _GuardedSave:
-    """``trainer.save_checkpoint`` as a whole: Lightning's hooks come after the gather, or not at all.
+    """Stands in for ``trainer.save_checkpoint``, since Lightning's save hooks come after the gather, or not at all.
 
-    It stays after the run, since scripts save once ``fit`` has returned and emergency checkpoints follow an error.
+    It stays after the run, because scripts save once ``fit`` has returned, and emergency checkpoints follow an error.
     """
 
-    def __init__(self, trainer: Any, lease: Session | None, inner: Callable[..., Any] | None) -> None:
-        self._trainer, self._lease, self.inner = trainer, lease, inner
+    def __init__(self, trainer: Trainer, session: Session | None, inner: Callable[..., None] | None) -> None:
+        self.inner = inner
+        """A replacement that was there before this one."""
+        self._trainer = trainer
+        self._session = session
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return (_GuardedSave, (self._trainer, None, self.inner))
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        save = self.inner or functools.partial(type(self._trainer).save_checkpoint, self._trainer)
+        running = None
         with ExitStack() as stack:
-            if self._lease is not None and monitor.current() is None:
-                lease = replace(self._lease, new_run=False)
-                if guard := monitor.attach(lease):
-                    guard.activity.count_from(self._trainer.global_step)
-                    stack.callback(guard.detach, lease)
-                    stack.enter_context(session.reporting_errors(guard, collective_only=True))
-            stack.enter_context(track(Task(SAVE, kind=TaskKind.SAVING, path=path_in(args, kwargs))))
-            if self.inner is not None:
-                return self.inner(*args, **kwargs)
-            return type(self._trainer).save_checkpoint(self._trainer, *args, **kwargs)
+            if self._session is not None and monitor.current() is None:
+                session = replace(self._session, new_run=False)
+                if running := monitor.attach(session):
+                    running.activity.count_from(self._trainer.global_step)
+                    stack.callback(running.detach, session)
+            try:
+                with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))):
+                    return save(*args, **kwargs)
+            except Exception as error:
+                if running is not None and backends.is_backend_error(error):
+                    with warn_on_error("cannot tell the other ranks of this error"):
+                        running.exit_hooks.on_error(error)
+                raise

@@ -7,7 +7,7 @@ import math
 import numbers
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -31,13 +31,19 @@ class Options:
     on_incident: Callable[[dict[str, Any]], object] | None = None
     """Called with each incident's dict, on the rank that judged it."""
 
+    stragglers: bool = True
+    """Time each step's sections, and report the ranks that are slow."""
+
     report_dir: str | None = None
     """Where reports go. ``None``: ``collguard/`` in the log directory."""
+
+    given: frozenset[str] = field(default=frozenset(), compare=False)
+    """The names of the options that the user passed, even with their default values."""
 
     @classmethod
     def parse(cls, **given: Any) -> Options:
         """Check what the user passed. Raises ``TypeError`` or ``ValueError``, quoting the value."""
-        known = [field.name for field in fields(cls)]
+        known = [each.name for each in fields(cls) if each.name != "given"]
         for name, value in given.items():
             if name not in known:
                 close = difflib.get_close_matches(name, known, n=1)
@@ -51,14 +57,15 @@ class Options:
             raise ValueError(f'on_stall must be "abort" or "warn", got {given["on_stall"]!r}.')
         if given.get("on_incident") is not None and not callable(given["on_incident"]):
             raise TypeError(f"on_incident must be a callable or None, got {given['on_incident']!r}.")
+        if not isinstance(given.get("stragglers", True), bool):
+            raise TypeError(f"stragglers must be True or False, got {given['stragglers']!r}.")
         if given.get("report_dir") is not None:
             given["report_dir"] = _folder(given["report_dir"])
-        return cls(**given)
+        return cls(**given, given=frozenset(given))
 
     def over(self, base: Options) -> Options:
-        """``base``, with every option that is not at its default here taken from here."""
-        changed = {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
-        return replace(base, **changed)
+        """Return ``base``, with every option that was given here taken from here."""
+        return replace(base, **{name: getattr(self, name) for name in self.given}, given=base.given | self.given)
 
 
 def disabled() -> bool:

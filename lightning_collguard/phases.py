@@ -1,4 +1,4 @@
-"""Naming slow work."""
+"""``phase``, with which users name their own slow work and report its progress."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Phase:
 def phase(name: str, *, total: float | None = None) -> AbstractContextManager[Phase]:
     """Name your own slow work and report its progress, so that the other ranks wait for as long as it advances.
 
-    It adds no wait. It opens the timeouts of the ranks that enter it, so enter it on all ranks and work on any. One
+    It adds no wait. It extends the timeouts of the ranks that enter it, so enter it on all ranks and work on any. One
     rank alone may enter it at start-up, at an epoch's end and after a save. With no guard it does nothing.
 
     Args:

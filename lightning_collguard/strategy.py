@@ -1,34 +1,47 @@
-"""The strategy's entrance, for Fabric and Trainer."""
+"""``guard``, which adds the guard to any Fabric or Trainer strategy."""
 
 from __future__ import annotations
 
 import functools
 import re
+import sys
+import weakref
 from abc import ABC
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from lightning_collguard.callbacks import CollGuard, places_of
+from lightning_collguard.callbacks import CollGuard, paths_of
 from lightning_collguard.compat import flight_recorder, launchers
 from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.monitor import monitor, session
-from lightning_collguard.monitor.strategy_hooks import SAVE, Marking, Timed, path_in
+from lightning_collguard.monitor import monitor, session, startup
+from lightning_collguard.monitor.session import Session
+from lightning_collguard.monitor.strategy_hooks import (
+    SAVE,
+    FabricStrategy,
+    MarksTrainerSteps,
+    MarksWaits,
+    checkpoint_path,
+)
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.preflight import rendezvous
-from lightning_collguard.probes import step_hooks
+from lightning_collguard.probes import stacks, step_hooks
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.probes.step_timer import Section
 from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import warn_on_error
+
+if TYPE_CHECKING:
+    from lightning.fabric.loggers import Logger
 
 S = TypeVar("S")
 
 _COUNTER = re.compile(r"(global_|train_)?(step|iter|iteration|epoch)(s|_num|_count|_idx)?")
 
 
-def guard(strategy: S, *, logger: Any = None, **options: Any) -> S:
+def guard(strategy: S, *, logger: Logger | Sequence[Logger] | None = None, **options: Any) -> S:
     """Guard any Fabric or Trainer strategy. Call it on every rank, before the strategy is launched.
 
     Args:
@@ -42,82 +55,89 @@ def guard(strategy: S, *, logger: Any = None, **options: Any) -> S:
     """
     if isinstance(strategy, type) or not all(hasattr(strategy, name) for name in ("setup_environment", "barrier")):
         raise TypeError(f"guard() takes a strategy instance, such as guard(DDPStrategy()), got {strategy!r}.")
-    loggers = None if logger is None else list(logger) if isinstance(logger, list | tuple) else [logger]
-    if not all(hasattr(each, "log_metrics") and not isinstance(each, type) for each in loggers or ()):
+    loggers = [] if logger is None else list(logger) if isinstance(logger, list | tuple) else [logger]
+    if not all(hasattr(each, "log_metrics") and not isinstance(each, type) for each in loggers):
         raise TypeError(f"logger must be a Lightning logger or None, got {logger!r}.")
     parsed = Options.parse(**options)
     if not disabled() and session.is_parallel(strategy):
         flight_recorder.switch_on()
-        guarded: Any = strategy
-        guarded._collguard_options = parsed.over(getattr(strategy, "_collguard_options", Options()))
-        guarded._collguard_loggers = loggers or getattr(strategy, "_collguard_loggers", None)
-        mix_into(strategy, _ForTrainer if hasattr(strategy, "lightning_module") else _ForFabric)
+        fields = vars(strategy)
+        fields["_collguard_options"] = parsed.over(fields.get("_collguard_options", Options()))
+        fields["_collguard_loggers"] = loggers or fields.get("_collguard_loggers")
+        mix_into(strategy, _GuardedForTrainer if session.belongs_to_trainer(strategy) else _GuardedForFabric)
     return strategy
 
 
-class _ForTrainer(Timed):
-    def setup_environment(self: Any) -> None:
-        callback = None
-        with warn_on_error("the guard could not start, so this rank is unguarded"):
-            trainer = self.lightning_module.trainer
-            if not any(isinstance(callback, CollGuard) for callback in trainer.callbacks):
-                trainer.callbacks.insert(0, CollGuard())
-            places = places_of(trainer)
-            callback = next(callback for callback in trainer.callbacks if isinstance(callback, CollGuard))
-        with rendezvous.watching(self, self._collguard_options.warn_after):
-            super().setup_environment()  # type: ignore[misc]
-        if callback is not None:
-            callback._begin(trainer, places)
+class _GuardedForTrainer(MarksTrainerSteps):
+    """Adds a ``CollGuard`` to the Trainer, and starts it as soon as the ranks have met."""
 
-
-class _ForFabric(Marking):
     _collguard_options: Options
-    _collguard_loggers: list[Any] | None
+
+    def setup_environment(self) -> None:
+        start = None
+        with warn_on_error(monitor.UNGUARDED):
+            assert self.lightning_module is not None
+            trainer = self.lightning_module.trainer
+            callbacks = trainer.callbacks  # type: ignore[attr-defined]
+            if not any(isinstance(callback, CollGuard) for callback in callbacks):
+                callbacks.insert(0, CollGuard())
+            callback = next(callback for callback in callbacks if isinstance(callback, CollGuard))
+            start = functools.partial(callback._begin, trainer, paths_of(trainer))
+        with rendezvous.watching(self, self._collguard_options.warn_after):
+            super().setup_environment()
+        if start is not None:
+            start()
+
+
+class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
+    """Starts the guard as soon as the ranks have met, and counts each optimizer step."""
+
+    _collguard_options: Options
+    _collguard_loggers: list[Logger] | None
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()  # type: ignore[misc]
-        launcher = getattr(self, "launcher", None)
         with warn_on_error("cannot see errors in spawned ranks"):
-            if launchers.starts_workers(launcher):
-                mix_into(launcher, _ReportingLauncher)
+            if launchers.starts_workers(self.launcher):
+                mix_into(self.launcher, _ReportingLauncher)
 
     def setup_environment(self) -> None:
-        places = None
-        with warn_on_error("the guard could not start, so this rank is unguarded"):
+        paths = None
+        with warn_on_error(monitor.UNGUARDED):
             # Before the ranks meet: a logger picks its version by the folders that exist, and rank 0 will add one.
-            places = ReportPaths.find(self._collguard_options, self._collguard_loggers)
+            paths = ReportPaths.find(self._collguard_options, self._collguard_loggers)
         with rendezvous.watching(self, self._collguard_options.warn_after):
-            super().setup_environment()  # type: ignore[misc]
-        if places is not None and not disabled():
-            lease = session.lease_for(self, self._collguard_options, places)
-            if running := session.begin(lease):
+            super().setup_environment()
+        if paths is not None and not disabled():
+            loggers = _loggers_of_calling_fabric(self._collguard_loggers or [])
+            if running := startup.begin(Session.of(self, self._collguard_options, paths, loggers)):
                 running.hold_sigterm()
 
     def teardown(self) -> None:
-        super().teardown()  # type: ignore[misc]
+        super().teardown()
         if running := monitor.current():
-            for lease in [lease for lease in running.leases if lease.strategy() is self]:
-                running.detach(lease)
+            for own in [each for each in running.sessions if each.strategy() is self]:
+                running.detach(own)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        proceed = super().optimizer_step  # type: ignore[misc]
-        if (running := monitor.instance) is None or not running.leases:
+        proceed = super().optimizer_step
+        if (running := monitor.instance) is None or not running.sessions:
             return proceed(*args, **kwargs)
-        step_timer = running.step_timer
-        if is_dynamo_compiling() or not step_timer.measuring:
+        timer = running.step_timer
+        if is_dynamo_compiling() or not timer.measuring:
             result = proceed(*args, **kwargs)
         else:
-            result = step_hooks.computing(step_timer, proceed, *args, **kwargs)
-            step_timer.switch(Section.HOST)
+            result = step_hooks.computing(timer, proceed, *args, **kwargs)
+            timer.switch(Section.HOST)
         running.activity.resumed = running.activity.resumed or "the beginning"
         running.stepped()
         return result
 
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        with track(Task(SAVE, kind=TaskKind.SAVING, path=path_in(args, kwargs))):
-            return super().save_checkpoint(*args, **kwargs)  # type: ignore[misc]
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))):
+            return super().save_checkpoint(*args, **kwargs)
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(*args, **kwargs)
         running = monitor.current()
         if running and not running.activity.steps:
@@ -129,22 +149,29 @@ class _ForFabric(Marking):
 
 
 class _ReportingLauncher(ABC):  # noqa: B024
-    """Sees Ctrl-C in a spawned rank too, which torch swallows before ``launchers.on_worker_error`` could."""
+    """Sees Ctrl-C in a spawned rank. torch swallows that, so the rank would seem to have left its loop early."""
 
-    def launch(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def launch(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> object:
         return super().launch(functools.partial(_run_reporting, function), *args, **kwargs)  # type: ignore[misc]
 
 
-def _run_reporting(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _run_reporting(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     try:
         return function(*args, **kwargs)
     except BaseException as error:
         if running := monitor.current():
-            running.fail(error)
+            running.exit_hooks.on_error(error)
         raise
 
 
+def _loggers_of_calling_fabric(given: Sequence[Logger]) -> Callable[[], Sequence[Logger]]:
+    """Return a function that gives ``given``, and the loggers of the ``Fabric`` that is launching this strategy."""
+    callers = (frame.f_locals.get("self") for frame in stacks.outwards(sys._getframe(1)))
+    fabric = next((weakref.ref(caller) for caller in callers if is_a(caller, "Fabric")), lambda: None)
+    return lambda: [*given, *getattr(fabric(), "loggers", ())]
+
+
 def _counters(state: object) -> dict[str, int]:
-    """The entries of a loaded state that say how far training had got."""
+    """Return the entries of a loaded state that say how far training had got."""
     items = state.items() if isinstance(state, Mapping) else ()
     return {name: value for name, value in items if type(value) is int and _COUNTER.fullmatch(str(name))}

@@ -1,108 +1,189 @@
-"""torch's timeouts on every process group: open while ranks may be far apart, a close backstop in steady steps."""
+"""Setting torch's timeout on every process group: long while ranks may be far apart, tight in steady steps."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 
-from lightning_collguard.compat import flight_recorder, process_groups
+from lightning_collguard.compat import backends, process_groups
+from lightning_collguard.compat.backends import Backend
 from lightning_collguard.diagnosis.limits import Limit, Policy
 from lightning_collguard.utils.log import warn_on_error
 
-_LOSS = "cannot change process-group timeouts, so a slow rank will time out as it would unguarded"
+_WARNING = "cannot change process-group timeouts, so a slow rank will time out as it would unguarded"
+_TORCH_DEFAULT = 1800.0
+_SAME = 0.01
+"""torch rounds timeouts to milliseconds."""
+_LOCK_TIMEOUT = 0.1
+
+
+@dataclass
+class GroupTimeout:
+    """What the guard knows of the timeout of one backend of one group."""
+
+    own: float
+    """The user's value."""
+    explicit: bool
+    """The user chose it for this subgroup, and may be counting on it."""
+    applied: float
+    """The value in force."""
+    limit: Limit | None = None
+    """The guard's value and its reason; ``None`` while the user's applies."""
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=16))
+    """The last values of its own that the guard has set."""
 
 
 class Timeouts:
-    """Any thread may call any method."""
+    """Extends, tightens and restores the timeouts. Any thread may call any method.
 
-    def __init__(self) -> None:
+    An extended timeout is safe only while something will end a hang in its place. So the guard's values apply only
+    inside :meth:`watched`, which the watchdog's thread holds open, and only on backends whose waits can be seen.
+
+    Args:
+        list_backends: Returns the live backends by key.
+    """
+
+    def __init__(self, list_backends: Callable[[], Mapping[str, Backend]] = backends.live) -> None:
+        self.strategy_timeout = 0.0
+        self.left_alone: set[str] = set()
+        """One sentence for each reason why some group's timeout is not extended."""
+        self._list_backends = list_backends
         self._lock = threading.RLock()
         self._policy: Policy | None = None
-        """``None``: the user's values apply."""
-        self._closed = False
-        self.floor = 0.0
-        """The strategy's timeout."""
-        self._own: dict[tuple[str, int], float] = {}
-        """The user's value for each backend of each group."""
-        self._applied: dict[tuple[str, int], float] = {}
+        self._watched = False
+        self._waits_are_seen = True
+        self._tight = False
+        self._explicit_on_host = True
+        """Explicit timeouts are extended on backends whose operations block the thread."""
+        self._explicit_on_device = True
+        """The same where operations queue on a device. Those stay extended until the device has caught up."""
+        self._groups: dict[str, GroupTimeout] = {}
         self._asked_for: dict[str, float] = {}
-        self._given: dict[str, deque[float]] = {}
-        """The last values of its own that the guard has set on each group."""
-        self._recorded: bool | None = None
 
-    def manage(self, policy: Policy | None) -> None:
-        """Follow ``policy``, or give the user's values back."""
+    @property
+    def tight(self) -> bool:
+        """Whether the timeouts are those of steady steps."""
+        return self._tight
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """Allow the guard's values for the length of the block, and then restore the user's."""
+        self._watched = True
+        try:
+            yield
+        finally:
+            self._watched = False
+            self.apply()
+
+    def follow(self, policy: Policy | None) -> None:
+        """Set the timeouts by ``policy``, or with ``None`` restore the user's values."""
         with self._lock:
             self._policy = policy
             self.apply()
 
-    def revise(self, policy: Policy, steady: Callable[[], bool]) -> None:
-        with self._lock:  # settled() is read in here so that a closing cannot overtake the open() that ends it
-            if self._policy is not None:
-                self._policy, self._closed = policy, steady()
+    def revise(self, policy: Policy, *, waits_are_seen: bool, is_steady: Callable[[], bool], force: bool) -> None:
+        """Bring the timeouts up to date. This is the watchdog's call, so it gives up if another thread is in here.
+
+        Args:
+            policy: The options, and the history that the leader has sent.
+            waits_are_seen: The sampling thread is working. Otherwise the user's values apply.
+            is_steady: Says whether the timeouts may be tightened.
+            force: Look at the groups even if nothing has changed, to notice a value that the user has set.
+        """
+        if not self._lock.acquire(timeout=_LOCK_TIMEOUT):
+            return
+        try:
+            # is_steady() is read under the lock. Otherwise the training thread could call extend() between that
+            # reading and the change below, and the timeouts would be tightened just as a save begins.
+            wanted = (policy if self._policy else None, waits_are_seen, self._policy is not None and is_steady())
+            if force or wanted != (self._policy, self._waits_are_seen, self._tight):
+                self._policy, self._waits_are_seen, self._tight = wanted
+                if self._tight:
+                    self._explicit_on_host = self._explicit_on_device = False
+                self.apply()
+        finally:
+            self._lock.release()
+
+    def extend(self, *, explicit: bool = False) -> None:
+        """Extend the timeouts to ``max_wait``. With ``explicit``, also those that were given to ``new_group``."""
+        with self._lock:
+            if self._tight or (explicit and not self._explicit_on_host):
+                self._tight = False
+                if explicit:
+                    self._explicit_on_host = self._explicit_on_device = True
                 self.apply()
 
     def restore_explicit(self) -> None:
-        pass
-
-    def extend(self, *, explicit: bool = False) -> None:
+        """Give back the timeouts that were given to ``new_group``, once this rank is in steady steps again."""
         with self._lock:
-            if self._closed:
-                self._closed = False
+            self._explicit_on_host = False
+            if any(group.explicit for group in self._groups.values()):
                 self.apply()
 
-    def asked_for(self, group: str, seconds: float) -> None:
-        """Note the timeout of a group that is about to be made with a longer one."""
+    def connect_timeout(self, group: str, backend: str, seconds: float) -> float:
+        """Return the timeout to make a group with: for one with torch's default, at least the strategy's."""
+        if seconds >= self.strategy_timeout or not backends.can_be_default(backend, seconds) or not self._in_force:
+            return seconds
         self._asked_for[group] = seconds
+        return self.strategy_timeout
 
-    def unguarded(self, group: str) -> float:
-        """The timeout that a wait on ``group`` would have had, and at least the strategy's."""
-        return max([self.floor, *(own for (name, _), own in self._own.items() if name == group)]) or 1800.0
+    def of_group(self, key: str) -> GroupTimeout | None:
+        """Return what is known of the backend with this key, or ``None`` if its timeout cannot be read."""
+        return self._groups.get(key)
 
-    def of_operation(self, entry: flight_recorder.Entry) -> float | None:
-        """When torch gives up on it. For gloo, some releases record the group's first timeout, whatever came since."""
-        given = [*self._given.get(entry.group, ())]
-        credible = entry.backend == "nccl" or not given or any(abs((entry.timeout or 0) - s) < 0.01 for s in given)
-        return entry.timeout if credible else None
+    def unguarded(self, key: str = "") -> float:
+        """Return the timeout that a wait on this backend would have had, and at least the strategy's."""
+        group = self._groups.get(key)
+        return max(self.strategy_timeout, group.own if group else 0.0) or _TORCH_DEFAULT
 
     def describe(self) -> dict[str, str]:
-        return {name: str(self._limit(name) or "the user's value") for name, _ in self._own}
+        """Return each group's timeout and its reason, for ``status.json``."""
+        return {key: str(group.limit or "the user's value") for key, group in self._groups.items()}
 
     def apply(self) -> None:
-        with self._lock, warn_on_error(_LOSS):
-            own, applied = {}, {}
-            for name, group in process_groups.live_groups().items():
-                for index, backend in enumerate(process_groups.backends(group)):
-                    key, current = (name, index), process_groups.get_timeout(backend)
-                    if key not in self._applied:
-                        own[key] = self._asked_for.get(name, current)
-                    else:  # a value that is not ours is one that the user has set since
-                        own[key] = self._own[key] if abs(current - self._applied[key]) < 0.01 else current
-                    applied[key] = (backend, current)
-            self._own = own
-            self._given = {name: given for name, given in self._given.items() if (name, 0) in own}
-            self._applied = {key: current for key, (_, current) in applied.items()}
-            for key, (backend, current) in applied.items():
-                self._asked_for.pop(key[0], None)
-                limit = self._limit(key[0]) if self._can_watch(backend) else None
-                wanted = limit.seconds if limit and limit.seconds else own[key]
-                if abs(wanted - current) >= 0.01:
-                    process_groups.set_timeout(backend, wanted)
-                    self._applied[key] = wanted
-                    if limit is not None:
-                        self._given.setdefault(key[0], deque(maxlen=16)).append(wanted)
+        """Set every group's timeout to what it should be now."""
+        with self._lock, warn_on_error(_WARNING):
+            live = self._list_backends()
+            self._groups = {key: group for key, backend in live.items() if (group := self._read(backend))}
+            for key, backend in live.items():
+                self._asked_for.pop(backend.group.group_name, None)
+                if cause := backend.why_not_extended():
+                    self.left_alone.add(cause)
+                if group := self._groups.get(key):
+                    self._write(backend, group, None if cause else self._limit(backend, group))
 
-    def _limit(self, group: str) -> Limit | None:
-        if self._policy is None:
+    @property
+    def _in_force(self) -> bool:
+        return self._policy is not None and self._watched and self._waits_are_seen
+
+    def _read(self, backend: Backend) -> GroupTimeout | None:
+        current, known = backend.get_timeout(), self._groups.get(backend.key)
+        if current is None or (known and abs(current - known.applied) < _SAME):
+            return known
+        # The group is new, or the user has set a value since.
+        own = current if known else self._asked_for.get(backend.group.group_name, current)
+        explicit = own not in backend.default_timeouts and not process_groups.is_world(backend.group)
+        return GroupTimeout(own, explicit, current)
+
+    def _limit(self, backend: Backend, group: GroupTimeout) -> Limit | None:
+        if self._policy is None or not self._in_force:
             return None
-        return (self._policy.steady if self._closed else self._policy.opened)(self.unguarded(group))
+        unguarded = self.unguarded(backend.key)
+        if not group.explicit:
+            return self._policy.steady(unguarded) if self._tight else self._policy.extended(unguarded)
+        if self._explicit_on_device if backend.on_device else self._explicit_on_host:
+            return self._policy.extended(unguarded)
+        return self._policy.steady_explicit(group.own) if self._tight else None
 
-    def _can_watch(self, backend: Any) -> bool:
-        """An opened timeout needs a guard that can see the wait. On NCCL only the flight recorder shows it."""
-        if not process_groups.is_nccl(backend):
-            return process_groups.gloo_takes_timeouts()
-        if self._recorded is None:
-            self._recorded = flight_recorder.available("nccl")
-        return self._recorded
+    @staticmethod
+    def _write(backend: Backend, group: GroupTimeout, limit: Limit | None) -> None:
+        wanted = limit.seconds if limit and limit.seconds else group.own
+        group.limit = limit
+        if abs(wanted - group.applied) >= _SAME:
+            backend.set_timeout(wanted)
+            group.applied = wanted
+            if limit is not None:
+                group.recent.append(wanted)

@@ -1,4 +1,4 @@
-"""How often ranks beat and the judge reads, by the size of the job."""
+"""The intervals and time budgets of the guard's threads, each with its reason. All are seconds."""
 
 from __future__ import annotations
 
@@ -7,65 +7,154 @@ from dataclasses import dataclass
 
 from lightning_collguard.utils.worker import Worker
 
-PEEK = 0.5
+PROGRESS_CHECK = 0.5
 """How often a rank whose steps advance checks that they still do."""
+SUSPICION = 0.45
+"""A rank whose collectives have not moved for this long looks at what it is waiting for."""
+SETTLING = 2.0
+"""Timeouts are tightened within the first few heartbeats of steady steps, so those keep the faster pace."""
+HURRY = 1.5
+"""How long a rank keeps its quickest pace after news, such as an error or the end of its run."""
+STORE_HICCUP = 12.0
+"""A store that is silent for less is not reported as lost: it looks up each new client's name, which can take 5 s."""
+CALL_SITE_DUMP = 8.0
+"""How long a rank may be silent while it dumps NCCL's call sites, which holds the GIL."""
+EVIDENCE_TIMEOUTS = (1.0, 1.5, CALL_SITE_DUMP)
+"""How long the leader waits for the ranks' evidence, by its level."""
+LEADER_FIRST = 3.0
+"""The watchdog acts this long after a wait's timeout, so that the leader's verdict, which says more, comes first."""
+TIMEOUT_RECHECK = 2.0
+"""How often the watchdog looks for a timeout that the user has set since."""
+CAUGHT_AFTER = 1.0
+"""An error that has been neither handled nor printed for this long was caught, and the program has gone on."""
+LEADER_COMEBACK = 10.0
+"""How long rank 0 waits, after losing the leadership, before it takes it back."""
+FIRST_HEARTBEAT = 2.0
+"""How long start-up waits for the first heartbeat: a rank that dies before it could not be told from a slow one."""
+WRITE = 2.0
+"""How long anything waits for one report to be written."""
+LOCAL_POLL = 0.02
+"""Between two looks at another thread's fields, or at the process table, while a rank is about to exit."""
 
 
 @dataclass(frozen=True)
 class Intervals:
-    """All times are seconds."""
+    """The pace of heartbeats, and the ages that follow from it, for a job of ``world_size`` ranks."""
 
-    world: int
+    world_size: int
 
     @property
-    def interval(self) -> float:
-        """Between the beats of a rank that stands still. The store's load and a verdict's delay share the growth."""
-        return max(0.25, math.sqrt(self.world) / 64)
+    def heartbeat(self) -> float:
+        """Between the heartbeats of a rank that stands still. It grows with the job, to spare the store."""
+        return max(0.25, math.sqrt(self.world_size) / 64)
 
     @property
     def calm(self) -> float:
-        """Between the beats of a rank that advances."""
-        return 4 * self.interval
+        """Between the heartbeats of a rank whose steps advance."""
+        return 4 * self.heartbeat
 
     @property
     def overdue(self) -> float:
-        """The link waits this long for the next beat, and then reads the bulletin without one."""
-        return self.calm + PEEK
+        """The heartbeat thread waits this long for a new sample, and then reads the control message without one."""
+        return self.calm + PROGRESS_CHECK
 
     @property
     def quick(self) -> float:
-        """Between beats and looks at the bulletin while a verdict or an exit is near."""
-        return max(self.interval / 8, min(self.world / 8000, self.interval))
+        """Between exchanges with the store while a verdict or an exit is near."""
+        return max(self.heartbeat / 8, min(self.world_size / 8000, self.heartbeat))
 
     @property
     def stale(self) -> float:
-        """A rank that has not been heard for this long is silent."""
-        return 1.0 + self.calm + self.interval
+        """A rank that has not been heard for this long is silent, and a snapshot this old says nothing."""
+        return 1.0 + self.calm + self.heartbeat
 
     @property
     def proof(self) -> float:
-        """How long ranks must have been seen waiting at once."""
-        return 1.0 + self.interval
+        """How long ranks must have been seen waiting at the same time before their waits prove anything."""
+        return 1.0 + self.heartbeat
 
     @property
     def grace(self) -> float:
         """From a broken connection until the rank at its other end surely counts as silent."""
-        return self.stale + self.interval + 0.5
+        return self.stale + self.heartbeat + 0.5
+
+
+@dataclass(frozen=True)
+class ExitBudget:
+    """How long a rank that is exiting by itself stays, so that the others' verdict can include it."""
+
+    clean: float = 1.5
+    """After a clean end, while no rank turns out to wait for it."""
+    while_awaited: float = 6.0
+    """While some rank waits, and the leader has yet to find out for whom."""
+    before_kill: float = 3.5
+    """When its launcher is about to kill it because another rank died."""
+    after_sigterm: float = 0.25
+    """Where every rank was sent SIGTERM, none may vanish before the others have looked at the process table."""
+    for_retirement: float = 0.75
+    """A Trainer call that returns waits this long for the other ranks' calls, and then leaves the threads running."""
+    for_threads: float = 10.0
+    """For the guard's threads to write the last reports and stop."""
+
+
+@dataclass(frozen=True)
+class ShutdownBudget:
+    """How long each stage of ending the job may take.
+
+    The fields named ``*_by`` are deadlines, counted from the decision or from the last progress of a checkpoint, and
+    they rise in the order of the stages. The others bound one wait within a stage.
+    """
+
+    own_error: float = 1.0
+    """For the error that a dead rank causes on gloo to reach the top of the stack, so that it can be printed."""
+    others_quiet: float = 1.4
+    """For the other ranks to finish printing, before the verdict is printed."""
+    callback_output: float = 1.0
+    """The verdict waits this long for ``on_incident``, so that it comes after what that prints."""
+    callback: float = 5.0
+    """For ``on_incident`` to return."""
+    reported_by: float = 10.0
+    loggers: float = 5.0
+    """For the loggers to flush and finish their runs."""
+    silent_save: float = 8.0
+    """For a checkpoint that is being written to move its next bytes."""
+    saved_by: float = 11.5
+    longest_save: float = 1800.0
+    """A checkpoint that keeps advancing holds the exit for this long at most."""
+    silent_peer: float = 3.0
+    """For the next word from a rank that has said that it is still saving, or has yet to acknowledge."""
+    silent_local_peer: float = 0.75
+    """The same without the store, between the ranks of one host."""
+    acknowledged_by: float = 12.5
+    local_ranks: float = 1.5
+    """For the other ranks of the host to exit by themselves, before they are killed."""
+    exit: float = 2.0
+    """For killing workers and those ranks."""
 
 
 class CpuBudget:
-    """Reading the beats holds the GIL of a rank that trains, so it gets a share of the time, by what is at stake."""
+    """Limits the share of wall time that the leader spends on reading heartbeats, which holds its rank's GIL."""
 
-    ROUTINE, SUSPICION, ALARM = 0.004, 0.05, 0.75
+    ROUTINE = 0.004
+    """While its own rank trains."""
+    SUSPICION = 0.05
+    """At start-up, in a phase, or when its own rank stands still."""
+    ALARM = 0.75
+    """When its own rank is blocked anyway, or another has raised the alarm."""
 
-    def __init__(self, world: int) -> None:
-        self._longest_gap = world / 20
-        self._spent_at, self._cost, self._errands = -math.inf, 0.0, 0.0
+    def __init__(self, world_size: int) -> None:
+        self._longest_gap = world_size / 20
+        self._spent_at = -math.inf
+        self._cost = 0.0
+        self._background_then = 0.0
 
     def allows(self, now: float, share: float) -> bool:
-        """A routine reading's cost includes the reports that other threads have written since."""
-        reports = Worker.cpu_seconds - self._errands if share == self.ROUTINE else 0.0
+        """Whether a reading is due. A routine one's cost includes the reports that other threads have written since."""
+        reports = Worker.cpu_seconds - self._background_then if share == self.ROUTINE else 0.0
         return now - self._spent_at >= min((self._cost + reports) / share, self._longest_gap)
 
     def spend(self, now: float, cost: float) -> None:
-        self._spent_at, self._cost, self._errands = now, cost, Worker.cpu_seconds
+        """Note a reading that used ``cost`` seconds of processor time."""
+        self._spent_at = now
+        self._cost = cost
+        self._background_then = Worker.cpu_seconds

@@ -1,21 +1,21 @@
-"""Recognising waits from a thread's Python stack, for the ones that the flight recorder cannot see."""
+"""Recognising, from a thread's Python stack, the call into torch.distributed that it waits in. This reads no file."""
 
 from __future__ import annotations
 
-import linecache
+import dis
+import functools
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
 
 import torch.distributed as dist
 
 _C10D = "torch/distributed/distributed_c10d.py"
+_POINT_TO_POINT = ("send", "recv")
 _BLOCKING = frozenset(
     [
-        "send",
-        "recv",
+        *_POINT_TO_POINT,
         "barrier",
         "monitored_barrier",
         "broadcast",
@@ -35,7 +35,13 @@ _BLOCKING = frozenset(
 )
 _CONNECTING = frozenset({"_new_process_group_helper", "_store_based_barrier", "split_group"})
 _OWN_WRAPPERS = ("lightning_collguard.compat.patches", "lightning_collguard.probes.step_hooks")
-_WRAPPERS = ("torch/nn/parallel/distributed.py", "torch/distributed/", "torch/_ops.py")
+_WAITS_FROM_CPP = ("torch/nn/parallel/distributed.py", "torch/distributed/", "torch/_ops.py")
+
+WORK_WAIT = "wait"
+"""The ``op`` of a ``work.wait()``. Its group cannot be told from the stack."""
+UNKNOWN_COLLECTIVE = "collective"
+RANK_ZERO_FIRST = "rank_zero_first"
+NEW_GROUP = "new_group"
 
 
 @dataclass(frozen=True)
@@ -43,52 +49,90 @@ class Call:
     """A call into torch.distributed that has not returned."""
 
     op: str
-    group: Any = None
+    group: dist.ProcessGroup | None = None
     """``None`` is the default group."""
     peer: int | None = None
     timeout: float | None = None
     """A timeout given to this one call."""
+    has_unknown_timeout: bool = False
+    """It is a ``work.wait(timeout)``, whose argument cannot be read."""
     endless: bool = False
     """No timeout that the guard could have changed applies."""
 
+    @property
+    def is_recorded(self) -> bool:
+        """Whether gloo's flight recorder has a collective's entry for it."""
+        return not self.endless and self.op not in (*_POINT_TO_POINT, "monitored_barrier")
+
+    @property
+    def group_is_known(self) -> bool:
+        return self.op not in (WORK_WAIT, UNKNOWN_COLLECTIVE) and not self.endless
+
+    @property
+    def needs_whole_group(self) -> bool:
+        return self.op not in (*_POINT_TO_POINT, WORK_WAIT, UNKNOWN_COLLECTIVE, NEW_GROUP)
+
 
 def blocking_call(frame: FrameType) -> Call | None:
-    """The call that the thread whose innermost frame is ``frame`` is blocked in."""
+    """Return the call that a thread is blocked in, given its innermost frame."""
     path, name = frame.f_code.co_filename.replace("\\", "/"), frame.f_code.co_name
     if path.endswith("fabric/utilities/distributed.py") and name in ("__call__", "__exit__"):
-        # Lightning's _InfiniteBarrier: prepare_data and rank_zero_first.
-        return Call("rank_zero_first", endless=True)
+        return Call(RANK_ZERO_FIRST, endless=True)  # Lightning's _InfiniteBarrier, which prepare_data uses too
     if path.endswith(_C10D) and name in _CONNECTING:
-        return Call("new_group", endless=True)
+        return Call(NEW_GROUP, endless=True)
     if path.endswith(_C10D) and name in _BLOCKING:
         scope = frame.f_locals
-        peer = scope.get("dst", scope.get("src")) if name in ("send", "recv") else None
-        timeout = scope.get("timeout")
-        seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else None
-        return Call(name, scope.get("group"), peer if isinstance(peer, int) else None, seconds)
-    if ".wait(" in linecache.getline(path, frame.f_lineno or 0) and any(map(_is_work, list(frame.f_locals.values()))):
-        return Call("wait")
+        peer = scope.get("dst", scope.get("src")) if name in _POINT_TO_POINT else None
+        timeout, group = scope.get("timeout"), scope.get("group")
+        return Call(
+            name,
+            group if isinstance(group, dist.ProcessGroup) else None,
+            peer if isinstance(peer, int) else None,
+            timeout.total_seconds() if isinstance(timeout, timedelta) else None,
+        )
+    has_arguments = _wait_calls(frame.f_code).get(frame.f_lineno or 0)
+    if has_arguments is not None and any(map(_is_work, list(frame.f_locals.values()))):
+        return Call(WORK_WAIT, has_unknown_timeout=has_arguments)
     return None
 
 
 def may_wait(frame: FrameType) -> bool:
-    """Whether the innermost frame is one where DDP, FSDP or DTensor wait from C++."""
+    """Whether an innermost frame is one in which DDP, FSDP or DTensor wait from C++."""
     path = frame.f_code.co_filename.replace("\\", "/")
-    return frame.f_code.co_name == "_engine_run_backward" or any(part in path for part in _WRAPPERS)
+    return frame.f_code.co_name == "_engine_run_backward" or any(part in path for part in _WAITS_FROM_CPP)
 
 
 def innermost_frame(thread: int) -> FrameType | None:
-    """Less the guard's own wrappers around a wait."""
-    frame = sys._current_frames().get(thread)
+    """Return a thread's innermost frame, less the guard's own wrappers around a wait."""
+    return skip_wrappers(sys._current_frames().get(thread))
+
+
+def skip_wrappers(frame: FrameType | None) -> FrameType | None:
+    """Return the first frame from ``frame`` outwards that is not one of the guard's wrappers."""
     while frame is not None and frame.f_globals.get("__name__") in _OWN_WRAPPERS:
         frame = frame.f_back
     return frame
 
 
 def handled_exception(thread: int) -> BaseException | None:
-    """The exception whose ``except``, ``finally`` or ``__exit__`` the thread is running."""
-    found: Any = sys._current_exceptions().get(thread)
-    return found[1] if isinstance(found, tuple) else found
+    """Return the exception whose ``except``, ``finally`` or ``__exit__`` the thread is running."""
+    found: object = sys._current_exceptions().get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a tuple before Python 3.12
+    return error if isinstance(error, BaseException) else None
+
+
+@functools.lru_cache(maxsize=256)
+def _wait_calls(code: CodeType) -> dict[int, bool]:
+    """Return the lines of ``code`` that call a method named ``wait``, each with whether it is given arguments."""
+    if "wait" not in code.co_names:
+        return {}
+    lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
+    instructions = list(dis.get_instructions(code))
+    return {
+        lines.get(load.offset, 0): not following.opname.startswith(("CALL", "PRECALL"))
+        for load, following in zip(instructions, instructions[1:], strict=False)  # noqa: RUF007
+        if load.argval == "wait" and load.opname in ("LOAD_METHOD", "LOAD_ATTR")
+    }
 
 
 def _is_work(value: object) -> bool:

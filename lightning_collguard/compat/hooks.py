@@ -1,11 +1,15 @@
-"""Hearing of each step without a callback's hooks, each of which costs Lightning some 30 microseconds to call."""
+"""Hearing of each Trainer step without a callback's hooks, each of which costs Lightning some 30 microseconds."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_collguard.compat.patches import Undo
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch.loops.progress import _BatchProgress
 
 _EACH_STEP = (
     "on_train_batch_start",
@@ -17,40 +21,59 @@ _EACH_STEP = (
 )
 
 
-def mute(callback: Any) -> Undo:
-    """Lightning passes over a hook that is not callable. Those that a subclass overrides are kept."""
+def mute(callback: Callback) -> Undo:
+    """Set the per-step hooks that ``callback`` does not override to ``None``, so that Lightning passes over them."""
     base = next(cls for cls in type(callback).__mro__ if cls.__name__ == "Callback")
-    idle = [
+    unused = [
         name
         for name in _EACH_STEP
         if getattr(type(callback), name) is getattr(base, name) and name not in vars(callback)
     ]
-    vars(callback).update(dict.fromkeys(idle))
+    vars(callback).update(dict.fromkeys(unused))
 
     def undo() -> None:
-        for name in idle:
+        for name in unused:
             vars(callback).pop(name, None)
 
     return undo
 
 
-def after_each_batch(trainer: Any, each: Callable[[], None], last: Callable[[], None]) -> Undo:
-    """Call ``each`` once a training batch is processed, before any ``on_train_batch_end``; ``last`` too, if it is."""
+def without_muted(state: dict[str, object]) -> dict[str, object]:
+    """Return a callback's attributes without the hooks that :func:`mute` has set, for pickling."""
+    return {name: value for name, value in state.items() if value is not None or name not in _EACH_STEP}
+
+
+def after_each_batch(trainer: Trainer, each: Callable[[], None], last: Callable[[], None]) -> Undo:
+    """Call ``each`` once a training batch is processed, and ``last`` too after an epoch's last batch.
+
+    Both run before any callback's ``on_train_batch_end``, in which a checkpoint may be saved.
+    """
     progress = trainer.fit_loop.epoch_loop.batch_progress
-    progress.increment_processed = _Relay(progress, type(progress).increment_processed, (each, last))
-    return lambda: vars(progress).pop("increment_processed", None)
+    vars(progress)["increment_processed"] = _IncrementAndNotify(progress, each, last)
+
+    def undo() -> None:
+        vars(progress).pop("increment_processed", None)
+
+    return undo
 
 
-class _Relay:
-    def __init__(self, progress: Any, increment: Callable[[Any], None], calls: tuple[Callable[[], None], ...]) -> None:
-        self._progress, self._increment, self._calls = progress, increment, calls
+class _IncrementAndNotify:
+    """Stands in for ``increment_processed``. A pickled Trainer gets a copy without the two functions."""
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (_Relay, (self._progress, self._increment, ()))
+    def __init__(
+        self, progress: _BatchProgress, each: Callable[[], None] | None = None, last: Callable[[], None] | None = None
+    ) -> None:
+        self._progress = progress
+        self._each = each
+        self._last = last
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return (_IncrementAndNotify, (self._progress,))
 
     def __call__(self) -> None:
-        self._increment(self._progress)
-        if calls := self._calls:
-            calls[0]()
-            if self._progress.is_last_batch:
-                calls[1]()
+        progress = self._progress
+        type(progress).increment_processed(progress)
+        if self._each:
+            self._each()
+        if self._last and progress.is_last_batch:
+            self._last()

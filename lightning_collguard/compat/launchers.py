@@ -1,4 +1,4 @@
-"""Lightning's launchers, which end ranks without running Python's exit hooks."""
+"""What the guard needs to know of launchers, which can end ranks without running Python's exit hooks."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
+from datetime import timedelta
 from typing import Any
 
 from lightning_collguard.compat.patches import Undo, wrap
@@ -15,16 +16,20 @@ from lightning_collguard.utils.log import warn_on_error
 
 
 def starts_workers(launcher: object) -> bool:
-    """Whether ranks are ``multiprocessing`` children, whose exceptions never reach ``sys.excepthook``."""
+    """Whether ``launcher``'s ranks are ``multiprocessing`` children, whose errors never reach ``sys.excepthook``."""
     return is_a(launcher, "_MultiProcessingLauncher")
 
 
 def on_worker_error(callback: Callable[[BaseException], None]) -> Undo:
-    """In a spawned or forked rank, the error that torch catches for the parent. Trainer's hook runs only there."""
+    """In a spawned or forked rank, call ``callback`` with the error that torch catches for the parent.
+
+    Trainer runs ``on_exception`` only in the parent, and a callback comes too late to wrap the rank's function. What
+    is left is torch's ``sys.exit(1)``, which it calls while it still handles the error.
+    """
     if multiprocessing.parent_process() is None:
         return lambda: None
 
-    def around(original: Callable[..., Any], *args: Any) -> Any:
+    def around(original: Callable[..., object], *args: object) -> object:
         error = sys.exc_info()[1]
         caller = error and error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
         if error is not None and caller == "torch.multiprocessing.spawn":
@@ -35,27 +40,37 @@ def on_worker_error(callback: Callable[[BaseException], None]) -> Undo:
     return wrap(sys, "exit", around)
 
 
-def before_observer_kills(callback: Callable[[dict[int, int]], None]) -> Undo:
-    """Run ``callback(exit codes by pid)`` before rank 0's observer thread answers a failed child with SIGKILL."""
+def around_observer_kill(before: Callable[[dict[int, int]], None], survived: Callable[[], None]) -> Undo:
+    """Hook the thread with which Lightning's launcher, on rank 0, answers a failed child by killing every rank.
+
+    Args:
+        before: Called first, with the failed children's exit codes by pid.
+        survived: Called if this process is still alive afterwards. Process 1 ignores its own SIGKILL.
+    """
     observer: Any = next((t for t in threading.enumerate() if type(t).__name__ == "_ChildProcessObserver"), None)
     if observer is None:
         return lambda: None
 
     def around(original: Callable[[], None]) -> None:
         try:
-            callback({child.pid: child.returncode for child in observer._child_processes if child.returncode})
+            before({child.pid: child.returncode for child in observer._child_processes if child.returncode})
         finally:
             original()
+            survived()
 
     return wrap(observer, "_terminate_all", around)
 
 
-def restart_count() -> str:
-    """For a store key: under torchrun the store keeps the keys of earlier attempts."""
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+def agent_holds_store() -> bool:
+    """Whether the store lives in torchrun's agent, and so outlives rank 0 and a restart."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def strategy_timeout(strategy: object) -> float:
-    """The ``timeout`` that the strategy was given, in seconds; 0 if it has none."""
+    """Return the ``timeout`` that the strategy was given, in seconds; 0 if it has none."""
     timeout = getattr(strategy, "_timeout", None)
-    return float(timeout.total_seconds()) if hasattr(timeout, "total_seconds") else 0.0  # type: ignore[union-attr]
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else 0.0
+
+
+def restart_count() -> str:
+    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

@@ -5,12 +5,37 @@ from __future__ import annotations
 import copyreg
 import functools
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
+
+from lightning_collguard.utils.log import warn_on_error
 
 Undo = Callable[[], None]
 
 
-def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
+class PatchSet:
+    """The patches that share one lifetime. ``docs/architecture.md`` lists each by the name that it has here."""
+
+    def __init__(self) -> None:
+        self.names: list[str] = []
+        self._undo = ExitStack()
+
+    def add(self, name: str, warning: str, install: Callable[[], Undo]) -> bool:
+        """Install a patch, and return whether that worked. If it fails, log ``warning``, which says what is lost."""
+        with warn_on_error(warning):
+            self._undo.callback(install())
+            self.names.append(name)
+            return True
+        return False
+
+    def undo(self) -> None:
+        """Undo every patch, the latest first. The set can then be filled again."""
+        self.names.clear()
+        with warn_on_error("cannot undo one of the guard's patches"):
+            self._undo.close()
+
+
+def wrap(owner: object, name: str, around: Callable[..., Any]) -> Undo:
     """Route calls of ``owner.name`` through ``around(original, *args, **kwargs)``, until the result is called."""
     original = getattr(owner, name)
     inherited = name not in vars(owner)
@@ -33,7 +58,7 @@ def wrap(owner: Any, name: str, around: Callable[..., Any]) -> Undo:
     return undo
 
 
-def mix_into(instance: Any, mixin: type) -> Undo:
+def mix_into(instance: object, mixin: type) -> Undo:
     """Make ``instance`` an instance of a subclass of its class that has ``mixin``'s methods.
 
     Lightning rejects proxies, and methods patched onto an instance vanish under spawn; a subclass has neither problem.
@@ -47,6 +72,8 @@ def mix_into(instance: Any, mixin: type) -> Undo:
 
 @functools.cache
 def _subclass(mixin: type, base: Any) -> type:
+    """Make the subclass. It has the name of ``base``, and pickles as a recipe for making it again."""
+
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and this one has its base's name.
         make, arguments, *rest = base.__reduce_ex__(self, max(protocol, 2))

@@ -1,4 +1,4 @@
-"""Process groups: listing them, their timeouts and counters, and noticing when they come and go."""
+"""Process groups: listing them, reaching their store, and noticing when they come and go."""
 
 from __future__ import annotations
 
@@ -13,78 +13,61 @@ from torch.distributed import distributed_c10d as c10d
 from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.utils.log import warn_on_error
 
+_CONNECT_TIMEOUT = timedelta(seconds=30)
+
 
 def initialized() -> bool:
+    """Whether this process has a default process group."""
     return dist.is_available() and dist.is_initialized()
 
 
-def default_store() -> Any:
+def world() -> dist.ProcessGroup:
+    """Return the default process group. Raises ``ValueError`` if there is none."""
+    if dist.group.WORLD is None:
+        raise ValueError("There is no default process group.")
+    return dist.group.WORLD
+
+
+def is_world(group: dist.ProcessGroup) -> bool:
+    """Whether ``group`` is the default process group."""
+    return group is dist.group.WORLD
+
+
+def live_groups() -> list[dist.ProcessGroup]:
+    """Return this rank's process groups. Do not keep them: that would keep a destroyed group alive."""
+    with warn_on_error("cannot list process groups, so only the default group is guarded"):
+        return list(c10d._world.pg_map)
+    return [world()] if initialized() else []
+
+
+def members(group: dist.ProcessGroup) -> list[int]:
+    """Return the global ranks in ``group``; none while it is being made or destroyed."""
+    try:
+        return dist.get_process_group_ranks(group)
+    except KeyError:
+        return []
+
+
+def default_store() -> dist.Store:
+    """Return torch's own client of the store through which the ranks met."""
     return c10d._get_default_store()
 
 
-def base_store(store: Any) -> Any:
+def base_store(store: dist.Store) -> dist.Store:
     """Return the store under any ``PrefixStore``."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store
 
 
-def second_client(store: Any) -> Any:
-    """Another connection to ``store``. A client has one lock, so sharing torch's would block the job."""
+def second_client(store: dist.Store) -> dist.Store:
+    """Open another connection to ``store``."""
     if hasattr(store, "clone"):
         return store.clone()
-    store = base_store(store)
-    return dist.TCPStore(store.host, store.port, is_master=False, timeout=timedelta(seconds=30), wait_for_workers=False)
-
-
-def live_groups() -> dict[str, Any]:
-    """This rank's process groups by name. Do not keep them: that would keep a destroyed group alive."""
-    with warn_on_error("cannot list process groups, so only the default group is guarded"):
-        return {group.group_name: group for group in list(c10d._world.pg_map)}
-    return {} if world() is None else {world().group_name: world()}
-
-
-def world() -> Any:
-    return dist.group.WORLD
-
-
-def members(group: Any) -> list[int]:
-    return dist.get_process_group_ranks(group)
-
-
-def entry_count(group: Any) -> int:
-    """How many operations this rank has entered. On gloo that includes send and recv, so ranks can differ."""
-    return int(group._get_sequence_number_for_group())
-
-
-def backends(group: Any) -> list[Any]:
-    """The group's gloo and NCCL backends, under any debugging wrapper."""
-    found = (group._get_backend(device) for device in group._device_types)
-    unwrapped = (getattr(backend, "wrapped_pg", backend) for backend in found)
-    return [backend for backend in unwrapped if hasattr(backend, "options")]
-
-
-def is_nccl(backend: Any) -> bool:
-    return type(backend).__name__ == "ProcessGroupNCCL"
-
-
-def world_uses_nccl() -> bool:
-    return any(map(is_nccl, backends(world())))
-
-
-def gloo_takes_timeouts() -> bool:
-    """Before this method came, gloo kept the timeout that a group was made with, whatever it was told."""
-    return hasattr(dist.ProcessGroup, "set_timeout")
-
-
-def get_timeout(backend: Any) -> float:
-    return float(backend.options._timeout.total_seconds())
-
-
-def set_timeout(backend: Any, seconds: float) -> None:
-    """Applies to operations enqueued from now on."""
-    setter = getattr(backend, "set_timeout", None) or backend._set_default_timeout
-    setter(timedelta(seconds=seconds))
+    server = base_store(store)
+    if not isinstance(server, dist.TCPStore):
+        raise TypeError(f"this torch cannot open a second client of a {type(server).__name__}")
+    return dist.TCPStore(server.host, server.port, is_master=False, timeout=_CONNECT_TIMEOUT, wait_for_workers=False)
 
 
 def detail_debugging() -> bool:
@@ -92,29 +75,31 @@ def detail_debugging() -> bool:
     return bool(dist.get_debug_level() == dist.DebugLevel.DETAIL)
 
 
-def on_new_group(adopt: Callable[[], None]) -> Undo:
-    """Call ``adopt`` as a group is made, before its first operation could take its timeout along."""
+def on_new_group(callback: Callable[[], None]) -> Undo:
+    """Call ``callback`` as a group is made, before its first operation could take its timeout along."""
 
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = original(*args, **kwargs)
-        adopt()
+        callback()
         return result
 
     return wrap(c10d, "_register_process_group", around)
 
 
-def connect_within(floor: Callable[[], float], asked_for: Callable[[str, float], None]) -> Undo:
-    """Give new groups at least ``floor()`` seconds to connect, and tell ``asked_for`` what their maker wanted."""
+def choose_connect_timeout(choose: Callable[[str, str, float], float]) -> Undo:
+    """Make each new group with the timeout ``choose(group name, backend, seconds asked for)``.
+
+    Connecting a group waits for all of its members, under the timeout that it is made with.
+    """
     signature = inspect.signature(c10d._new_process_group_helper)
 
     def around(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with warn_on_error("cannot give new process groups the strategy's timeout to connect"):
             call = signature.bind(*args, **kwargs)
-            wanted = call.arguments["timeout"].total_seconds()
-            # torch warns when backend options disagree with the timeout.
-            if wanted < floor() and call.arguments.get("backend_options") is None:
-                asked_for(call.arguments["group_name"], wanted)
-                call.arguments["timeout"] = timedelta(seconds=floor())
+            given = call.arguments
+            if given.get("backend_options") is None:  # torch warns when these disagree with the timeout
+                seconds = choose(given["group_name"], str(given["backend"]), given["timeout"].total_seconds())
+                given["timeout"] = timedelta(seconds=seconds)
                 args, kwargs = call.args, call.kwargs
         return original(*args, **kwargs)
 
@@ -124,7 +109,7 @@ def connect_within(floor: Callable[[], float], asked_for: Callable[[str, float],
 def on_world_destroyed(callback: Callable[[], None]) -> Undo:
     """Call ``callback`` inside ``destroy_process_group()``, while the store still stands."""
 
-    def around(original: Callable[..., Any], group: Any) -> Any:
+    def around(original: Callable[..., Any], group: dist.ProcessGroup | None) -> Any:
         if group is None:
             callback()
         return original(group)

@@ -1,216 +1,281 @@
-"""The judge's seat: reads the beats, gathers evidence for a verdict that is due, and has it announced."""
+"""The leader's loop: read the heartbeats, ask for evidence, have the verdict reported, and tell every rank."""
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
+import math
 import os
+import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
 
 from lightning_collguard.coordinator.rank_table import RankTable
 from lightning_collguard.coordinator.reporter import Reporter
-from lightning_collguard.diagnosis import judge
+from lightning_collguard.diagnosis import judge, rules
+from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.divergence import group_key
-from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.wait_graph import WaitGraph, find_wait_graphs
-from lightning_collguard.protocol.messages import TRAINING, Heartbeat, RankView, Verdict
+from lightning_collguard.diagnosis.findings import Kind, Verdict
+from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
+from lightning_collguard.protocol.control import ControlMessage, EvidenceLevel, ShutdownCommand
+from lightning_collguard.protocol.messages import TRAINING, Heartbeat, RankState, RankView
 from lightning_collguard.report import incidents
-from lightning_collguard.store.channel import Channel, ControlMessage, ShutdownCommand
-from lightning_collguard.timing import CpuBudget, Intervals
+from lightning_collguard.store.channel import Channel, ShutdownCounter, Topic
+from lightning_collguard.timing import CALL_SITE_DUMP, EVIDENCE_TIMEOUTS, CpuBudget, Intervals
 from lightning_collguard.utils.text import to_spans
 
-_MOST_ASKED = 64
-_PATIENCE = (1.0, 1.5, 8.0)
-"""How long to wait for dossiers, by depth."""
+_MAX_ASKED = 64
+_MAX_WARNED = 64
+_SMALL_JOB = Intervals(1)
 
 
 @dataclass
 class PendingIncident:
-    """A verdict on its way out."""
+    """A verdict that is waiting for its evidence, or is being reported."""
 
     verdict: Verdict
-    job: Sequence[RankView]
+    ranks: Sequence[RankView]
     name: str
     final: bool = False
     """The verdict stands; only its details may change."""
-    speaker: Future[None] | None = None
+    report: Future[None] | None = None
+    others_quiet: threading.Event = field(default_factory=threading.Event)
+    """Every rank has printed its last line, so a fatal verdict will stay at the bottom of the screen."""
 
 
 class Coordinator:
-    """Only the link thread uses this."""
+    """Exists on the leader only, and only its heartbeat thread uses it.
 
-    def __init__(self, channel: Channel, clerk: Reporter, own: Heartbeat, world: int, previous: ControlMessage) -> None:
-        self._channel, self._clerk, self._pace = channel, clerk, Intervals(world)
-        self._roll = RankTable(channel, world, own.attempt)
-        kept = {name: getattr(previous, name) for name in ("request", "spoken", "warned", "readings", "checked")}
-        self.bulletin = ControlMessage(judge=own.rank, stamp=os.urandom(6).hex(), **kept)
-        self._hearing: PendingIncident | None = None
+    Args:
+        channel: The connection to the store.
+        reporter: Prints and writes.
+        own: The leader's own heartbeat.
+        world_size: The number of ranks.
+        previous: The last leader's message, whose counters go on.
+    """
+
+    def __init__(
+        self, channel: Channel, reporter: Reporter, own: Heartbeat, world_size: int, previous: ControlMessage
+    ) -> None:
+        self.control = ControlMessage(
+            leader=own.rank,
+            nonce=_nonce(),
+            readings=previous.readings,
+            setup_checked=previous.setup_checked,
+            verdicts_given=previous.verdicts_given,
+            warned=previous.warned,
+            request=previous.request,
+        )
+        self.incident: PendingIncident | None = None
+        self._channel = channel
+        self._reporter = reporter
+        self._intervals = Intervals(world_size)
+        self._table = RankTable(channel, world_size, own.attempt)
         self._asked: list[int] = []
-        self._asked_at = float("-inf")
-        self._current: set[tuple[object, ...]] = set()
+        self._asked_at = -math.inf
+        self._standing: set[tuple[object, ...]] = set()
         """Warnings whose cause has lasted since they were given."""
-        self._budget, self._alarm, self._alarmed_at = CpuBudget(world), b"", float("-inf")
-        self._urgency = CpuBudget.ROUTINE
+        self._budget = CpuBudget(world_size)
+        self._share = CpuBudget.ROUTINE
+        self._alarm = b""
+        self._alarmed_at = -math.inf
 
     @property
-    def recess(self) -> float:
-        """The longest time until the next round."""
-        if self._hearing is not None:
-            return Intervals(1).quick
-        return Intervals(1).interval if self._urgency == CpuBudget.ALARM else self._pace.overdue
+    def next_poll_in(self) -> float:
+        """The longest time until :meth:`poll` should be called again."""
+        if self.incident is not None:
+            return _SMALL_JOB.quick
+        return _SMALL_JOB.heartbeat if self._share == CpuBudget.ALARM else self._intervals.overdue
 
-    def sit(self, own: Heartbeat, alarm: bytes, *, awake: bool) -> ControlMessage:
-        """One round. ``awake``: this process has not just been suspended, so ages can be trusted."""
-        now = time.monotonic()
+    def poll(self, now: float, own: Heartbeat, alarm: bytes, *, awake: bool) -> ControlMessage:
+        """Do one round, and return the message to publish.
+
+        Args:
+            now: The time.
+            own: The leader's own heartbeat.
+            alarm: The value of the key that a rank changes when it has urgent news.
+            awake: This process has not just been suspended, so ages can be trusted.
+        """
         if alarm != self._alarm:
-            self._alarm, self._alarmed_at = alarm, now
-        hearing, self._urgency = self._hearing, self._share(own, now)
-        if hearing and hearing.final and hearing.speaker is None and self.bulletin.depth < 2:
-            self._speak(hearing)  # in a large job, another reading would hold that up
-        elif self._budget.allows(now, self._urgency):
-            used = time.thread_time()
-            self._read(now, own, awake)
-            self._budget.spend(now, time.thread_time() - used)
-        self.bulletin = replace(self.bulletin, stamp=os.urandom(6).hex(), report_dir=self._clerk.report_dir)
-        return self.bulletin
+            self._alarm = alarm
+            self._alarmed_at = now
+        self._share = self._cpu_share(own, now)
+        incident = self.incident
+        needs_call_sites = self.control.evidence_level is EvidenceLevel.CALL_SITES
+        if incident and incident.final and (incident.report is not None or not needs_call_sites):
+            # Only now that the last message has gone out, so that a leader who has been replaced never reports.
+            self._report(incident)
+            if not incident.verdict.fatal and self._budget.allows(now, self._share):
+                self._read(now, own, awake=awake)
+        elif self._budget.allows(now, self._share):
+            self._read(now, own, awake=awake)
+        self.control = replace(self.control, nonce=_nonce(), report_dir=self._reporter.report_dir)
+        return self.control
 
-    def _share(self, own: Heartbeat, now: float) -> float:
-        """Trouble anywhere soon makes this rank wait, and then it has no use for its GIL."""
-        waiting = own.wait is not None and own.wait.age >= self._pace.proof / 2
-        if waiting or own.alarming or self._hearing or now - self._alarmed_at < 2 * self._pace.stale:
+    def _cpu_share(self, own: Heartbeat, now: float) -> float:
+        """Return the fraction of wall time that may go into reading heartbeats.
+
+        Reading holds the GIL, so the share is small while this rank trains, and large once it is blocked anyway.
+        """
+        intervals = self._intervals
+        waiting = own.wait is not None and own.wait.age >= intervals.proof / 2
+        if waiting or own.alarming or self.incident or now - self._alarmed_at < 2 * intervals.stale:
             return CpuBudget.ALARM
-        on_show = own.progress is not None or not own.steps
-        return CpuBudget.SUSPICION if on_show or own.idle_seconds > self._pace.stale else CpuBudget.ROUTINE
+        if own.progress is not None or not own.steps or own.idle_seconds > intervals.stale:
+            return CpuBudget.SUSPICION
+        return CpuBudget.ROUTINE
 
-    def _read(self, now: float, own: Heartbeat, awake: bool) -> None:
-        job = self._roll.call(now, own.process_statuses)
-        if not self.bulletin.checked and all(view.heard for view in job):
-            self.bulletin = replace(self.bulletin, checked=True)
-            self._clerk.check_setup(self._roll.facts())
-        graphs = find_wait_graphs(job)
-        policy = replace(
-            self._clerk.learn(job, self._roll.timings_by_rank), proof=self._pace.proof, grace=self._pace.grace
-        )
-        if self._hearing and self._hearing.final:
-            self._conclude(self._hearing, job, policy, now)
+    def _read(self, now: float, own: Heartbeat, *, awake: bool) -> None:
+        """Read all heartbeats, judge them, and bring the control message and the reports up to date."""
+        used = time.thread_time()
+        ranks = self._table.refresh(now, own.local_processes)
+        if not self.control.setup_checked and all(view.heard for view in ranks):
+            self.control = replace(self.control, setup_checked=True)
+            self._reporter.check_setup(self._table.host_info())
+        policy = self._reporter.learn(ranks, self._table.timings)
+        policy = dataclasses.replace(policy, proof=self._intervals.proof, grace=self._intervals.grace)
+        job = Job(ranks, find_wait_graphs(ranks), policy)
+        if self.incident and self.incident.final:
+            self._add_call_sites(self.incident, job, now)
         elif awake:
-            self._deliberate(job, graphs, policy, now)
-        present = [view for view in job if not view.gone]
-        undecided = any(view.heartbeat.state == "failed" and view.idle_seconds < policy.grace + 1 for view in present)
-        hearing = self._hearing
-        self.bulletin = replace(
-            self.bulletin,
-            readings=self.bulletin.readings + 1,
-            idle=all(view.heartbeat.state != "running" for view in present) and not undecided and hearing is None,
-            parted=all(view.heartbeat.parting for view in present if view.rank != 0),
-            steady=all(view.fresh and view.heartbeat.steady for view in job),
-            probing=bool(graphs),
-            standstill=max((graph.standstill for graph in graphs), default=0.0),
-            holding=judge.cleaning_up(job),
-            busy=hearing is not None,
-            closing=hearing is not None and hearing.final and hearing.verdict.fatal,
-            window=self._clerk.bookkeeper.tally.wanted,
-            lone=policy.lone,
+            self._judge(job, now)
+        self._summarise(job, awake=awake)
+        self._reporter.display(job, quiet=self.incident is not None)
+        self._budget.spend(now, time.thread_time() - used)
+
+    def _summarise(self, job: Job, *, awake: bool) -> None:
+        incident, policy = self.incident, job.policy
+        present = [view for view in job.ranks if not view.gone]
+        undecided = any(view.state is RankState.FAILED and view.idle_seconds < policy.grace + 1 for view in present)
+        self.control = replace(
+            self.control,
+            readings=self.control.readings + 1,
+            idle=not any(view.running for view in present) and not undecided and incident is None,
+            others_disconnected=all(view.heartbeat.disconnecting for view in present if view.rank != 0),
+            steady=all(view.fresh and view.heartbeat.steady for view in job.ranks),
+            someone_waits=bool(job.graphs),
+            standstill=max((graph.standstill for graph in job.graphs), default=0.0),
+            emergency_save=rules.is_cleaning_up(job.ranks),
+            incident_pending=incident is not None,
+            time_out=to_spans(judge.waits_to_time_out(job)) if awake else (),
+            fatal_incident=incident.name if incident and incident.final and incident.verdict.fatal else "",
+            step_times_until=self._reporter.stragglers.step_times_until,
+            longest_partial_phase=policy.longest_partial_phase,
             longest_step=policy.history.get(TRAINING),
         )
-        self._clerk.display(job, graphs, policy, quiet=hearing is not None)
 
-    def _deliberate(self, job: Sequence[RankView], graphs: Sequence[WaitGraph], policy: Policy, now: float) -> None:
-        verdicts = judge.judge(job, graphs, policy)
-        just_asked = now - self._asked_at < 2 + 4 * self._pace.interval
-        self._current &= {_matter(verdict) for verdict in verdicts}
-        verdict = next((v for v in verdicts if v.fatal or self._is_news(v, job)), None)
+    def _judge(self, job: Job, now: float) -> None:
+        """Choose the verdict that is due, if any. It becomes final once the evidence for it is in."""
+        verdicts = judge.judge(job)
+        just_asked = now - self._asked_at < 2 + 4 * self._intervals.heartbeat
+        self._standing &= {_subject(verdict) for verdict in verdicts}
+        verdict = next((each for each in verdicts if each.fatal or self._is_news(each, job.ranks)), None)
+        unanswered = self._unanswered(job.ranks)
         if verdict is None:
-            self._hearing = None
-            if judge.needs_histories(graphs, policy) and not self._has_histories(job) and not just_asked:
-                self._ask(job, (), 1, now)
+            self.incident = None
+            has_histories = self._asked and self.control.evidence_level >= EvidenceLevel.HISTORIES and not unanswered
+            if judge.needs_histories(job) and not has_histories and not just_asked:
+                self._ask(job.ranks, (), EvidenceLevel.HISTORIES, now)
             return
-        depth = int(verdict.kind in ("diverged", "transport"))
-        # An answer lapses when its rank moves. From a rank that has not, it is only on its way.
-        recent = just_asked and all(job[rank].idle_seconds >= now - self._asked_at for rank in self._late(job))
-        if (self._hearing is None and not recent) or self.bulletin.depth < depth:
-            self._ask(job, verdict.culprits, depth, now)
-        hearing = self._hearing = PendingIncident(verdict, job, incidents.new_name())
-        if self._answered(job, verdict, now):
-            hearing.final = True
-            if depth and any(view.evidence and view.evidence.partial for view in job):
-                self._clerk.file_early(hearing.name, verdict, job)
-                self._ask(job, (), 2, now)
+        level = EvidenceLevel.HISTORIES if verdict.kind in (Kind.DIVERGED, Kind.TRANSPORT) else EvidenceLevel.STACKS
+        # An answer lapses when its rank moves. From a rank that has not moved, it is only on its way.
+        under_way = just_asked and all(job.ranks[rank].idle_seconds >= now - self._asked_at for rank in unanswered)
+        if (self.incident is None and not under_way) or self.control.evidence_level < level:
+            self._ask(job.ranks, verdict.culprits, level, now)
+        incident = self.incident = PendingIncident(verdict, job.ranks, incidents.new_name())
+        # A traceback or a death needs no more evidence, so it does not wait out a large job's slow heartbeat.
+        intervals = _SMALL_JOB if verdict.kind in (Kind.RAISED, Kind.DEAD) else self._intervals
+        timeout = EVIDENCE_TIMEOUTS[self.control.evidence_level] + 2 * intervals.heartbeat
+        if not self._unanswered(job.ranks) or now - self._asked_at >= timeout:
+            incident.final = True
+            if level and any(view.evidence and view.evidence.partial for view in job.ranks):
+                self._reporter.write_early(incident.name, verdict, job.ranks)
+                self._ask(job.ranks, (), EvidenceLevel.CALL_SITES, now)
+            elif self.control.evidence_level is EvidenceLevel.CALL_SITES:  # left from a warning that has lapsed
+                self.control = replace(self.control, evidence_level=EvidenceLevel.HISTORIES)
 
-    def _conclude(self, hearing: PendingIncident, job: Sequence[RankView], policy: Policy, now: float) -> None:
-        """Runs once the bulletin has gone out, so that a judge who has lost the seat never speaks."""
-        if hearing.speaker is None:
-            if self.bulletin.depth == 2:
-                # Reading call sites silences a rank, so its wait would look stale: judge the job as it was.
-                if now - self._asked_at < _PATIENCE[2] and self._late(job):
-                    return
-                self._refine(hearing, job, policy)
-            self._speak(hearing)
-        elif not hearing.speaker.done() or self.bulletin.order:
+    def _add_call_sites(self, incident: PendingIncident, job: Job, now: float) -> None:
+        """Once the call sites are in, judge again with them, and report."""
+        if incident.report is not None or (now - self._asked_at < CALL_SITE_DUMP and self._unanswered(job.ranks)):
             return
-        elif hearing.verdict.fatal:
-            self._channel.clear_for_restart()
-            self._channel.send("incident", incidents.encode(incidents.build(hearing.verdict, hearing.job)))
-            silent = [view.rank for view in job if not view.fresh]
-            order = ShutdownCommand(hearing.name, to_spans(silent), len(job) - len(silent))
-            self.bulletin = replace(self.bulletin, order=order)
-        else:
-            self._current.add(_matter(hearing.verdict))
-            warned = (*self.bulletin.warned[-63:], _place(hearing.verdict, hearing.job))
-            self.bulletin = replace(self.bulletin, warned=warned, spoken=self.bulletin.spoken + 1, depth=0, asked=())
-            self._hearing = None
-
-    def _speak(self, hearing: PendingIncident) -> None:
-        hearing.speaker = self._clerk.announce(hearing.name, hearing.verdict, hearing.job)
-
-    def _late(self, job: Sequence[RankView]) -> list[int]:
-        return [
-            rank for rank in self._asked if not job[rank].gone and job[rank].heartbeat.answered != self.bulletin.request
+        # Reading call sites silences a rank, so its wait would look stale now: judge the job as it was.
+        ranks = [
+            dataclasses.replace(old, evidence=new.evidence or old.evidence)
+            for old, new in zip(incident.ranks, job.ranks, strict=True)
         ]
+        for verdict in judge.judge(Job(ranks, find_wait_graphs(ranks), job.policy)):
+            if (verdict.kind, verdict.fatal) == (incident.verdict.kind, incident.verdict.fatal):
+                incident.verdict = verdict
+                incident.ranks = ranks
+                break
+        self._report(incident)
 
-    def _refine(self, hearing: PendingIncident, job: Sequence[RankView], policy: Policy) -> None:
-        then = [replace(old, evidence=new.evidence or old.evidence) for old, new in zip(hearing.job, job, strict=True)]
-        for verdict in judge.judge(then, find_wait_graphs(then), policy):
-            if (verdict.kind, verdict.fatal) == (hearing.verdict.kind, hearing.verdict.fatal):
-                hearing.verdict, hearing.job = verdict, then
-                return
+    def _report(self, incident: PendingIncident) -> None:
+        """Start the report of a final verdict. When it is done, close a warning, or command the shutdown."""
+        verdict, ranks = incident.verdict, incident.ranks
+        silent = [view.rank for view in ranks if not view.fresh]
+        listeners = len(ranks) - len(silent)
+        if incident.report is None:
+            incident.report = self._reporter.announce(incident.name, verdict, ranks, incident.others_quiet)
+        if not incident.report.done():
+            if verdict.fatal and self._channel.count(incident.name, ShutdownCounter.QUIET) >= listeners:
+                incident.others_quiet.set()
+        elif verdict.fatal:
+            self._channel.clear_for_restart()
+            self._channel.send(Topic.INCIDENT, incidents.encode(incidents.build(verdict, ranks)))
+            self.control = replace(self.control, command=ShutdownCommand(to_spans(silent), listeners))
+        else:
+            self._standing.add(_subject(verdict))
+            self.incident = None
+            self.control = replace(
+                self.control,
+                warned=(*self.control.warned, _place(verdict, ranks))[-_MAX_WARNED:],
+                verdicts_given=self.control.verdicts_given + 1,
+                incident_pending=False,
+                evidence_level=EvidenceLevel.STACKS,
+                asked=(),
+            )
 
-    def _is_news(self, verdict: Verdict, job: Sequence[RankView]) -> bool:
-        if _matter(verdict) in self._current:
-            return False
-        return _place(verdict, job) not in self.bulletin.warned
+    def _is_news(self, verdict: Verdict, ranks: Sequence[RankView]) -> bool:
+        return _subject(verdict) not in self._standing and _place(verdict, ranks) not in self.control.warned
 
-    def _ask(self, job: Sequence[RankView], culprits: Sequence[int], depth: int, now: float) -> None:
-        """In a large job, ask only the culprits and two ranks for each story."""
-        asked = [view.rank for view in job if view.fresh]
-        if len(asked) > _MOST_ASKED:
-            stories: dict[object, list[int]] = {}
+    def _ask(self, ranks: Sequence[RankView], culprits: Sequence[int], level: EvidenceLevel, now: float) -> None:
+        """Ask for evidence. In a large job, ask only the culprits, and two of each set of ranks that look alike."""
+        asked = [view.rank for view in ranks if view.fresh]
+        if len(asked) > _MAX_ASKED:
+            alike: dict[object, list[int]] = {}
             for rank in asked:
-                stories.setdefault((group_key(job[rank]), tuple(job[rank].heartbeat.entered.values())), []).append(rank)
-            few = [rank for ranks in sorted(stories.values(), key=len) for rank in ranks[:2]]
-            asked = list(dict.fromkeys([*(rank for rank in culprits[:8] if job[rank].fresh), *few]))[:_MOST_ASKED]
-        self._asked, self._asked_at = asked, now
-        self.bulletin = replace(self.bulletin, request=self.bulletin.request + 1, asked=to_spans(asked), depth=depth)
+                view = ranks[rank]
+                alike.setdefault((group_key(view), tuple(view.heartbeat.entered.values())), []).append(rank)
+            samples = [rank for group in sorted(alike.values(), key=len) for rank in group[:2]]
+            asked = list(dict.fromkeys([*(rank for rank in culprits[:8] if ranks[rank].fresh), *samples]))[:_MAX_ASKED]
+        self._asked = asked
+        self._asked_at = now
+        request = self.control.request + 1
+        self.control = replace(self.control, request=request, asked=to_spans(asked), evidence_level=level)
 
-    def _has_histories(self, job: Sequence[RankView]) -> bool:
-        return bool(self._asked) and self.bulletin.depth >= 1 and not self._late(job)
-
-    def _answered(self, job: Sequence[RankView], verdict: Verdict, now: float) -> bool:
-        """A traceback or a death needs no more evidence, so it does not wait out a large job's slow beat."""
-        pace = Intervals(1) if verdict.kind in ("raised", "dead") else self._pace
-        patience = _PATIENCE[self.bulletin.depth] + 2 * pace.interval
-        return not self._late(job) or now - self._asked_at >= patience
+    def _unanswered(self, ranks: Sequence[RankView]) -> list[int]:
+        request = self.control.request
+        return [rank for rank in self._asked if not ranks[rank].gone and ranks[rank].heartbeat.answered != request]
 
 
-def _matter(verdict: Verdict) -> tuple[object, ...]:
-    return (verdict.kind, verdict.culprits, verdict.headline)
+def _nonce() -> str:
+    return os.urandom(6).hex()
 
 
-def _place(verdict: Verdict, job: Sequence[RankView]) -> str:
-    """The same for the same trouble at the same place in the code, whichever rank and step it strikes."""
-    ranks = [job[rank] for rank in verdict.culprits] or job
-    places = sorted({view.heartbeat.frames[0] if view.heartbeat.frames else view.heartbeat.phase for view in ranks})
-    text = repr((verdict.kind, places if verdict.limit or verdict.culprits else verdict.summary))
+def _subject(verdict: Verdict) -> tuple[object, ...]:
+    """Return what stays the same while one trouble lasts."""
+    return (verdict.kind, verdict.culprits, verdict.finding.headline)
+
+
+def _place(verdict: Verdict, ranks: Sequence[RankView]) -> str:
+    """Return a digest that is the same for the same trouble at one place in the code, on any rank and at any step."""
+    heartbeats = [view.heartbeat for view in [ranks[rank] for rank in verdict.culprits] or ranks]
+    places = sorted({heartbeat.frames[0] if heartbeat.frames else heartbeat.phase for heartbeat in heartbeats})
+    finding = verdict.finding
+    text = repr((finding.kind.value, places if finding.limit or finding.culprits else finding.summary))
     return hashlib.blake2s(text.encode(), digest_size=5).hexdigest()

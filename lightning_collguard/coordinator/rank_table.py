@@ -1,4 +1,4 @@
-"""The judge's view of the job: every rank's latest beat, aged on the judge's own clock."""
+"""The leader's table of every rank's latest heartbeat, aged on the leader's own clock."""
 
 from __future__ import annotations
 
@@ -7,79 +7,85 @@ from dataclasses import dataclass
 
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Evidence, Heartbeat, ProcessStatus, RankTimings, RankView
-from lightning_collguard.store.channel import Channel
+from lightning_collguard.protocol.messages import (
+    Evidence,
+    Heartbeat,
+    ProcessState,
+    ProcessStatus,
+    RankTimings,
+    RankView,
+)
+from lightning_collguard.store.channel import Channel, Topic
 from lightning_collguard.timing import Intervals
 
 
 @dataclass
-class _Line:
+class _Row:
     data: bytes = b""
     heartbeat: Heartbeat | None = None
-    arrived: float = 0.0
-    timings: int = -1
+    arrived_at: float = 0.0
+    timings_version: int = -1
     evidence: Evidence | None = None
 
 
 class RankTable:
-    def __init__(self, channel: Channel, world: int, attempt: int) -> None:
-        self._channel, self._attempt, self._pace = channel, attempt, Intervals(world)
-        self._lines = [_Line() for _ in range(world)]
-        self.timings_by_rank: dict[int, RankTimings] = {}
+    """Reads what the ranks have sent. Only the heartbeat thread uses it."""
 
-    def call(self, now: float, process_statuses: Iterable[ProcessStatus] = ()) -> list[RankView]:
-        """Read all beats. ``process_statuses`` are the judge's own."""
-        for rank, data in self._channel.read("beat", range(len(self._lines))).items():
+    def __init__(self, channel: Channel, world_size: int, attempt: int) -> None:
+        self.timings: dict[int, RankTimings] = {}
+        self._channel = channel
+        self._attempt = attempt
+        self._stale = Intervals(world_size).stale
+        self._rows = [_Row() for _ in range(world_size)]
+
+    def refresh(self, now: float, local_processes: Iterable[ProcessStatus] = ()) -> list[RankView]:
+        """Read all heartbeats, and return a view of each rank. ``local_processes`` is what the leader itself sees."""
+        for rank, data in self._channel.read(Topic.HEARTBEAT, range(len(self._rows))).items():
             self._take(rank, data, now)
-        self._read_extras()
-        fresh = [bool(line.heartbeat) and now - line.arrived < self._pace.stale for line in self._lines]
-        reported = [
-            s
-            for line, ok in zip(self._lines, fresh, strict=True)
-            if ok and line.heartbeat
-            for s in line.heartbeat.process_statuses
-        ]
-        seen_by_pid = {
-            (s.rank, s.pid): s for s in sorted([*reported, *process_statuses], key=lambda s: s.exit_code is not None)
-        }
-        job = []
-        for rank, line in enumerate(self._lines):
-            heartbeat = line.heartbeat or Heartbeat(rank)
-            current = line.evidence if line.evidence and line.evidence.request == heartbeat.answered else None
-            process_status = seen_by_pid.get((rank, heartbeat.pid))
-            alive = fresh[rank] and (process_status is None or process_status.status == "traced")
-            job.append(
-                RankView(heartbeat, now - line.arrived, alive, line.heartbeat is not None, process_status, current)
-            )
-        return job
+        self._read_timings_and_evidence()
+        recent = [row.heartbeat for row in self._rows if row.heartbeat and now - row.arrived_at < self._stale]
+        reported = [*(status for heartbeat in recent for status in heartbeat.local_processes), *local_processes]
+        reported.sort(key=lambda status: status.exit_code is not None)  # a report with an exit code wins
+        processes = {(status.rank, status.pid): status for status in reported}
+        views = []
+        for rank, row in enumerate(self._rows):
+            heard, age = row.heartbeat is not None, now - row.arrived_at
+            heartbeat = row.heartbeat or Heartbeat(rank)
+            evidence = row.evidence if row.evidence and row.evidence.request == heartbeat.answered else None
+            process = processes.get((rank, heartbeat.pid))
+            fresh = heard and age < self._stale and (process is None or process.state is ProcessState.TRACED)
+            views.append(RankView(heartbeat, age, fresh, heard, process, evidence))
+        return views
 
-    def facts(self) -> list[HostInfo]:
-        sent = self._channel.read("facts", range(len(self._lines))).values()
-        return [facts for data in sent if (facts := codec.decode(HostInfo, data))]
+    def host_info(self) -> list[HostInfo]:
+        """Return the settings that the ranks sent for the start-up checks."""
+        sent = self._channel.read(Topic.HOST_INFO, range(len(self._rows))).values()
+        return [info for data in sent if (info := codec.decode(HostInfo, data))]
 
     def _take(self, rank: int, data: bytes, now: float) -> None:
-        line = self._lines[rank]
-        if data == line.data:
+        row = self._rows[rank]
+        if data == row.data:
             return
         heartbeat = codec.decode(Heartbeat, data)
-        # A beat left over from an attempt before a restart has another number, and never changes.
-        if heartbeat is not None and heartbeat.rank == rank and (heartbeat.attempt == self._attempt or line.data):
-            line.heartbeat, line.arrived = heartbeat, now
-        line.data = data
+        # A heartbeat left over from before a restart has another attempt's number, and never changes.
+        if heartbeat is not None and heartbeat.rank == rank and (heartbeat.attempt == self._attempt or row.data):
+            row.heartbeat = heartbeat
+            row.arrived_at = now
+        row.data = data
 
-    def _read_extras(self) -> None:
-        beats = {rank: line.heartbeat for rank, line in enumerate(self._lines) if line.heartbeat}
-        changed = [
-            rank
-            for rank, heartbeat in beats.items()
-            if heartbeat.timings and heartbeat.timings != self._lines[rank].timings
-        ]
-        for rank, data in self._channel.read("timings", changed).items():
-            self._lines[rank].timings = beats[rank].timings
-            self.timings_by_rank[rank] = codec.decode(RankTimings, data) or RankTimings()
-        held = {rank: line.evidence.request for rank, line in enumerate(self._lines) if line.evidence}
-        answered = [
-            rank for rank, heartbeat in beats.items() if heartbeat.answered and heartbeat.answered != held.get(rank)
-        ]
-        for rank, data in self._channel.read("evidence", answered).items():
-            self._lines[rank].evidence = codec.decode(Evidence, data) or Evidence(beats[rank].answered)
+    def _read_timings_and_evidence(self) -> None:
+        """Fetch the larger messages of those ranks whose heartbeat says that there is a new one."""
+        versions: dict[int, int] = {}
+        answers: dict[int, int] = {}
+        for rank, row in enumerate(self._rows):
+            if (heartbeat := row.heartbeat) is None:
+                continue
+            if heartbeat.timings_version and heartbeat.timings_version != row.timings_version:
+                versions[rank] = heartbeat.timings_version
+            if heartbeat.answered and heartbeat.answered != (row.evidence and row.evidence.request):
+                answers[rank] = heartbeat.answered
+        for rank, data in self._channel.read(Topic.TIMINGS, versions).items():
+            self._rows[rank].timings_version = versions[rank]
+            self.timings[rank] = codec.decode(RankTimings, data) or RankTimings()
+        for rank, data in self._channel.read(Topic.EVIDENCE, answers).items():
+            self._rows[rank].evidence = codec.decode(Evidence, data) or Evidence(answers[rank])

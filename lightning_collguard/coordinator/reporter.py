@@ -1,173 +1,199 @@
-"""Everything that the judging rank prints and writes."""
+"""Everything that the leader prints and writes. Whatever may block runs on a thread that no deadline waits for."""
 
 from __future__ import annotations
 
 import copy
+import logging
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
 from lightning_collguard.coordinator.history import History
 from lightning_collguard.coordinator.stragglers import StragglerTracker
 from lightning_collguard.diagnosis import environment
+from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.wait_graph import WaitGraph, wait_of
 from lightning_collguard.options import Options
-from lightning_collguard.protocol.messages import RankTimings, RankView, Verdict
+from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
 from lightning_collguard.report import console, files, incidents, markdown, status
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.report.tensorboard import MetricsWriter
-from lightning_collguard.report.terminal import ProgressTable, Terminal
-from lightning_collguard.utils import threads
+from lightning_collguard.report.terminal import Terminal, progress_table
+from lightning_collguard.timing import WRITE, ShutdownBudget
 from lightning_collguard.utils.log import log, log_once, warn_on_error
+from lightning_collguard.utils.threads import result_within, run_in_background
+from lightning_collguard.utils.worker import Worker
+
+T = TypeVar("T")
 
 _STATUS_EVERY = 2.0
-_SHOW_AFTER = 1.0
-_WRITE_PATIENCE = 2.0
-_CALLBACK_PATIENCE = 5.0
+_AFTER_WARNING = 0.5
+"""How long a warning waits for ``on_incident`` and TensorBoard, before the leader goes on without them."""
 
 
 class Reporter:
-    """The link thread calls this while it holds the judge's seat; the watch thread, when it judges alone."""
+    """Prints verdicts and progress, and writes the report files, all of them from one thread.
 
-    def __init__(self, options: Options, places: ReportPaths, timeouts: Callable[[], dict[str, str]]) -> None:
-        self.options, self.places, self._timeouts = options, places, timeouts
-        self.report_dir = places.report_dir
-        self._history = History()
-        self._history_path: str | None = None
+    The heartbeat thread calls this while its rank is the leader, and the sampling thread when the store is lost.
+
+    Args:
+        options: The user's options.
+        paths: Where reports go.
+        describe_timeouts: Returns the timeouts in force, for ``status.json``.
+    """
+
+    def __init__(self, options: Options, paths: ReportPaths, describe_timeouts: Callable[[], dict[str, str]]) -> None:
+        self.options = options
+        self.report_dir = paths.report_dir
         self.terminal = Terminal()
-        self.dashboard = MetricsWriter(places.loggers, places.report_dir)
-        self.bookkeeper = StragglerTracker(self.terminal, lambda: self.dashboard, self._save_stragglers)
-        self._writer: Future[Any] | None = None
-        self._status_due, self._ending = 0.0, False
-        self._latest: tuple[Sequence[RankView], Policy] | None = None
-        self._ledgers: Mapping[int, RankTimings] = {}
-        self._noted: dict[str, int] = {}
+        self.metrics = MetricsWriter(paths.loggers, paths.report_dir)
+        self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
+        self.after_fatal_verdict: Callable[[], None] = lambda: None
+        """Called as soon as a fatal verdict is on the screen."""
+        self._paths = paths
+        self._describe_timeouts = describe_timeouts
+        self._writer = Worker("writer")
+        self._history = History()
+        self._history_loaded: tuple[str, Future[None]] | None = None
+        self._status_due = 0.0
+        self._ending = False
+        self._latest: Job | None = None
+        self._timings: Mapping[int, RankTimings] = {}
+        self._notes_printed: dict[str, int] = {}
 
-    def move_to(self, options: Options, places: ReportPaths) -> None:
-        """Another Trainer or Fabric has taken over in this process."""
-        if places != self.places:
-            self.dashboard.close()
-            self.dashboard = MetricsWriter(places.loggers, places.report_dir)
-        self.options, self.places, self.report_dir = options, places, places.report_dir
+    def move_to(self, options: Options, paths: ReportPaths) -> None:
+        """Follow another Trainer or Fabric of this process."""
+        if paths != self._paths:
+            self.metrics.close()
+            self.metrics = MetricsWriter(paths.loggers, paths.report_dir)
+        self.options = options
+        self.report_dir = paths.report_dir
+        self._paths = paths
 
-    def learn(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings]) -> Policy:
-        self._ledgers = timings_by_rank
-        self._history.update(job, timings_by_rank)
+    def learn(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> Policy:
+        """Add the ranks' phase times to the history, and return the policy that follows from it."""
+        self._timings = timings
+        self._history.update(ranks, timings)
         return Policy(self.options, self._history.longest, max(self._history.lone.values(), default=0.0))
 
-    def check_setup(self, job: Sequence[environment.HostInfo]) -> None:
+    def check_setup(self, hosts: Sequence[environment.HostInfo]) -> None:
+        """Warn of settings that are likely to break the job."""
         with warn_on_error("cannot make the start-up checks"):
-            for finding in environment.check(job):
-                log_once(finding.check, console.plain(f"warning: {finding.problem} {finding.fix}"))
+            for problem in environment.check(hosts):
+                log_once(problem.check, console.plain(f"warning: {problem.problem} {problem.fix}"))
 
-    def display(self, job: Sequence[RankView], graphs: Sequence[WaitGraph], policy: Policy, *, quiet: bool) -> None:
+    def display(self, job: Job, *, quiet: bool) -> None:
+        """Bring the live table and the routine files up to date. With ``quiet``, take the table off the screen."""
         now = time.monotonic()
-        self._latest = (job, policy)
+        self._latest = job
         with warn_on_error("cannot show progress"):
-            self.terminal.show(None if quiet else _board(job, graphs), now)
-            self._print_notes(job, final=False)
-        self.bookkeeper.follow(job, self._ledgers, now)
-        if now >= self._status_due and not (self._writer and not self._writer.done()):
-            self._status_due = now + _STATUS_EVERY * (2 if all(view.heartbeat.steady for view in job) else 1)
-            self._writer = threads.run_in_background(self._unwritable, self._write_files)
+            self.terminal.show(None if quiet else progress_table(job), now)
+            self._print_notes(job.ranks, final=False)
+        if self.options.stragglers:
+            self.stragglers.follow(job.ranks, self._timings, now)
+        if now >= self._status_due and not self._writer.busy:
+            self._status_due = now + _STATUS_EVERY * (2 if all(view.heartbeat.steady for view in job.ranks) else 1)
+            self._write(self._write_status)
 
     def step_down(self) -> None:
+        """Stop showing progress, since another rank is the leader now."""
         self._latest = None
         self.terminal.show(None, 0.0)
 
     def close(self) -> None:
         """Bring the files up to date, and stop writing."""
-        if self._latest is not None:
-            if self._writer is not None:
-                threads.result_within(self._writer, _WRITE_PATIENCE)
+        if (job := self._latest) is not None:
             self.terminal.show(None, 0.0)
-            self._print_notes(self._latest[0], final=True)
-            threads.run_with_timeout(self._unwritable, self._write_files, _WRITE_PATIENCE)
-            self.bookkeeper.close(self._latest[0], self._ledgers, _WRITE_PATIENCE)
-        threads.run_with_timeout("cannot write to TensorBoard", self.dashboard.close, _WRITE_PATIENCE)
+            self._print_notes(job.ranks, final=True)
+            if self.options.stragglers:
+                self.stragglers.close(job.ranks, self._timings)
+            result_within(self._write(self._write_status), WRITE)
+        result_within(self.metrics.close(), WRITE)
 
-    def file_early(self, name: str, verdict: Verdict, job: Sequence[RankView]) -> None:
+    def write_early(self, name: str, verdict: Verdict, ranks: Sequence[RankView]) -> None:
         """Put a verdict on disk before its slow evidence is in."""
-        threads.run_in_background(self._unwritable, lambda: self.file(name, incidents.build(verdict, job)))
+        self._write(lambda: self._write_json(name, incidents.build(verdict, ranks)))
 
-    def file(self, name: str, incident: dict[str, Any]) -> str:
-        path = files.join(self.report_dir, name)
-        files.write_json(path, incident)
-        return path
+    def write_incident(self, name: str, incident: dict[str, Any]) -> str | None:
+        """Write an incident's file, and return its path; ``None`` if that fails or takes too long."""
+        return result_within(self._write(lambda: self._write_json(name, incident)), WRITE)
 
-    def announce(self, name: str, verdict: Verdict, job: Sequence[RankView]) -> Future[Any]:
-        """Write, print and hand over an incident. The thread ends within seconds, whatever blocks."""
-        return threads.run_in_background(
-            "cannot report an incident", lambda: self._announce(name, incidents.build(verdict, job))
+    def write_output(self, name: str, data: bytes) -> None:
+        """Write what a rank printed after the verdict."""
+        result_within(self._write(lambda: files.write_bytes(files.join(self.report_dir, name), data)), WRITE / 2)
+
+    def announce(
+        self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event
+    ) -> Future[None]:
+        """Write an incident, pass it to ``on_incident`` and print it. That ends within seconds, whatever blocks.
+
+        A fatal verdict is printed once ``others_quiet`` is set, or after a short wait for that.
+        """
+        return run_in_background(
+            "cannot report an incident", lambda: self._announce(name, incidents.build(verdict, ranks), others_quiet)
         )
 
-    def _announce(self, name: str, incident: dict[str, Any]) -> None:
-        paths: list[str] = []
-        self._ending = incident["fatal"]
-        threads.run_with_timeout(self._unwritable, lambda: paths.append(self.file(name, incident)), _WRITE_PATIENCE)
-        path = paths[0] if paths else None
-        text = console.render_incident(incident, path, self.terminal.width)
-        threads.run_with_timeout("cannot print", lambda: self.terminal.print(text), 1.0)
+    def _announce(self, name: str, incident: dict[str, Any], others_quiet: threading.Event) -> None:
+        budget, fatal, started = ShutdownBudget(), incident["fatal"], time.monotonic()
+        self._ending = fatal
+        path = self.write_incident(name, incident)
         texts = {"incidents": markdown.verbatim(console.render_incident(incident, path).plain)}
-        extras: list[Future[Any]] = [
-            threads.run_in_background(
-                "cannot write to TensorBoard", lambda: self.dashboard.write(incident["step"], texts)
-            ),
-            threads.run_in_background(self._unwritable, self._write_files),
-        ]
+        pending: list[Future[Any]] = [self.metrics.write(incident["step"], texts), self._write(self._write_status)]
+        called_at = time.monotonic()
         if callback := self.options.on_incident:
-            extras.append(threads.run_in_background("on_incident raised", lambda: callback(copy.deepcopy(incident))))
-        deadline = time.monotonic() + (_CALLBACK_PATIENCE if incident["fatal"] else 0.5)
-        for thread in extras:
-            threads.result_within(thread, max(deadline - time.monotonic(), 0))
+            pending.append(run_in_background("on_incident raised", lambda: callback(copy.deepcopy(incident))))
+            result_within(pending[-1], budget.callback_output if fatal else 0.0)
+        if fatal:
+            others_quiet.wait(started + budget.others_quiet - time.monotonic())
+        text = console.render_incident(incident, path, self.terminal.width)
+        self.terminal.print(text, logging.ERROR if fatal else logging.WARNING)
+        if fatal:
+            self.after_fatal_verdict()
+        for future, timeout in zip(pending, (WRITE, WRITE, budget.callback), strict=False):
+            result_within(future, called_at + (timeout if fatal else _AFTER_WARNING) - time.monotonic())
 
-    @property
-    def _unwritable(self) -> str:
-        return f"cannot write reports to {self.report_dir}, so verdicts go to the console only"
+    def _write(self, job: Callable[[], T]) -> Future[T]:
+        warning = f"cannot write reports to {self.report_dir}, so verdicts go to the console only"
+        return run_in_background(warning, job, self._writer)
 
-    def _save_stragglers(self, content: dict[str, Any]) -> None:
-        with warn_on_error(self._unwritable):
-            self.file("stragglers.json", content)
+    def _write_json(self, name: str, content: Mapping[str, Any]) -> str:
+        path = files.join(self.report_dir, name)
+        files.write_json(path, content)
+        return path
 
-    def _write_files(self) -> None:
-        if self._history_path != self.places.history:
-            self._history_path = self.places.history
-            with warn_on_error(f"cannot use the phase history in {self._history_path}, so it starts afresh"):
-                self._history.load(self._history_path)
-        if self._latest is not None:
-            job, policy = self._latest
-            content = status.build(job, dict(self._ledgers), policy, self._timeouts(), ending=self._ending)
-            files.write_json(files.join(self.report_dir, "status.json"), content)
-            self._history.save()
+    def _write_stragglers(self, content: Mapping[str, Any]) -> Future[str]:
+        return self._write(lambda: self._write_json("stragglers.json", content))
 
-    def _print_notes(self, job: Sequence[RankView], *, final: bool) -> None:
-        """Say once how a piece of work went on all ranks, when the last has finished it."""
-        counts: dict[str, list[int]] = {}
-        for timings in self._ledgers.values():
+    def _write_status(self) -> None:
+        loaded = self._load_history()
+        if (job := self._latest) is not None:
+            content = status.build(job, dict(self._timings), self._describe_timeouts(), ending=self._ending)
+            self._write_json("status.json", content)
+            if loaded:
+                self._history.save()
+
+    def _load_history(self) -> bool:
+        """Load the history of earlier runs once, and return whether that is over. It may lie on another disk."""
+        path = self._paths.history
+        if self._history_loaded is None or self._history_loaded[0] != path:
+            warning = f"cannot use the phase history in {path}, so it starts afresh"
+            self._history_loaded = (path, run_in_background(warning, lambda: self._history.load(path)))
+            result_within(self._history_loaded[1], WRITE / 2)
+        return self._history_loaded[1].done()
+
+    def _print_notes(self, ranks: Sequence[RankView], *, final: bool) -> None:
+        """Say once how a piece of work, such as a fast-forward, went on all ranks, when the last has finished it."""
+        new: dict[str, dict[int, Timing]] = {}
+        for rank, timings in self._timings.items():
             for name, timing in timings.phases.items():
-                if timing.note and timing.count > self._noted.get(name, 0):
-                    counts.setdefault(name, []).append(timing.count)
-        for name, found in counts.items():
-            over = all(name not in view.heartbeat.phase and (view.heartbeat.steady or not view.fresh) for view in job)
-            if final or over or len(found) == len(job):
-                self._noted[name] = max(found)
+                if timing.note and timing.count > self._notes_printed.get(name, 0):
+                    new.setdefault(name, {})[rank] = timing
+        for name, by_rank in new.items():
+            over = all(name not in v.heartbeat.phase and (v.heartbeat.steady or not v.fresh) for v in ranks)
+            if final or over or len(by_rank) == len(ranks):
+                self._notes_printed[name] = max(timing.count for timing in by_rank.values())
                 self.terminal.show(None, 0.0)
-                by_rank = {
-                    rank: timings.phases[name] for rank, timings in self._ledgers.items() if name in timings.phases
-                }
                 log(status.describe_note(name, by_rank))
-
-
-def _board(job: Sequence[RankView], graphs: Sequence[WaitGraph]) -> ProgressTable | None:
-    waiters = [view for graph in graphs for view in graph.waiters]
-    waited = max((wait_of(view).age for view in waiters), default=0.0)
-    working = {
-        view.rank: progress
-        for view in job
-        if (progress := view.heartbeat.progress) and view.fresh and (progress.done or progress.total)
-        if progress.elapsed >= _SHOW_AFTER and not (view.wait and view.wait.age >= _SHOW_AFTER)
-        if progress.name or waited >= _SHOW_AFTER or (progress.elapsed >= 5 * _SHOW_AFTER and not view.heartbeat.step)
-    }
-    return ProgressTable(working, [view.rank for view in waiters], waited) if working else None

@@ -1,73 +1,100 @@
-"""When the straggler reports are written, and to where."""
+"""Deciding when the straggler reports are written, and to where."""
 
 from __future__ import annotations
 
+import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from lightning_collguard.coordinator.straggler_scores import StragglerScores
-from lightning_collguard.protocol.messages import RankTimings, RankView
+from lightning_collguard.protocol.messages import RankState, RankTimings, RankView
 from lightning_collguard.report import heatmap, tables
 from lightning_collguard.report.tensorboard import MetricsWriter
 from lightning_collguard.report.terminal import Terminal
-from lightning_collguard.utils import threads
+from lightning_collguard.timing import WRITE
 from lightning_collguard.utils.log import log_once, warn_on_error
+from lightning_collguard.utils.threads import result_within, run_in_background
 
-_LOSS = "cannot report stragglers"
+_WARNING = "cannot report stragglers"
+_FIRST_GAP = 15.0
 _LONGEST_GAP = 600.0
+_WINDOWS_UNTIL_LOGGED = 4
 
 
 class StragglerTracker:
-    """The thread that holds the judge's seat calls this, and after it the one that closes the guard."""
+    """Scores each window of steps, and reports it. The leader's heartbeat thread calls this, and at last ``close``.
+
+    Args:
+        terminal: For the summary at the end of a run.
+        metrics: Returns the current writer to the user's loggers.
+        write_file: Queues ``stragglers.json`` for writing.
+    """
 
     def __init__(
-        self, terminal: Terminal, dashboard: Callable[[], MetricsWriter], save: Callable[[dict[str, Any]], None]
+        self,
+        terminal: Terminal,
+        metrics: Callable[[], MetricsWriter],
+        write_file: Callable[[Mapping[str, Any]], Future[str]],
     ) -> None:
-        self.tally = StragglerScores()
-        self._terminal, self._dashboard, self._save = terminal, dashboard, save
-        self._writer: Future[Any] | None = None
-        self._tables_due, self._gap = 0.0, 15.0
-        self._shown: object = None
-        self._phases: object = None
+        self._scores = StragglerScores()
+        self._terminal = terminal
+        self._metrics = metrics
+        self._write_file = write_file
+        self._rendering: Future[None] | None = None
+        self._tables_due = 0.0
+        self._gap = _FIRST_GAP
+        self._shown_stragglers: object = None
+        self._shown_phases: object = None
 
-    def follow(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings], now: float) -> None:
-        with warn_on_error(_LOSS):
-            if not (self._writer and not self._writer.done()) and self.tally.update(job, timings_by_rank):
-                content = self.tally.content(job, timings_by_rank)
-                self._writer = threads.run_in_background(_LOSS, lambda: self._write(content, final=False))
-            self.tally.ask(job, now)
+    @property
+    def step_times_until(self) -> int:
+        """The step before which the ranks are to send their step times."""
+        return self._scores.wanted
 
-    def close(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings], patience: float) -> None:
-        with warn_on_error(_LOSS):
-            if self._writer is not None:
-                threads.result_within(self._writer, patience)
-            self.tally.update(job, timings_by_rank, final=True)
-            if any(
-                view.heartbeat.steps for view in job
-            ):  # a later test() or save must not replace the training's report
-                content = self.tally.content(job, timings_by_rank)
-                if all(view.heartbeat.state in ("running", "left", "exited") for view in job):
-                    self._terminal.print(tables.render(content, self._terminal.width, brief=True))
-                threads.run_with_timeout(_LOSS, lambda: self._write(content, final=True), patience)
+    def follow(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], now: float) -> None:
+        """Report a window whose step times are all in, and ask for the next when it is due."""
+        with warn_on_error(_WARNING):
+            if (self._rendering is None or self._rendering.done()) and self._scores.update(ranks, timings):
+                self._report(self._scores.content(ranks, timings), final=False)
+            self._scores.ask(ranks, now)
 
-    def _write(self, content: dict[str, Any], *, final: bool) -> None:
-        self._save(content)
+    def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> None:
+        """Report the last window, and print the run's summary if it ended well."""
+        with warn_on_error(_WARNING):
+            if self._rendering is not None:
+                result_within(self._rendering, WRITE)
+            self._scores.update(ranks, timings, final=True)
+            if not any(view.heartbeat.steps for view in ranks):
+                return  # a later test() or save must not replace the training's report
+            content = self._scores.content(ranks, timings)
+            if all(view.state in (RankState.RUNNING, RankState.LEFT, RankState.EXITED) for view in ranks):
+                self._terminal.print(tables.render(content, self._terminal.width, brief=True), logging.INFO)
+            result_within(self._report(content, final=True), WRITE)
+
+    def _report(self, content: Any, *, final: bool) -> Future[None]:
+        self._write_file(content)
+        self._rendering = run_in_background(_WARNING, lambda: self._render(content, final=final))
+        return self._rendering
+
+    def _render(self, content: Any, *, final: bool) -> None:
         named = [(each["rank"], each["cause"]) for each in content["stragglers"]]
-        lasting = [each for each in content["named"] if each["windows"] >= 4 and (each["rank"], each["cause"]) in named]
-        if lasting and not final:
+        windows = {(each["rank"], each["cause"]): each["windows"] for each in content["named"]}
+        if not final and any(windows.get(straggler, 0) >= _WINDOWS_UNTIL_LOGGED for straggler in named):
             log_once(f"straggler {named[0]}", tables.findings(content)[0])
-        dashboard, texts, images, now = self._dashboard(), {}, {}, time.monotonic()
+        metrics, now = self._metrics(), time.monotonic()
+        texts, images = {}, {}
         # Tables and pictures are large, so they thin out for as long as they say the same.
-        if dashboard.shows_pictures and (final or now >= self._tables_due or set(named) != self._shown):
-            self._shown, self._gap = set(named), min(2 * self._gap, _LONGEST_GAP)
+        if metrics.shows_pictures and (final or now >= self._tables_due or set(named) != self._shown_stragglers):
+            self._shown_stragglers = set(named)
+            self._gap = min(2 * self._gap, _LONGEST_GAP)
             self._tables_due = now + self._gap
             if content["ranks"]:
                 texts["stragglers"] = tables.ranks_markdown(content)
                 with warn_on_error("cannot draw the heatmap"):
-                    images["ranks_over_time"] = heatmap.draw(self.tally.heat, [rank for rank, _ in named])
-        if content["phases"] not in ({}, self._phases):
-            self._phases, texts["resume_and_save"] = content["phases"], tables.phases_markdown(content)
-        with warn_on_error("cannot write to TensorBoard"):
-            dashboard.write(content["step"], texts, tables.scalars(content), images)
+                    images["ranks_over_time"] = heatmap.draw(self._scores.heat, [rank for rank, _ in named])
+        if content["phases"] not in ({}, self._shown_phases):
+            self._shown_phases = content["phases"]
+            texts["resume_and_save"] = tables.phases_markdown(content)
+        metrics.write(content["step"], texts, tables.scalars(content), images)

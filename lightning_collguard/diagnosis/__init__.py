@@ -1,1 +1,1 @@
-"""Pure functions from evidence to conclusions. Nothing here reads a clock, a file or the network, or imports torch."""
+"""Pure functions that say what is wrong: from heartbeats, step times, hosts' settings or an error's text."""

@@ -1,6 +1,6 @@
-"""Where the ranks' histories part, and which side left the common path.
+"""Finding where the ranks' histories of collectives part, and which ranks left the common path.
 
-The size of a side is never evidence: the guilty ranks are as often the majority.
+The size of a branch is never evidence: the guilty ranks are as often the majority.
 """
 
 from __future__ import annotations
@@ -12,33 +12,43 @@ from itertools import pairwise
 
 from lightning_collguard.diagnosis.operations import can_pair
 from lightning_collguard.diagnosis.wait_graph import PendingCollective, WaitGraph
-from lightning_collguard.protocol.messages import RankView, Site
+from lightning_collguard.protocol.messages import RankState, RankView, Site
 
 History = Mapping[int, Site]
+"""A rank's collectives on one group, by sequence number."""
+_Choice = tuple[Site | None, tuple[Site, ...]]
+"""What a rank called where the histories part, or ``None`` if it called nothing more; and its calls before that."""
 _LOOK_BACK = 200
 
 
 @dataclass(frozen=True)
 class Branch:
-    """Ranks that did the same thing at the fork."""
+    """The ranks that did the same thing where the histories part."""
 
     ranks: tuple[RankView, ...]
     site: Site | None
     """``None``: they have stopped calling collectives."""
     before: tuple[Site, ...] = ()
-    """What one of them called up to the fork."""
+    """What one of them called up to there."""
 
     @property
     def step(self) -> int:
         return max(view.heartbeat.step for view in self.ranks)
 
     @property
-    def asked(self) -> bool:
+    def called_by_user(self) -> bool:
+        """Whether the user's code asked for this collective, which is then not part of a step's routine."""
         return self.site is not None and bool(self.site.via)
+
+    @property
+    def under_rank_test(self) -> bool:
+        return self.site is not None and self.site.conditional
 
 
 @dataclass(frozen=True)
 class Divergence:
+    """The branches that the ranks took."""
+
     branches: tuple[Branch, ...]
     guilty: tuple[Branch, ...]
     """Empty when the evidence does not say."""
@@ -47,13 +57,14 @@ class Divergence:
 
 
 def find_divergence(graph: WaitGraph, pending: PendingCollective) -> Divergence:
+    """Find where the members of ``pending`` parted. No branch is guilty while some rank's call sites are missing."""
     divergence = _find_divergence(graph, pending)
     unsure = any(view.evidence and view.evidence.partial for view in pending.members)
     return replace(divergence, guilty=()) if unsure else divergence
 
 
 def first_clash(pending: PendingCollective) -> int | None:
-    """The first collective, up to the one that hangs, at which two ranks' calls cannot have paired.
+    """Return the first collective, up to the one that hangs, at which two ranks' calls cannot have paired.
 
     NCCL often completes such a pair, with garbage for a result, and hangs only in a later one.
     """
@@ -63,73 +74,79 @@ def first_clash(pending: PendingCollective) -> int | None:
     return next((seq for seq in recent if not can_pair(each[seq] for each in histories if seq in each)), None)
 
 
+def group_key(view: RankView) -> tuple[object, ...]:
+    """Return a key that is equal for ranks that a report can fold into one row."""
+    heartbeat, wait = view.heartbeat, view.heartbeat.wait
+    operation = wait and (wait.op, wait.shape)
+    liveness = view.process.state if view.process else view.fresh
+    return (heartbeat.state, liveness, heartbeat.phase, heartbeat.step, operation, heartbeat.frames[:1])
+
+
 def _find_divergence(graph: WaitGraph, pending: PendingCollective) -> Divergence:
     group, stuck_at = pending.wait.group, pending.wait.seq
     histories = {view.rank: view.evidence.history(group) for view in pending.members if view.evidence}
     histories = {rank: history for rank, history in histories.items() if history}
-    clash = first_clash(pending)
-    earliest = [_first_stray(list(histories.values()), stuck_at), clash if clash != stuck_at else None]
-    stray = min((seq for seq in earliest if seq is not None), default=None)
-    if stray is not None and stuck_at is not None:
-        branches = _branches(pending.members, lambda view: _at(histories.get(view.rank, {}), stray))
-        return Divergence(branches, _guilty(branches, trust_routine=True), stuck_at - stray)
 
-    def stance(view: RankView) -> tuple[Site | None, tuple[Site, ...]] | None:
-        wait = view.wait
+    # First, a stray collective that paired with another some time before the hang.
+    clash = first_clash(pending)
+    candidates = [_first_stray(list(histories.values()), stuck_at), clash if clash != stuck_at else None]
+    stray = min((seq for seq in candidates if seq is not None), default=None)
+    if stray is not None and stuck_at is not None:
+        branches = _branches(pending.members, lambda view: _choice_at(histories.get(view.rank, {}), stray))
+        return Divergence(branches, _guilty(branches, no_earlier_stray=True), stuck_at - stray)
+
+    # Otherwise the ranks part at the hang itself.
+    def choice(view: RankView) -> _Choice | None:
         if stuck_at in histories.get(view.rank, {}):
-            return _at(histories[view.rank], stuck_at)
-        if wait is None:
-            return (None, ()) if view.finished or view.heartbeat.state == "left" else None
+            return _choice_at(histories[view.rank], stuck_at)
+        if (wait := view.wait) is None:
+            return (None, ()) if view.finished or view.state is RankState.LEFT else None
         if view.evidence is None:
             return None
-        return _at(view.evidence.history(wait.group), wait.seq) or (view.evidence.here or Site(wait.op), ())
+        recorded = _choice_at(view.evidence.history(wait.group), wait.seq)
+        return recorded or (view.evidence.current_call or Site(wait.op), ())
 
-    involved = pending.members if not pending.absent else [*graph.waiters, *graph.roots]
-    branches = _branches(involved, stance)
-    if len(branches) < 2:  # no dossiers: all that is known is what the beats say
-        branches = _branches(involved, lambda s: (Site(s.wait.op, s.wait.shape, s.wait.nbytes) if s.wait else None, ()))
-        return Divergence(branches, ())
-    return Divergence(branches, _guilty(branches, trust_routine=_whole_and_equal(list(histories.values()), stuck_at)))
+    involved = [*graph.waiters, *graph.roots] if pending.absent else pending.members
+    branches = _branches(involved, choice)
+    if len(branches) < 2:  # there is no evidence, so all that is known is what the heartbeats say
+        return Divergence(_branches(involved, _choice_in_heartbeat), ())
+    return Divergence(branches, _guilty(branches, no_earlier_stray=_agree_from_start(histories, stuck_at)))
 
 
-def _at(history: History, seq: int | None) -> tuple[Site, tuple[Site, ...]] | None:
+def _choice_at(history: History, seq: int | None) -> _Choice | None:
     if seq is None or seq not in history:
         return None
     return history[seq], tuple(site for position, site in history.items() if position < seq)
 
 
-def _branches(
-    ranks: Sequence[RankView], stance: Callable[[RankView], tuple[Site | None, tuple[Site, ...]] | None]
-) -> tuple[Branch, ...]:
-    """Group ranks by stance. In a large job only some ranks are asked; each stands for those with the same story."""
-    stances = {view.rank: found for view in ranks if (found := stance(view)) is not None}
-    by_story = {group_key(view): stances[view.rank] for view in ranks if view.rank in stances}
-    grouped: dict[object, list[RankView]] = defaultdict(list)
-    first: dict[object, tuple[Site | None, tuple[Site, ...]]] = {}
+def _choice_in_heartbeat(view: RankView) -> _Choice:
+    wait = view.wait
+    return (Site(wait.op, wait.shape, wait.nbytes) if wait else None, ())
+
+
+def _branches(ranks: Sequence[RankView], choice: Callable[[RankView], _Choice | None]) -> tuple[Branch, ...]:
+    """Group ranks by their choice. In a large job only some give evidence, and stand for those with the same key."""
+    by_rank = {view.rank: found for view in ranks if (found := choice(view)) is not None}
+    by_key = {group_key(view): by_rank[view.rank] for view in ranks if view.rank in by_rank}
+    members: dict[object, list[RankView]] = defaultdict(list)
+    choices: dict[object, _Choice] = {}
     for view in ranks:
-        found = stances.get(view.rank) or by_story.get(group_key(view))
+        found = by_rank.get(view.rank) or by_key.get(group_key(view))
         if found is not None:
-            key = found[0] and (found[0].key, found[0].op, found[0].shape)
-            grouped[key].append(view)
-            first.setdefault(key, found)
-    return tuple(Branch(tuple(members), *first[key]) for key, members in grouped.items())
-
-
-def group_key(view: RankView) -> tuple[object, ...]:
-    """Equal for ranks that a report can fold into one row."""
-    heartbeat, wait = view.heartbeat, view.heartbeat.wait
-    operation = wait and (wait.op, wait.shape)
-    status = view.process_status.status if view.process_status else view.fresh
-    return (heartbeat.state, status, heartbeat.phase, heartbeat.step, operation, heartbeat.frames[:1])
+            site = found[0]
+            call = site and (site.key, site.op, site.shape)
+            members[call].append(view)
+            choices.setdefault(call, found)
+    return tuple(Branch(tuple(views), *choices[call]) for call, views in members.items())
 
 
 def _first_stray(histories: Sequence[History], stuck_at: int | None) -> int | None:
-    """The collective from which on one history runs shifted against another."""
-    found = (_shift(histories[0], other, stuck_at) for other in histories[1:] if stuck_at is not None)
+    """Return the collective from which one history runs shifted against another."""
+    found = (_start_of_shift(histories[0], other, stuck_at) for other in histories[1:] if stuck_at is not None)
     return min((seq for seq in found if seq is not None), default=None)
 
 
-def _shift(ours: History, theirs: History, stuck_at: int) -> int | None:
+def _start_of_shift(ours: History, theirs: History, stuck_at: int) -> int | None:
     our_calls, their_calls = set(map(_call, ours.values())), set(map(_call, theirs.values()))
     start: int | None = None
     in_step: set[object] = set()
@@ -141,54 +158,54 @@ def _shift(ours: History, theirs: History, stuck_at: int) -> int | None:
             in_step.add(one)
             if len(in_step) > 1:  # two different calls in a row agree, so whatever differed before did no harm
                 start = None
-        elif one in their_calls or other in our_calls:  # otherwise: the two branches of an `if`, which is legal
+        elif one in their_calls or other in our_calls:  # otherwise they are the two arms of an `if`, which is legal
             start = seq if start is None else start
             in_step.clear()
     return start
 
 
-def _whole_and_equal(histories: Sequence[History], stuck_at: int | None) -> bool:
+def _agree_from_start(histories: Mapping[int, History], stuck_at: int | None) -> bool:
     """Whether a stray collective is ruled out: the histories reach back to the start, and agree up to the hang."""
     if len(histories) < 2 or stuck_at is None:
         return False
-    calls = [[seq in history and _call(history[seq]) for seq in range(1, stuck_at)] for history in histories]
+    calls = [[seq in history and _call(history[seq]) for seq in range(1, stuck_at)] for history in histories.values()]
     return all(calls[0]) and all(other == calls[0] for other in calls)
 
 
 def _call(site: Site) -> tuple[str, str]:
-    # Autograd's device threads have no Python stack, which leaves the shape to tell their calls apart.
+    """Return what tells one call from another. Autograd's device threads have no Python stack, only a shape."""
     return site.op, site.key or site.shape
 
 
-def _guilty(branches: tuple[Branch, ...], *, trust_routine: bool) -> tuple[Branch, ...]:
-    """The sides other than the one that kept to the common path, by the first test that singles one out."""
+def _guilty(branches: tuple[Branch, ...], *, no_earlier_stray: bool) -> tuple[Branch, ...]:
+    """Return all branches but the one that kept to the common path, by the first sign that singles one out."""
     if len(branches) < 2:
         return ()
     same_call = len({branch.site and _call(branch.site) for branch in branches}) == 1
     stopped = [branch for branch in branches if branch.site is None]
-    tests: list[Callable[[Branch], bool]] = [
-        lambda branch: _has_precedent(branch, same_call),
+    signs_of_innocence: list[Callable[[Branch], bool]] = [
+        lambda branch: _has_precedent(branch, by_shape=same_call),
         lambda branch: bool(stopped) and branch.step > max(other.step for other in stopped),
-        lambda branch: branch.site is None or not branch.site.conditional,
-        lambda branch: not branch.asked,
-        lambda branch: branch.site is not None and bool(stopped),
+        lambda branch: not branch.under_rank_test,
     ]
-    for index, innocent in enumerate(tests):
-        kept = [branch for branch in branches if innocent(branch)]
-        if index == 0 and len(kept) > 1:
-            tests[3:] = []  # each side has done this before: only a test of the rank can still single one out
-        if len(kept) == 1:
-            guilty = tuple(branch for branch in branches if branch is not kept[0])
+    # Where each branch has done this before, how a collective was called says nothing.
+    if sum(_has_precedent(branch, by_shape=same_call) for branch in branches) < 2:
+        signs_of_innocence += [
+            lambda branch: not branch.called_by_user,
+            lambda branch: branch.site is not None and bool(stopped),
+        ]
+    for is_innocent in signs_of_innocence:
+        innocent = [branch for branch in branches if is_innocent(branch)]
+        if len(innocent) == 1:
+            guilty = tuple(branch for branch in branches if branch is not innocent[0])
             # Ranks that got further than those who wait may be the victims of a stray collective out of sight.
-            further = any(
-                branch.step > kept[0].step and not (branch.site and branch.site.conditional) for branch in guilty
-            )
-            return () if further and not trust_routine else guilty
+            further = any(branch.step > innocent[0].step and not branch.under_rank_test for branch in guilty)
+            return () if further and not no_earlier_stray else guilty
     return ()
 
 
-def _has_precedent(branch: Branch, by_shape: bool) -> bool:
-    """Whether this call has followed the previous one before."""
+def _has_precedent(branch: Branch, *, by_shape: bool) -> bool:
+    """Whether the branch's call has followed its previous call before."""
     if branch.site is None or not branch.before:
         return False
     return any(

@@ -1,12 +1,13 @@
-"""A fork in words: what happened, and the fix."""
+"""The wording for ranks that diverged: what happened, and the fix."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from lightning_collguard.diagnosis.divergence import Branch, Divergence
 from lightning_collguard.diagnosis.operations import label
-from lightning_collguard.protocol.messages import SIGNAL, RankView, Verdict
+from lightning_collguard.protocol.messages import SIGNAL, RankView
+from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.utils.text import name_ranks, sentence
 
 _FIXES = (
@@ -33,8 +34,8 @@ _SAME_STEPS = (
 )
 
 
-def describe(divergence: Divergence) -> Verdict:
-    """A verdict that is not yet fatal."""
+def describe(divergence: Divergence) -> Finding:
+    """Describe where the ranks parted, and name the guilty branch if there is one."""
     innocent = [branch for branch in divergence.branches if not any(branch is guilty for guilty in divergence.guilty)]
     culprits = [view for branch in divergence.guilty for view in branch.ranks]
     signalled = [
@@ -43,16 +44,16 @@ def describe(divergence: Divergence) -> Verdict:
     if signalled:
         culprits, summary, advice = [], _SIGNALLED.format(name_ranks(view.rank for view in signalled)), _AFTER_SIGNAL
     elif not divergence.guilty:
-        summary, advice = _undecided(divergence.branches)
+        summary, advice = _describe_branches(divergence.branches)
     elif len(divergence.guilty) == 1 and _called_alone(divergence.guilty[0], innocent[0]):
-        summary, advice = _alone(divergence.guilty[0])
+        summary, advice = _describe_lone_call(divergence.guilty[0])
     elif all(
         branch.site and innocent[0].site and branch.site.key == innocent[0].site.key != ""
         for branch in divergence.guilty
     ):
-        summary, advice = _undecided(divergence.branches)
+        summary, advice = _describe_branches(divergence.branches)
     else:
-        summary, advice = _left_path(divergence.guilty, innocent[0])
+        summary, advice = _describe_skip(divergence.guilty, innocent[0])
     if divergence.earlier:
         count = f"{divergence.earlier} collective{'s' if divergence.earlier > 1 else ''}"
         summary += f" That was {count} before the hang: it paired with another call, and the ranks ran on out of step."
@@ -61,10 +62,9 @@ def describe(divergence: Divergence) -> Verdict:
         if divergence.branches
         else 0
     )
-    return Verdict(
-        kind="diverged",
+    return Finding(
+        kind=Kind.DIVERGED,
         culprits=tuple(sorted(view.rank for view in culprits)),
-        fatal=False,
         headline=f"ranks diverged at step {step}",
         summary=summary,
         advice=advice,
@@ -72,9 +72,21 @@ def describe(divergence: Divergence) -> Verdict:
     )
 
 
+def describe_resumed_apart(starts: Mapping[str, Sequence[int]]) -> Finding:
+    """Describe ranks that resumed from different steps. ``starts`` gives the ranks for each starting point."""
+    places = "; ".join(f"{name_ranks(ranks)} from {start}" for start, ranks in list(starts.items())[:6])
+    return Finding(
+        kind=Kind.DIVERGED,
+        culprits=(),
+        headline="ranks resumed from different steps",
+        summary=f"The ranks started from different places: {places}. They will not train in step.",
+        advice="Choose the checkpoint on rank 0 and broadcast its path, and check that every host can read it.",
+    )
+
+
 def _called_alone(guilty: Branch, innocent: Branch) -> bool:
-    """As opposed to having reached, too early, a call that all ranks would make."""
-    if guilty.site is None or not guilty.asked:
+    """Whether the guilty ranks made a call of their own, and did not only reach too early one that all would make."""
+    if guilty.site is None or not guilty.called_by_user:
         return False
     return (
         guilty.site.conditional
@@ -83,7 +95,8 @@ def _called_alone(guilty: Branch, innocent: Branch) -> bool:
     )
 
 
-def _alone(branch: Branch) -> tuple[str, str]:
+def _describe_lone_call(branch: Branch) -> tuple[str, str]:
+    """Return the summary and advice for a collective that only some ranks called."""
     assert branch.site is not None
     via = branch.site.via
     fix = next((fix for word, fix in _FIXES if word in via.lower()), "Call it on all ranks, or on none.")
@@ -92,7 +105,8 @@ def _alone(branch: Branch) -> tuple[str, str]:
     return f"Only {_who(branch)} called {via}{_where(branch)}, which waits for every rank.", fix
 
 
-def _left_path(guilty: Sequence[Branch], innocent: Branch) -> tuple[str, str]:
+def _describe_skip(guilty: Sequence[Branch], innocent: Branch) -> tuple[str, str]:
+    """Return the summary and advice for ranks that left out what the others did."""
     ranks = [view for branch in guilty for view in branch.ranks]
     if all(view.heartbeat.data_exhausted for view in ranks):
         what = "ran out of batches or skipped a step"
@@ -105,7 +119,8 @@ def _left_path(guilty: Sequence[Branch], innocent: Branch) -> tuple[str, str]:
     return summary, f"{_SAME_STEPS} A module that syncs must run on all ranks."
 
 
-def _undecided(branches: Sequence[Branch]) -> tuple[str, str]:
+def _describe_branches(branches: Sequence[Branch]) -> tuple[str, str]:
+    """Return the summary and advice where the evidence does not say which branch is wrong."""
     ops = {branch.site and label(branch.site.op) for branch in branches}
     if len(ops) == 1 and len({branch.site and branch.site.shape for branch in branches}) > 1:
         sizes = "; ".join(f"{branch.site.shape} on {_who(branch)}" for branch in branches[:4] if branch.site)

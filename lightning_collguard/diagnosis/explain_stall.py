@@ -1,85 +1,96 @@
-"""A standstill in words: who is late, where, and what to do about it."""
+"""The wording for a standstill: who is late, where, and what to do about it."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+from lightning_collguard.diagnosis.findings import Finding, Kind
+from lightning_collguard.diagnosis.limits import Limit
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, wait_of
-from lightning_collguard.protocol.messages import RankView, Verdict
+from lightning_collguard.protocol.messages import Fate, Heartbeat, Occupation, RankView, Wait
 from lightning_collguard.utils.text import duration, name_ranks, sentence
 
 _REPORT_PROGRESS = "If the work is only slow, wrap it in phase() on all ranks and call advance() as it goes."
+_SILENT_TOGETHER = 2.0
+"""Ranks whose last heartbeats came within this time of each other fell silent for one reason."""
 
 
-def describe_stall(roots: Sequence[RankView], graph: WaitGraph, *, alone: bool) -> Verdict:
-    """Ranks in ``graph`` wait for ``roots``."""
-    # A silent rank may only have lost the channel, so it is named only when no other is seen to be late.
-    named = [view for view in roots if view.fresh or view.process_status] or (
-        [] if alone else [s for s in roots if s.heard]
-    )
+def describe_stall(graph: WaitGraph, *, without_store: bool) -> Finding:
+    """Describe the ranks that the waiters of ``graph`` are waiting for."""
+    roots = graph.certain_roots
+    # A silent rank may only have lost the store, so it is named only when no other is seen to be late.
+    named = [view for view in roots if view.fresh or view.process]
+    if not named and not without_store:
+        named = [view for view in roots if view.heard]
+    who = name_ranks(view.rank for view in named)
     waiting = f"{name_ranks(view.rank for view in graph.waiters)} waited in {label(wait_of(graph.waiters[0]).op)}"
+    waited = f"{sentence(waiting)} for {duration(graph.standstill)}."
     step = max(view.heartbeat.step for view in graph.waiters)
-    silent_together = len(named) > 1 and not any(view.fresh or view.process_status for view in named)
-    if silent_together and max(view.age for view in named) - min(view.age for view in named) < 2:
-        hosts = ", ".join(sorted({view.heartbeat.host for view in named})[:4])
-        summary = (
-            f"{sentence(waiting)} for {duration(graph.standstill)}. {sentence(name_ranks(view.rank for view in named))} "
-            f"on {hosts} fell silent together, so their host is down or the network to it is cut."
-        )
-        return Verdict(
-            "stalled", (), False, f"the job stalled at step {step}", summary, f"Check {hosts}, and the links to it."
-        )
     if not named:
-        lost = "the guard's channel is lost" if alone else "the late ranks cannot be told apart"
-        summary = f"{sentence(waiting)} for {duration(graph.standstill)}. No rank is named, because {lost}."
+        cause = "the guard's channel is lost" if without_store else "the late ranks cannot be told apart"
         advice = "Check that every host is up and can reach the one that holds the job's store (MASTER_ADDR)."
-        return Verdict("stalled", (), False, f"the job stalled at step {step}", summary, advice)
-    first, who = named[0], name_ranks(view.rank for view in named)
-    doing, advice = _doing(first)
+        return _nobody_named(step, f"{waited} No rank is named, because {cause}.", advice)
+    ages = [view.age for view in named]
+    if len(named) > 1 and not any(v.fresh or v.process for v in named) and max(ages) - min(ages) < _SILENT_TOGETHER:
+        hosts = ", ".join(sorted({view.heartbeat.host for view in named})[:4])
+        silence = f"{sentence(who)} on {hosts} fell silent together, so their host is down or the network to it is cut."
+        return _nobody_named(step, f"{waited} {silence}", f"Check {hosts}, and the links to it.")
+    doing, advice = _describe_rank(named[0])
     summary = f"{sentence(who)} made no progress for {duration(graph.standstill)} while {waiting}. {doing}"
-    culprits = tuple(view.rank for view in named)
-    return Verdict("stalled", culprits, False, f"{who} stalled at step {step}", summary, advice)
+    return Finding(Kind.STALLED, tuple(view.rank for view in named), f"{who} stalled at step {step}", summary, advice)
 
 
-def describe_overrun(graph: WaitGraph, *, closed: bool) -> tuple[str, str]:
-    """Summary and advice for a wait that has to end although the late ranks are making progress."""
-    first, who = graph.roots[0], name_ranks(view.rank for view in graph.roots)
+def reword_as_slow(finding: Finding, graph: WaitGraph, *, max_wait_used: bool) -> Finding:
+    """Reword a stall for a wait that has to end although the late ranks are making progress."""
+    late = graph.roots[0].heartbeat
+    who, waiters = (name_ranks(view.rank for view in views) for views in (graph.roots, graph.waiters))
     waited = duration(max(wait_of(view).age for view in graph.waiters))
-    where = f"{first.heartbeat.phase}{_at(first.heartbeat.frames)}"
-    summary = (
-        f"{sentence(who)} kept {name_ranks(view.rank for view in graph.waiters)} waiting for {waited}, in {where}."
-    )
-    if not closed:
-        return f"{summary} There is progress, but max_wait is used up.", "Raise max_wait, or make that work shorter."
-    summary += " There is progress, but the others began to wait in a steady step, where torch cannot extend a timeout."
-    if first.heartbeat.progress and first.heartbeat.progress.between_steps:
-        return summary, (
-            f"Enter phase({first.heartbeat.progress.name!r}) on all ranks, and do the work inside it on whichever you like. "
+    summary = f"{sentence(who)} kept {waiters} waiting for {waited}, in {late.phase}{_at(late)}. There is progress, but"
+    if max_wait_used:
+        advice = "Raise max_wait, or make that work shorter."
+        return replace(finding, summary=f"{summary} max_wait is used up.", advice=advice)
+    summary += " the others began to wait in a steady step, where torch cannot extend a timeout."
+    advice = "Wrap that work in phase(), and enter it on all ranks."
+    if late.progress and late.progress.between_steps:
+        advice = (
+            f"Enter phase({late.progress.name!r}) on all ranks, and do the work inside it on whichever you like. "
             "The phase is now in the history, so a restart will allow for it."
         )
-    return summary, "Wrap that work in phase(), and enter it on all ranks."
+    return replace(finding, summary=summary, advice=advice)
 
 
-def describe_lull(job: Sequence[RankView]) -> Verdict:
-    """No rank waits for another, and none makes progress."""
-    first = job[0]
-    doing, advice = _doing(first)
+def describe_all_stalled(ranks: Sequence[RankView], standstill: float) -> Finding:
+    """Describe a job in which no rank waits for another, and none makes progress."""
+    doing, advice = _describe_rank(ranks[0])
+    summary = f"No rank has made progress for {duration(standstill)}, and none waits for another. {doing}"
+    return Finding(Kind.STALLED, (), f"all ranks stalled at step {ranks[0].heartbeat.step}", summary, advice)
+
+
+def describe_unsampled(rank: int, step: int, wait: Wait) -> Finding:
+    """Describe a wait that reached its timeout on a rank whose sampling thread has stopped."""
     summary = (
-        f"No rank has made progress for {duration(min(view.idle_seconds for view in job))}, and none waits for another."
+        f"Rank {rank} waited in {label(wait.op)} for {duration(wait.age)}. No rank is named, because the guard's "
+        "sampling thread on that rank is blocked or has failed."
     )
-    return Verdict(
-        "stalled", (), False, f"all ranks stalled at step {first.heartbeat.step}", f"{summary} {doing}", advice
-    )
+    finding = _nobody_named(step, summary, "Check for a file system that has stopped answering, such as a dead mount.")
+    return replace(finding, limit=Limit(wait.timeout, "this wait's own timeout, since progress cannot be seen"))
 
 
-def _doing(view: RankView) -> tuple[str, str]:
+def _nobody_named(step: int, summary: str, advice: str) -> Finding:
+    return Finding(Kind.STALLED, (), f"the job stalled at step {step}", summary, advice)
+
+
+def _describe_rank(view: RankView) -> tuple[str, str]:
+    """Return what a late rank is doing, and the advice for that."""
     heartbeat, name = view.heartbeat, f"Rank {view.rank}"
     if view.frozen:
         return f"{name}'s process is stopped.", f"Find what stopped it; `kill -CONT {heartbeat.pid}` lets it go on."
-    if not view.fresh and heartbeat.state == "running":
+    if not view.fresh and view.running:
         return (
-            f"{name} has sent no heartbeat for {duration(view.age)}, and was last in {heartbeat.phase}{_at(heartbeat.frames)}.",
+            f"{name} has sent no heartbeat for {duration(view.age)}, and was last in {heartbeat.phase}"
+            f"{_at(heartbeat)}.",
             f"It is frozen, cut off, or in a long call that holds the GIL. On {heartbeat.host}, "
             f"`py-spy dump --pid {heartbeat.pid}` shows which.",
         )
@@ -88,18 +99,17 @@ def _doing(view: RankView) -> tuple[str, str]:
             f"{name} waits for loader worker {view.evidence.worker}, which is at {view.evidence.worker_frames[0]}.",
             "Give that call a timeout, or skip the sample. Locks and clients made before a fork often hang in workers.",
         )
-    doing = f"{name} is in {heartbeat.phase}{_at(heartbeat.frames)}"
+    doing = f"{name} is in {heartbeat.phase}{_at(heartbeat)}"
     if progress := heartbeat.progress:
         total = f" of {progress.total:,.0f}" if progress.total else ""
         doing += f", stopped at {progress.done:,.0f}{total} {progress.unit}".rstrip()
-    doing += f", handling {heartbeat.failure.summary}." if heartbeat.failure else "."
-    if heartbeat.activity in ("loading", "saving"):
-        return (
-            doing,
-            f"No data is moving. Check the storage that {heartbeat.host} is {heartbeat.activity} the checkpoint on.",
-        )
-    return doing, f"See what that line waits for; if for other ranks, all must reach it. {_REPORT_PROGRESS}"
+    if failure := heartbeat.failure:
+        doing += f", {'having caught' if failure.fate is Fate.CAUGHT else 'handling'} {failure.summary}"
+    if heartbeat.occupation in (Occupation.LOADING, Occupation.SAVING):
+        storage = f"the storage that {heartbeat.host} is {heartbeat.occupation.value} the checkpoint on"
+        return f"{doing}.", f"No new data is moving. Check {storage}."
+    return f"{doing}.", f"See what that line waits for; if for other ranks, all must reach it. {_REPORT_PROGRESS}"
 
 
-def _at(frames: Sequence[str]) -> str:
-    return f" at {frames[0]}" if frames else ""
+def _at(heartbeat: Heartbeat) -> str:
+    return f" at {heartbeat.frames[0]}" if heartbeat.frames else ""

@@ -1,4 +1,4 @@
-"""Which collectives can pair with which."""
+"""The names of collectives, and which can pair with which."""
 
 from __future__ import annotations
 
@@ -11,12 +11,17 @@ _SAME_SIZE = ("all_reduce", "all_reduce_barrier", "broadcast", "_all_gather_base
 
 
 def label(op: str) -> str:
-    """The name that the user knows: NCCL records a barrier as ``all_reduce_barrier``."""
+    """Return the name that the user knows. NCCL records a barrier as ``all_reduce_barrier``."""
     return "barrier" if op == "all_reduce_barrier" else _family(op) or op.split(" ")[0]
 
 
+def is_point_to_point(op: str) -> bool:
+    """Whether ``op`` is, or may be, a send or a receive."""
+    return op.startswith(("send", "recv", "coalesced", "wait"))
+
+
 def can_pair(operations: Iterable[Wait | Site]) -> bool:
-    """``False`` only where they certainly cannot. Names that are not known here are given the benefit of the doubt."""
+    """Whether these calls can be one collective. ``False`` is certain: an unknown name pairs with anything."""
     families, sizes = set(), set()
     for operation in operations:
         families.add(_family(operation.op))

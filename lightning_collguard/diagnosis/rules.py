@@ -1,102 +1,96 @@
-"""One rule per kind of jam. The first that applies explains it; ``fatal`` on its verdict means that it is proved."""
+"""The rules that say what is wrong with a job. Each is a pure function that returns a finding, or ``None``.
+
+``WAIT_RULES`` explain one wait graph, and the first that applies wins. ``JOB_RULES`` look at the whole job.
+"""
 
 from __future__ import annotations
 
 import signal
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from lightning_collguard.diagnosis import errors, explain_divergence
+from lightning_collguard.diagnosis import errors, explain_divergence, explain_failure, explain_stall
+from lightning_collguard.diagnosis.case import Case, Job
 from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
-from lightning_collguard.diagnosis.explain_stall import describe_stall
-from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.operations import can_pair, label
-from lightning_collguard.diagnosis.wait_graph import PendingCollective, WaitGraph, overlap, wait_of
-from lightning_collguard.protocol.messages import TRAINING, RankView, Site, Verdict, Wait
-from lightning_collguard.utils.text import duration, from_spans, name_ranks, sentence
+from lightning_collguard.diagnosis.findings import Certainty, Finding
+from lightning_collguard.diagnosis.operations import can_pair, is_point_to_point
+from lightning_collguard.diagnosis.wait_graph import PendingCollective, wait_of
+from lightning_collguard.protocol.messages import (
+    FIRST_STEP,
+    TRAINING,
+    Fate,
+    Occupation,
+    RankState,
+    RankView,
+    Site,
+    Wait,
+)
+from lightning_collguard.utils.text import duration, name_ranks, sentence
 
 SILENCE = 2.0
 """How long after a broken connection the ranks that have said nothing since count as dead."""
+CLEAN_UP = 1.25
+"""How long after its error a rank may take to begin an emergency checkpoint."""
 
 
-@dataclass(frozen=True)
-class Case:
-    graph: WaitGraph
-    job: Sequence[RankView]
-    policy: Policy
-    alone: bool = False
-    """The channel is lost, and only this rank's own beat is current."""
-
-    @property
-    def failed(self) -> list[RankView]:
-        return [view for view in self.graph.waiters if view.gave_up]
-
-    @property
-    def suspects(self) -> Sequence[RankView]:
-        """A broken connection can have been broken by any rank; a wait is held up only from within its jam."""
-        members = {
-            view.rank: view for pending in self.graph.collectives for view in pending.members if pending.wait.members
-        }
-        others = {view.rank: view for view in (*self.graph.roots, *self.graph.waiters)}
-        return self.job if self.failed else [view for _, view in sorted({**members, **others}.items())]
-
-    def certain(self, waiters: Sequence[RankView]) -> bool:
-        return bool(self.failed) or overlap(waiters) >= self.policy.proof
-
-
-def raised(case: Case) -> Verdict | None:
-    guilty = [view for view in case.suspects if view.heartbeat.state == "raised"]
-    run = max((view.heartbeat.run for view in guilty), default=-1)
-    # A rank that has finished that Trainer call, or begun another, is waiting for something else.
-    victims = [
-        view
-        for view in case.graph.waiters
-        if view.heartbeat.state in ("running", "failed") and view.heartbeat.run <= run
-    ]
-    if not victims:
+def raised(case: Case) -> Finding | None:
+    """A rank raised, and the error is ending its process, or has taken it out of a step that the others are in."""
+    guilty = [view for view in case.suspects if _has_raised(view)]
+    ranks = {view.rank for view in guilty}
+    victims = [view for view in case.graph.waiters if view.rank not in ranks]
+    if not any(_fate(view) is Fate.UNCAUGHT for view in guilty):
+        victims = _stranded(victims, guilty)
+    if not guilty or not victims:
         return None
+    certainty = Certainty.PROVED if case.confirmed(victims) else Certainty.SUSPECTED
     if all(view.heartbeat.failure and errors.is_garbled(view.heartbeat.failure.traceback) for view in guilty):
-        verdict = _diverged(case, case.graph.collectives[0], proved=case.certain(victims))
-        cause = f" {sentence(name_ranks(view.rank for view in guilty))} received garbage from that, and raised."
-        return replace(verdict, summary=verdict.summary + cause)
-    return replace(_raised(guilty, victims), fatal=case.certain(victims))
+        finding = _diverged(case, case.graph.collectives[0], certainty)
+        cause = f" {sentence(name_ranks(ranks))} received garbage from that, and raised."
+        return replace(finding, summary=finding.summary + cause)
+    return replace(explain_failure.describe_raised(guilty, victims), certainty=certainty)
 
 
-def dead(case: Case) -> Verdict | None:
+def dead(case: Case) -> Finding | None:
+    """A rank's process is gone, or its connections closed and it fell silent."""
+    graph = case.graph
     gone = [view for view in case.suspects if has_died(view)]
-    if any(
-        view.finished for view in case.graph.roots
-    ):  # ranks that went unheard, and with no error, may have finished too
-        gone = [view for view in gone if view.heard or (view.process_status and view.process_status.exit_code)]
+    if any(view.finished for view in graph.roots):  # then ranks that went unheard, with no error, may have finished too
+        gone = [view for view in gone if view.heard or view.exit_code]
     if gone:
-        # A rank that ended without a word may have done its part; then the wait is for the ranks that remain.
-        killed = any(view.process_status and view.process_status.exit_code for view in gone)
-        unexplained = any(view.heard and view.process_status and view.process_status.exit_code is None for view in gone)
-        proved = killed or unexplained or bool(case.failed) or all(view.gone for view in case.graph.roots)
-        return replace(describe_death(gone, case.graph.waiters), fatal=proved)
-    cut_off = [
-        view for view in case.failed if view.heartbeat.failure and errors.is_disconnect(view.heartbeat.failure.summary)
-    ]
-    silent = [view for view in case.job if view.heard and view.heartbeat.state == "running" and view.age >= SILENCE]
-    if cut_off and silent and not case.alone and not any(view.process_status or view.fresh for view in silent):
-        return replace(describe_death(silent, case.graph.waiters), fatal=True)
+        # A rank that called os._exit(0) may have done its part. Its end proves something only if it is waited for.
+        needed = {view.rank for view in graph.certain_roots}
+        missed = all(view.gone for view in graph.roots) or any(
+            view.heard and view.exit_code is None and view.rank in needed for view in gone
+        )
+        finding = explain_failure.describe_death(gone, graph.waiters)
+        hard = any(wait_of(view).error_after is None for view in graph.waiters)
+        if any(view.exit_code for view in gone) or case.failed or (missed and hard):
+            return replace(finding, certainty=Certainty.PROVED)
+        return finding if any(view.rank in needed for view in gone) else None
+    failures = [view.heartbeat.failure for view in case.failed]
+    silent = [view for view in case.job.ranks if view.heard and view.running and view.age >= SILENCE]
+    disconnected = any(failure and errors.is_disconnect(failure.summary) for failure in failures)
+    if disconnected and silent and not case.job.without_store and not any(v.process or v.fresh for v in silent):
+        return replace(explain_failure.describe_death(silent, graph.waiters), certainty=Certainty.PROVED)
     return None
 
 
-def left_early(case: Case) -> Verdict | None:
+def left_early(case: Case) -> Finding | None:
+    """A collective needs a rank that has finished in good order."""
     for pending in case.graph.collectives:
         finished = [view for view in pending.absent if view.finished]
-        if finished:
-            known = any(
-                view.heartbeat.state == "exited" and pending.wait.group in view.heartbeat.entered for view in finished
-            )
-            proved = (known and pending.wait.seq is not None) or len(finished) == len(pending.absent)
-            if proved or case.failed:
-                return _diverged(case, pending, proved=case.certain(pending.waiters))
+        wait = pending.wait
+        counted = any(view.state is RankState.EXITED and wait.group in view.heartbeat.entered for view in finished)
+        if finished and ((counted and wait.seq is not None) or len(finished) == len(pending.absent) or case.failed):
+            # The other threads of a rank run on until its process has gone.
+            final = case.failed or any(view.gone or not view.heartbeat.other_threads for view in finished)
+            return _diverged(case, pending, case.certainty_of_hang(pending.waiters) if final else Certainty.SUSPECTED)
     return None
 
 
-def mismatch(case: Case) -> Verdict | None:
+def mismatch(case: Case) -> Finding | None:
+    """All members have entered a collective, but their calls, or some earlier ones, cannot pair."""
     for pending in case.graph.collectives:
         wait = pending.wait
         if wait.seq is None or pending.absent:
@@ -104,146 +98,178 @@ def mismatch(case: Case) -> Verdict | None:
         calls: list[Wait | Site | None] = [*map(wait_of, pending.waiters)]
         calls += [view.evidence.history(wait.group).get(wait.seq) for view in pending.members if view.evidence]
         if not can_pair(call for call in calls if call) or first_clash(pending) is not None:
-            return _diverged(case, pending, proved=case.certain(pending.waiters))
+            return _diverged(case, pending, case.certainty_of_hang(pending.waiters))
     return None
 
 
-def deadlock(case: Case) -> Verdict | None:
+def cycle(case: Case) -> Finding | None:
     """Every rank waits for another that waits somewhere else."""
     graph = case.graph
     if graph.roots or not all(pending.absent for pending in graph.collectives):
         return None
-    if all(pending.wait.op.startswith(("send", "recv", "coalesced", "wait")) for pending in graph.collectives):
+    if all(is_point_to_point(pending.wait.op) for pending in graph.collectives):
         return None  # a send and its receive look like this while the data is on its way
-    blocked = all(wait_of(view).blocked for view in graph.waiters)
-    recorded = [pending for pending in graph.collectives if pending.wait.seq is not None]
-    return _diverged(case, (recorded or graph.collectives)[0], proved=blocked and case.certain(graph.waiters))
+    first = next((pending for pending in graph.collectives if pending.wait.seq is not None), graph.collectives[0])
+    waits = [wait_of(view) for view in graph.waiters]
+    if not all(wait.blocked for wait in waits) or not case.confirmed(graph.waiters):
+        return _diverged(case, first, Certainty.SUSPECTED)
+    if catchable := [wait.error_after for wait in waits if wait.error_after is not None and not case.failed]:
+        soon_over = min(catchable) < case.job.policy.warn_after  # as when a rank probes a group with a short timeout
+        return _diverged(case, first, Certainty.SUSPECTED if soon_over else Certainty.LIKELY)
+    if threaded := [view.rank for view in graph.waiters if view.heartbeat.other_threads and not case.failed]:
+        finding = _diverged(case, first, Certainty.LIKELY)
+        doubt = f" Another thread of {name_ranks(threaded)} could still join a collective and end the wait."
+        return replace(finding, summary=finding.summary + doubt)
+    return _diverged(case, first, Certainty.PROVED)
 
 
-def gone_ahead(case: Case) -> Verdict | None:
-    """The late ranks have returned from their Trainer call while the others are still in a step."""
+def left_trainer(case: Case) -> Finding | None:
+    """The late ranks have left a Trainer call, by returning or by an error that may have been caught."""
     roots = case.graph.roots
-    if not roots or any(view.heartbeat.state != "left" for view in roots):
+    if not roots or not all(view.state is RankState.LEFT or _has_raised(view) for view in roots):
         return None
     pending = next(pending for pending in case.graph.collectives if pending.absent)
-    training = all(view.heartbeat.phase == TRAINING and view.heartbeat.state != "left" for view in pending.waiters)
-    # Unguarded ranks can call anything, but they cannot come back into a training step that they have left.
-    return _diverged(case, pending, proved=case.certain(pending.waiters)) if training else None
-
-
-def stalled(case: Case) -> Verdict | None:
-    broken = any(
-        view.heartbeat.failure and not errors.is_timeout(view.heartbeat.failure.summary) for view in case.failed
-    )
-    if not case.graph.roots or broken:
+    if guilty := [view for view in roots if _has_raised(view)]:
+        same_call = any(_in_same_call(view, guilty) for view in pending.waiters)
+        return explain_failure.describe_raised(guilty, pending.waiters) if same_call else None
+    if len(_stranded(pending.waiters, roots)) < len(pending.waiters):
         return None
-    return describe_stall(case.graph.certain_roots, case.graph, alone=case.alone)
+    return _diverged(case, pending, case.certainty_of_hang(pending.waiters))
 
 
-def transport(case: Case) -> Verdict:
-    pending = next((pending for pending in case.graph.collectives if not pending.absent), case.graph.collectives[0])
-    if case.failed:
-        pending = next(pending for pending in case.graph.collectives if any(view.gave_up for view in pending.waiters))
-    wait, who = pending.wait, name_ranks(view.rank for view in pending.waiters)
-    group = f"group {wait.group!r} ({name_ranks(from_spans(wait.members))})" if wait.members else "its group"
-    summary = f"Every rank that {label(wait.op)} on {group} needs is in it, and it has not completed."
-    advice = (
-        "Test the links between these ranks' hosts, and their GPUs (dmesg, nvidia-smi); rerun with NCCL_DEBUG=INFO. "
-        "If the call takes a source or destination rank, check that all ranks pass the same one."
-    )
-    failure = next((view.heartbeat.failure for view in case.failed if view.heartbeat.failure), None)
-    if failure and not errors.is_timeout(failure.summary):
-        summary = f"{label(wait.op)} on {group} failed on {who}, and no rank is known to be down: {failure.summary}"
-        advice = errors.advice_for(failure.traceback) or advice
-    if case.alone:
-        summary += " The job's store has stopped answering too, and with it all word of the ranks on other hosts."
-        advice = f"Check the host of rank 0 (MASTER_ADDR), which holds the store, and the links to it. {advice}"
-    headline = f"{label(wait.op)} {'failed' if case.failed else 'does not complete'} at step {_step(pending.waiters)}"
-    return Verdict("transport", (), False, headline, summary, advice)
+def stalled(case: Case) -> Finding | None:
+    """Some ranks are waited for, and wait for nobody."""
+    failures = [view.heartbeat.failure for view in case.failed]
+    if not case.graph.roots or any(failure and not errors.is_timeout(failure.summary) for failure in failures):
+        return None
+    return explain_stall.describe_stall(case.graph, without_store=case.job.without_store)
 
 
-RULES: tuple[Callable[[Case], Verdict | None], ...] = (
+def transport(case: Case) -> Finding:
+    """No rank is late, and the operation still does not complete. This rule always applies, so it comes last."""
+    return explain_failure.describe_transport(case)
+
+
+WAIT_RULES: tuple[Callable[[Case], Finding | None], ...] = (
     raised,
     dead,
     left_early,
     mismatch,
-    deadlock,
-    gone_ahead,
+    cycle,
+    left_trainer,
     stalled,
     transport,
 )
 
 
+def unawaited_death(job: Job) -> Finding | None:
+    """A rank has died, and nobody waits for it yet. It may have finished its work and called ``os._exit(0)``."""
+    ranks = job.ranks
+    gone = [view for view in ranks if has_died(view) and view.heard]
+    codes = [view.exit_code for view in gone]
+    if not gone or all(code == 0 for code in codes):
+        return None
+    waiters = [view for view in ranks if view.wait]
+    # gloo aborts a rank on a size mismatch, and the survivors are about to show the other half of it.
+    aborted = -signal.SIGABRT in codes and min(view.age for view in gone) < CLEAN_UP and not waiters
+    if aborted or is_cleaning_up(ranks):
+        return None
+    saving = any(view.fresh and not view.gone and view.heartbeat.occupation is Occupation.SAVING for view in ranks)
+    kill_pending = any(view.heartbeat.kill_pending for view in ranks)
+    if kill_pending or (any(codes) and not saving):
+        finding = explain_failure.describe_death(gone, waiters)
+        return replace(finding, certainty=Certainty.PROVED, out_of_time=kill_pending)
+    # A rank that had lost the store could not say that it had finished, so only a death beside the others' step counts.
+    running = [view for view in ranks if view.running and not view.gone]
+    if not running or max(view.heartbeat.step for view in running) > max(view.heartbeat.step for view in gone) + 1:
+        return None
+    if job.without_store or waiters or min(view.age for view in gone) < job.policy.grace:
+        return None
+    return replace(explain_failure.describe_death(gone), certainty=Certainty.LIKELY)
+
+
+def all_stalled(job: Job) -> Finding | None:
+    """No rank waits for another, and none makes progress. Once one has finished, the others may take their time."""
+    if job.graphs or job.without_store or not all(view.heard and view.running and not view.gone for view in job.ranks):
+        return None
+    standstill = min(view.idle_seconds for view in job.ranks)
+    limit = job.policy.standstill(None, (view.heartbeat.phase for view in job.ranks))
+    finding = explain_stall.describe_all_stalled(job.ranks, standstill)
+    return replace(finding, standstill=standstill, limit=limit, out_of_time=limit.is_reached(standstill))
+
+
+def resumed_apart(job: Job) -> Finding | None:
+    """The ranks began this run at different steps. The job can still run."""
+    starts: dict[str, list[int]] = defaultdict(list)
+    for view in job.ranks:
+        if job.without_store or view.heartbeat.resumed is None or view.heartbeat.run != job.ranks[0].heartbeat.run:
+            return None
+        starts[view.heartbeat.resumed].append(view.rank)
+    if len(starts) < 2:
+        return None
+    return replace(explain_divergence.describe_resumed_apart(starts), certainty=Certainty.LIKELY)
+
+
+JOB_RULES: tuple[Callable[[Job], Finding | None], ...] = (unawaited_death, all_stalled, resumed_apart)
+
+
 def has_died(view: RankView) -> bool:
-    return view.gone and view.heartbeat.state == "running" and not view.gave_up and not view.finished
+    """Whether the rank's process went without an error or an orderly end."""
+    return view.gone and view.running and not view.gave_up and not view.finished
 
 
-def describe_death(gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -> Verdict:
-    first, who = gone[0], name_ranks(view.rank for view in gone)
-    code = first.process_status.exit_code if first.process_status else None
-    how = "closed its connections and fell silent" if first.process_status is None else _exit(code)
-    summary = f"The process of rank {first.rank}{f' on {first.heartbeat.host}' if first.heartbeat.host else ''} {how}."
-    if first.heard:
-        summary += (
-            f" It was last seen in {first.heartbeat.phase}, using {first.heartbeat.rss / 2**20:,.0f} MB of memory."
-        )
-    advice = "Look at that rank's own output, and at its host's system log (dmesg) and your scheduler's records."
-    wait = next((wait for view in waiters if (wait := wait_of(view)).shape), None)
-    if first.process_status and first.process_status.oom_kills:
-        summary += " The kernel has killed a process there for lack of memory since the job began."
-        advice = "Give the job more host memory, or use less: fewer loader workers, sharded checkpoints."
-    elif wait and (code == -signal.SIGABRT or (code is None and any(view.gave_up for view in waiters))):
-        who_waits = name_ranks(view.rank for view in waiters if wait_of(view).shape == wait.shape)
-        summary += f" {sentence(who_waits)} had passed {wait.shape} to {label(wait.op)}."
-        advice = (
-            f"{advice if code is None else ''} If {who} printed an EnforceNotMet about lengths, gloo aborted it for a "
-            f"size mismatch: it passed another shape to that {label(wait.op)}, or was in another call of that kind."
-        ).strip()
-    culprits = tuple(sorted(view.rank for view in gone))
-    return Verdict("dead", culprits, False, f"{who} died at step {_step(waiters or gone)}", summary, advice)
+def is_cleaning_up(ranks: Sequence[RankView]) -> bool:
+    """Whether a rank is writing an emergency checkpoint, or has only just raised and may be about to."""
+    for view in ranks:
+        heartbeat = view.heartbeat
+        if heartbeat.failure and heartbeat.failure.fate is not Fate.CAUGHT and view.fresh and view.process is None:
+            unwinding = view.state is RankState.FAILED or (view.state is RankState.RAISED and not heartbeat.wait)
+            if heartbeat.occupation is Occupation.SAVING or (unwinding and heartbeat.idle_seconds < CLEAN_UP):
+                return True
+    return False
 
 
-def _exit(code: int | None) -> str:
-    if code is None:
-        return "is gone"
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
-    return f"was killed by {name}"
+def _fate(view: RankView) -> Fate | None:
+    return view.heartbeat.failure.fate if view.heartbeat.failure else None
 
 
-def _raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> Verdict:
-    failure, who = guilty[0].heartbeat.failure, name_ranks(view.rank for view in guilty)
-    assert failure is not None
-    where = f" at {failure.frames[0]}" if failure.frames else ""
-    summary = (
-        f"{sentence(who)} raised {failure.summary}{where}, and left {name_ranks(s.rank for s in victims)} waiting."
-    )
-    advice = errors.advice_for(failure.traceback) or "Fix that error; the other ranks' errors only follow from it."
-    if any(view.wait for view in guilty):
-        advice += " Its clean-up then called a collective, which the other ranks never reach."
-    culprits = tuple(sorted(view.rank for view in guilty))
-    headline = f"{who} raised at step {_step(guilty)}"
-    return Verdict("raised", culprits, False, headline, summary, advice, traceback=failure.traceback)
+def _has_raised(view: RankView) -> bool:
+    """Whether an error of the rank's own ended its Trainer call or its script, and it has made no progress since."""
+    failure = view.heartbeat.failure
+    caught = failure is not None and failure.fate is Fate.CAUGHT and not failure.from_collective
+    return view.state is RankState.RAISED or caught
 
 
-def _diverged(case: Case, pending: PendingCollective, *, proved: bool) -> Verdict:
-    """Ranks that diverged while handling an exception did so because of it."""
-    handling = [
-        view for view in case.graph.waiters if view.heartbeat.failure and view.heartbeat.state in ("running", "raised")
+def _in_same_call(waiter: RankView, departed: Sequence[RankView]) -> bool:
+    """Whether ``waiter`` is still inside the Trainer call that one of ``departed`` has left."""
+    return waiter.heartbeat.in_trainer and any(view.heartbeat.run == waiter.heartbeat.run for view in departed)
+
+
+def _stranded(waiters: Sequence[RankView], departed: Sequence[RankView]) -> list[RankView]:
+    """Return the waiters that are in a step's own collective, in a Trainer call that ``departed`` have left.
+
+    A script can call any collective after ``fit``, but it cannot come back into that ``fit``'s training step.
+    """
+    return [
+        view
+        for view in waiters
+        if view.heartbeat.phase in (TRAINING, FIRST_STEP) and _in_same_call(view, departed)
+        if wait_of(view).error_after is None
+        if not (view.evidence and view.evidence.current_call and view.evidence.current_call.via)
     ]
+
+
+def _diverged(case: Case, pending: PendingCollective, certainty: Certainty) -> Finding:
+    """Describe how the ranks parted. Ranks that did so while handling an error did so because of it."""
+    graph = case.graph
+    handling = [view for view in graph.waiters if view.heartbeat.failure and view.state is not RankState.FAILED]
+    handling += [view for view in pending.absent if view.finished and _has_raised(view)]
     ranks = {view.rank for view in handling}
-    others = [view for view in case.graph.waiters if view.rank not in ranks]
-    verdict = (
-        _raised(handling, others)
-        if handling and others
-        else explain_divergence.describe(find_divergence(case.graph, pending))
-    )
-    if not proved:
-        waited = duration(case.graph.standstill)
-        verdict = replace(verdict, summary=f"{verdict.summary} Nothing has moved for {waited}.")
-    return replace(verdict, fatal=proved)
-
-
-def _step(ranks: Sequence[RankView]) -> int:
-    return max(view.heartbeat.step for view in ranks)
+    others = [view for view in graph.waiters if view.rank not in ranks]
+    if handling and others:
+        finding = explain_failure.describe_raised(handling, others)
+    else:
+        finding = explain_divergence.describe(find_divergence(graph, pending))
+    if certainty is not Certainty.PROVED:
+        finding = replace(finding, summary=f"{finding.summary} Nothing has moved for {duration(graph.standstill)}.")
+    return replace(finding, certainty=certainty)

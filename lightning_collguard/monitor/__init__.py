@@ -1,1 +1,1 @@
-"""What runs inside each rank: its marks, its beats, the channel, the judge's seat, timeouts and the ending."""
+"""One rank's runtime: its threads, its state, and how it ends. ``docs/architecture.md`` shows how the parts fit."""

@@ -1,125 +1,176 @@
-"""The ways a process ends, and staying just long enough for a verdict to get out."""
+"""The ways in which a rank ends by itself: an error, a clean exit, a signal, or its launcher's kill.
+
+In each, the rank says so in its heartbeat, and stays just long enough for a verdict to get out.
+"""
 
 from __future__ import annotations
 
 import atexit
-import ctypes
-import os
-import signal
+import multiprocessing.util
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from types import TracebackType
 
+from msgspec.structs import replace
+
+from lightning_collguard.compat import backends
 from lightning_collguard.compat.patches import Undo, wrap
-from lightning_collguard.diagnosis import errors
-from lightning_collguard.monitor.watchdog import Watchdog
+from lightning_collguard.monitor.runtime import Runtime
+from lightning_collguard.monitor.state import Status
+from lightning_collguard.probes import stacks
+from lightning_collguard.protocol.messages import Fate, RankState
+from lightning_collguard.report import error_notes
+from lightning_collguard.timing import HURRY, LOCAL_POLL, ExitBudget
 
-_FOR_WAITERS = 6.0
-_FOR_THE_END = 20.0
-
-
-def on_exit(callback: Callable[[], None]) -> Undo:
-    atexit.register(callback)
-    return lambda: atexit.unregister(callback)
+_BUDGET = ExitBudget()
 
 
-def on_uncaught(watch: Watchdog, fail: Callable[..., None]) -> Undo:
-    def around(original: Callable[..., None], kind: type, error: BaseException, traceback: Any) -> None:
-        if watch.ending or watch.link.bulletin.closing:
-            fail(error, printed=False)
-        errors.annotate(error)
-        original(kind, error, traceback)
-        if not hasattr(sys, "ps1"):  # at a prompt the program goes on
-            fail(error, printed=True)
+class ExitHooks:
+    """What runs when a rank is ending. Each method runs on the thread that is ending it, and holds that thread up.
 
-    return wrap(sys, "excepthook", around)
-
-
-def linger(watch: Watchdog, patience: float) -> None:
-    """Keep beating until no rank is left running, or for ``patience`` if none turns out to wait for this one."""
-    started, link = time.monotonic(), watch.link
-    spoken = link.bulletin.spoken
-    watch.nudge(1.5)
-    while watch.is_alive():
-        bulletin, waited = link.bulletin, time.monotonic() - started
-        if watch.ending or bulletin.closing:
-            await_end()
-        alone = watch.cut_off
-        pending = not alone and (bulletin.holding or bulletin.busy or (bulletin.probing and waited < _FOR_WAITERS))
-        over = (watch.state != "failed" and not watch.doomed) if alone else bulletin.idle or bulletin.spoken != spoken
-        if over or not patience or (waited > patience and not pending):
-            return
-        time.sleep(0.01)
-
-
-def await_device(watch: Watchdog) -> None:
-    """torch is about to wait for the collectives still on the device, under timeouts that only the guard keeps."""
-    started = time.monotonic()
-    watch.nudge(1.0)
-    time.sleep(0.05 if watch.device_busy is not None else 0)
-    while (
-        watch.is_alive()
-        and watch.device_busy
-        and (watch.heartbeat.wait or time.monotonic() - started < 1.5 or watch.heartbeat.idle_seconds < 1.5)
-    ):
-        time.sleep(0.02)
-
-
-def await_end() -> None:
-    """The watch thread is ending the process. Going on would only bury the verdict under errors."""
-    deadline = time.monotonic() + _FOR_THE_END
-    while (left := deadline - time.monotonic()) > 0:
-        with suppress(Exception):  # Trainer's SIGTERM handler broadcasts, which raises here once a peer has gone
-            time.sleep(left)
-
-
-def before_sigterm(callback: Callable[[], None]) -> Undo:
-    """Run ``callback``, then die of the signal as usual. Does nothing where the program handles signals itself.
-
-    A Python handler cannot run while the main thread sits in a collective, so a thread listens on the wake-up pipe.
+    Args:
+        runtime: The rank's shared state.
+        is_watched: Says whether the watchdog and the sampling thread are running.
+        will_exit: Says whether the watchdog is running, and so will finish a shutdown that has begun.
     """
-    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
-        return lambda: None
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    taken = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
-    if taken != -1:
-        signal.set_wakeup_fd(taken)
-        os.close(reader)
-        os.close(writer)
-        return lambda: None
-    owner, once = os.getpid(), threading.Lock()
 
-    def handle(*_: object) -> None:
-        if signal.getsignal(signal.SIGTERM) is handle:  # otherwise a later handler is only passing the signal on
-            with once:
-                with suppress(Exception):
-                    if owner == os.getpid():
-                        callback()
-                ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, ctypes.c_void_p(0))  # SIG_DFL, from any thread
-                os.kill(os.getpid(), signal.SIGTERM)
+    def __init__(self, runtime: Runtime, is_watched: Callable[[], bool], will_exit: Callable[[], bool]) -> None:
+        self._runtime = runtime
+        self._is_watched = is_watched
+        self._will_exit = will_exit
 
-    def listen() -> None:
-        while received := os.read(reader, 64).rstrip(b"\0"):
-            if signal.SIGTERM in received:
-                handle()
+    def on_error(self, error: BaseException, fate: Fate = Fate.PENDING, *, printed: bool = False) -> None:
+        """Tell the other ranks that ``error`` has ended this rank's training.
+
+        Args:
+            error: The exception.
+            fate: ``UNCAUGHT`` if it is known that the process will exit because of it.
+            printed: Python has printed its traceback.
+        """
+        runtime, machine = self._runtime, self._runtime.machine
+        cause, status = backends.first_cause(error), machine.status
+        if runtime.shutdown.begun:
+            if backends.is_backend_error(cause) and status.state is RankState.RUNNING:
+                machine.move(Status(status.state, stacks.failure_of(cause), printed))
+            self.wait_for_exit()
+        error_notes.annotate(error)
+        if status.state in (RankState.RAISED, RankState.FAILED) and status.failure:
+            # What follows from the first error is not the cause, but it can show that the first was not caught.
+            failure = replace(status.failure, fate=Fate.UNCAUGHT if status.uncaught else fate)
+            machine.move(Status(status.state, failure, printed or status.printed))
+        elif isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
+            self.before_kill()
+            machine.move(Status(RankState.INTERRUPTED))
+        elif status.state is RankState.INTERRUPTED:
+            return
+        elif not isinstance(error, SystemExit) or error.code not in (0, None):
+            state = RankState.FAILED if backends.is_backend_error(cause) else RankState.RAISED
+            machine.move(Status(state, stacks.failure_of(cause, fate), printed))
+        runtime.wake(HURRY)
+
+    def before_kill(self, exit_codes: dict[int, int] | None = None) -> None:
+        """The launcher is about to kill this rank. If that is because another rank died, let the verdict out first."""
+        runtime = self._runtime
+        runtime.local_ranks.exit_codes.update(exit_codes or {})
+        if self._is_watched() and runtime.local_ranks.gone():
+            runtime.kill_pending = True
+            self._wait_for_verdict(_BUDGET.before_kill)
+        self.wait_for_exit()
+
+    def on_sigterm(self) -> None:
+        """A Fabric rank has got SIGTERM, of which it dies when this returns."""
+        self.before_kill()
+        self._runtime.machine.move(Status(RankState.INTERRUPTED))
+        self._runtime.wake()
+        time.sleep(_BUDGET.after_sigterm)
+
+    def on_exit(self, before_last_heartbeat: Callable[[], None]) -> None:
+        """This rank will enter no more collectives, since its process or its process group is ending."""
+        runtime, machine = self._runtime, self._runtime.machine
+        # Trainer's SIGTERM handler can raise anywhere, and so keep an error from reaching on_exception.
+        if machine.state is RankState.RUNNING and (error := sys.exc_info()[1]) is not None:
+            self.on_error(error, Fate.UNCAUGHT, printed=True)
+        status = machine.status
+        if status.state in (RankState.RUNNING, RankState.LEFT):
+            self._wait_for_device()
+            before_last_heartbeat()
+            machine.move(Status(RankState.EXITED, machine.status.failure))
+        elif status.failure is not None:
+            machine.move(Status(status.state, replace(status.failure, fate=Fate.UNCAUGHT), status.printed))
+        runtime.disconnecting = True
+        if machine.state is not RankState.INTERRUPTED:
+            after_error = 0.0 if machine.state is RankState.EXITED else runtime.intervals.grace
+            self._wait_for_verdict(_BUDGET.clean + after_error)
+
+    def wait_for_exit(self) -> None:
+        """If the job is being ended, stay here until the watchdog exits. Going on could only bury the verdict."""
+        while self._runtime.shutdown.begun and self._will_exit():
+            with suppress(Exception):  # Trainer's SIGTERM handler broadcasts, which raises here once a peer has gone
+                time.sleep(LOCAL_POLL)
+
+    def install_excepthook(self) -> Undo:
+        """Hear of an error that reaches the top of the main thread."""
+
+        def around(
+            original: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None
+        ) -> None:
+            if self._runtime.shutdown.begun:
+                self.on_error(error, Fate.UNCAUGHT)
+            error_notes.annotate(error)
+            if hasattr(sys, "ps1"):  # at a prompt the program goes on
+                original(kind, error, traceback)
+                return
+            # Before it is printed too, since that blocks if standard error is a full pipe.
+            self.on_error(error, Fate.UNCAUGHT, printed=True)
+            original(kind, error, traceback)
+
+        return wrap(sys, "excepthook", around)
+
+    def _wait_for_verdict(self, patience: float) -> None:
+        """Keep beating until no rank is left running, or for ``patience`` if none turns out to wait for this one."""
+        runtime = self._runtime
+        started, verdicts = runtime.clock(), runtime.connection.control.verdicts_given
+        runtime.wake(HURRY)
+        while self._is_watched():
+            self.wait_for_exit()
+            control, waited = runtime.connection.control, runtime.clock() - started
+            if runtime.cut_off:
+                pending = False
+                over = runtime.machine.state is not RankState.FAILED and not runtime.kill_pending
+            else:
+                awaited = control.someone_waits and waited < _BUDGET.while_awaited
+                pending = control.emergency_save or control.incident_pending or awaited
+                over = control.idle or control.verdicts_given != verdicts
+            if over or (waited > patience and not pending):
+                return
+            time.sleep(LOCAL_POLL / 2)
+
+    def _wait_for_device(self) -> None:
+        """Wait for the collectives still on the device. torch is about to, under timeouts that only the guard keeps."""
+        runtime = self._runtime
+        if runtime.snapshot is None or not runtime.snapshot.device_counts:
+            return
+        started = runtime.clock()
+        runtime.wake(HURRY)
+        time.sleep(2 * runtime.intervals.quick)
+        while self._is_watched() and (snapshot := runtime.snapshot):
+            busy = any(enqueued != completed for enqueued, completed in snapshot.device_counts.values())
+            # The counters alone can look busy for ever, so after a moment only a wait or progress keeps the rank.
+            recent = min(runtime.clock() - started, snapshot.heartbeat.idle_seconds) < _BUDGET.clean
+            if not busy or not (snapshot.heartbeat.wait or recent):
+                return
+            time.sleep(LOCAL_POLL)
+
+
+def at_exit(callback: Callable[[], None]) -> Undo:
+    """Call ``callback`` as the process exits. A ``multiprocessing`` child runs its finalizers, and no exit hooks."""
+    atexit.register(callback)
+    finalizer = multiprocessing.util.Finalize(None, callback, exitpriority=100)
 
     def undo() -> None:
-        with suppress(ValueError):  # off the main thread, the handler stays and goes on working
-            if signal.getsignal(signal.SIGTERM) is handle:
-                signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            if (other := signal.set_wakeup_fd(-1)) != writer:
-                signal.set_wakeup_fd(other)
-            if owner == os.getpid():
-                os.write(writer, b"\0")
-                listener.join(1.0)
-            os.close(reader)
-            os.close(writer)
+        atexit.unregister(callback)
+        finalizer.cancel()
 
-    listener = threading.Thread(target=listen, name="collguard-sigterm", daemon=True)
-    listener.start()
-    signal.signal(signal.SIGTERM, handle)
     return undo

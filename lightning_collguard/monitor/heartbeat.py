@@ -1,216 +1,257 @@
-"""The thread that talks to the store: sends this rank's beats, reads the bulletin, and takes the judge's seat."""
+"""The thread that talks to the store: it sends heartbeats, reads control messages, and runs the leader's work."""
 
 from __future__ import annotations
 
+import dataclasses
 import json
-import os
+import math
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
 
-from lightning_collguard.compat import process_groups
+from msgspec.structs import replace
+
+from lightning_collguard.compat import launchers
 from lightning_collguard.coordinator.coordinator import Coordinator
 from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.diagnosis.environment import HostInfo
-from lightning_collguard.probes.processes import LocalRanks, ProcessId, host_key, own_card
+from lightning_collguard.monitor import election
+from lightning_collguard.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.monitor.shutdown import Stage
+from lightning_collguard.probes import processes
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Evidence, Heartbeat, RankTimings
-from lightning_collguard.store.channel import Channel, ControlMessage, Inbound, ShutdownCommand
-from lightning_collguard.timing import Intervals
+from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand
+from lightning_collguard.protocol.messages import Heartbeat, ProcessId
+from lightning_collguard.store.channel import Channel, Inbound, ShutdownCounter, Topic
+from lightning_collguard.store.client import Store
 from lightning_collguard.utils.log import warn_on_error
+from lightning_collguard.utils.text import from_spans
+from lightning_collguard.utils.threads import result_within
+
+_URGENT_FIELDS = ("request", "idle", "others_disconnected", "time_out", "fatal_incident")
+"""When one of these changes in the control message, the sampling thread is woken."""
+_QUICK_START = 1.0
+"""A rank can watch another's process only once it has read its id, so a small job begins at the quickest pace."""
+_SMALL_JOB = 64
 
 
-@dataclass
-class StoreIdentity:
-    """What a process remembers of one store between its Trainer calls."""
+class HeartbeatThread:
+    """Exchanges messages with the store. Any of its calls may block for ever, so nothing waits for it without a bound.
 
-    attempt: int | None = None
-    beats: int = 0
-    runs: int = 0
-
-
-@dataclass(frozen=True)
-class Outbound:
-    heartbeat: Heartbeat
-    timings: RankTimings | None = None
-    evidence: Evidence | None = None
-    awake: bool = True
-
-
-class HeartbeatThread(threading.Thread):
-    """The watch thread writes ``outbox``; this thread writes every other public field."""
+    Args:
+        runtime: The rank's shared state. It must have a snapshot.
+        connect: Opens a connection to the store.
+        reporter: For when this rank is the leader.
+        host_info: This rank's settings, for the start-up checks.
+    """
 
     def __init__(
-        self,
-        store: Any,
-        outbox: Outbound,
-        world: int,
-        membership: StoreIdentity,
-        neighbours: LocalRanks,
-        clerk: Reporter,
-        on_news: Callable[[], None],
+        self, runtime: Runtime, connect: Callable[[], Store], reporter: Reporter, host_info: HostInfo | None = None
     ) -> None:
-        super().__init__(name="collguard-link", daemon=True)
-        self.outbox = outbox
-        self.bulletin = ControlMessage()
-        self.heard_at = time.monotonic()
-        """When the bulletin last changed."""
-        self.exchanged_at = time.monotonic()
-        self.first: tuple[Heartbeat, float] | None = None
-        """Rank 0's last beat, and when it came."""
-        self.lost: str | None = None
-        """Why the channel has ended."""
-        self.facts: HostInfo | None = None
-        """Set before the thread starts."""
-        self.incident: dict[str, Any] | None = None
-        self.joined, self.all_heard = threading.Event(), threading.Event()
-        self._rank, self._world, self._pace = outbox.heartbeat.rank, world, Intervals(world)
-        self._membership, self._neighbours, self._clerk, self._on_news = membership, neighbours, clerk, on_news
-        self._store = store  # held, so that a server in this process outlives its client
-        self._wake, self._stopping = threading.Event(), False
-        self._sent = Outbound(Heartbeat(-1))
-        self._news: Inbound | None = None
-        self._court: Coordinator | None = None
-        self._deposed_at = float("-inf")
+        assert runtime.snapshot is not None
+        self.thread = threading.Thread(target=self._run, name="collguard-heartbeat", daemon=True)
+        self.joined = threading.Event()
+        """Set after the first exchange, or when there will be none."""
+        self._runtime = runtime
+        self._connect: Callable[[], Store] | None = connect
+        self._reporter = reporter
+        self._host_info = host_info
+        self._stopping = False
+        self._snapshot = runtime.snapshot
+        self._sent: Snapshot | None = None
+        self._inbound: Inbound | None = None
+        self._coordinator: Coordinator | None = None
+        self._replaced_at = -math.inf
+        self._said_quiet = False
 
     @property
-    def attempt(self) -> int:
-        return self._membership.attempt or 0
-
-    def post(self, outbox: Outbound) -> None:
-        self.outbox = outbox
-        self._wake.set()
+    def is_leader(self) -> bool:
+        return self._coordinator is not None
 
     def stop(self) -> None:
-        """A daemon thread that returns from a store call while the interpreter exits aborts the process."""
+        """Send a last heartbeat and join the thread: for up to 2 s, or 0.1 s if the store has stopped answering."""
+        # Without the join, a store call can return during interpreter shutdown, which aborts the process.
+        runtime = self._runtime
         self._stopping = True
-        self._wake.set()
-        if self.is_alive():
-            self.join(2.0 if time.monotonic() - self.exchanged_at < self._pace.stale else 0.1)
+        runtime.wake_heartbeat.set()
+        if self.thread.is_alive():
+            answering = runtime.clock() - runtime.connection.exchanged_at < runtime.intervals.stale
+            self.thread.join(2.0 if answering else 0.1)
 
-    def run(self) -> None:
+    def join_job(self, store: Store) -> Channel:
+        """Make this rank known in ``store``, and return the channel for :meth:`exchange`."""
+        runtime = self._runtime
+        channel = Channel(store, runtime.rank, processes.host_key())
+        if runtime.identity.attempt is not None:
+            channel.join(None)
+            return channel
+        runtime.identity.attempt = channel.count_attempt()
+        channel.join(processes.own_process_id(runtime.rank, self._attempt))
+        # Before the first heartbeat, so that the leader never reads the settings of an earlier attempt.
+        channel.send(Topic.HOST_INFO, codec.encode(self._host_info) if self._host_info else b"")
+        return channel
+
+    def exchange(self, channel: Channel, *, last: bool = False) -> None:
+        """Do one round: send, receive and, on the leader, judge. After the ``last``, the leadership is free."""
+        runtime = self._runtime
+        self._send(channel)
+        if last and self._coordinator is None:
+            return
+        self._receive(channel.receive())
+        control = runtime.connection.control
+        if control.fatal_incident and runtime.shutdown.quiet and not self._said_quiet:
+            self._said_quiet = True
+            channel.count(control.fatal_incident, ShutdownCounter.QUIET, 1)
+        if control.command is None:
+            self._lead(channel, last=last)
+        runtime.connection.exchanged_at = runtime.clock()
+
+    @property
+    def _attempt(self) -> int:
+        return self._runtime.identity.attempt or 0
+
+    def _run(self) -> None:
+        runtime = self._runtime
         try:
-            self._serve(Channel(process_groups.second_client(self._store), self._rank, host_key()))
+            assert self._connect is not None
+            self._serve(self.join_job(self._connect()))
         except Exception as error:
-            self.lost = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+            runtime.connection.lost = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
         finally:
-            self._store = self._court = None
+            incident = self._coordinator.incident if self._coordinator else None
+            self._connect = self._coordinator = None  # they hold the store, whose server may be in this process
             self.joined.set()
-            self._on_news()
+            runtime.shutdown.store_answers = False
+            runtime.wake()
+            if runtime.connection.control.fatal_incident:  # the command to exit will not come now
+                if incident and incident.report:
+                    result_within(incident.report, runtime.shutdown.budget.reported_by)
+                runtime.shutdown.mark_reported(kills_others=True)
 
     def _serve(self, channel: Channel) -> None:
-        new = self._membership.attempt is None
-        if new:
-            self._membership.attempt = channel.count_attempt()
-        channel.join(own_card(self._rank, self.attempt) if new else None)
-        if new:  # before the first beat, so that the judge never reads those of an earlier attempt
-            channel.send("facts", codec.encode(self.facts) if self.facts else b"")
-        started = time.monotonic()
+        runtime = self._runtime
+        connection, intervals, started = runtime.connection, runtime.intervals, runtime.clock()
         while True:
-            last = self._stopping
-            self._wake.clear()
-            self._send(channel)
-            if last and self._court is None:
-                return None
-            self._receive(channel.news())
-            if self.bulletin.order is None:
-                self._judge(channel, last)
-            self.exchanged_at = time.monotonic()
+            last = self._stopping and not runtime.shutdown.begun
+            runtime.wake_heartbeat.clear()
+            self.exchange(channel, last=last)
             self.joined.set()
-            if self.bulletin.order:
-                return self._obey(channel, self.bulletin.order)
-            if last or self._host_is_leaving():
-                return None
-            # A neighbour can be watched only once its card has been read, and it may not live long.
-            early = self.exchanged_at - started < 1.0 and self._world <= 64
-            pause = self._pace.quick if early or self.bulletin.busy else self._pace.overdue
-            self._wake.wait(min(pause, self._court.recess) if self._court else pause)
+            if command := connection.control.command:
+                self._acknowledge(channel, command)
+                return
+            if last or self._store_is_going():
+                return
+            starting = runtime.clock() - started < _QUICK_START and runtime.world_size <= _SMALL_JOB
+            pause = intervals.quick if starting or connection.control.incident_pending else intervals.overdue
+            runtime.wake_heartbeat.wait(min(pause, self._coordinator.next_poll_in) if self._coordinator else pause)
 
     def _send(self, channel: Channel) -> None:
-        outbox, sent = self.outbox, self._sent
-        if outbox is sent:  # the watch thread is behind, and silence is the truth about that
+        runtime, sent = self._runtime, self._sent
+        snapshot = self._snapshot = runtime.snapshot or self._snapshot
+        if snapshot is sent:  # the sampling thread is behind, and silence is the truth about that
             return
-        for kind in ("timings", "evidence"):
-            if getattr(outbox, kind) not in (None, getattr(sent, kind)):
-                channel.send(kind, codec.encode(getattr(outbox, kind))[: codec.MAX_BYTES])
-        self._membership.beats += 1
-        channel.send_beat(replace(outbox.heartbeat, attempt=self.attempt, count=self._membership.beats))
-        self._sent = outbox
+        if snapshot.timings is not None and (sent is None or snapshot.timings is not sent.timings):
+            channel.send(Topic.TIMINGS, codec.encode(snapshot.timings)[: codec.MAX_BYTES])
+        if snapshot.evidence is not None and (sent is None or snapshot.evidence is not sent.evidence):
+            channel.send(Topic.EVIDENCE, codec.encode(snapshot.evidence)[: codec.MAX_BYTES])
+        runtime.identity.heartbeats += 1
+        channel.send_heartbeat(replace(snapshot.heartbeat, attempt=self._attempt, count=runtime.identity.heartbeats))
+        self._sent = snapshot
 
-    def _receive(self, news: Inbound) -> None:
-        old, self._news, now = self._news, news, time.monotonic()
-        if old is None or news.cards != old.cards:
-            cards = (codec.decode(ProcessId, line) for line in news.cards.splitlines())
-            self._neighbours.meet((card for card in cards if card), self.attempt)
-        if old is None or news.first != old.first:
-            heartbeat = codec.decode(Heartbeat, news.first)
-            if heartbeat is not None and (heartbeat.attempt == self.attempt or (old is not None and old.first)):
-                self.first = (heartbeat, now)
-        # What stood there when this rank joined may be an order from before a restart.
-        if (
-            old is not None
-            and news.bulletin != old.bulletin
-            and (bulletin := codec.decode(ControlMessage, news.bulletin))
+    def _receive(self, inbound: Inbound) -> None:
+        runtime, old = self._runtime, self._inbound
+        self._inbound = inbound
+        if old is None or inbound.local_processes != old.local_processes:
+            listed = (codec.decode(ProcessId, line) for line in inbound.local_processes.splitlines())
+            runtime.local_ranks.add(filter(None, listed), self._attempt)
+        if old is None or inbound.rank_0 != old.rank_0:
+            heartbeat = codec.decode(Heartbeat, inbound.rank_0)
+            if heartbeat is not None and (heartbeat.attempt == self._attempt or (old is not None and old.rank_0)):
+                runtime.connection.rank_0 = (heartbeat, runtime.clock())
+        # The message that stood there when this rank joined may be a command from before a restart.
+        changed = old is not None and inbound.control != old.control
+        if changed and (control := codec.decode(ControlMessage, inbound.control)):
+            if self._coordinator is not None:
+                self._coordinator = None
+                self._replaced_at = runtime.clock()
+                self._reporter.step_down()
+            self._adopt(control)
+
+    def _adopt(self, control: ControlMessage) -> None:
+        runtime = self._runtime
+        old = runtime.connection.control
+        runtime.connection.control = control
+        runtime.connection.heard_at = runtime.clock()
+        if control.report_dir and runtime.options.report_dir is None and runtime.rank != 0:
+            self._reporter.report_dir = control.report_dir  # only rank 0's logger knows its version
+        if control.fatal_incident:
+            runtime.shutdown.decide(reporting=control.leader == runtime.rank)
+        if any(getattr(old, name) != getattr(control, name) for name in _URGENT_FIELDS):
+            runtime.wake()
+
+    def _lead(self, channel: Channel, *, last: bool) -> None:
+        """Do the leader's round, or stand for leader if that is due."""
+        runtime, snapshot, inbound = self._runtime, self._snapshot, self._inbound
+        assert inbound is not None
+        connection, now = runtime.connection, runtime.clock()
+        control = None
+        if self._coordinator is not None:
+            with warn_on_error("the leader has failed, so each rank now keeps only its own deadline"):
+                control = self._coordinator.poll(now, snapshot.heartbeat, inbound.alarm, awake=snapshot.awake)
+            if control is None:
+                raise RuntimeError("the leader failed")
+            control = replace(control, leader=NO_LEADER) if last else control
+        elif not last and election.should_stand(
+            snapshot,
+            connection.control,
+            runtime.intervals,
+            silent_for=now - connection.heard_at,
+            replaced_ago=now - self._replaced_at,
         ):
-            if self._court is not None:
-                self._court, self._deposed_at = None, now
-                self._clerk.step_down()
-            self._adopt(bulletin)
+            own = replace(snapshot.heartbeat, attempt=self._attempt)
+            self._coordinator = Coordinator(channel, self._reporter, own, runtime.world_size, connection.control)
+            control = self._coordinator.control
+        if control is None:
+            return
+        if (published := channel.publish(inbound.control, control)) is None:
+            self._coordinator = None
+        else:
+            self._inbound = dataclasses.replace(inbound, control=published)
+            self._adopt(control)
 
-    def _adopt(self, bulletin: ControlMessage) -> None:
-        old, self.bulletin, self.heard_at = self.bulletin, bulletin, time.monotonic()
-        if any(
-            getattr(old, name) != getattr(bulletin, name) for name in ("request", "idle", "parted", "closing", "order")
-        ):
-            self._on_news()
+    def _store_is_going(self) -> bool:
+        """Whether rank 0 is about to take the store with it. A call after that prints a page of C++ frames."""
+        runtime = self._runtime
+        rank_0 = runtime.connection.rank_0
+        if runtime.rank != 0 and rank_0 and rank_0[0].disconnecting and not launchers.agent_holds_store():
+            runtime.connection.lost = "rank 0, which held the store, has finished"
+        return runtime.connection.lost is not None
 
-    def _judge(self, channel: Channel, last: bool) -> None:
-        assert self._news is not None
-        outbox, bulletin = self.outbox, None
-        if self._court is None and not last and self._seat_is_free():
-            own = replace(outbox.heartbeat, attempt=self.attempt)
-            self._court = Coordinator(channel, self._clerk, own, self._world, self.bulletin)
-            bulletin = self._court.bulletin
-        elif self._court is not None:
-            with warn_on_error("the judge has failed, so each rank now keeps only its own deadline"):
-                bulletin = self._court.sit(outbox.heartbeat, self._news.alarm, awake=outbox.awake)
-            if bulletin is None:
-                raise RuntimeError("the judge failed")
-            bulletin = replace(bulletin, judge=-1) if last else bulletin
-        if bulletin is not None:
-            posted = channel.post(self._news.bulletin, bulletin)
-            if posted is None:
-                self._court = None
-            else:
-                self._news = replace(self._news, bulletin=posted)
-                self._adopt(bulletin)
+    def _acknowledge(self, channel: Channel, command: ShutdownCommand) -> None:
+        """Keep this rank's shutdown in step with the others', until all are ready to exit."""
+        runtime = self._runtime
+        shutdown, control = runtime.shutdown, runtime.connection.control
+        name, silent, local = control.fatal_incident, set(from_spans(command.silent)), runtime.local_ranks.by_rank
+        first_on_host = min(local.keys() - silent, default=runtime.rank) == runtime.rank
+        if first_on_host and control.leader not in local:  # hosts need not share the folder of the reports
+            data = channel.read(Topic.INCIDENT, [control.leader]).get(control.leader)
+            if data:
+                self._reporter.write_incident(name, json.loads(data))
+        shutdown.mark_reported(silent, kills_others=first_on_host)
+        while shutdown.stage < Stage.ACKNOWLEDGED:
+            channel.count(name, ShutdownCounter.SAVING, 1)
+            self._pause()
+        acknowledged = channel.count(name, ShutdownCounter.ACKNOWLEDGED, int(runtime.rank not in silent))
+        saving = channel.count(name, ShutdownCounter.SAVING)
+        while acknowledged < command.listeners:
+            self._pause()
+            acknowledged = channel.count(name, ShutdownCounter.ACKNOWLEDGED)
+            if saving != (saving := channel.count(name, ShutdownCounter.SAVING)):
+                shutdown.peer_is_saving(shutdown.budget.silent_peer)
+        if runtime.rank == 0:  # it may hold the store, in which the others have yet to read the count
+            time.sleep(2 * runtime.intervals.quick)
+        shutdown.all_acknowledged = True
 
-    def _seat_is_free(self) -> bool:
-        bulletin, heartbeat, now = self.bulletin, self.outbox.heartbeat, time.monotonic()
-        if bulletin.closing or (bulletin.idle and heartbeat.state != "running"):
-            return False
-        if self._rank == 0 and not bulletin.busy and now - self._deposed_at > 10 and self.outbox.awake:
-            return True  # rank 0 has the console and the loggers
-        down = any(process_status.rank == bulletin.judge for process_status in heartbeat.process_statuses)
-        vacated = bulletin.judge == -1 and bool(bulletin.stamp)
-        patience = self._pace.stale + min(self._rank, 8) * self._pace.interval / 4 + (8 if bulletin.depth == 2 else 0)
-        return down or vacated or now - self.heard_at > patience
-
-    def _host_is_leaving(self) -> bool:
-        """torch prints a page of C++ frames for a call to a store that has gone, so stop before it does."""
-        hosted_by_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-        if self._rank != 0 and self.first and self.first[0].parting and not hosted_by_agent:
-            self.lost = "rank 0, which held the store, has finished"
-        return self.lost is not None
-
-    def _obey(self, channel: Channel, order: ShutdownCommand) -> None:
-        judge = self.bulletin.judge
-        if min(self._neighbours.cards, default=self._rank) == self._rank and judge not in self._neighbours.cards:
-            self.incident = json.loads(channel.read("incident", [judge]).get(judge, b"null"))
-        heard = channel.acknowledge(order, 1)
-        while heard < order.listeners and not self._stopping:
-            time.sleep(self._pace.quick)
-            heard = channel.acknowledge(order, 0)
-        self.all_heard.set()
+    def _pause(self) -> None:
+        self._runtime.connection.exchanged_at = self._runtime.clock()
+        time.sleep(self._runtime.intervals.quick)

@@ -1,327 +1,312 @@
-"""The one guard of a process. Trainers and Fabrics attach to it, and it lives until every rank has finished."""
+"""The one monitor of a process. It owns the guard's threads and patches; Trainers and Fabrics attach to it."""
 
 from __future__ import annotations
 
-import multiprocessing.util
 import os
-import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from lightning_collguard.compat import dataloader, dynamo, launchers, process_groups
+from lightning_collguard.compat.patches import PatchSet
 from lightning_collguard.coordinator.reporter import Reporter
-from lightning_collguard.diagnosis import errors
-from lightning_collguard.diagnosis.environment import HostInfo
-from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.monitor import exit_hooks
-from lightning_collguard.monitor.heartbeat import StoreIdentity
+from lightning_collguard.monitor import exit_hooks, signals
+from lightning_collguard.monitor.exit_hooks import ExitHooks
+from lightning_collguard.monitor.fallback import FallbackJudge
+from lightning_collguard.monitor.heartbeat import HeartbeatThread
+from lightning_collguard.monitor.runtime import Runtime, StoreIdentity
+from lightning_collguard.monitor.sampling import SamplingThread
+from lightning_collguard.monitor.session import Session
+from lightning_collguard.monitor.shutdown import exit_now
+from lightning_collguard.monitor.shutdown_steps import ShutdownSteps
+from lightning_collguard.monitor.state import Status
 from lightning_collguard.monitor.watchdog import Watchdog
-from lightning_collguard.options import Options
-from lightning_collguard.probes import stacks, step_hooks
-from lightning_collguard.probes.activity import Activity, set_current
-from lightning_collguard.probes.step_timer import Section
-from lightning_collguard.probes.workers import WorkerStackProbe
-from lightning_collguard.protocol.messages import START_UP
-from lightning_collguard.report.paths import ReportPaths
-from lightning_collguard.timeouts import Timeouts
-from lightning_collguard.timing import Intervals
+from lightning_collguard.probes import activity, open_files, step_hooks, workers
+from lightning_collguard.probes.fetches import FetchHook
+from lightning_collguard.protocol.messages import START_UP, Fate, RankState
+from lightning_collguard.store import client
+from lightning_collguard.timing import FIRST_HEARTBEAT, HURRY, LOCAL_POLL, ExitBudget
 from lightning_collguard.utils.log import warn_on_error
 
-_lock = threading.RLock()
+if TYPE_CHECKING:
+    from lightning.fabric.loggers import Logger
+
+UNGUARDED = "the guard could not start, so this rank is unguarded"
+
 instance: Monitor | None = None
-"""The guard, which outlives its last lease. Only hooks that run in every step read this in place of ``current``."""
-_memberships: weakref.WeakKeyDictionary[Any, StoreIdentity] = weakref.WeakKeyDictionary()
+"""The monitor, which outlives its last session. Only hooks that run in every step read this in place of ``current``."""
+
+_lock = threading.RLock()
+_identities: weakref.WeakKeyDictionary[dist.ProcessGroup, StoreIdentity] = weakref.WeakKeyDictionary()
 _inherited: list[Monitor] = []
 
 
-@dataclass(frozen=True, eq=False)
-class Session:
-    """One Trainer call's, or one Fabric's, claim on the guard. The latest one sets the options."""
-
-    options: Options
-    places: ReportPaths
-    timeout: float
-    """The strategy's."""
-    strategy: Callable[[], Any]
-    """A weak reference."""
-    facts: HostInfo | None = None
-    new_run: bool = True
-
-
 def current() -> Monitor | None:
-    """The guard, while some Trainer or Fabric in this process is guarded."""
+    """Return the monitor, while some Trainer or Fabric in this process is guarded."""
     monitor = instance
-    return monitor if monitor is not None and monitor.leases else None
+    return monitor if monitor is not None and monitor.sessions else None
 
 
-def attach(lease: Session) -> Monitor | None:
-    """Call this on the training thread. ``None`` where there is no process group, or the guard cannot start."""
+def attach(session: Session) -> Monitor | None:
+    """Start guarding, on the training thread. Return ``None`` if there is no process group, or that fails."""
     global instance
     if not process_groups.initialized():
         return None
-    with warn_on_error("the guard could not start, so this rank is unguarded"):
+    with warn_on_error(UNGUARDED):
         while True:
             with _lock:
+                if instance is None:
+                    instance = Monitor.start(session)
+                    return instance
                 monitor = instance
-                if monitor is None:
-                    monitor = Monitor(lease)
-                    instance = monitor
-                if not monitor.retired:
-                    monitor.attach(lease)
+                if not monitor.retired and (monitor.is_watched() or monitor.sessions):
+                    monitor.attach(session)
                     return monitor
-            monitor.dispose()
+            monitor.dispose()  # it has retired or failed, so this run gets a new one
     return None
 
 
 class Monitor:
-    def __init__(self, lease: Session) -> None:
-        self.leases: list[Session] = []
-        self.retired = False
-        self.rank, self.world = dist.get_rank(), dist.get_world_size()
-        self.timeouts = Timeouts()
-        self.activity = Activity(self.timeouts)
-        self.step_timer = self.activity.step_timer
-        self._membership = _memberships.setdefault(process_groups.world(), StoreIdentity())
-        self._clerk = Reporter(lease.options, lease.places, self.timeouts.describe)
-        self.watch = Watchdog(
-            self.rank,
-            self.world,
-            self.activity,
-            self.timeouts,
-            self._clerk,
-            self._membership,
-            self._retire,
-        )
-        self.activity.request_heartbeat, self.activity.clear_display = self.watch.nudge, self._clerk.terminal.hush
-        self._while_attached, self._while_alive = ExitStack(), ExitStack()
-        self._while_following = ExitStack()
+    """Guards one rank, from its first session until every rank has finished."""
 
-    def attach(self, lease: Session) -> None:
-        first = not self.leases
-        self.leases.append(lease)
+    def __init__(self, session: Session) -> None:
+        runtime = self.runtime = Runtime(dist.get_rank(), dist.get_world_size())
+        runtime.identity = _identities.setdefault(process_groups.world(), StoreIdentity())
+        self.sessions: list[Session] = []
+        self.retired = False
+        self.activity = runtime.activity
+        self.step_timer = runtime.activity.step_timer
+        self.fetches = FetchHook(self.activity)
+        self.while_alive = PatchSet()
+        """Patches that last as long as the threads."""
+        self.while_attached = PatchSet()
+        """Patches that last from the first session to the end of the last."""
+        self.while_timing = PatchSet()
+        """Patches that time the steps of the latest session."""
+        self._timing_is_off = False
+
+        self._reporter = Reporter(session.options, session.paths, runtime.timeouts.describe)
+        fallback = FallbackJudge(runtime, self._reporter)
+        store = process_groups.default_store()
+        self._watchdog = Watchdog(runtime, fallback.end_unsampled)
+        self._sampling = SamplingThread(runtime, fallback, self._retire, self._disconnect)
+        self._heartbeat = HeartbeatThread(
+            runtime, lambda: client.connect(store, runtime.world_size), self._reporter, session.host_info
+        )
+        self.exit_hooks = ExitHooks(runtime, self.is_watched, self._watchdog.thread.is_alive)
+        runtime.shutdown.steps = ShutdownSteps(runtime, self._reporter, fallback, self._loggers)
+        self.activity.request_heartbeat = runtime.wake
+        self.activity.clear_display = self._reporter.terminal.clear_display
+
+    @classmethod
+    def start(cls, session: Session) -> Monitor:
+        """Make a monitor with ``session`` attached and its threads running. If any part fails, all is undone."""
+        monitor = cls(session)
+        with ExitStack() as on_failure:
+            on_failure.callback(monitor._abandon)
+            monitor._watchdog.thread.start()
+            monitor._watchdog.watching.wait(FIRST_HEARTBEAT)
+            monitor._patch_exits()
+            monitor.attach(session)
+            monitor._heartbeat.thread.start()
+            monitor._sampling.thread.start()
+            on_failure.pop_all()
+        monitor._heartbeat.joined.wait(FIRST_HEARTBEAT)
+        return monitor
+
+    def is_watched(self) -> bool:
+        """Whether the threads that see a wait and enforce its deadline are at work."""
+        return self._watchdog.thread.is_alive() and self._sampling.thread.is_alive()
+
+    def attach(self, session: Session) -> None:
+        """Add a session, whose options apply from now on."""
+        runtime = self.runtime
+        self.sessions.append(session)
         self.activity.thread = self.step_timer.thread = threading.get_ident()
-        if lease.new_run or self.watch.state == "left":
-            self.watch.state, self.watch.failure = "running", None
-        if lease.new_run:
-            self._membership.runs += 1
+        if session.new_run or runtime.machine.state is RankState.LEFT:
+            runtime.machine.move(Status(RankState.RUNNING))
+        if session.new_run:
+            runtime.identity.runs += 1
             self.activity.resumed = None
             self.activity.enter(START_UP)
-        if first:
-            self._install()
-        self._follow(lease)
-        if self.watch.ident is None:
-            self._start()
-        self.watch.nudge()
+        if len(self.sessions) == 1:
+            self.patch_torch()
+        self.follow(session)
+        runtime.wake()
 
-    def detach(self, lease: Session) -> None:
-        """Give the user's timeouts back. The threads go on for as long as other ranks may need this one's beats."""
+    def detach(self, session: Session) -> None:
+        """End a session. After the last, the user's timeouts return; the threads go on while other ranks run."""
+        runtime = self.runtime
         with _lock:
-            if lease not in self.leases:
+            if session not in self.sessions:
                 return
-            self.leases.remove(lease)
-            if self.leases:
-                self._follow(self.leases[-1])
+            self.sessions.remove(session)
+            if self.sessions:
+                self.follow(self.sessions[-1])
                 self.activity.enter("between runs")
                 return
-            self._while_attached.close()
-            self.timeouts.manage(None)
-            if self.watch.state == "running":
-                self._catch_up()
-                self.watch.state = "left"
+            self.unpatch_torch()
+            runtime.timeouts.follow(None)
+            if runtime.machine.state is RankState.RUNNING:
+                self._read_last_steps()
+                runtime.machine.move(Status(RankState.LEFT))
                 self.activity.stage = "after the run"
-        self.watch.nudge(1.5)
-        self.watch.join(0.75 if self.watch.state == "left" else 0)
-        if self.retired:
+        runtime.wake(HURRY)
+        if runtime.machine.state is RankState.LEFT:
+            self._sampling.thread.join(ExitBudget().for_retirement)
+        if self.retired or not self.is_watched():
             self.dispose()
-        self._clerk.dashboard.deliver()
+        self._reporter.metrics.deliver()
 
     def stepped(self) -> None:
+        """Mark the end of a step, on the training thread. If the job is being ended, the thread stops here."""
         self.activity.stepped()
-        if self._clerk.dashboard.undelivered:
-            self._clerk.dashboard.deliver()
+        if self._reporter.metrics.undelivered:
+            self._reporter.metrics.deliver()
+        if self.runtime.connection.control.fatal_incident or self.runtime.shutdown.stage:
+            self.exit_hooks.wait_for_exit()
 
-    def fail(self, error: BaseException, *, printed: bool = False) -> None:
-        """Tell the other ranks that ``error`` has ended this rank's training."""
-        watch = self.watch
-        if printed:
-            watch.unprinted = False
-        if watch.ending or watch.link.bulletin.closing:
-            if errors.is_from_collective(cause := errors.origin(error)) and watch.state == "running":
-                watch.failure, watch.unprinted = stacks.failure_of(cause), not printed
-            exit_hooks.await_end()
-        errors.annotate(error)
-        if watch.state in ("raised", "failed", "interrupted"):
-            return  # what follows from the first error is not the cause
-        if isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
-            self.last_words()
-            watch.state = "interrupted"
-        elif not isinstance(error, SystemExit) or error.code not in (0, None):
-            cause = errors.origin(error)
-            watch.failure, watch.unprinted = stacks.failure_of(cause), not printed
-            watch.state = "failed" if errors.is_from_collective(cause) else "raised"
-        watch.nudge(1.5)
-
-    def last_words(self, exit_codes: dict[int, int] | None = None) -> None:
-        """The launcher is about to kill this rank. If that is because a neighbour died, let the verdict out first."""
-        watch = self.watch
-        watch.neighbours.exit_codes.update(exit_codes or {})
-        if watch.is_alive() and any(
-            process_status.status == "gone" for process_status in watch.neighbours.look(at_all=True)
-        ):
-            watch.doomed = True
-            exit_hooks.linger(watch, 3.5)
-        elif watch.ending:
-            exit_hooks.await_end()
+    def hold_sigterm(self) -> None:
+        """For Fabric, where a launcher's SIGTERM would kill this rank before it could name a dead one."""
+        warning = "cannot hold SIGTERM back, so a dead rank may go unreported"
+        self.while_alive.add("SIGTERM", warning, lambda: signals.before_sigterm(self.exit_hooks.on_sigterm))
 
     def finish(self) -> None:
-        """This rank will enter no more collectives: its process, or its process group, is ending."""
-        watch = self.watch
-        if watch.is_alive() and not self.retired:
-            # Trainer's SIGTERM handler can raise anywhere, and so keep an error from reaching on_exception.
-            if watch.state == "running" and (error := sys.exc_info()[1]) is not None:
-                self.fail(error, printed=True)
-            if watch.state in ("running", "left"):
-                exit_hooks.await_device(watch)
-                self._catch_up()
-                watch.state = "exited"
-            watch.parting = True
-            exit_hooks.linger(
-                watch, {"exited": 1.5, "interrupted": 0.0}.get(watch.state, Intervals(self.world).grace + 1.5)
-            )
+        """Say that this rank will enter no more collectives, and stop the threads."""
+        if self.is_watched() and not self.retired:
+            self.exit_hooks.on_exit(self._read_last_steps)
         self.dispose()
-        self._clerk.dashboard.deliver()
+        self._reporter.metrics.deliver()
 
     def dispose(self) -> None:
+        """Undo every patch, and stop the threads."""
         global instance
+        self.exit_hooks.wait_for_exit()
         with _lock:
             self.retired = True
-            self.leases.clear()
-            self._while_attached.close()
-            self._while_alive.close()
-        self.watch.stop()
-        if self.watch.is_alive():
-            self.watch.join(10.0)
-        if self.watch.ending:
-            exit_hooks.await_end()
+            self.sessions.clear()
+            self.unpatch_torch()
+            self.while_alive.undo()
+        self._sampling.stop()
+        if self._sampling.thread.is_alive():
+            self._sampling.thread.join(ExitBudget().for_threads)
+        self.exit_hooks.wait_for_exit()
+        self._heartbeat.stop()
+        self._watchdog.stop()
+        if self._watchdog.thread.is_alive():
+            self._watchdog.thread.join(ExitBudget().for_threads)
         with _lock:
             if instance is self:
                 instance = None
 
-    def _catch_up(self) -> None:
+    def follow(self, session: Session) -> None:
+        """Take the options, the paths and the strategy of ``session``."""
+        runtime = self.runtime
+        runtime.options = session.options
+        runtime.in_trainer = session.is_trainer and session.new_run
+        self._reporter.move_to(session.options, session.paths)
+        self._time_steps(session)
+        runtime.timeouts.strategy_timeout = session.strategy_timeout
+        runtime.timeouts.follow(runtime.policy)
+
+    def patch_torch(self) -> None:
+        """Install the patches that last from the first session to the end of the last."""
+        add, timeouts = self.while_attached.add, self.runtime.timeouts
+        self.runtime.attached = True
+        activity.set_current(self.activity)
+        warning = "cannot notice new process groups at once, so their first operation may time out as it would unguarded"
+        add("_register_process_group", warning, lambda: process_groups.on_new_group(timeouts.apply))
+        add("_new_process_group_helper", warning, lambda: process_groups.choose_connect_timeout(timeouts.connect_timeout))
+        add("__next__", "cannot see batches being fetched", lambda: dataloader.around_fetch(self.fetches))
+        add("_worker_init_fn", "cannot see in loader workers", lambda: dataloader.around_worker_init(workers.with_probe))
+        add("_open_zipfile_writer", "cannot see which files torch.save writes", open_files.listen_to_torch_save)
+
+    def unpatch_torch(self) -> None:
+        """Undo :meth:`patch_torch`, and the patches that time steps."""
+        self.while_timing.undo()
+        self.while_attached.undo()
+        self.runtime.attached = self.runtime.in_trainer = False
+        if activity.current() is self.activity:
+            activity.set_current(None)
+
+    def _patch_exits(self) -> None:
+        add, hooks = self.while_alive.add, self.exit_hooks
+        errors = "cannot tell the other ranks of an error"
+        add("atexit", "cannot notice this rank's exit", lambda: exit_hooks.at_exit(self.finish))
+        add("sys.excepthook", errors, hooks.install_excepthook)
+        add("sys.exit", errors, lambda: launchers.on_worker_error(lambda error: hooks.on_error(error, Fate.UNCAUGHT)))
+        warning = "cannot notice destroy_process_group()"
+        add("_update_default_pg", warning, lambda: process_groups.on_world_destroyed(self.finish))
+        warning = "cannot hold Lightning's launcher back, so a dead rank may go unreported"
+        add("_terminate_all", warning, lambda: launchers.around_observer_kill(hooks.before_kill, exit_now))
+        add("SIGRTMAX-2", "cannot let the other ranks end process 1", signals.let_init_be_killed)
+
+    def _time_steps(self, session: Session) -> None:
+        self.while_timing.undo()
+        self.step_timer.trusted = False
+        hidden = False
+        with warn_on_error("cannot hide the guard from torch.compile, so stragglers will go unreported"):
+            dynamo.pass_over_guard()  # first, since the wrappers that time steps are not safe without it
+            hidden = True
+        if self._timing_is_off == session.options.stragglers:
+            self._timing_is_off = not self._timing_is_off
+            (self.step_timer.suspend if self._timing_is_off else self.step_timer.unsuspend)()
+        if hidden and session.options.stragglers and (strategy := session.strategy()) is not None:
+            warning = "cannot time a step's parts, so stragglers will go unreported"
+            self.while_timing.add("step timing", warning, lambda: step_hooks.install(self.step_timer, strategy))
+
+    def _loggers(self) -> list[Logger]:
+        by_id = {id(logger): logger for session in tuple(self.sessions) for logger in session.loggers()}
+        return list(by_id.values())
+
+    def _read_last_steps(self) -> None:
         with warn_on_error("cannot read the last steps' times from the device"):
             self.step_timer.catch_up()
 
     def _retire(self) -> bool:
+        """Let the threads end, unless a session has been attached since. The sampling thread calls this."""
         with _lock:
-            if not self.leases:
-                self.retired = True
+            self.retired = self.retired or not self.sessions
             return self.retired
 
-    def _follow(self, lease: Session) -> None:
-        self._clerk.move_to(lease.options, lease.places)
-        self._while_following.close()
-        self.step_timer.trusted = False
-        if (strategy := lease.strategy()) is not None:
-            with warn_on_error("cannot time a step's parts, so stragglers will go unreported"):
-                dynamo.pass_over_guard()  # first, since the stopwatch's wrappers are not safe without it
-                self._while_following.callback(step_hooks.install(self.step_timer, strategy))
-        self.timeouts.floor = lease.timeout
-        self.timeouts.manage(Policy(lease.options))
+    def _disconnect(self) -> None:
+        """Send the last heartbeats, write the last reports, and stop the other threads, from the sampling thread."""
+        runtime = self.runtime
+        deadline = runtime.clock() + 1.5 * runtime.intervals.heartbeat
+        self._sampling.publish_last(disconnecting=runtime.disconnecting or runtime.rank != 0)
+        # Rank 0 may hold the store, and a call to a store that has gone prints a page of C++ frames.
+        while runtime.rank == 0 and not runtime.connection.control.others_disconnected:
+            if not self._heartbeat.thread.is_alive() or runtime.clock() > deadline:
+                break
+            time.sleep(LOCAL_POLL)
+            self._sampling.publish_last(disconnecting=runtime.disconnecting)
+        self._watchdog.stop()
+        self._heartbeat.stop()
+        self._reporter.close()
 
-    def _start(self) -> None:
-        alive = self._while_alive
-        alive.callback(exit_hooks.on_exit(self.finish))
-        alive.callback(exit_hooks.on_uncaught(self.watch, self.fail))
-        alive.callback(launchers.on_worker_error(self.fail))
-        # A multiprocessing child runs these finalizers, and no exit hooks.
-        alive.callback(multiprocessing.util.Finalize(None, self.finish, exitpriority=100).cancel)
-        self._hook(
-            alive, "cannot notice destroy_process_group()", lambda: process_groups.on_world_destroyed(self.finish)
-        )
-        loss = "cannot hold Lightning's launcher back, so a dead rank may go unreported"
-        self._hook(alive, loss, lambda: launchers.before_observer_kills(self.last_words))
-        self.watch.link.facts = self.leases[-1].facts
-        self.watch.link.start()
-        self.watch.start()
-        self.watch.link.joined.wait(2.0)  # a rank that dies before its first beat could not be told from a slow one
-
-    def _install(self) -> None:
-        attached, timeouts = self._while_attached, self.timeouts
-        attached.callback(self._while_following.close)
-        set_current(self.activity)
-        attached.callback(set_current, None)
-        loss = "cannot notice new process groups at once, so their first operation may time out as it would unguarded"
-        self._hook(attached, loss, lambda: process_groups.on_new_group(timeouts.apply))
-        self._hook(attached, loss, lambda: process_groups.connect_within(lambda: timeouts.floor, timeouts.asked_for))
-        self._hook(attached, "cannot see batches being fetched", lambda: dataloader.around_fetch(self._fetch))
-        self._hook(attached, "cannot see inside loader workers", lambda: dataloader.around_worker_init(_answering))
-
-    def hold_sigterm(self) -> None:
-        """For Fabric, where a launcher's SIGTERM would kill this rank before it could name a dead one."""
-        loss = "cannot hold SIGTERM back, so a dead rank may go unreported"
-        self._hook(self._while_alive, loss, lambda: exit_hooks.before_sigterm(self._terminated))
-
-    def _terminated(self) -> None:
-        self.last_words()
-        # Where every rank has been sent the signal, none may vanish before the others have looked around.
-        self.watch.state = "interrupted"
-        self.watch.nudge()
-        time.sleep(0.25)
-
-    @staticmethod
-    def _hook(stack: ExitStack, loss: str, install: Callable[[], Callable[[], None]]) -> None:
-        with warn_on_error(loss):
-            stack.callback(install())
-
-    def _fetch(self, fetch: Callable[[Any], Any], iterator: Any) -> Any:
-        activity = self.activity
-        if dataloader.is_fresh(iterator):
-            activity.expect_skew()
-        activity.fetching = iterator
-        step_timer = (
-            activity.step_timer if activity.step_timer.measuring and threading.get_ident() == activity.thread else None
-        )
-        section = step_timer.switch(Section.DATA) if step_timer else Section.DATA
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            activity.ran_out()
-            raise
-        finally:
-            activity.fetching = None
-            if step_timer and section != Section.DATA:
-                step_timer.switch(
-                    Section.COMPUTE if section == Section.COMPUTE and step_timer.in_step else Section.HOST
-                )
-        activity.batches += 1
-        activity.ticks += 1
-        return batch
-
-
-def _answering(init: dataloader.WorkerInit, workers: int) -> dataloader.WorkerInit:
-    with warn_on_error("cannot see inside loader workers"):
-        if workers and not isinstance(init, WorkerStackProbe):
-            return WorkerStackProbe(init, workers)
-    return init
+    def _abandon(self) -> None:
+        """Undo a start that has failed."""
+        self.runtime.timeouts.follow(None)
+        self.dispose()
 
 
 def _forget_in_child() -> None:
-    """A forked worker has none of the threads, and using the store's client would corrupt it for the parent."""
+    """Drop the monitor in a forked child, which has none of its threads and would corrupt its store client."""
     global instance, _lock
     _lock = threading.RLock()
     if instance is not None:
         monitor, instance = instance, None
         _inherited.append(monitor)  # never collected: the store's destructor would wait for threads that are not here
-        monitor._while_attached.close()
-        monitor._while_alive.close()
+        monitor.unpatch_torch()
+        monitor.while_alive.undo()
+    signals.release_after_fork()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
+    os.register_at_fork(
+        before=signals.hold_during_fork, after_in_parent=signals.release_after_fork, after_in_child=_forget_in_child
+    )

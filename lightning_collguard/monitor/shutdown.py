@@ -1,47 +1,175 @@
-"""Ending this rank, its loader workers, and the neighbours that cannot end themselves."""
+"""Ending this rank after a fatal verdict, in stages. This holds the runtime's only ``os._exit``.
+
+The rank exits without unwinding, because aborting the collective instead would hand the training thread a wrong result.
+"""
 
 from __future__ import annotations
 
+import math
 import os
-import sys
 import time
-from collections.abc import Callable, Collection
-from contextlib import suppress
-from typing import NoReturn
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NoReturn, Protocol
 
-import psutil
-
-from lightning_collguard.probes.processes import LocalRanks
-from lightning_collguard.utils import threads
+from lightning_collguard.timing import ShutdownBudget
+from lightning_collguard.utils.threads import run_in_background
 
 EXIT_CODE = 86
-_SWEEP_AFTER = 1.5
 
 
-def end(
-    neighbours: LocalRanks, silent: Collection[int], *, sweep: bool, last: Callable[[], None] = lambda: None
-) -> NoReturn:
-    """Exit without unwinding: aborting the collective instead would hand the training thread a wrong result.
+class Stage(IntEnum):
+    """How far a rank is with ending. The stages follow in this order."""
 
-    One rank of each host sweeps: it stays until its neighbours have gone, and kills those that do not go.
+    RUNNING = 0
+    DECIDED = 1
+    """The verdict is fatal. The rank prints its last lines, and stops at its next step."""
+    REPORTED = 2
+    """The verdict is on disk and on the screen."""
+    SAVING = 3
+    """The hooks run: checkpoints that are being written finish, and loggers are finalised."""
+    ACKNOWLEDGED = 4
+    """The rank is ready, and waits for the others, because a launcher answers the first exit by killing them."""
+    EXIT = 5
+    """It kills its workers, and the ranks of its host that cannot end themselves."""
+
+
+@dataclass(frozen=True)
+class SavingHook:
+    """Work that has to be done before the rank exits. Each hook runs on a thread of its own."""
+
+    warning: str
+    """What the user loses if it fails."""
+    run: Callable[[Callable[[], None]], object]
+    """It is given a function to call whenever it makes progress."""
+    patience: float
+    """How long it may go without calling that."""
+
+
+class Steps(Protocol):
+    """What the stages do. Each may block, so each is called on a thread of its own."""
+
+    def after_decision(self, *, reporting: bool) -> None: ...
+    def saving_hooks(self) -> Sequence[SavingHook]: ...
+    def before_exit(self, silent: Collection[int], *, kills_others: bool) -> None: ...
+
+
+def exit_now() -> NoReturn:
+    """End this process at once. Unlike a signal to itself, this works for process 1 of a container too."""
+    os._exit(EXIT_CODE)
+
+
+class Shutdown:
+    """Takes a rank through the stages. Any thread may tell it of events; the watchdog's :meth:`poll` moves it on.
+
+    No method blocks, so the rank exits on time whatever the steps and hooks do.
     """
-    try:
-        threads.run_with_timeout("cannot flush the output", lambda: (sys.stdout.flush(), sys.stderr.flush()), 0.5)
-        # First, because a launcher may answer the first exit by killing the sweeper.
-        neighbours.kill(silent)
-        neighbours.kill_helpers(psutil.Process())
-        deadline = time.monotonic() + _SWEEP_AFTER
-        while sweep and (left := _remaining(neighbours)):
-            if time.monotonic() >= deadline:
-                neighbours.kill(left)
-                break
-            time.sleep(0.02)
-        with suppress(Exception):
-            last()
-    finally:
-        os._exit(EXIT_CODE)
 
+    def __init__(
+        self,
+        budget: ShutdownBudget,
+        clock: Callable[[], float] = time.monotonic,
+        start: Callable[[str, Callable[[], object]], Future[object]] = run_in_background,
+        exit_process: Callable[[], object] = exit_now,
+    ) -> None:
+        self.budget = budget
+        self.stage = Stage.RUNNING
+        """Only :meth:`poll` writes this."""
+        self.steps: Steps | None = None
+        self.wake: Callable[[], None] = lambda: None
+        """Makes the watchdog poll now."""
+        self.quiet = False
+        """This rank has printed its last line."""
+        self.all_acknowledged = False
+        self.store_answers = True
+        self._clock = clock
+        self._start = start
+        self._exit_process = exit_process
+        self._decided_at: float | None = None
+        self._reporting = False
+        self._report: tuple[Collection[int], bool] | None = None
+        self._entered_at = 0.0
+        self._hooks: list[tuple[SavingHook, Future[object]]] = []
+        self._hook_progress: dict[int, float] = {}
+        self._progress_at = -math.inf
+        """When a hook last made progress, on this rank or on another."""
+        self._peers_until = -math.inf
+        self._last_step: Future[object] | None = None
 
-def _remaining(neighbours: LocalRanks) -> list[int]:
-    gone = {process_status.rank for process_status in neighbours.look(at_all=True) if process_status.status == "gone"}
-    return [card.rank for card in neighbours.others() if card.rank not in gone]
+    @property
+    def begun(self) -> bool:
+        """Whether the job is being ended."""
+        return self._decided_at is not None
+
+    def decide(self, *, reporting: bool) -> None:
+        """Begin to end the rank. With ``reporting``, this rank prints the verdict. A second call does nothing."""
+        if self._decided_at is None:
+            self._reporting = reporting
+            self._decided_at = self._clock()
+            self.wake()
+
+    def mark_reported(self, silent: Collection[int] = (), *, kills_others: bool = False) -> None:
+        """Say that the verdict is out.
+
+        Args:
+            silent: Ranks that have not heard of it, and that are to be killed at once if they are on this host.
+            kills_others: This rank stays until its host's other ranks have gone, and kills those that do not go.
+        """
+        self._report = self._report or (silent, kills_others)
+        self.wake()
+
+    def peer_is_saving(self, patience: float) -> None:
+        """Say that another rank is still saving, and will say so again within ``patience``."""
+        self._progress_at = self._clock()
+        self._peers_until = max(self._peers_until, self._progress_at + patience)
+
+    def poll(self) -> None:
+        """Move on through every stage that is finished or out of time."""
+        while self._decided_at is not None and self._stage_is_over(self._clock(), self._decided_at):
+            if self.stage is Stage.EXIT:
+                self._exit_process()
+                return
+            self._enter(Stage(self.stage + 1))
+
+    def _stage_is_over(self, now: float, decided_at: float) -> bool:
+        budget = self.budget
+        # Progress of a checkpoint moves the later deadlines along, up to a cap.
+        elapsed = now - min(max(decided_at, self._progress_at), decided_at + budget.longest_save)
+        if self.stage is Stage.DECIDED:
+            return self._report is not None or now - decided_at >= budget.reported_by
+        if self.stage is Stage.SAVING:
+            return elapsed >= budget.saved_by or all(
+                future.done() or now - self._hook_progress[index] >= hook.patience
+                for index, (hook, future) in enumerate(self._hooks)
+            )
+        if self.stage is Stage.ACKNOWLEDGED:
+            patience = budget.silent_peer if self.store_answers else budget.silent_local_peer
+            given_up = now >= max(self._entered_at + patience, self._peers_until)
+            return self.all_acknowledged or given_up or elapsed >= budget.acknowledged_by
+        if self.stage is Stage.EXIT:
+            return self._last_step is None or self._last_step.done() or now - self._entered_at >= budget.exit
+        return True
+
+    def _enter(self, stage: Stage) -> None:
+        self.stage = stage
+        self._entered_at = self._clock()
+        if (steps := self.steps) is None:
+            return
+        if stage is Stage.DECIDED:
+            self._start("cannot print this rank's error", lambda: steps.after_decision(reporting=self._reporting))
+        elif stage is Stage.SAVING:
+            for index, hook in enumerate(steps.saving_hooks()):
+                self._start_hook(index, hook)
+        elif stage is Stage.EXIT:
+            silent, kills_others = self._report or ((), True)
+            warning = "cannot end this rank's workers"
+            self._last_step = self._start(warning, lambda: steps.before_exit(silent, kills_others=kills_others))
+
+    def _start_hook(self, index: int, hook: SavingHook) -> None:
+        def made_progress() -> None:
+            self._hook_progress[index] = self._progress_at = self._clock()
+
+        self._hook_progress[index] = self._entered_at
+        self._hooks.append((hook, self._start(hook.warning, lambda: hook.run(made_progress))))

@@ -1,67 +1,86 @@
-"""What a guarded strategy does differently: it marks its waits, loads and saves. It adds no collective."""
+"""The mixins that a guarded strategy gets. They mark its waits, loads, saves and steps, and add no collective.
+
+A strategy's class can be swapped only for one with the same layout and metaclass, so at run time each mixin derives
+from ``ABC``. For the type checker it derives from the strategy that it is mixed into.
+"""
 
 from __future__ import annotations
 
 import os
 from abc import ABC
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
+from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from lightning_collguard.monitor import monitor
-from lightning_collguard.probes import step_hooks
+from lightning_collguard.probes import activity, step_hooks
 from lightning_collguard.probes.activity import Task, TaskKind, track
 
-SAVE, LOAD = "save_checkpoint", "load_checkpoint"
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import ParallelStrategy as FabricStrategy
+    from lightning.pytorch.strategies import ParallelStrategy as TrainerStrategy
+else:
+    FabricStrategy = TrainerStrategy = ABC
+
+T = TypeVar("T")
+
+SAVE = "save_checkpoint"
+LOAD = "load_checkpoint"
 
 
-class Marking(ABC):  # noqa: B024  (a strategy's class can be swapped only for one with the same layout and metaclass)
-    """Does nothing while no guard runs."""
+class MarksWaits(ABC):  # noqa: B024
+    """Marks barriers and loads, for Trainer and Fabric alike. It does nothing while no guard runs."""
 
-    def barrier(self, *args: Any, **kwargs: Any) -> Any:
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
         name = kwargs.get("name", args[0] if args else None)
-        label = "barrier" if not name else SAVE if name == "Trainer.save_checkpoint" else f"barrier {str(name)[:60]!r}"
-        guard = monitor.current()
-        if guard is None or any(task.name == label for task in guard.activity.tasks):
+        label = SAVE if name == "Trainer.save_checkpoint" else f"barrier {str(name)[:60]!r}" if name else "barrier"
+        marks = activity.current()
+        if marks is None or any(task.name == label for task in marks.tasks):
             return super().barrier(*args, **kwargs)  # type: ignore[misc]
         with track(Task(label, kind=TaskKind.BARRIER)):
             return super().barrier(*args, **kwargs)  # type: ignore[misc]
 
-    def load_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
-        with track(Task(LOAD, kind=TaskKind.LOADING, path=path_in(args, kwargs))):
+    def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        with track(Task(LOAD, kind=TaskKind.LOADING, path=checkpoint_path(args, kwargs))):
             return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
+    def process_dataloader(self, dataloader: T) -> T:
+        processed: T = super().process_dataloader(dataloader)  # type: ignore[misc]
+        if running := monitor.current():
+            running.fetches.add_loader(processed)
+        return processed
 
-class Timed(Marking):
+
+class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
     """For a Trainer's strategy, which sees all of a step's compute. A step that is not sampled goes straight on."""
 
-    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> Any:
-        if (guard := monitor.instance) is not None:
-            guard.activity.begin_step()
-        return super().on_train_batch_start(*args, **kwargs)  # type: ignore[misc]
+    def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
+        if (running := monitor.instance) is not None:
+            running.activity.begin_step()
+        return super().on_train_batch_start(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
-        if (guard := monitor.instance) is None or not guard.step_timer.measuring:
-            return super().training_step(*args, **kwargs)  # type: ignore[misc]
-        return step_hooks.computing(guard.step_timer, super().training_step, *args, **kwargs)  # type: ignore[misc]
+        if (running := monitor.instance) is None or not running.step_timer.measuring:
+            return super().training_step(*args, **kwargs)
+        return step_hooks.computing(running.step_timer, super().training_step, *args, **kwargs)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (guard := monitor.instance) is None or not guard.step_timer.measuring:
-            return super().optimizer_step(*args, **kwargs)  # type: ignore[misc]
-        return step_hooks.computing(guard.step_timer, super().optimizer_step, *args, **kwargs)  # type: ignore[misc]
+        if is_dynamo_compiling() or (running := monitor.instance) is None or not running.step_timer.measuring:
+            return super().optimizer_step(*args, **kwargs)
+        return step_hooks.computing(running.step_timer, super().optimizer_step, *args, **kwargs)
 
-    def backward(self, closure_loss: Any, *args: Any, **kwargs: Any) -> Any:
-        proceed = super().backward  # type: ignore[misc]
-        if not is_dynamo_compiling() and (guard := monitor.instance) is not None:
-            step_timer = guard.step_timer
-            step_timer.gap.begin()
-            if step_timer.measuring:
-                then = step_timer.section
-                return step_hooks.backward(step_timer, closure_loss, then, proceed, closure_loss, *args, **kwargs)
+    def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        proceed = super().backward
+        if not is_dynamo_compiling() and (running := monitor.instance) is not None:
+            timer = running.step_timer
+            timer.gap.begin()
+            if timer.measuring:
+                return step_hooks.backward(timer, closure_loss, timer.section, proceed, closure_loss, *args, **kwargs)
         return proceed(closure_loss, *args, **kwargs)
 
 
-def path_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """The checkpoint's path, under any of the names that Lightning gives it."""
+def checkpoint_path(args: tuple[object, ...], kwargs: dict[str, object]) -> str | None:
+    """Return the checkpoint's path among a call's arguments, under any of the names that Lightning gives it."""
     found = (*args, *(kwargs.get(name) for name in ("path", "filepath", "checkpoint_path")))
     return next((str(value) for value in found if isinstance(value, str | os.PathLike)), None)

@@ -1,185 +1,164 @@
-"""This rank's collectives as the watch thread sees them: whether they move, which one it waits in, their history."""
+"""This rank's collectives: whether the training thread's are moving, and what the recorder holds. It reads no file."""
 
 from __future__ import annotations
 
 import time
-from dataclasses import replace
-from types import FrameType
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
-from lightning_collguard.compat import calls, flight_recorder, process_groups
-from lightning_collguard.compat.flight_recorder import Entry
-from lightning_collguard.probes import stacks
-from lightning_collguard.protocol.messages import Site, Trace, Wait
-from lightning_collguard.timeouts import Timeouts
+from lightning_collguard.compat import backends, calls, process_groups
+from lightning_collguard.compat.backends import Backend
+from lightning_collguard.compat.flight_recorder import Entry, Recorder
+from lightning_collguard.probes import other_threads
 from lightning_collguard.utils.log import warn_on_error
-from lightning_collguard.utils.text import Spans, to_spans
+
+Counts = dict[tuple[str, str], tuple[int, int]]
+"""The last operation enqueued and the last completed, by recorder and the recorder's number for the group."""
+
+_ATTRIBUTE_AFTER = 1.0
+"""Finding out which thread moved a group takes a dump. That is done only when nothing else has moved for this long."""
+_ATTRIBUTION_SHARE = 0.05
+"""Of the wall time, since a dump holds the GIL."""
 
 
-class Collectives:
-    """Only the watch thread uses this."""
+@dataclass(frozen=True)
+class Operation:
+    """A recorded operation, with the key of the backend that it belongs to."""
 
-    def __init__(self, timeouts: Timeouts) -> None:
-        self._timeouts = timeouts
-        self._moved_at = time.monotonic()
-        self._names: set[str] = set()
-        self._counts: dict[str, int] = {}
-        self._status: dict[tuple[str, str], tuple[int, int]] = {}
-        self._entries: list[Entry] | None = None
-        """The recorder's entries, read at most once while nothing moves."""
-        self._recorded: dict[str, bool] = {}
-        self._backends: set[str] = set()
-        self._call: tuple[object, float] = (None, 0.0)
-        self._processor = (time.monotonic(), time.process_time(), False)
+    key: str
+    entry: Entry
 
-    def moved(self, now: float) -> bool:
-        """Whether an operation was entered or has completed since the last call."""
-        live, counts, status = process_groups.live_groups(), {}, {}
-        self._names = set(live)
-        with warn_on_error("cannot count collectives, so they no longer show as progress"):
-            counts = {name: process_groups.entry_count(group) for name, group in live.items()}
-        with warn_on_error("cannot tell which backends are in use, so diverged ranks will show as stalled"):
-            found = {
-                "nccl" if process_groups.is_nccl(b) else "gloo"
-                for group in live.values()
-                for b in process_groups.backends(group)
-            }
-            self._recorded.update({name: flight_recorder.available(name) for name in found - self._recorded.keys()})
-            self._backends = {name for name in found if self._recorded[name]}
-            status = {
-                (name, key): pair for name in self._backends for key, pair in flight_recorder.status(name).items()
-            }
-        if (counts, status) == (self._counts, self._status):
+
+class CollectiveProbe:
+    """Polls the counters of all backends, and reads their recorders on demand. One thread uses it.
+
+    Collectives that another thread runs on a group of its own are not the training thread's progress, and do not make
+    its wait any younger.
+    """
+
+    def __init__(self) -> None:
+        self.moved_at = time.monotonic()
+        """When the training thread last entered or completed a collective."""
+        self._entry_counts: dict[str, int] = {}
+        self._counts: Counts = {}
+        self._on_device: set[str] = set()
+        self._operations: list[Operation] | None = None
+        """The recorders' entries, read at most once while nothing moves."""
+        self._newest: dict[str, Entry] = {}
+        self._group_ids: dict[tuple[str, str], str] = {}
+        self._foreign: set[str] = set()
+        """The backends on which only other threads were calling, when that was last checked."""
+        self._next_attribution = 0.0
+
+    def poll(self, now: float, thread: int, marked_at: float) -> bool:
+        """Return whether the training ``thread`` has entered or completed an operation since the last poll.
+
+        ``marked_at`` is when it last showed any other progress.
+        """
+        live = live_backends()
+        entry_counts: dict[str, int] = {}
+        with warn_on_error("cannot count collectives, so only the flight recorder shows them as progress"):
+            entry_counts = {key: count for key, each in live.items() if (count := each.entry_count()) is not None}
+        counts = {(each.backend, key): pair for each in _recorders(live) for key, pair in each.status().items()}
+        self._on_device = {each.recorder.backend for each in live.values() if each.on_device and each.recorder}
+        moved = {key for key, count in entry_counts.items() if count != self._entry_counts.get(key)}
+        moved_ids = {key for key, pair in counts.items() if pair != self._counts.get(key)}
+        self._entry_counts, self._counts = entry_counts, counts
+        if not moved and not moved_ids:
             return False
-        self._counts, self._status, self._moved_at, self._entries = counts, status, now, None
+        self._operations = None
+        if now - marked_at < _ATTRIBUTE_AFTER:
+            self._foreign = set()
+        elif now >= self._next_attribution:
+            self._attribute(now, live, thread)
+        if (moved | {self._group_ids.get(key, "") for key in moved_ids}) <= self._foreign:
+            return False
+        self.moved_at = now
         return True
 
-    def on_device(self) -> dict[tuple[str, str], tuple[int, int]]:
-        """Enqueued and completed operations of the groups where Python runs ahead of them."""
-        return {key: pair for key, pair in self._status.items() if key[0] == "nccl"}
+    @property
+    def device_counts(self) -> Counts:
+        """The counts of the groups where Python runs ahead of the operations."""
+        return {key: pair for key, pair in self._counts.items() if key[0] in self._on_device}
 
-    def quiet_for(self, now: float) -> float:
-        return now - self._moved_at
+    @property
+    def may_be_in_flight(self) -> bool:
+        """Whether the counters suggest that reading the recorders would show an operation in flight."""
+        return any(enqueued != completed for enqueued, completed in self._counts.values())
 
-    def wait(self, now: float, thread: int, frame: FrameType | None, *, thorough: bool) -> Wait | None:
-        """The operation that holds the training thread up. ``thorough`` reads the recorder on no suspicion."""
-        call = calls.blocking_call(frame) if frame else None
-        pending = any(enqueued != completed for enqueued, completed in self._status.values())
-        in_flight = [entry for entry in self._read() if entry.in_flight] if thorough or pending or call else []
-        ours = [entry for entry in in_flight if entry.thread == thread or entry.in_backward]
-        # A backward pass that is still computing may yet join the operation that the others wait in.
-        inside = frame is not None and calls.may_wait(frame) and (self._idle(now) or call is not None)
-        if ours and not (call and call.endless and ours[0].backend == "gloo"):
-            return self._from_recorder(now, ours, call, inside)
-        if call is None and inside and not self._backends:
-            call = calls.Call("collective")  # with no recorder, the stack is all there is to go on
-        if call is not None and frame is not None:
-            return self._from_stack(now, call, (id(frame), frame.f_lasti))
-        # Another thread's operation has an opened timeout too, so it needs a deadline.
-        return self._from_recorder(now, in_flight, None, False) if in_flight else None
+    def in_flight(self, live: Mapping[str, Backend]) -> list[Operation]:
+        """Return the operations in flight, oldest first."""
+        if self._operations is None:
+            self._operations = read(live, lambda recorder: recorder.recent_entries())
+        return [each for each in self._operations if each.entry.in_flight and each.key in live]
 
-    def failed_wait(self) -> Wait:
-        """The operation that has just raised: the last one entered."""
-        last = [entry for backend in self._backends for entry in flight_recorder.entries(backend)[-1:]]
-        name = last[0].group if last and last[0].group in self._names else ""
-        if not name:
-            return Wait("collective", "", (), 0.0, self._timeouts.unguarded(""))
-        return replace(self._from_recorder(self._moved_at, last[:1], None, False), cap=None)
-
-    def entered(self) -> dict[str, int]:
-        """The last collective entered on each group, where that is known without reading the recorder again."""
-        live, entered = process_groups.live_groups(), {}
-        for name, count in self._counts.items():
-            kinds = (
-                {process_groups.is_nccl(backend) for backend in process_groups.backends(live[name])}
-                if name in live
-                else set()
-            )
-            if kinds == {True} and "nccl" in self._backends:
-                entered[name] = count
-            elif kinds == {False} and self._entries is not None and "gloo" in self._backends:
-                last = next((entry.seq for entry in reversed(self._entries) if entry.group == name), None)
-                if last is not None or count == 0:
-                    entered[name] = min(last or 0, count)
+    def entered(self, live: Mapping[str, Backend]) -> dict[str, int]:
+        """Return the last collective entered on each backend, where that is known without another dump."""
+        recorded = {each.key: each.entry.seq for each in self._operations or ()}
+        entered = {}
+        for key, backend in live.items():
+            count = self._entry_counts.get(key)
+            if backend.recorder is None:
+                continue
+            if backend.counts_only_collectives:
+                if count is not None:
+                    entered[key] = count
+            elif self._operations is not None and (key in recorded or count == 0):
+                # The entries may be those of an older group that had the same name.
+                entered[key] = recorded[key] if count is None else min(recorded.get(key, 0), count)
         return entered
 
-    def histories(self, *, deep: bool) -> tuple[tuple[Site, ...], dict[str, Trace], bool]:
-        """Sites, traces, and whether call sites were left out: NCCL's first dump with stacks can take seconds."""
-        sites: dict[Site, int] = {}
-        known: dict[object, int] = {}
-        traces: dict[str, Trace] = {}
-        for backend in sorted(self._backends):
-            runs: dict[str, tuple[int, list[int]]] = {}
-            for entry in flight_recorder.entries(backend, stacks=deep or backend == "gloo"):
-                if entry.p2p or entry.group not in self._names:
-                    continue
-                key = (entry.name, entry.shape, entry.frames)
-                if key not in known:
-                    site = stacks.site(entry.name, entry.frames, entry.shape, entry.nbytes)
-                    known[key] = sites.setdefault(site, len(sites))
-                last, run = runs.get(entry.group, (-1, []))
-                if entry.seq != last:  # a coalesced operation has several entries
-                    run = run if entry.seq == last + 1 else []  # a gap: an older group had this name
-                    run.append(known[key])
-                    runs[entry.group] = (entry.seq, run)
-            traces.update({name: Trace(last, tuple(run)) for name, (last, run) in runs.items()})
-        return tuple(sites), traces, "nccl" in self._backends and not deep
-
-    def _read(self) -> list[Entry]:
-        if self._entries is None:
-            found = [
-                entry for name in self._backends for entry in flight_recorder.entries(name, active_only=name == "nccl")
-            ]
-            self._entries = [entry for entry in found if entry.group in self._names]
-        return self._entries
-
-    def _from_recorder(self, now: float, entries: list[Entry], call: calls.Call | None, inside: bool) -> Wait:
-        # A device runs operations in order, while a thread on gloo waits for the one that it started last.
-        group = (entries[0] if entries[0].backend == "nccl" else entries[-1]).group
-        entry = next(entry for entry in entries if entry.group == group)
-        members = self._members(process_groups.live_groups().get(group))
-        own_timeout = call.timeout if call and call.timeout else 0.0
-        return Wait(
-            op=entry.name,
-            group=group,
-            members=self._peer(entry.name, members) if entry.p2p else members,
-            age=now - self._moved_at,
-            timeout=max(self._timeouts.unguarded(group), own_timeout),
-            cap=own_timeout or self._timeouts.of_operation(entry),
-            seq=None if entry.p2p else entry.seq,
-            shape="" if "barrier" in entry.name else entry.shape,
-            nbytes=entry.nbytes,
-            blocked=inside and not entry.p2p and all(other.group == group for other in entries),
+    def has_sent_or_received(self, live: Mapping[str, Backend]) -> bool:
+        """Whether a send or receive may be pending that the recorder does not show. gloo counts those too."""
+        entered = self.entered(live)
+        return any(
+            count != entered.get(key) for key, count in self._entry_counts.items() if key in live
+            if not live[key].on_device
         )
 
-    def _from_stack(self, now: float, call: calls.Call, place: object) -> Wait:
-        if self._call[0] != (place, call.op, self._moved_at):
-            self._call = ((place, call.op, self._moved_at), now)
-        group = call.group or process_groups.world()
-        name = "" if call.endless else group.group_name
-        members = self._members(group)
-        if call.op in ("send", "recv", "wait", "collective", "new_group"):
-            members = () if call.peer is None else to_spans([call.peer])
-        # Where the group is unknown, no wait is cut short: it gets the longest timeout of any.
-        names = self._names if call.op in ("wait", "collective") else [name]
-        timeout = None if call.endless else max([call.timeout or 0.0, *map(self._timeouts.unguarded, names)])
-        return Wait(call.op, name, members, now - self._call[1], timeout, blocked=call.op == "rank_zero_first")
+    def _attribute(self, now: float, live: Mapping[str, Backend], thread: int) -> None:
+        """Find the backends whose latest operations all came from the program's other threads."""
+        others = {ident: view for ident, view in other_threads.program_threads().items() if ident != thread}
+        if not others:
+            self._foreign = set()
+            return
+        started = time.thread_time()
+        callers: dict[str, set[int]] = {}
+        newest: dict[str, Entry] = {}
+        self._operations = read(live, lambda recorder: recorder.entries())
+        for each in self._operations:
+            entry, known = each.entry, self._newest.get(each.key)
+            recorder = live[each.key].recorder
+            self._group_ids[recorder.backend if recorder else "", entry.group_id] = each.key
+            newest[each.key] = entry
+            if known is not None and (entry.seq > known.seq or (entry.p2p and entry.seq == known.seq)):
+                callers.setdefault(each.key, set()).add(entry.thread)
+        self._newest = newest
+        foreign = {key for key, entry in newest.items() if callers.get(key, {entry.thread}) <= others.keys()}
+        for view in others.values():  # gloo does not record sends and receives
+            if (call := calls.blocking_call(view.frame)) and call.group is not None and not call.is_recorded:
+                foreign.update(key for key, each in live.items() if each.group is call.group and key not in callers)
+        self._foreign = foreign
+        self._next_attribution = now + (time.thread_time() - started) / _ATTRIBUTION_SHARE
 
-    def _idle(self, now: float) -> bool:
-        """Whether the process has been all but asleep."""
-        then, used, idle = self._processor
-        if now - then >= 0.2:
-            idle = time.process_time() - used < 0.5 * (now - then)
-            self._processor = (now, time.process_time(), idle)
-        return idle
 
-    @staticmethod
-    def _members(group: Any) -> Spans:
-        return () if group is None else to_spans(process_groups.members(group))
+def live_backends() -> dict[str, Backend]:
+    """Return the live backends by key; none while the default group is being destroyed, or if torch has changed."""
+    with warn_on_error("cannot tell which backends are in use, so diverged ranks will show as stalled"):
+        return backends.live() if process_groups.initialized() else {}
+    return {}
 
-    @staticmethod
-    def _peer(name: str, members: Spans) -> Spans:
-        """NCCL names a send ``send 0->1``, by the ranks' places in the group."""
-        ranks = [rank for span in members for rank in range(*span)]
-        other = name.replace("<-", "->").rpartition("->")[2]
-        return to_spans([ranks[int(other)]]) if other.isdigit() and int(other) < len(ranks) else ()
+
+def read(live: Mapping[str, Backend], dump: Callable[[Recorder], list[Entry]]) -> list[Operation]:
+    """Return what ``dump`` gives for each recorder in use, less the entries of groups that are gone."""
+    keys = {(each.recorder, each.group.group_name): key for key, each in live.items()}
+    return [
+        Operation(keys[recorder, entry.group], entry)
+        for recorder in _recorders(live)
+        for entry in dump(recorder)
+        if (recorder, entry.group) in keys
+    ]
+
+
+def _recorders(live: Mapping[str, Backend]) -> list[Recorder]:
+    return list(dict.fromkeys(recorder for backend in live.values() if (recorder := backend.recorder)))

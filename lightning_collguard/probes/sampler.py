@@ -1,165 +1,198 @@
-"""Turning a rank's marks, counters and stack into beats and dossiers. Only the watch thread calls this."""
+"""Building a rank's heartbeat from its marks, its counters and its stack."""
 
 from __future__ import annotations
 
 import os
 import socket
-import threading
 import time
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
-from typing import Any, Literal
 
 import psutil
+from msgspec.structs import replace
 
 from lightning_collguard.compat import calls
-from lightning_collguard.probes import stacks, workers
+from lightning_collguard.probes import collectives, other_threads, stacks
 from lightning_collguard.probes.activity import Activity, Task, TaskKind
-from lightning_collguard.probes.collectives import Collectives
-from lightning_collguard.probes.file_io import BulkIO
+from lightning_collguard.probes.progress import ProgressProbe
 from lightning_collguard.probes.rate import RateMeter
-from lightning_collguard.protocol.messages import TRAINING, Evidence, Failure, Heartbeat, Progress, State, Wait
+from lightning_collguard.probes.waits import WaitProbe
+from lightning_collguard.protocol.messages import (
+    TRAINING,
+    Failure,
+    Fate,
+    Heartbeat,
+    Occupation,
+    Progress,
+    RankState,
+    Wait,
+)
 from lightning_collguard.timeouts import Timeouts
+from lightning_collguard.timing import SUSPICION
 from lightning_collguard.utils.log import warn_on_error
 
-SUSPECT = 0.45
-"""A rank whose collectives have not moved for this long looks at what it is doing."""
-_THOROUGH = 5.0
-_BLINDNESS = 4
+_THOROUGH_AFTER = 5.0
+"""A rank whose collectives have not moved for this long reads the recorder, even with no sign of a wait."""
+_MAX_FAILED_LOOKS = 3
+_MEMORY_EVERY = 1.0
 
 
 class Sampler:
+    """Samples one rank. Only the sampling thread calls it, once it has been made."""
+
     def __init__(self, rank: int, activity: Activity, timeouts: Timeouts) -> None:
-        """Call this on the training thread."""
         now = time.monotonic()
+        self.waits = WaitProbe(timeouts)
         self._blank = Heartbeat(rank, socket.gethostname(), os.getpid())
         self._activity = activity
-        self.collectives = Collectives(timeouts)
-        self._io = BulkIO(threading.get_native_id())
-        self._gauge = RateMeter()
-        self._marks: object = None
-        self.progress_at = now
-        self._stepped = (0, 0, now)
-        """Steps, batches and the time, when the step count last changed."""
+        self._progress = ProgressProbe(activity, self.waits.collectives)
+        self._rate = RateMeter()
+        self._state = RankState.RUNNING
+        self._state_changed_at = now
+        self._last_step = (0, 0, now)
+        """The steps, the batches and the time, when the step count last changed."""
         self._longest_step = 0.0
-        self._state: State = "running"
         self._last_wait: tuple[Wait, float] | None = None
-        self._handling = (0, 0)
-        self._blind_for = 0
-        self._rss = (0, 0.0)
+        self._failed_wait: tuple[Wait, float] | None = None
+        self._handled = (0, 0)
+        """The id of the exception that the training thread was handling, and the step count when that began."""
+        self._failed_looks = 0
+        self._rss = 0
+        self._rss_due = 0.0
 
-    def sample(self, now: float, state: State, failure: Failure | None, *, probing: bool) -> Heartbeat:
-        """``probing``: some rank waits, so the judge needs to know which collectives this one has entered."""
+    @property
+    def progress_at(self) -> float:
+        """When the rank last made progress."""
+        return self._progress.last_at
+
+    def sample(self, now: float, state: RankState, failure: Failure | None, *, someone_waits: bool) -> Heartbeat:
+        """Return the rank's heartbeat. Raises if the rank's wait cannot be seen, several times in a row.
+
+        With ``someone_waits``, the leader needs to know which collectives this rank has entered.
+        """
         activity = self._activity
         tasks = activity.tasks
         stepping = self._follow_steps(now)
-        marks = (activity.ticks, sum(task.amount for task in tasks))
-        checkpoint = next((task for task in reversed(tasks) if task.is_checkpoint), None)
-        moved = self.collectives.moved(now)
-        if not stepping:
-            with warn_on_error("cannot see file I/O, so it no longer counts as progress"):
-                moved |= self._io.advanced((checkpoint.path or "") if checkpoint else None)
-        if moved or marks != self._marks or state != self._state:
-            self._marks, self.progress_at = marks, now
-
-        ours = [task for task in tasks if task.thread == activity.thread]
+        self._progress.poll(now, tasks)
+        if state is not self._state:
+            self._state = state
+            self._state_changed_at = now
+            self._failed_wait = self._find_failed_wait(now) if state is RankState.FAILED else None
+        own_tasks = [task for task in tasks if task.thread == activity.thread]
         heartbeat = replace(
             self._blank,
             state=state,
-            phase=" > ".join(task.name for task in ours[-4:]) or activity.stage,
+            phase=" > ".join(task.name for task in own_tasks[-4:]) or activity.stage,
             step=activity.global_step(),
             steps=activity.steps,
             batches=activity.batches,
             data_exhausted=activity.data_exhausted_at == activity.steps,
-            idle_seconds=round(now - self.progress_at, 2),
+            idle_seconds=round(max(now - max(self.progress_at, self._state_changed_at), 0.0), 2),
+            steady=activity.steady,
             rss=self._memory(now),
             resumed=activity.resumed,
-            progress=self._progress(tasks, now),
+            progress=self._current_work(tasks, now),
             failure=failure,
         )
         handled = self._handled_exception()
-        if not stepping or state != "running":
-            self._blind_for += 1
-            # A guard that cannot see a wait must not hold its timeout open, so a lasting failure retires it.
-            with (
-                warn_on_error("cannot see what this rank waits for") if self._blind_for < _BLINDNESS else nullcontext()
-            ):
-                heartbeat, self._blind_for = self._inspect(heartbeat, now, checkpoint, probing), 0
-            if handled is not None and failure is None and (heartbeat.idle_seconds >= SUSPECT or heartbeat.activity):
-                heartbeat = replace(heartbeat, failure=stacks.failure_of(handled))
-        self._state = state
+        if stepping and state is RankState.RUNNING:
+            return heartbeat
+        self._failed_looks += 1
+        # A guard that cannot see a wait must not keep its timeout extended, so a lasting failure is not swallowed.
+        lasting = self._failed_looks > _MAX_FAILED_LOOKS
+        with nullcontext() if lasting else warn_on_error("cannot see what this rank waits for"):
+            heartbeat = self._inspect(heartbeat, now, own_tasks, someone_waits=someone_waits)
+            self._failed_looks = 0
+        stuck = heartbeat.idle_seconds >= SUSPICION or heartbeat.occupation is not Occupation.OTHER
+        if handled is not None and failure is None and stuck:
+            heartbeat = replace(heartbeat, failure=stacks.failure_of(handled, with_source=False))
         return heartbeat
 
-    def evidence(self, request: int, depth: int, wait: Wait | None) -> Evidence:
-        """``depth`` 0: stacks. 1: histories too. 2: their call sites too, however long that takes."""
-        evidence = Evidence(request)
-        with warn_on_error("cannot gather stacks and histories, so reports will lack lines"):
-            stack = stacks.walk(calls.innermost_frame(self._activity.thread))
-            here = stacks.site(wait.op, stack) if wait else None
-            evidence = replace(evidence, stack=tuple(map(stacks.show, stack[:40])), here=here)
-            worker, worker_frames = workers.awaited_stack(self._activity.fetching)
-            evidence = replace(evidence, worker=worker, worker_frames=worker_frames)
-            if depth:
-                sites, traces, partial = self.collectives.histories(deep=depth > 1)
-                evidence = replace(evidence, sites=sites, traces=traces, partial=partial)
-        return evidence
-
-    def _inspect(self, heartbeat: Heartbeat, now: float, checkpoint: Task | None, probing: bool) -> Heartbeat:
-        frame = calls.innermost_frame(self._activity.thread)
+    def _inspect(self, heartbeat: Heartbeat, now: float, tasks: Sequence[Task], *, someone_waits: bool) -> Heartbeat:
+        """Add what a rank that is not completing steps is doing."""
+        thread, failure = self._activity.thread, heartbeat.failure
+        frame = calls.innermost_frame(thread)
         stack = stacks.walk(frame)
-        quiet, wait = self.collectives.quiet_for(now), None
-        if quiet >= SUSPECT or heartbeat.state == "exited":
-            thorough = quiet >= _THOROUGH or (probing and quiet >= 2 * SUSPECT) or heartbeat.state == "exited"
-            wait = self.collectives.wait(now, self._activity.thread, frame, thorough=thorough)
-        doing: Literal["", "loading", "saving", "debugger"] = ""
+        quiet = now - self.waits.collectives.moved_at
+        exited = heartbeat.state is RankState.EXITED
+        wait = None
+        if quiet >= SUSPICION or exited:
+            thorough = exited or quiet >= (2 * SUSPICION if someone_waits else _THOROUGH_AFTER)
+            wait = self.waits.find(now, thread, frame, thorough=thorough)
+            if wait is not None:
+                self._last_wait = (wait, now)
+        threads = other_threads.program_threads()
+        checkpoint = next((task for task in reversed(tasks) if task.is_checkpoint), None)
+        occupation = Occupation.OTHER
         if stacks.in_debugger(stack):
-            doing = "debugger"
-        elif wait is None and (stacks.is_saving(stack) or checkpoint):
-            doing = "loading" if checkpoint and checkpoint.kind is TaskKind.LOADING else "saving"
-        if heartbeat.state == "failed":
-            wait = self._failed_wait(now)
-        elif wait is not None:
-            self._last_wait = (wait, now)
-        shown = heartbeat.failure.frames if heartbeat.failure else stacks.own(stack)
-        return replace(heartbeat, wait=wait, frames=shown, activity=doing, entered=self.collectives.entered())
+            occupation = Occupation.DEBUGGER
+        elif wait is None or wait.error_after is not None:
+            self._progress.look_at_files(checkpoint)
+            if checkpoint and checkpoint.kind is TaskKind.LOADING:
+                occupation = Occupation.LOADING
+            elif wait is None and (checkpoint or (thread in threads and threads[thread].is_saving)):
+                occupation = Occupation.SAVING
 
-    def _failed_wait(self, now: float) -> Wait:
-        # Trainer swallows an error in its broadcast, so the wait seen just before is likelier the one that failed.
-        if self._last_wait is None or (self._state != "failed" and now - self._last_wait[1] > 1.0):
-            self._last_wait = (self.collectives.failed_wait(), now)
-        wait, then = self._last_wait
-        return replace(wait, age=wait.age + now - then)
+        state = heartbeat.state
+        if self._failed_wait is not None:
+            failed, then = self._failed_wait
+            if failed.error_after is None or (failure and failure.fate is Fate.UNCAUGHT):
+                wait = replace(failed, age=failed.age + now - then)
+            else:  # the program chose this timeout, so it may well go on
+                state = RankState.RUNNING
+        at_error = failure is not None and failure.fate is not Fate.CAUGHT and state is not RankState.RUNNING
+        return replace(
+            heartbeat,
+            state=state,
+            wait=wait,
+            frames=failure.frames if failure and at_error else stacks.user_frames(stack),
+            occupation=occupation,
+            entered=self.waits.collectives.entered(collectives.live_backends()),
+            other_threads=bool(threads.keys() - {thread}),
+        )
+
+    def _find_failed_wait(self, now: float) -> tuple[Wait, float]:
+        # Trainer swallows an error in its broadcast, so a wait seen just before is likelier the one that failed.
+        if self._last_wait is not None and now - self._last_wait[1] <= 1.0:
+            return self._last_wait
+        return self.waits.failed_wait(self._activity.thread), now
 
     def _follow_steps(self, now: float) -> bool:
-        activity, (steps, _, then) = self._activity, self._stepped
-        if activity.steps != steps:
-            # The first step, and one after a save or validation, say nothing about steady steps.
-            if activity.extended_at < steps and now - then > 1.25 * self._longest_step:
-                self._longest_step = now - then
-                activity.record(TRAINING, now - then)
-            self._stepped = (activity.steps, activity.batches, now)
-        return activity.steps != steps
+        """Return whether a step has been completed since the last sample, and note the longest that one took."""
+        activity = self._activity
+        steps, _, then = self._last_step
+        if activity.steps == steps:
+            return False
+        # The first step, and one after a save or a validation, say nothing about steady steps.
+        if activity.extended_at < steps and now - then > 1.25 * self._longest_step:
+            self._longest_step = now - then
+            activity.record(TRAINING, now - then)
+        self._last_step = (activity.steps, activity.batches, now)
+        return True
 
-    def _progress(self, tasks: tuple[Task, ...], now: float) -> Progress | None:
-        counted = [task for task in tasks if task.kind is TaskKind.PHASE]
-        task = next((task for task in reversed(counted) if task.total or task.amount), counted[-1] if counted else None)
-        if task is not None:
-            return self._gauge.read(task, now)
-        steps, batches, then = self._stepped
+    def _current_work(self, tasks: Sequence[Task], now: float) -> Progress | None:
+        """Return how far the innermost phase has got; failing that, a loop that fetches batches without stepping."""
+        phases = [task for task in tasks if task.kind is TaskKind.PHASE]
+        if phases:
+            return self._rate.read(next((t for t in reversed(phases) if t.total or t.amount), phases[-1]), now)
+        steps, batches, then = self._last_step
         fetched = self._activity.batches - batches
         if fetched < 2 or now - then < 1.0 or (steps and self._activity.stage != TRAINING):
             return None
-        return Progress("", fetched, None, now - then, self._gauge.rate(steps, then, now, fetched), "batches")
+        return Progress("", fetched, None, now - then, self._rate.rate(steps, then, now, fetched), "batches")
 
-    def _handled_exception(self) -> Any:
-        """An exception that the training thread is handling, unless it has gone on training inside the handler."""
+    def _handled_exception(self) -> Exception | None:
+        """Return the exception that the training thread is handling, unless it has trained on inside the handler."""
         error = calls.handled_exception(self._activity.thread)
-        if id(error) != self._handling[0]:
-            self._handling = (id(error), self._activity.steps)
-        fresh = isinstance(error, Exception) and not isinstance(error, StopIteration)
-        return error if fresh and self._handling[1] == self._activity.steps else None
+        if id(error) != self._handled[0]:
+            self._handled = (id(error), self._activity.steps)
+        if isinstance(error, Exception) and not isinstance(error, StopIteration):
+            return error if self._handled[1] == self._activity.steps else None
+        return None
 
     def _memory(self, now: float) -> int:
-        if now >= self._rss[1]:
-            self._rss = (psutil.Process().memory_info().rss, now + 1.0)
-        return self._rss[0]
+        if now >= self._rss_due:
+            self._rss_due = now + _MEMORY_EVERY
+            with warn_on_error("cannot read this rank's memory use"):
+                self._rss = psutil.Process().memory_info().rss
+        return self._rss

@@ -1,4 +1,4 @@
-"""Stacks from inside loader workers: each has a sleeping thread that answers through shared memory."""
+"""Getting the stack of a loader worker. Each has a sleeping thread that answers through shared memory."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from contextlib import suppress
 
 from lightning_collguard.compat import calls, dataloader
 from lightning_collguard.probes import stacks
+from lightning_collguard.utils.log import warn_on_error
 
 _SLOT = 2048
+"""The bytes of shared memory for each worker's answer."""
 _POLL = 0.2
 
 
 class WorkerStackProbe:
-    """A ``worker_init_fn`` that starts the thread, then runs the user's."""
+    """A ``worker_init_fn`` that starts the answering thread in each worker, and then runs the user's ``init``."""
 
     def __init__(self, init: Callable[[int], None] | None, workers: int) -> None:
         self._init = init
@@ -32,7 +34,7 @@ class WorkerStackProbe:
             self._init(worker)
 
     def ask(self, worker: int) -> tuple[str, ...]:
-        """Empty when the worker holds its GIL."""
+        """Return the user's frames in that worker; none if it holds its GIL. Call this in the rank's process."""
         self._asked[worker] = 1
         deadline = time.monotonic() + 3 * _POLL
         while self._asked[worker] and time.monotonic() < deadline:
@@ -47,15 +49,23 @@ class WorkerStackProbe:
                 # A forked worker's stack goes on into the parent's, at the point where it forked.
                 stack = stacks.walk(calls.innermost_frame(thread))
                 inside = stack[: next((i for i, frame in enumerate(stack) if frame[2] == "_worker_loop"), len(stack))]
-                answer = json.dumps(stacks.own(inside) or [stacks.show(frame) for frame in inside[:1]]).encode()
+                answer = json.dumps(stacks.user_frames(inside) or [stacks.show(frame) for frame in inside[:1]]).encode()
                 self._answers[worker * _SLOT : (worker + 1) * _SLOT] = (
                     answer if len(answer) <= _SLOT else b"[]"
                 ).ljust(_SLOT)
                 self._asked[worker] = 0
 
 
+def with_probe(init: dataloader.WorkerInit, workers: int) -> dataloader.WorkerInit:
+    """Return the ``worker_init_fn`` to use in place of the user's ``init``."""
+    with warn_on_error("cannot see inside loader workers"):
+        if workers and not isinstance(init, WorkerStackProbe):
+            return WorkerStackProbe(init, workers)
+    return init
+
+
 def awaited_stack(iterator: object) -> tuple[int | None, tuple[str, ...]]:
-    """The worker that ``iterator`` waits for, and where that is."""
+    """Return the worker that the loader ``iterator`` waits for, and that worker's frames."""
     init = dataloader.worker_init_of(iterator) if iterator is not None else None
     worker = dataloader.awaited_worker(iterator)
     return (worker, init.ask(worker)) if isinstance(init, WorkerStackProbe) and worker is not None else (None, ())

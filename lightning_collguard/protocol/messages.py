@@ -1,18 +1,16 @@
-"""What ranks tell each other, and what the judge makes of it.
+"""What each rank tells the leader, and the leader's view of a rank.
 
 Every time in here is an age in seconds, taken on one clock. Nothing compares timestamps across hosts.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass
+from enum import Enum
+
+import msgspec
 
 from lightning_collguard.utils.text import Spans
-
-State = Literal["running", "left", "exited", "raised", "failed", "interrupted"]
-"""``left``: its Trainer call has returned. ``failed``: a collective raised. ``raised``: anything else did."""
 
 START_UP = "start-up"
 FIRST_STEP = "first step"
@@ -20,30 +18,83 @@ TRAINING = "training step"
 SIGNAL = "Lightning's signal handler"
 
 
-@dataclass(frozen=True)
-class Wait:
+class Message(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The base of everything that crosses the store. A subclass must say ``frozen=True`` again for type checkers."""
+
+
+class RankState(str, Enum):
+    """Where a rank stands in its run. The values appear in reports; ``monitor/state.py`` has the legal moves."""
+
+    RUNNING = "running"
+    LEFT = "left"
+    """Its Trainer call has returned, and the script goes on."""
+    EXITED = "exited"
+    """It will enter no more collectives: its process, or its process group, is ending in good order."""
+    RAISED = "raised"
+    """An error of its own has ended its training."""
+    FAILED = "failed"
+    """A collective's error has ended its training."""
+    INTERRUPTED = "interrupted"
+    """It got Ctrl-C or SIGTERM."""
+
+
+class Occupation(str, Enum):
+    """What the training thread's stack shows it to be busy with."""
+
+    OTHER = ""
+    LOADING = "loading"
+    SAVING = "saving"
+    DEBUGGER = "debugger"
+
+
+class Fate(str, Enum):
+    """What has become of an error."""
+
+    PENDING = "pending"
+    """It is on its way up the stack, or in an ``except`` block. The program may yet go on."""
+    CAUGHT = "caught"
+    UNCAUGHT = "uncaught"
+    """The process is exiting because of it."""
+
+
+class ProcessState(str, Enum):
+    """The ways in which a process can be other than running."""
+
+    GONE = "gone"
+    STOPPED = "stopped"
+    TRACED = "traced"
+    """A native debugger has stopped it."""
+
+
+class Wait(Message, frozen=True):
     """An operation that a rank is in, and that needs other ranks."""
 
     op: str
     group: str
+    """The group's name; ``name:backend`` where it has two backends, each of which counts its own operations."""
     members: Spans
     """Whom it needs. Empty when that cannot be seen, as in a receive from any rank."""
     age: float
     timeout: float | None
-    """What the wait would have had unguarded; ``None`` for no limit."""
-    cap: float | None = None
-    """When torch itself gives up on this operation."""
+    """The limit on a standstill in this wait: its timeout with no guard. ``None`` for no limit."""
+    torch_timeout: float | None = None
+    """When torch itself gives up on this operation, where that is known."""
     seq: int | None = None
     """Position among the group's collectives, where the flight recorder saw it."""
     shape: str = ""
     nbytes: int | None = None
     blocked: bool = False
-    """The rank can do nothing else until this completes."""
+    """The training thread can do nothing else until this completes."""
+    error_after: float | None = None
+    """Set where the program may outlive a timeout of this wait: the age at which torch would raise with no guard.
+
+    That is so for a timeout given to ``new_group`` or to the call, and for an operation that is in flight while the
+    training thread does something else.
+    """
 
 
-@dataclass(frozen=True)
-class Progress:
-    """How far a rank is with a piece of work."""
+class Progress(Message, frozen=True):
+    """How far a rank is with a piece of work. The field names appear in reports."""
 
     name: str
     done: float
@@ -52,85 +103,103 @@ class Progress:
     rate: float
     unit: str = ""
     between_steps: bool = False
-    """A user's phase, entered when the peers' timeouts may have been closed."""
+    """It is a user's phase, entered when the other ranks' timeouts may have been tight."""
 
     @property
     def eta(self) -> float | None:
         return max(self.total - self.done, 0) / self.rate if self.total and self.rate > 0 else None
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Message, frozen=True):
+    """An error on a rank's training thread."""
+
     summary: str
     frames: tuple[str, ...] = ()
     traceback: str = ""
+    fate: Fate = Fate.PENDING
+    from_collective: bool = False
 
 
-@dataclass(frozen=True)
-class ProcessStatus:
-    """What the process table says about a peer on the same host."""
+class ProcessId(Message, frozen=True):
+    """Identifies a rank's process, even after its pid has been reused."""
 
     rank: int
     pid: int
-    status: Literal["gone", "stopped", "traced"]
+    started: float
+    attempt: int = 0
+
+
+class ProcessStatus(Message, frozen=True):
+    """What the process table says about a rank on the same host that is not running."""
+
+    rank: int
+    pid: int
+    state: ProcessState
     exit_code: int | None = None
     oom_kills: int = 0
-    """Processes that the kernel has killed for memory here since the job began."""
+    """Processes that the kernel has killed for memory on this host since the job began."""
 
 
-@dataclass(frozen=True)
-class Heartbeat:
+class Heartbeat(Message, frozen=True):
+    """What a rank is doing, sent a few times a second."""
+
     rank: int
     host: str = ""
     pid: int = 0
     attempt: int = 0
+    """How many processes have held this rank; a launcher's restart adds one."""
     count: int = 0
+    """Makes each heartbeat differ from the last."""
     run: int = 0
-    """How many Trainer calls it has begun."""
-    state: State = "running"
+    """How many Trainer calls and Fabric launches it has begun."""
+    in_trainer: bool = False
+    """The latest of those is a Trainer call that has not returned."""
+    state: RankState = RankState.RUNNING
     phase: str = START_UP
     step: int = 0
+    """The step as the user counts it, from the start of training."""
     steps: int = 0
-    """How many this process has done, where ``step`` counts from the start of training."""
+    """How many steps this process has done."""
     batches: int = 0
     data_exhausted: bool = False
     """It has reached the end of its data, and taken no step since."""
     idle_seconds: float = 0.0
-    """Time since this rank's last progress, or since it raised or failed."""
+    """Time since this rank's last progress or change of state."""
     steady: bool = False
-    """It has completed a step since its timeouts last opened."""
-    timeout: float = 0.0
-    """The strategy's."""
+    """It has completed a step since its timeouts were last extended."""
+    strategy_timeout: float = 0.0
     rss: int = 0
     resumed: str | None = None
     """Where this run started from; ``None`` while that is not known."""
-    timings: int = 0
-    """The version of its :class:`RankTimings`."""
+    timings_version: int = 0
+    """Changes when the rank has sent new :class:`RankTimings`."""
     answered: int = 0
-    """The last request for a :class:`Evidence` that it has met."""
+    """The last request for :class:`Evidence` that it has met."""
     progress: Progress | None = None
     wait: Wait | None = None
-    entered: Mapping[str, int] = field(default_factory=dict)
+    entered: dict[str, int] = {}  # noqa: RUF012  (msgspec copies it)
     """The last collective that it entered, per group. Filled in only while it stands still."""
+    other_threads: bool = False
+    """It has a second thread that could call a collective. Filled in only while it stands still."""
     frames: tuple[str, ...] = ()
     """The user's own frames, innermost first."""
-    activity: Literal["", "loading", "saving", "debugger"] = ""
+    occupation: Occupation = Occupation.OTHER
     failure: Failure | None = None
-    """Why it is ``raised`` or ``failed``; while it is ``running``, a new exception that it is handling."""
-    doomed: bool = False
-    """Its launcher is about to kill it because a peer died."""
-    parting: bool = False
-    """It is closing its connection to the store; from rank 0, the store itself is about to go."""
-    process_statuses: tuple[ProcessStatus, ...] = ()
+    """Why it is ``RAISED`` or ``FAILED``. In other states, an error that it is handling or has just caught."""
+    kill_pending: bool = False
+    """Its launcher is about to kill it because another rank died."""
+    disconnecting: bool = False
+    """It is closing its connection to the store. From rank 0, this means that the store is about to go."""
+    local_processes: tuple[ProcessStatus, ...] = ()
+    """Ranks on its host that are not running."""
 
     @property
     def alarming(self) -> bool:
-        """The judge should read this now, whether or not its own rank has been held up."""
-        return self.state != "running" or bool(self.process_statuses)
+        """Whether the leader should read this now, even if its own rank has not been held up."""
+        return self.state is not RankState.RUNNING or bool(self.local_processes)
 
 
-@dataclass(frozen=True)
-class Site:
+class Site(Message, frozen=True):
     """A collective as called from one place."""
 
     op: str
@@ -145,31 +214,31 @@ class Site:
     """The call sits under a test of the rank."""
 
 
-@dataclass(frozen=True)
-class Trace:
+class Trace(Message, frozen=True):
     """A rank's latest collectives on one group."""
 
     last: int
     sites: tuple[int, ...]
-    """Indices into the dossier's sites; the final one is collective number ``last``."""
+    """Indices into the evidence's sites; the final one is collective number ``last``."""
 
 
-@dataclass(frozen=True)
-class Evidence:
-    """Evidence that is too dear for every beat. The judge asks for it."""
+class Evidence(Message, frozen=True):
+    """Stacks and histories, which cost too much for every heartbeat. The leader asks for them."""
 
     request: int = 0
     stack: tuple[str, ...] = ()
     worker: int | None = None
+    """The loader worker that the training thread waits for."""
     worker_frames: tuple[str, ...] = ()
-    here: Site | None = None
+    current_call: Site | None = None
     """The call that the training thread is in."""
     sites: tuple[Site, ...] = ()
-    traces: Mapping[str, Trace] = field(default_factory=dict)
+    traces: dict[str, Trace] = {}  # noqa: RUF012
     partial: bool = False
     """Call sites that take seconds to read were left out."""
 
     def history(self, group: str) -> dict[int, Site]:
+        """Return the rank's latest collectives on ``group``, by sequence number."""
         trace = self.traces.get(group)
         if trace is None:
             return {}
@@ -177,8 +246,7 @@ class Evidence:
         return {first + offset: self.sites[index] for offset, index in enumerate(trace.sites)}
 
 
-@dataclass(frozen=True)
-class Timing:
+class Timing(Message, frozen=True):
     """One rank's runs of one phase."""
 
     count: int = 0
@@ -190,13 +258,12 @@ class Timing:
     """What to tell the user about the last run."""
 
 
-@dataclass(frozen=True)
-class StepTimes:
-    """Where a rank's steps have gone."""
+class StepTimes(Message, frozen=True):
+    """Where the time of a rank's steps has gone."""
 
     upto: int = 0
     rows: str = ""
-    """The last steps before number ``upto``, packed."""
+    """The last sampled steps before number ``upto``, packed."""
     means: tuple[float, ...] = ()
     """Seconds per step by section, over the whole run."""
     stepping: float = 0.0
@@ -204,25 +271,25 @@ class StepTimes:
     wall: float = 0.0
 
 
-@dataclass(frozen=True)
-class RankTimings:
-    """What changes slowly on a rank. It is sent only when it has changed."""
+class RankTimings(Message, frozen=True):
+    """A rank's phase and step times. They change slowly, and are sent only when they have."""
 
-    phases: Mapping[str, Timing] = field(default_factory=dict)
+    phases: dict[str, Timing] = {}  # noqa: RUF012
     step_times: StepTimes | None = None
 
 
 @dataclass(frozen=True)
 class RankView:
-    """One rank as the judge sees it."""
+    """One rank as the judge sees it: its last heartbeat, how old that is, and what else is known."""
 
     heartbeat: Heartbeat
     age: float = 0.0
-    """Time since the beat arrived."""
+    """Time since the heartbeat arrived."""
     fresh: bool = True
     heard: bool = True
-    """``False`` when there is no beat at all, and ``heartbeat`` is a blank."""
-    process_status: ProcessStatus | None = None
+    """``False`` when there is no heartbeat at all, and ``heartbeat`` is a blank."""
+    process: ProcessStatus | None = None
+    """Set when a rank on the same host has seen that this one's process is not running."""
     evidence: Evidence | None = None
 
     @property
@@ -230,52 +297,50 @@ class RankView:
         return self.heartbeat.rank
 
     @property
+    def state(self) -> RankState:
+        return self.heartbeat.state
+
+    @property
+    def running(self) -> bool:
+        return self.heartbeat.state is RankState.RUNNING
+
+    @property
     def gone(self) -> bool:
-        return self.process_status is not None and self.process_status.status == "gone"
+        return self.process is not None and self.process.state is ProcessState.GONE
 
     @property
     def frozen(self) -> bool:
-        return self.process_status is not None and self.process_status.status == "stopped"
+        return self.process is not None and self.process.state is ProcessState.STOPPED
+
+    @property
+    def exit_code(self) -> int | None:
+        return self.process.exit_code if self.process else None
 
     @property
     def finished(self) -> bool:
-        """It ended in good order, and will enter no more collectives."""
-        unheard = not self.heard and self.process_status is not None and self.process_status.exit_code == 0
-        return self.heartbeat.state == "exited" or (self.heartbeat.state == "left" and self.gone) or unheard
+        """Whether it ended in good order, and will enter no more collectives."""
+        exited_unheard = not self.heard and self.exit_code == 0
+        return self.state is RankState.EXITED or (self.state is RankState.LEFT and self.gone) or exited_unheard
 
     @property
     def wait(self) -> Wait | None:
         """Its wait, where that is current or ended in an error."""
-        heartbeat = self.heartbeat
-        if heartbeat.state == "failed":
-            return heartbeat.wait
-        if heartbeat.wait and self.gone and heartbeat.wait.cap and heartbeat.wait.age + self.age >= heartbeat.wait.cap:
-            return heartbeat.wait  # NCCL's watchdog killed it for waiting
-        return heartbeat.wait if self.fresh and self.process_status is None else None
+        wait = self.heartbeat.wait
+        if self.state is RankState.FAILED:
+            return wait
+        if wait and self.gone and wait.torch_timeout and wait.age + self.age >= wait.torch_timeout:
+            return wait  # NCCL's watchdog killed it for waiting
+        return wait if self.fresh and self.process is None else None
 
     @property
     def gave_up(self) -> bool:
-        return self.heartbeat.state == "failed" or (self.gone and self.wait is not None)
+        """Whether its wait ended in an error from torch."""
+        return self.state is RankState.FAILED or (self.gone and self.wait is not None)
 
     @property
     def idle_seconds(self) -> float:
         """Time without progress. Someone at a debugger's prompt is not stuck."""
-        traced = self.process_status is not None and self.process_status.status == "traced"
-        if traced or (self.fresh and self.heartbeat.activity == "debugger"):
+        traced = self.process is not None and self.process.state is ProcessState.TRACED
+        if traced or (self.fresh and self.heartbeat.occupation is Occupation.DEBUGGER):
             return 0.0
         return self.heartbeat.idle_seconds + (0.0 if self.fresh else self.age)
-
-
-@dataclass(frozen=True)
-class Verdict:
-    kind: Literal["stalled", "diverged", "raised", "dead", "transport"]
-    culprits: tuple[int, ...]
-    fatal: bool
-    headline: str
-    summary: str
-    advice: str
-    limit: str = ""
-    """The timeout in force, and why."""
-    sites: Mapping[int, Site] = field(default_factory=dict)
-    """Per rank, the collective at which the histories first differ."""
-    traceback: str = ""

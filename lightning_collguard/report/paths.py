@@ -1,4 +1,4 @@
-"""Where a job's reports go."""
+"""Choosing where a job's reports go."""
 
 from __future__ import annotations
 
@@ -6,28 +6,35 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from lightning_collguard.options import Options
 from lightning_collguard.report import files
+from lightning_collguard.utils.classes import is_a
+
+if TYPE_CHECKING:
+    from lightning.fabric.loggers import Logger
 
 _VERSION = re.compile(r"[/\\]version_\d+(?=[/\\]|$)")
 
 
 @dataclass(frozen=True)
 class ReportPaths:
+    """The folder of the reports, the history's file, and the loggers."""
+
     report_dir: str
     history: str
     """Outside any ``version_N`` folder, since a restart gets a new one."""
-    loggers: Sequence[Any] | None = None
+    loggers: Sequence[Logger] | None = None
     """``None``: the job's loggers cannot be seen, so TensorBoard events go to ``report_dir``."""
 
     @classmethod
-    def find(cls, options: Options, loggers: Sequence[Any] | None, root: str = ".") -> ReportPaths:
-        """Not through ``trainer.log_dir``, which is a collective."""
+    def find(cls, options: Options, loggers: Sequence[Logger] | None, root: str = ".") -> ReportPaths:
+        """Use ``report_dir``, or the first logger's folder, or ``root``. ``trainer.log_dir`` would be a collective."""
         folder = options.report_dir
         if folder is None:
-            logger = loggers[0] if loggers else None
+            # MLflow takes every folder in its `save_dir` for an experiment.
+            logger = next((each for each in loggers or () if not is_a(each, "MLFlowLogger")), None)
             log_dir = getattr(logger, "log_dir", None) or getattr(logger, "save_dir", None) or root
             folder = files.join(os.fspath(log_dir), "collguard")
         folder = files.absolute(folder)

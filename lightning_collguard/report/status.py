@@ -9,44 +9,41 @@ from typing import Any
 
 from rich.text import Text
 
+from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
 from lightning_collguard.report import console, incidents, stragglers
 from lightning_collguard.report.files import FORMAT
 from lightning_collguard.utils.text import duration, name_ranks
 
-_MOST_GROUPS = 32
+_MAX_GROUPS = 32
 _OUTDATED = 120.0
 
 
-def build(
-    job: Sequence[RankView],
-    timings_by_rank: Mapping[int, RankTimings],
-    policy: Policy,
-    timeouts: Mapping[str, str],
-    *,
-    ending: bool,
-) -> dict[str, Any]:
-    groups = incidents.fold(job)
-    groups[_MOST_GROUPS // 2 : -_MOST_GROUPS // 2] = []
+def build(job: Job, timings: Mapping[int, RankTimings], timeouts: Mapping[str, str], *, ending: bool) -> dict[str, Any]:
+    """Return the file's content. ``timeouts`` are torch's, by group; ``ending`` means that a fatal verdict is out."""
+    groups = incidents.fold(job.ranks)
+    del groups[_MAX_GROUPS // 2 : -_MAX_GROUPS // 2]
+    first = job.ranks[0].heartbeat
     return {
         "format": FORMAT,
         "updated": time.time(),
-        "running": any(view.heartbeat.state == "running" and not view.gone for view in job) and not ending,
-        "world_size": len(job),
-        "stall_timeout": describe_limit(policy, job[0].heartbeat.timeout, job[0].heartbeat.phase),
+        "running": any(view.running and not view.gone for view in job.ranks) and not ending,
+        "world_size": len(job.ranks),
+        "stall_timeout": describe_limit(job.policy, first.strategy_timeout, first.phase),
         "torch_timeouts": dict(timeouts),
         "groups": [{**group, "stack": []} for group in groups],
-        "phases": stragglers.phases(timings_by_rank),
+        "phases": stragglers.phases(timings),
     }
 
 
 def is_running(status: Mapping[str, Any], now: float) -> bool:
-    """The judge of a large job reads its ranks only now and then."""
+    """Whether the job is still running. The leader of a large job writes the file only every few minutes."""
     return bool(status.get("running")) and now - status["updated"] < max(_OUTDATED, status["world_size"] / 10)
 
 
 def render(status: Mapping[str, Any], now: float) -> Text:
+    """Return the status as ``collguard show`` prints it."""
     age = duration(max(now - status["updated"], 1))
     state = "running" if is_running(status, now) else "silent" if status.get("running") else "ended"
     lines = [Text(f"{console.plain(status['world_size'])} ranks, {state}; last update {age} ago", "bold")]
@@ -58,11 +55,12 @@ def render(status: Mapping[str, Any], now: float) -> Text:
 
 
 def describe_limit(policy: Policy, unguarded: float, phase: str) -> str:
+    """Return the limit on a standstill in ``phase``, and its reason, for a job with the timeout ``unguarded``."""
     return str(policy.standstill(unguarded, [phase])).replace("this wait's own timeout", "the job's own timeout")
 
 
 def describe_note(name: str, timings: Mapping[int, Timing]) -> str:
-    """One line for a piece of work that each rank has done: how, and how long it took."""
+    """Return one line for a piece of work that each rank has done: how, and how long it took."""
     ranks = sorted(timings, key=lambda rank: -timings[rank].last)
     if len(ranks) <= 4:
         took = ", ".join(f"rank {rank} {duration(timings[rank].last)}" for rank in sorted(ranks))

@@ -1,12 +1,11 @@
-"""Standard error: messages, and one live table of progress that gives way to plain lines in a log."""
+"""Printing verdicts and the live table of progress. In a log, the table gives way to plain lines."""
 
 from __future__ import annotations
 
+import logging
 import sys
-import threading
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
 import rich
@@ -15,13 +14,24 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.wait_graph import wait_of
+from lightning_collguard.utils.log import log_text, on_console, write_to_screen
 from lightning_collguard.protocol.messages import Progress
 from lightning_collguard.report.console import plain
 from lightning_collguard.utils.text import duration, name_ranks
 
-_MOST_ROWS = 8
-_DOWN, _SAVE, _RESTORE, _ERASE_BELOW = "\x1bD", "\x1b7", "\x1b8", "\x1b[J"
-_FIRST_GAP, _LONGEST_GAP = 4.0, 300.0
+_MAX_ROWS = 8
+_DOWN = "\x1bD"
+_SAVE = "\x1b7"
+_RESTORE = "\x1b8"
+_ERASE_BELOW = "\x1b[J"
+_ERASE_LINE = "\r\x1b[K"
+_FIRST_GAP = 4.0
+_LONGEST_GAP = 300.0
+_SHOW_AFTER = 1.0
+_CLEAR_FOR = 0.75
+"""How long the table stays away after this rank's work has ended, until the heartbeats say so too."""
 
 
 @dataclass(frozen=True)
@@ -34,73 +44,92 @@ class ProgressTable:
 
     @property
     def slowest(self) -> list[int]:
+        """The working ranks, the one with the longest way to go first."""
         return sorted(self.working, key=lambda rank: (-(self.working[rank].eta or 0), self.working[rank].done))
 
 
+def progress_table(job: Job) -> ProgressTable | None:
+    """Return the table for the ranks that have been at some counted work for a while; ``None`` if there are none."""
+    waiters = [view for graph in job.graphs for view in graph.waiters]
+    waited = max((wait_of(view).age for view in waiters), default=0.0)
+    working = {}
+    for view in job.ranks:
+        progress = view.heartbeat.progress
+        if not progress or not view.fresh or not (progress.done or progress.total) or progress.elapsed < _SHOW_AFTER:
+            continue
+        # Work with no name is a loop that fetches batches. It is shown if it holds others up, or delays the first step.
+        matters = progress.name or waited >= _SHOW_AFTER or (progress.elapsed >= 5 and not view.heartbeat.step)
+        if matters and not (view.wait and view.wait.age >= _SHOW_AFTER):
+            working[view.rank] = progress
+    return ProgressTable(working, [view.rank for view in waiters], waited) if working else None
+
+
 class Terminal:
+    """Standard error. Any thread may call this; the writing is done on the console thread, which may block."""
+
     def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._drawn, self._hushed_until = False, 0.0
-        self._line_due, self._gap = 0.0, _FIRST_GAP
+        self._drawn = False
+        self._clear_until = 0.0
+        self._line_due = 0.0
+        self._gap = _FIRST_GAP
 
     @property
     def width(self) -> int | None:
-        """``None`` when output is not a terminal."""
+        """The terminal's width; ``None`` when the output is not a terminal."""
         console = _console()
         return console.width if console.is_terminal else None
 
-    def print(self, text: Text) -> None:
-        with self._lock:
+    def print(self, text: Text, level: int) -> None:
+        """Log ``text`` in one piece, so that no other rank's output lands in the middle."""
+        if not text:
+            return
+        console = _console()
+        with console.capture() as capture:
+            console.print(text, soft_wrap=True, end="")
+        styled = _ERASE_LINE + capture.get() if console.is_terminal else None  # a progress bar may hold the line
+        self._clear()
+        log_text(text.plain, level, styled)
+
+    def show(self, table: ProgressTable | None, now: float) -> None:
+        """Show the table, or with ``None`` remove it. Call this a few times a second."""
+        if table is None:
             self._clear()
-            console = _console()
-            with console.capture() as capture:
-                console.print(text, soft_wrap=True)
-            # One write, so that other ranks' output cannot land in the middle; a progress bar may hold the line.
-            sys.stderr.write(("\r\x1b[K" if console.is_terminal else "") + capture.get())
-            sys.stderr.flush()
+            return
+        console = _console()
+        if console.is_terminal and not console.is_dumb_terminal and not _other_live_display():
+            if now >= self._clear_until:
+                self._draw(console, _render(table))
+        elif now >= self._line_due:
+            # Lines thin out over a long wait and over repeats, and start afresh after a calm spell.
+            self._gap = _FIRST_GAP if now > self._line_due + _LONGEST_GAP else min(2 * self._gap, _LONGEST_GAP)
+            self._line_due = now + self._gap
+            log_text(_line(table), logging.INFO)
 
-    def show(self, board: ProgressTable | None, now: float) -> None:
-        """Call this a few times a second, with ``None`` when there is nothing to show."""
-        with self._lock:
-            if board is None:
-                self._clear()
-                return
-            console = _console()
-            if console.is_terminal and not console.is_dumb_terminal and not _other_live_display():
-                if now >= self._hushed_until:
-                    self._draw(console, _table(board))
-            elif now >= self._line_due:
-                # Lines thin out over a long wait and over repeats, and start afresh after a calm spell.
-                self._gap = _FIRST_GAP if now > self._line_due + _LONGEST_GAP else min(2 * self._gap, _LONGEST_GAP)
-                self._line_due = now + self._gap
-                sys.stderr.write(_line(board) + "\n")
-                sys.stderr.flush()
-
-    def hush(self) -> None:
-        """The work is over on this rank, whose program may print at once. Beats will say so a moment later."""
-        if self._drawn and self._lock.acquire(timeout=0.1):
-            try:
-                self._hushed_until = time.monotonic() + 0.75
-                self._clear()
-            finally:
-                self._lock.release()
+    def clear_display(self) -> None:
+        """Remove the table now, since this rank's work is over and its program may print at once."""
+        if self._drawn:
+            self._clear_until = time.monotonic() + _CLEAR_FOR
+            self._clear()
 
     def _draw(self, console: Console, table: Table) -> None:
-        """Below the cursor, which goes back to its place. rich's ``Live`` would erase what other ranks have printed."""
+        """Draw below the cursor, and put the cursor back. rich's ``Live`` would erase what other ranks have printed."""
         with console.capture() as capture:
             console.print(table, width=console.width - 1)
         lines = capture.get().splitlines()[: max(console.height - 2, 1)]
         room = _DOWN * len(lines) + f"\x1b[{len(lines)}A"
-        sys.stderr.write(room + _SAVE + _ERASE_BELOW + "".join(f"\r\n{line}" for line in lines) + _RESTORE)
-        sys.stderr.flush()
-        self._drawn = True
+        drawing = room + _SAVE + _ERASE_BELOW + "".join(f"\r\n{line}" for line in lines) + _RESTORE
+
+        def write() -> None:
+            if time.monotonic() >= self._clear_until:  # the training thread may have cleared the display since
+                self._drawn = True
+                write_to_screen(drawing)
+
+        on_console(write)
 
     def _clear(self) -> None:
         if self._drawn:
             self._drawn = False
-            with suppress(Exception):
-                sys.stderr.write(_ERASE_BELOW)
-                sys.stderr.flush()
+            on_console(lambda: write_to_screen(_ERASE_BELOW))
 
 
 def _console() -> Console:
@@ -108,30 +137,30 @@ def _console() -> Console:
 
 
 def _other_live_display() -> bool:
-    """Lightning's RichProgressBar owns the bottom of the screen, and prints plain lines above itself."""
+    """Whether Lightning's RichProgressBar owns the bottom of the screen, which leaves only plain lines above it."""
     return hasattr(sys.stderr, "rich_proxied_file") or bool(getattr(rich.get_console(), "_live_stack", None))
 
 
-def _table(board: ProgressTable) -> Table:
-    table = Table(box=None, padding=(0, 1), header_style="dim", caption=_waiting(board) or None, caption_justify="left")
+def _render(work: ProgressTable) -> Table:
+    table = Table(box=None, padding=(0, 1), header_style="dim", caption=_waiting(work) or None, caption_justify="left")
     for header in ("collguard", "", "", "done", "rate", "ETA"):
         table.add_column(header, justify="right" if header in ("done", "rate", "ETA") else "left", no_wrap=True)
-    for rank in sorted(board.slowest[:_MOST_ROWS]):
-        progress = board.working[rank]
+    for rank in sorted(work.slowest[:_MAX_ROWS]):
+        progress = work.working[rank]
         bar = ProgressBar(progress.total, progress.done, width=20) if progress.total else ""
         eta = "" if progress.eta is None else duration(progress.eta)
         table.add_row(f"rank {rank}", Text(_name(progress)), bar, _done(progress), _rate(progress), eta)
-    if len(board.working) > _MOST_ROWS:
-        table.add_row(f"+{len(board.working) - _MOST_ROWS} faster")
+    if len(work.working) > _MAX_ROWS:
+        table.add_row(f"+{len(work.working) - _MAX_ROWS} faster")
     return table
 
 
-def _line(board: ProgressTable) -> str:
-    rank = board.slowest[0]
-    progress = board.working[rank]
-    who = f"rank {rank}" if len(board.working) == 1 else f"the slowest of {len(board.working)} ranks, rank {rank},"
+def _line(work: ProgressTable) -> str:
+    rank = work.slowest[0]
+    progress = work.working[rank]
+    who = f"rank {rank}" if len(work.working) == 1 else f"the slowest of {len(work.working)} ranks, rank {rank},"
     eta = "" if progress.eta is None else f", ETA {duration(progress.eta)}"
-    waiting = f"; {_waiting(board)}" if board.waiting else ""
+    waiting = f"; {_waiting(work)}" if work.waiting else ""
     return f"collguard: {_name(progress)}: {who} is at {_done(progress)}, {_rate(progress)}{eta}{waiting}"
 
 
@@ -148,5 +177,5 @@ def _rate(progress: Progress) -> str:
     return f"{progress.rate:,.0f}/s" if progress.rate >= 10 else f"{progress.rate:.2g}/s"
 
 
-def _waiting(board: ProgressTable) -> str:
-    return f"{name_ranks(board.waiting)} waiting for {duration(board.waited)}" if board.waiting else ""
+def _waiting(work: ProgressTable) -> str:
+    return f"{name_ranks(work.waiting)} waiting for {duration(work.waited)}" if work.waiting else ""

@@ -1,146 +1,127 @@
-"""The guard's keys in the job's own store. Any call here may block for ever, so only the link thread makes them."""
+"""Heartbeats and control messages in the store. Any call may block for ever, so only the heartbeat thread makes them."""
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
 from typing import Any
 
-from lightning_collguard.probes.processes import ProcessId
+from lightning_collguard.compat import launchers, process_groups
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Heartbeat
-from lightning_collguard.utils.text import Spans
+from lightning_collguard.protocol.control import ControlMessage
+from lightning_collguard.protocol.messages import Heartbeat, ProcessId
+from lightning_collguard.store.client import Store, key
 
-_BULLETIN, _ALARM = "collguard/bulletin", "collguard/alarm"
+_CONTROL = key("control")
+_ALARM = key("alarm")
 _BACKEND_KEY = re.compile(r"default_pg/+\w+//(cpu|cuda)//")
 
 
-@dataclass(frozen=True)
-class ShutdownCommand:
-    """End the job."""
+class Topic(str, Enum):
+    """What a rank can send. Each has one key per rank, whose value the next message replaces."""
 
-    report: str
-    """The incident file's name."""
-    silent: Spans = ()
-    """Ranks that will not hear this, and that a neighbour has to kill."""
-    listeners: int = 0
+    HEARTBEAT = "heartbeat"
+    TIMINGS = "timings"
+    EVIDENCE = "evidence"
+    HOST_INFO = "host_info"
+    INCIDENT = "incident"
 
 
-@dataclass(frozen=True)
-class ControlMessage:
-    """What the judge tells every rank."""
+class ShutdownCounter(str, Enum):
+    """The counters through which the ranks keep in step while the job is ended."""
 
-    judge: int = -1
-    """-1: the seat is vacant."""
-    stamp: str = ""
-    """Differs in every bulletin, which is how ranks know that the judge lives."""
-    readings: int = 0
-    """How often the judge has read all beats."""
-    checked: bool = False
-    """The start-up checks have been made."""
-    idle: bool = False
-    """No rank is running, and no verdict is to come."""
-    parted: bool = False
-    """Rank 0 is the last one still connected."""
-    steady: bool = False
-    probing: bool = False
-    """Some rank waits."""
-    standstill: float = 0.0
-    holding: bool = False
-    """An emergency checkpoint is being written."""
-    busy: bool = False
-    """A verdict is on its way, so the seat is not to be taken from a judge who lives."""
-    closing: bool = False
-    """The verdict is fatal."""
-    request: int = 0
-    asked: Spans = ()
-    depth: int = 0
-    spoken: int = 0
-    warned: tuple[str, ...] = ()
-    lone: float = 0.0
-    longest_step: float | None = None
-    window: int = 0
-    """Every rank is to send the times of its last steps before this one."""
-    report_dir: str = ""
-    order: ShutdownCommand | None = None
+    QUIET = "quiet"
+    """Ranks that have printed their last line."""
+    SAVING = "saving"
+    """Rises for as long as some rank is still saving."""
+    ACKNOWLEDGED = "acknowledged"
+    """Ranks that are ready to exit."""
 
 
 @dataclass(frozen=True)
 class Inbound:
-    bulletin: bytes
-    cards: bytes
-    first: bytes
-    """Rank 0's beat: the store may be lost with that rank, and then this is all that is known of it."""
+    """What every rank reads in each exchange, still encoded."""
+
+    control: bytes
+    local_processes: bytes
+    """One line for each rank of this host."""
+    rank_0: bytes
+    """Rank 0's heartbeat. The store may be lost with that rank, and then this is all that is known of it."""
     alarm: bytes
-    """Changes when some rank has news that cannot wait for the judge's next reading."""
+    """Changes when some rank has news that cannot wait for the leader's next reading."""
 
 
 class Channel:
-    def __init__(self, store: Any, rank: int, host: str) -> None:
-        self._store, self._rank = store, rank
-        self._news = [_BULLETIN, f"collguard/host/{host}", _key("beat", 0), _ALARM]
+    """One rank's connection to the others, through the store."""
+
+    def __init__(self, store: Store, rank: int, host: str) -> None:
+        self._store = store
+        self._rank = rank
+        self._host_key = key("host", host)
+        self._inbound_keys = [_CONTROL, self._host_key, key(Topic.HEARTBEAT.value, 0), _ALARM]
         self._present: set[str] = set()
-        self._alarmed_by: object = None
+        self._alarm_cause: object = None
 
     def count_attempt(self) -> int:
-        """How many processes have held this rank. Under torchrun the keys of earlier attempts survive."""
-        return int(self._store.add(_key("attempts", self._rank), 1))
+        """Return how many processes have held this rank, this one included. Under torchrun old keys survive."""
+        return self._store.add(key("attempts", self._rank), 1)
 
-    def join(self, card: ProcessId | None) -> None:
-        for key in self._news:  # reading a missing key would block
-            self._store.append(key, b"")
-        if card is not None:
-            self._store.append(self._news[1], codec.encode(card) + b"\n")
+    def join(self, process: ProcessId | None) -> None:
+        """Create the keys that :meth:`receive` reads, and add ``process`` to this host's list."""
+        for name in self._inbound_keys:  # reading a missing key would block
+            self._store.append(name, b"")
+        if process is not None:
+            self._store.append(self._host_key, codec.encode(process) + b"\n")
 
-    def send(self, kind: str, data: bytes) -> None:
-        self._store.set(_key(kind, self._rank), data)
+    def send(self, topic: Topic, data: bytes) -> None:
+        """Replace this rank's message on ``topic``."""
+        self._store.set(key(topic.value, self._rank), data)
 
-    def send_beat(self, heartbeat: Heartbeat) -> None:
-        self.send("beat", codec.encode(heartbeat))
-        cause = (heartbeat.state, heartbeat.process_statuses) if heartbeat.alarming else None
-        if cause not in (None, self._alarmed_by):
-            self._store.set(_ALARM, f"{self._rank}/{heartbeat.count}")
-        self._alarmed_by = cause
+    def send_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Send a heartbeat, and raise the alarm if it has news that the last one lacked."""
+        self.send(Topic.HEARTBEAT, codec.encode(heartbeat))
+        cause = (heartbeat.state, heartbeat.local_processes) if heartbeat.alarming else None
+        if cause not in (None, self._alarm_cause):
+            self._store.set(_ALARM, f"{self._rank}/{heartbeat.count}".encode())
+        self._alarm_cause = cause
 
-    def news(self) -> Inbound:
-        return Inbound(*map(bytes, self._store.multi_get(self._news)))
+    def receive(self) -> Inbound:
+        """Read the control message, and the few other keys that every rank follows."""
+        return Inbound(*map(bytes, self._store.multi_get(self._inbound_keys)))
 
-    def read(self, kind: str, ranks: Iterable[int]) -> dict[int, bytes]:
-        """What these ranks have sent, leaving out the ones that have sent nothing."""
-        keys = {rank: _key(kind, rank) for rank in ranks}
-        self._find([key for key in keys.values() if key not in self._present])
-        keys = {rank: key for rank, key in keys.items() if key in self._present}
-        return dict(zip(keys, map(bytes, self._store.multi_get(list(keys.values()))), strict=True)) if keys else {}
+    def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, bytes]:
+        """Return what ``ranks`` have sent on ``topic``, leaving out those that have sent nothing."""
+        prefix = key(topic.value)
+        names = {rank: f"{prefix}/{rank}" for rank in ranks}
+        self._find_present([name for name in names.values() if name not in self._present])
+        names = {rank: name for rank, name in names.items() if name in self._present}
+        values = self._store.multi_get(list(names.values())) if names else []
+        return dict(zip(names, map(bytes, values), strict=True))
 
-    def post(self, previous: bytes, bulletin: ControlMessage) -> bytes | None:
-        """Replace the bulletin, unless another rank has since ``previous``. Only one rank can so hold the seat."""
-        data = codec.encode(bulletin)
-        return data if bytes(self._store.compare_set(_BULLETIN, previous, data)) == data else None
+    def publish(self, previous: bytes, control: ControlMessage) -> bytes | None:
+        """Replace the control message ``previous``, and return the new one; ``None`` if another rank was first."""
+        data = codec.encode(control)
+        return data if bytes(self._store.compare_set(_CONTROL, previous, data)) == data else None
 
-    def acknowledge(self, order: ShutdownCommand, count: int) -> int:
-        """Add ``count`` to the ranks that have heard ``order``, and return the sum."""
-        return int(self._store.add(f"collguard/heard/{order.report}", count))
+    def count(self, incident: str, counter: ShutdownCounter, amount: int = 0) -> int:
+        """Add ``amount`` to a counter of the shutdown that follows ``incident``, and return the sum."""
+        return self._store.add(key("shutdown", incident, counter.value), amount)
 
     def clear_for_restart(self) -> None:
-        """torchrun's store outlives the job, and a restarted backend would dial the addresses left in it."""
-        if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            with suppress(AttributeError, RuntimeError):
-                base = self._store
-                while hasattr(base, "underlying_store"):
-                    base = base.underlying_store
-                for key in filter(_BACKEND_KEY.match, base.list_keys()):
-                    base.delete_key(key)
+        """Delete the backends' addresses from torchrun's store, where the restarted ranks would find and dial them."""
+        if launchers.agent_holds_store():
+            with suppress(AttributeError, RuntimeError):  # older releases cannot list keys
+                base: Any = process_groups.base_store(self._store)  # type: ignore[arg-type]
+                for name in filter(_BACKEND_KEY.match, base.list_keys()):
+                    base.delete_key(name)
 
-    def _find(self, keys: list[str]) -> None:
-        if keys and self._store.check(keys):
-            self._present.update(keys)
-        elif len(keys) > 1:
-            self._find(keys[: len(keys) // 2])
-            self._find(keys[len(keys) // 2 :])
-
-
-def _key(kind: str, rank: int) -> str:
-    return f"collguard/{kind}/{rank}"
+    def _find_present(self, names: list[str]) -> None:
+        """Find out which keys exist, by halving. ``check`` says only whether all of them do."""
+        if names and self._store.check(names):
+            self._present.update(names)
+        elif len(names) > 1:
+            self._find_present(names[: len(names) // 2])
+            self._find_present(names[len(names) // 2 :])

@@ -1,0 +1,62 @@
+"""What a rule is given: one wait graph, and the job around it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lightning_collguard.diagnosis.findings import Certainty
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.wait_graph import WaitGraph, overlap, wait_of
+from lightning_collguard.protocol.messages import RankView
+
+
+@dataclass(frozen=True)
+class Job:
+    """Every rank's view, each at its own index, with the waits among them."""
+
+    ranks: Sequence[RankView]
+    graphs: Sequence[WaitGraph]
+    policy: Policy
+    without_store: bool = False
+    """The store is lost, so only one rank's own heartbeat is current."""
+
+
+@dataclass(frozen=True)
+class Case:
+    """One wait graph that is to be explained."""
+
+    graph: WaitGraph
+    job: Job
+
+    @property
+    def failed(self) -> list[RankView]:
+        """The waiters whose wait has ended in an error from torch."""
+        return [view for view in self.graph.waiters if view.gave_up]
+
+    @property
+    def suspects(self) -> Sequence[RankView]:
+        """The ranks that could be the cause. Any rank can break a connection; a wait is held up from within."""
+        if self.failed:
+            return self.job.ranks
+        graph = self.graph
+        members = [view for pending in graph.collectives if pending.wait.members for view in pending.members]
+        by_rank = {view.rank: view for view in (*members, *graph.roots, *graph.waiters)}
+        return [by_rank[rank] for rank in sorted(by_rank)]
+
+    def confirmed(self, waiters: Sequence[RankView]) -> bool:
+        """Whether these ranks were seen waiting at the same time for long enough, or a wait has already failed."""
+        return bool(self.failed) or overlap(waiters) >= self.job.policy.proof
+
+    def certainty_of_hang(self, waiters: Sequence[RankView]) -> Certainty:
+        """Return how sure it is that the job is lost, given that the operation of ``waiters`` can never complete.
+
+        That is a proof only if one of them cannot go on without it. An operation that nobody waits for, or whose
+        timeout the program may catch, ends nothing.
+        """
+        if not self.confirmed(waiters):
+            return Certainty.SUSPECTED
+        if self.failed or any(wait_of(view).error_after is None for view in waiters):
+            return Certainty.PROVED
+        soon_over = any((wait_of(view).error_after or 0) < self.job.policy.warn_after for view in waiters)
+        return Certainty.LIKELY if any(wait_of(v).blocked for v in waiters) and not soon_over else Certainty.SUSPECTED

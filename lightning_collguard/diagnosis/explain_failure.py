@@ -1,0 +1,99 @@
+"""The wording for a rank that raised or died, and for an operation that fails with no rank at fault."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+
+from lightning_collguard.diagnosis import errors
+from lightning_collguard.diagnosis.case import Case
+from lightning_collguard.diagnosis.findings import Finding, Kind
+from lightning_collguard.diagnosis.operations import label
+from lightning_collguard.diagnosis.wait_graph import wait_of
+from lightning_collguard.protocol.messages import Fate, RankView
+from lightning_collguard.utils.text import from_spans, name_ranks, sentence
+
+
+def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> Finding:
+    """Describe an error on the ``guilty`` ranks that has left ``victims`` waiting."""
+    failure, who = guilty[0].heartbeat.failure, _who(guilty)
+    assert failure is not None
+    where = f" at {failure.frames[0]}" if failure.frames else ""
+    summary = f"{sentence(who)} raised {failure.summary}{where}, and left {_who(victims)} waiting."
+    if failure.fate is Fate.CAUGHT:
+        summary += " The program caught that error."
+    advice = errors.advice_for(failure.traceback) or "Fix that error; the other ranks' errors only follow from it."
+    if any(view.wait for view in guilty):
+        advice += " Its clean-up then called a collective, which the other ranks never reach."
+    headline = f"{who} raised at step {_step(guilty)}"
+    return Finding(Kind.RAISED, _ranks(guilty), headline, summary, advice, traceback=failure.traceback)
+
+
+def describe_death(gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -> Finding:
+    """Describe the end of the processes of ``gone``. Lack of memory is suggested only with evidence."""
+    first, who = gone[0], _who(gone)
+    heartbeat, code = first.heartbeat, first.exit_code
+    how = "closed its connections and fell silent" if first.process is None else _describe_exit(code)
+    summary = f"The process of rank {first.rank}{f' on {heartbeat.host}' if heartbeat.host else ''} {how}."
+    if first.heard:
+        summary += f" It was last seen in {heartbeat.phase}, using {heartbeat.rss / 2**20:,.0f} MB of memory."
+    advice = "Look at that rank's own output, and at its host's system log (dmesg) and your scheduler's records."
+    wait = next((wait for view in waiters if (wait := wait_of(view)).shape), None)
+    if first.process and first.process.oom_kills:
+        summary += " The kernel has killed a process there for lack of memory since the job began."
+        advice = "Give the job more host memory, or use less: fewer loader workers, sharded checkpoints."
+    elif wait and (code == -signal.SIGABRT or (code is None and any(view.gave_up for view in waiters))):
+        same_shape = [view for view in waiters if wait_of(view).shape == wait.shape]
+        summary += f" {sentence(_who(same_shape))} had passed {wait.shape} to {label(wait.op)}."
+        advice = (
+            f"{advice if code is None else ''} If {who} printed an EnforceNotMet about lengths, gloo aborted it for a "
+            f"size mismatch: it passed another shape to that {label(wait.op)}, or was in another call of that kind."
+        ).strip()
+    return Finding(Kind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or gone)}", summary, advice)
+
+
+def describe_transport(case: Case) -> Finding:
+    """Describe an operation that has failed, or does not complete, although no rank is late or down."""
+    collectives = case.graph.collectives
+    pending = next((pending for pending in collectives if not pending.absent), collectives[0])
+    if case.failed:
+        pending = next(pending for pending in collectives if any(view.gave_up for view in pending.waiters))
+    wait = pending.wait
+    operation = label(wait.op)
+    group = f"group {wait.group!r} ({name_ranks(from_spans(wait.members))})" if wait.members else "its group"
+    summary = f"Every rank that {operation} on {group} needs is in it, and it has not completed."
+    advice = (
+        "Test the links between these ranks' hosts, and their GPUs (dmesg, nvidia-smi); rerun with NCCL_DEBUG=INFO. "
+        "If the call takes a source or destination rank, check that all ranks pass the same one."
+    )
+    failure = next((view.heartbeat.failure for view in case.failed if view.heartbeat.failure), None)
+    if failure and not errors.is_timeout(failure.summary):
+        who = _who(pending.waiters)
+        summary = f"{operation} on {group} failed on {who}, and no rank is known to be down: {failure.summary}"
+        advice = errors.advice_for(failure.traceback) or advice
+    if case.job.without_store:
+        summary += " The job's store has stopped answering too, and with it all word of the ranks on other hosts."
+        advice = f"Check the host of rank 0 (MASTER_ADDR), which holds the store, and the links to it. {advice}"
+    headline = f"{operation} {'failed' if case.failed else 'does not complete'} at step {_step(pending.waiters)}"
+    return Finding(Kind.TRANSPORT, (), headline, summary, advice)
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "is gone"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
+    return f"was killed by {name}"
+
+
+def _who(views: Sequence[RankView]) -> str:
+    return name_ranks(view.rank for view in views)
+
+
+def _ranks(views: Sequence[RankView]) -> tuple[int, ...]:
+    return tuple(sorted(view.rank for view in views))
+
+
+def _step(views: Sequence[RankView]) -> int:
+    return max(view.heartbeat.step for view in views)

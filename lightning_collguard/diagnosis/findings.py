@@ -1,0 +1,68 @@
+"""What a rule finds, and the verdict that the judge makes of it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from lightning_collguard.diagnosis.limits import Limit
+from lightning_collguard.protocol.messages import Site
+
+
+class Kind(str, Enum):
+    """The kinds of verdict. The values appear in reports."""
+
+    STALLED = "stalled"
+    DIVERGED = "diverged"
+    RAISED = "raised"
+    DEAD = "dead"
+    TRANSPORT = "transport"
+
+
+class Certainty(Enum):
+    """How sure a rule is that the job cannot finish."""
+
+    SUSPECTED = "suspected"
+    """The job may only be slow. It is reported after ``warn_after``."""
+    LIKELY = "likely"
+    """Something is wrong, but the job could still go on. It is reported at once."""
+    PROVED = "proved"
+    """The job cannot finish, and every assumption of that was checked."""
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What is wrong, in words. It says nothing of what to do about it: ``judge.decide`` does."""
+
+    kind: Kind
+    culprits: tuple[int, ...]
+    headline: str
+    summary: str
+    advice: str
+    certainty: Certainty = Certainty.SUSPECTED
+    standstill: float = 0.0
+    limit: Limit | None = None
+    """The timeout in force, and why."""
+    out_of_time: bool = False
+    """That limit is reached, or the launcher is about to kill the job."""
+    sites: Mapping[int, Site] = field(default_factory=dict)
+    """Per rank, the collective at which the histories first differ."""
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """A finding that is to be reported now."""
+
+    finding: Finding
+    fatal: bool
+    """The job is to be ended."""
+
+    @property
+    def kind(self) -> Kind:
+        return self.finding.kind
+
+    @property
+    def culprits(self) -> tuple[int, ...]:
+        return self.finding.culprits

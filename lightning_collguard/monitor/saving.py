@@ -1,0 +1,102 @@
+"""The hooks of the saving stage, which keep what an ordinary exception would have kept."""
+
+from __future__ import annotations
+
+import gc
+import io
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from lightning_collguard.monitor.runtime import Runtime
+from lightning_collguard.monitor.shutdown import SavingHook
+from lightning_collguard.probes import open_files, other_threads
+from lightning_collguard.probes.file_io import IoProbe
+from lightning_collguard.timing import WRITE
+from lightning_collguard.utils.log import log
+
+if TYPE_CHECKING:
+    from lightning.fabric.loggers import Logger
+
+_CHECKPOINT_NAME = re.compile(r"\.(ckpt|pt|pth|safetensors|distcp)(\.|$)")
+_POLL = 0.1
+_ANNOUNCE_AFTER = 1.0
+
+
+def hooks(runtime: Runtime, loggers: Iterable[Logger]) -> list[SavingHook]:
+    """Return the hooks for a rank that has these loggers. Each logger has its own, so a blocked one holds no other."""
+    budget = runtime.shutdown.budget
+
+    def finalise(logger: Logger) -> SavingHook:
+        return SavingHook(f"cannot finalise {type(logger).__name__}", lambda _: logger.finalize("failed"), budget.loggers)
+
+    return [
+        SavingHook("cannot wait for checkpoints", lambda progress: _finish_saves(runtime, progress), budget.silent_save),
+        *map(finalise, loggers),
+        SavingHook("cannot finish the wandb run", lambda _: _finish_wandb(), budget.loggers),
+        SavingHook("cannot end the MLflow run", lambda _: _finish_mlflow(), budget.loggers),
+        SavingHook("cannot flush open files", lambda _: _flush_files(), WRITE),
+    ]
+
+
+def _finish_saves(runtime: Runtime, made_progress: Callable[[], None]) -> None:
+    """Return once no thread is writing a checkpoint, as its stack or the name of an open file shows."""
+    probe, started = IoProbe(), runtime.clock()
+    training = runtime.activity.thread
+    stuck = _training_thread_is_stuck(runtime)
+    announced = idle_before = False
+    while True:
+        threads = other_threads.program_threads()
+        if stuck:
+            threads.pop(training, None)
+        savers = [thread for thread in threads.values() if thread.is_saving]
+        uses = open_files.open_now() if threads else ()
+        paths = [use.path for use in uses if use.writing and _CHECKPOINT_NAME.search(os.path.basename(use.path))]
+        idle = not savers and not paths
+        if idle and idle_before:  # two looks, since a queue of checkpoints has gaps between them
+            return
+        idle_before = idle
+        paths += [task.path for task in runtime.activity.tasks if task.is_checkpoint and task.path]
+        if probe.advanced(savers, next(iter(paths), "")):
+            made_progress()
+        if not announced and runtime.clock() - started >= _ANNOUNCE_AFTER:
+            announced = True
+            log(f"rank {runtime.rank} is finishing a checkpoint before it exits")
+        time.sleep(_POLL)
+
+
+def _training_thread_is_stuck(runtime: Runtime) -> bool:
+    """Whether the training thread waits for other ranks, or has already had its time to make progress."""
+    if (snapshot := runtime.snapshot) is None:
+        return True
+    heartbeat = snapshot.heartbeat
+    limit = runtime.policy.standstill(runtime.timeouts.unguarded()).seconds or 0.0
+    out_of_time = heartbeat.idle_seconds >= min(runtime.shutdown.budget.silent_save, 0.8 * limit)
+    return out_of_time or (heartbeat.wait is not None and heartbeat.wait.error_after is None)
+
+
+def _finish_wandb() -> None:
+    """Finish the run as wandb's exit hook would. ``WandbLogger.finalize`` leaves that to the hook."""
+    if (run := getattr(sys.modules.get("wandb"), "run", None)) is not None:
+        run.finish(exit_code=1)
+
+
+def _finish_mlflow() -> None:
+    """End the runs that were started with ``mlflow.start_run``, as MLflow's exit hook would."""
+    if (fluent := sys.modules.get("mlflow.tracking.fluent")) is not None:
+        stack = fluent._active_run_stack  # one list in older releases, and then one for each thread
+        for runs in [stack] if isinstance(stack, list) else stack.get_all_thread_values().values():
+            for run in runs:
+                fluent.MlflowClient().set_terminated(run.info.run_id, "FAILED")
+
+
+def _flush_files() -> None:
+    """Flush the files that the program has open for writing, as Python does when it exits."""
+    for value in gc.get_objects():
+        if type(value) in (io.TextIOWrapper, io.BufferedWriter):
+            with suppress(OSError, ValueError):
+                value.flush()

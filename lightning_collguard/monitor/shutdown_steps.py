@@ -1,0 +1,117 @@
+"""What a rank does in each stage of a shutdown. All of it may block, so none of it runs on the watchdog's thread."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import IO, TYPE_CHECKING
+
+from lightning_collguard.coordinator.reporter import Reporter
+from lightning_collguard.monitor import saving
+from lightning_collguard.monitor.fallback import FallbackJudge
+from lightning_collguard.monitor.runtime import Runtime
+from lightning_collguard.monitor.shutdown import EXIT_CODE, SavingHook
+from lightning_collguard.protocol.messages import RankState
+from lightning_collguard.timing import LOCAL_POLL
+from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, warn_on_error
+from lightning_collguard.utils.threads import run_in_background, run_with_timeout
+
+if TYPE_CHECKING:
+    from lightning.fabric.loggers import Logger
+
+_MAX_LATE_OUTPUT = 64 * 1024
+
+
+class ShutdownSteps:
+    """Keeps the verdict last on the screen, runs the saving hooks, and ends the rank's processes.
+
+    Args:
+        runtime: The rank's shared state.
+        reporter: Writes the output that comes after the verdict.
+        fallback: Keeps the ranks of a host in step when the store is lost.
+        loggers: Returns the loggers that are in use.
+    """
+
+    def __init__(
+        self, runtime: Runtime, reporter: Reporter, fallback: FallbackJudge, loggers: Callable[[], Iterable[Logger]]
+    ) -> None:
+        self._runtime = runtime
+        self._reporter = reporter
+        self._fallback = fallback
+        self._loggers = loggers
+        self._late_output: IO[bytes] | None = None
+        self._lock = threading.Lock()
+        reporter.after_fatal_verdict = self.divert_output
+
+    def after_decision(self, *, reporting: bool) -> None:
+        """Print this rank's own error, which would go with the process, and then fall silent."""
+        runtime = self._runtime
+        run_in_background("cannot follow the other ranks of this host", self._fallback.follow_host)
+        with warn_on_error("cannot read the process table"):
+            self._wait_for_own_error()
+        status = runtime.machine.status
+        if status.failure and not status.printed and status.state is not RankState.RAISED:
+            log(f"rank {runtime.rank} had this error:\n{status.failure.traceback}")
+        if not reporting:
+            self.divert_output()
+        runtime.shutdown.quiet = True
+        runtime.wake_heartbeat.set()
+
+    def saving_hooks(self) -> Sequence[SavingHook]:
+        """Return the hooks of the saving stage."""
+        return saving.hooks(self._runtime, self._loggers())
+
+    def before_exit(self, silent: Collection[int], *, kills_others: bool) -> None:
+        """Kill the silent ranks and this rank's workers. With ``kills_others``, outstay the host's other ranks."""
+        runtime = self._runtime
+        local_ranks = runtime.local_ranks
+        deadline = runtime.clock() + runtime.shutdown.budget.local_ranks
+        # First, because a launcher may answer the first exit by killing this rank.
+        local_ranks.kill(silent)
+        local_ranks.kill_own_workers()
+        run_with_timeout("cannot keep the output after the verdict", self._keep_late_output, 2 * WRITE_TIMEOUT)
+        while kills_others:
+            left = {each.rank for each in local_ranks.others()} - {each.rank for each in local_ranks.gone()}
+            if not left or runtime.clock() >= deadline:
+                local_ranks.kill(left)
+                self._fallback.host_lock.release()
+                break
+            time.sleep(LOCAL_POLL)
+
+    def divert_output(self) -> None:
+        """Send the process's further output to a temporary file, since NCCL prints pages of errors as peers exit."""
+        with self._lock, warn_on_error("cannot keep the verdict at the end of the output"):
+            if self._late_output is None:
+                run_with_timeout("cannot flush the output", _flush, WRITE_TIMEOUT)
+                self._late_output = tempfile.TemporaryFile()  # noqa: SIM115  (it is open until the process ends)
+                keep_screen()
+                for descriptor in (1, 2):
+                    os.dup2(self._late_output.fileno(), descriptor)
+
+    def _keep_late_output(self) -> None:
+        _flush()
+        if self._late_output is not None and (data := os.pread(self._late_output.fileno(), _MAX_LATE_OUTPUT, 0)):
+            incident = self._runtime.connection.control.fatal_incident.removesuffix(".json")
+            self._reporter.write_output(f"{incident or f'after-verdict-{os.getpid()}'}.rank-{self._runtime.rank}.log", data)
+
+    def _wait_for_own_error(self) -> None:
+        """On gloo a peer's death raises at once, but the process table can show it before the error has unwound."""
+        runtime = self._runtime
+        deadline = runtime.clock() + runtime.shutdown.budget.own_error
+        on_device = runtime.snapshot is not None and bool(runtime.snapshot.device_counts)
+        if not on_device and any(status.exit_code != EXIT_CODE for status in runtime.local_ranks.gone()):
+            while runtime.machine.state is RankState.RUNNING and runtime.machine.status.failure is None:
+                if runtime.clock() >= deadline:
+                    return
+                time.sleep(LOCAL_POLL)
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()

@@ -1,0 +1,35 @@
+"""Starting to guard a run, and telling the user what is guarded."""
+
+from __future__ import annotations
+
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.monitor import monitor
+from lightning_collguard.monitor.monitor import Monitor
+from lightning_collguard.monitor.session import Session
+from lightning_collguard.protocol.messages import START_UP
+from lightning_collguard.report import console, status, tensorboard
+from lightning_collguard.utils.log import log_once, warn_on_error
+
+
+def begin(session: Session) -> Monitor | None:
+    """Attach ``session`` to the monitor, on the training thread. Return ``None`` if the rank stays unguarded."""
+    running = monitor.attach(session)
+    if running is None or running.runtime.rank != 0:
+        return running
+    with warn_on_error("cannot write to TensorBoard"):
+        tensorboard.import_writers(session.paths.loggers)
+    for logger in session.paths.loggers or ():
+        # A CSVLogger that finds reports in its new folder warns that the folder is in use. TensorBoard's writer must
+        # not be opened yet, since wandb's `sync_tensorboard` follows only those that are opened after `wandb.init`.
+        with warn_on_error("cannot prepare the logger's folder"):
+            if logger.log_dir and not tensorboard.is_tensorboard(logger):
+                getattr(logger, "experiment", None)
+    runtime = running.runtime
+    if runtime.world_size > 1:
+        limit = status.describe_limit(Policy(session.options), runtime.timeouts.unguarded(), START_UP)
+        folder = console.near(session.paths.report_dir)
+        line = f"guarding {runtime.world_size} ranks; stall timeout {limit}; reports in {folder}"
+        log_once(line, line)
+        for cause in tuple(runtime.timeouts.left_alone):
+            log_once(cause, f"note: {cause}")
+    return running

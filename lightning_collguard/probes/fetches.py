@@ -1,0 +1,50 @@
+"""Counting the batches that the training loop fetches from any ``DataLoader``, and timing the fetch."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable
+
+from lightning_collguard.compat import dataloader
+from lightning_collguard.probes.activity import Activity
+from lightning_collguard.probes.step_timer import Section
+
+
+class FetchHook:
+    """Stands around every ``next()`` on a torch loader, on any thread."""
+
+    def __init__(self, activity: Activity) -> None:
+        self._activity = activity
+        self._job_loaders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+
+    def add_loader(self, loader: object) -> None:
+        """Note a loader that the strategy has set up. Its batches are for the loop, whichever thread fetches them."""
+        if dataloader.is_torch_loader(loader):
+            self._job_loaders[id(loader)] = loader
+
+    def __call__(self, fetch: Callable[[object], object], iterator: object) -> object:
+        activity = self._activity
+        on_training_thread = threading.get_ident() == activity.thread
+        if not on_training_thread and not self._is_for_the_loop(iterator):
+            return fetch(iterator)
+        if dataloader.is_fresh(iterator):
+            activity.expect_skew()
+        activity.fetching = iterator
+        timer = activity.step_timer if on_training_thread and activity.step_timer.measuring else None
+        section = timer.switch(Section.DATA) if timer else Section.DATA
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            activity.ran_out()
+            raise
+        finally:
+            activity.fetching = None
+            if timer and section != Section.DATA:
+                timer.switch(Section.COMPUTE if section == Section.COMPUTE and timer.in_step else Section.HOST)
+        activity.batches += 1
+        activity.ticks += 1
+        return batch
+
+    def _is_for_the_loop(self, iterator: object) -> bool:
+        return any(dataloader.belongs_to(iterator, loader()) for loader in self._job_loaders.valuerefs())
