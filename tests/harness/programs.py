@@ -4,12 +4,14 @@ A :class:`Program` is plain data: a short training run, and actions at given ste
 in the same order, and each action completes by itself, so no mix of them can deadlock.
 """
 
+import atexit
 import ctypes
 import multiprocessing
 import os
 import random
 import signal
 import subprocess
+import sys
 import threading
 import time
 from collections import defaultdict
@@ -28,9 +30,11 @@ from harness.training import hardware, make_strategy, train
 from lightning_collguard import CollGuard, phase
 
 STEPS = 10
-STEP_SECONDS = 0.12
+STEP_SECONDS = 0.1
 """Slow enough for the guard to see steady steps."""
 PROBE_TIMEOUT = 2.0
+FULL_EXIT_EVERY = 8
+"""The ranks of one seed in this many go through the interpreter's whole shutdown, which doubles their CPU time."""
 ALLOWED_OVERRUN = 15.0
 """A faulty program must be gone this many seconds after its unguarded timeout."""
 
@@ -104,7 +108,7 @@ def generate(seed, *, gpu=False):
     world = rng.choice([2, 2, 2, 3, 3, 4])
     # A whole step lies between two long pauses, so that no wait has to cover both.
     first = rng.randrange(STEPS)
-    slow_steps = [first, (first + rng.randint(2, STEPS - 2)) % STEPS][: rng.choice([1, 1, 1, 2])]
+    slow_steps = [first, (first + rng.randint(2, STEPS - 2)) % STEPS][: rng.choice([1, 1, 1, 1, 1, 2])]
     actions = [_draw(rng, api, world, gpu, step, slow=True) for step in slow_steps]
     actions += [_draw(rng, api, world, gpu, rng.randrange(STEPS), slow=False) for _ in range(rng.randint(2, 5))]
     rng.shuffle(actions)
@@ -132,7 +136,7 @@ def launch(program, *, guarded=True, **settings):
     """Start ``program`` on real ranks, and return its job. ``settings`` go to :func:`harness.start`."""
     patience = (program.timeout + ALLOWED_OVERRUN if program.fault else 25) + (60 if program.gpu else 15)
     return start(
-        train,
+        _train_and_exit_quickly if program.seed % FULL_EXIT_EVERY else train,
         api=program.api,
         world=program.world,
         gpu=program.gpu,
@@ -205,6 +209,19 @@ def _draw(rng, api, world, gpu, step, *, slow):
     if name == "probe":  # its timeout is the pause
         return action
     return replace(action, late=rng.choice(ranks), pause=round(rng.uniform(2, 3) if slow else rng.uniform(0, 0.1), 2))
+
+
+def _train_and_exit_quickly(**settings):
+    """Train, and then end as Python does, with its hooks, but without freeing the objects of every module."""
+    code = 0
+    try:
+        train(**settings)
+    except Exception:
+        code = 1
+        sys.excepthook(*sys.exc_info())
+    threading._shutdown()
+    atexit._run_exitfuncs()
+    os._exit(code)
 
 
 def _on_start(rank):
