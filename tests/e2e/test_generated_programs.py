@@ -5,8 +5,8 @@ import pytest
 from harness import programs
 from harness.overlap import overlapped
 
-LEGAL_SEEDS = range(6)
-FAULTY_SEEDS = range(6)
+LEGAL_SEEDS = [0, 1, 13, 19, 21, 37]
+FAULTY_SEEDS = [3, 6, 7, 8, 20, 22]
 
 
 def test_a_seed_always_gives_the_same_program():
