@@ -166,4 +166,4 @@ def test_memory_is_bounded():
 
 
 def test_signs_have_distinct_names():
-    assert len({sign.name for sign in known_errors.SIGNS}) == len(known_errors.SIGNS)
+    assert len({sign.name for sign in known_errors.PATTERNS}) == len(known_errors.PATTERNS)

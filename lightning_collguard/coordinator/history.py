@@ -18,7 +18,7 @@ class History:
     def __init__(self) -> None:
         self._stored: dict[str, dict[str, float]] = {"longest": {}, "lone": {}}
         self._seen: dict[str, dict[str, float]] = {"longest": {}, "lone": {}}
-        self._ledgers: dict[int, RankTimings] = {}
+        self._timings: dict[int, RankTimings] = {}
         self._entered_by: dict[str, set[int]] = {}
         self._between_steps: dict[str, float] = {}
         self._saved: object = None
@@ -37,8 +37,8 @@ class History:
     def update(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings]) -> None:
         longest = dict(self._seen["longest"])
         for rank, timings in timings_by_rank.items():
-            if self._ledgers.get(rank) is not timings:
-                self._ledgers[rank] = timings
+            if self._timings.get(rank) is not timings:
+                self._timings[rank] = timings
                 for name, timing in timings.phases.items():
                     longest[name] = max(longest.get(name, 0.0), timing.longest)
                     self._note(name, rank, timing.longest if timing.between_steps else 0.0)

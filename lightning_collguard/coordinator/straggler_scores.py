@@ -25,7 +25,7 @@ class StragglerScores:
         self._due, self._gap = 0.0, 1.0
         self._scored: object = None
         self._score: Score | None = None
-        self._sheets: list[StepTimes] = []
+        self._step_times: list[StepTimes] = []
         self._named: Counter[tuple[int, str]] = Counter()
         self._windows = 0
         self._lost = self._stepping = 0.0
@@ -50,11 +50,11 @@ class StragglerScores:
         ]
         if len(all_step_times) < len(job) or not min(step_times.upto for step_times in all_step_times):
             return False
-        if all_step_times == self._sheets or (
+        if all_step_times == self._step_times or (
             not final and any(step_times.upto != self.wanted for step_times in all_step_times)
         ):
             return False
-        self._scored, self._sheets = self.wanted, all_step_times
+        self._scored, self._step_times = self.wanted, all_step_times
         times = _common_steps(all_step_times)
         if times.shape[1] >= min(stragglers.FEWEST_STEPS, self._score.steps if self._score else 1):
             self._score = score = stragglers.score(times)
@@ -67,7 +67,7 @@ class StragglerScores:
         return True
 
     def content(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings]) -> dict[str, Any]:
-        return report.build(job, timings_by_rank, self._sheets, self._score, self._named, self._windows, self._lost)
+        return report.build(job, timings_by_rank, self._step_times, self._score, self._named, self._windows, self._lost)
 
 
 def _common_steps(all_step_times: Sequence[StepTimes]) -> stragglers.Array:

@@ -56,18 +56,18 @@ def check(job: Sequence[HostInfo]) -> list[Finding]:
 
 
 def where(ranks: Sequence[HostInfo]) -> str:
-    hosts = list(dict.fromkeys(facts.host for facts in ranks))
-    return f"{name_ranks(facts.rank for facts in ranks)} on {', '.join(hosts[:3])}{' and others' * (len(hosts) > 3)}"
+    hosts = list(dict.fromkeys(info.host for info in ranks))
+    return f"{name_ranks(info.rank for info in ranks)} on {', '.join(hosts[:3])}{' and others' * (len(hosts) > 3)}"
 
 
-def interface_fix(job: Sequence[HostInfo], facts: HostInfo) -> str:
+def interface_fix(job: Sequence[HostInfo], info: HostInfo) -> str:
     routes = {each.route for each in job} - {"", "lo"}
-    if len(routes) == 1 and routes != {facts.interface} and all(routes <= set(each.interfaces) for each in job):
-        return f"Set {facts.variable}={routes.pop()}, which is how these hosts reach MASTER_ADDR."
-    own = f" {facts.route} leads to MASTER_ADDR." if facts.route not in ("", "lo", facts.interface) else ""
+    if len(routes) == 1 and routes != {info.interface} and all(routes <= set(each.interfaces) for each in job):
+        return f"Set {info.variable}={routes.pop()}, which is how these hosts reach MASTER_ADDR."
+    own = f" {info.route} leads to MASTER_ADDR." if info.route not in ("", "lo", info.interface) else ""
     return (
-        f"Set {facts.variable} to an interface that all hosts share. "
-        f"{facts.host} has {', '.join(facts.interfaces[:8])}.{own}"
+        f"Set {info.variable} to an interface that all hosts share. "
+        f"{info.host} has {', '.join(info.interfaces[:8])}.{own}"
     )
 
 
@@ -79,7 +79,7 @@ def is_loopback(address: str) -> bool:
 
 
 def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if lacking := [facts for facts in job if facts.wanted and not facts.interface]:
+    if lacking := [info for info in job if info.wanted and not info.interface]:
         first = lacking[0]
         problem = (
             f"{first.variable}={first.wanted} matches no interface that is up and has an address, for {where(lacking)}."
@@ -88,8 +88,8 @@ def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
 
 
 def loopback(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    looped = [facts for facts in job if is_loopback(facts.address)]
-    if looped and len({facts.host_key for facts in job}) > 1:
+    looped = [info for info in job if is_loopback(info.address)]
+    if looped and len({info.host_key for info in job}) > 1:
         yield looped_back(job, looped)
 
 
@@ -110,12 +110,12 @@ def looped_back(job: Sequence[HostInfo], looped: Sequence[HostInfo]) -> Finding:
 
 
 def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if ranks := [facts for facts in job if facts.settings.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"]:
+    if ranks := [info for info in job if info.settings.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"]:
         problem = (
             "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first "
             "timeout, so the guard cannot wait for a slow rank."
         )
-        if sharded := any(facts.sharded for facts in ranks):
+        if sharded := any(info.sharded for info in ranks):
             problem += " With sharded weights on NCCL, full_tensor() fails under it, and so will the first full save."
         yield _finding(
             "detail",
@@ -127,10 +127,10 @@ def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
 
 
 def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    for name in sorted({name for facts in job for name in facts.settings}):
+    for name in sorted({name for info in job for name in info.settings}):
         by_value: dict[str, list[HostInfo]] = defaultdict(list)
-        for facts in job:
-            by_value[facts.settings.get(name, "unset")].append(facts)
+        for info in job:
+            by_value[info.settings.get(name, "unset")].append(info)
         if len(by_value) > 1:
             groups = sorted(by_value.items(), key=lambda item: len(item[1]))
             values = "; ".join(f"{value} for {where(ranks)}" for value, ranks in groups[:4])
@@ -153,9 +153,7 @@ def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
 
 
 def _locked_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if low := [
-        facts for facts in job if facts.infiniband and facts.memlock is not None and facts.memlock < _LOW_MEMLOCK
-    ]:
+    if low := [info for info in job if info.infiniband and info.memlock is not None and info.memlock < _LOW_MEMLOCK]:
         problem = (
             f"Locked memory is limited to {(low[0].memlock or 0) // 1024:,} KiB for {where(low)}. "
             "InfiniBand needs more, or fails in ibv_create_cq or ibv_reg_mr."
@@ -164,7 +162,7 @@ def _locked_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
 
 
 def _shared_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if small := [facts for facts in job if facts.shm is not None and facts.shm < _SMALL_SHM]:
+    if small := [info for info in job if info.shm is not None and info.shm < _SMALL_SHM]:
         problem = (
             f"/dev/shm has only {(small[0].shm or 0) // 2**20} MiB free for {where(small)}. "
             "NCCL and loader workers fail when it fills."
@@ -174,8 +172,8 @@ def _shared_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
 
 def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
     by_gpu: dict[str, list[HostInfo]] = defaultdict(list)
-    for facts in job:
-        by_gpu[facts.gpu].append(facts)
+    for info in job:
+        by_gpu[info.gpu].append(info)
     if shared := [ranks for gpu, ranks in by_gpu.items() if gpu and len(ranks) > 1]:
         more = f", and so do the ranks of {len(shared) - 1} other GPUs" if len(shared) > 1 else ""
         fix = "Start one rank per GPU, and check CUDA_VISIBLE_DEVICES and LOCAL_RANK."
@@ -189,7 +187,7 @@ def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
 
 
 def _finding(name: str, ranks: Sequence[HostInfo], problem: str, fix: str, *, serious: bool = True) -> Finding:
-    return Finding(name, tuple(facts.rank for facts in ranks), problem, fix, serious)
+    return Finding(name, tuple(info.rank for info in ranks), problem, fix, serious)
 
 
 _CHECKS: tuple[Callable[[Sequence[HostInfo]], Iterator[Finding]], ...] = (

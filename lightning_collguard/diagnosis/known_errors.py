@@ -39,7 +39,7 @@ _LATE = (
 _FIND_PEER = "Find the rank that ended first, and read its own output and its host's system log (dmesg)."
 
 # The first that matches a line wins, so specific signs come before general ones.
-SIGNS = (
+PATTERNS = (
     ErrorPattern(
         "guard",
         "cause",
@@ -273,4 +273,4 @@ def squeeze(text: str) -> str:
 
 def find(text: str) -> ErrorPattern | None:
     squeezed = squeeze(text if len(text) < 8000 else text[-8000:])
-    return next((sign for sign in SIGNS if sign.regex.search(squeezed)), None)
+    return next((sign for sign in PATTERNS if sign.regex.search(squeezed)), None)

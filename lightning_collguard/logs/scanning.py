@@ -171,7 +171,7 @@ class Scanner:
         if (size := _WORLD.search(f" {own}")) and (_number(size) or 0) > findings.world:
             findings.world, news = _number(size) or 0, True
         raised = _EXCEPTION.search(line)
-        starts = [(each, match.start()) for each in known_errors.SIGNS if (match := each.regex.search(whole))]
+        starts = [(each, match.start()) for each in known_errors.PATTERNS if (match := each.regex.search(whole))]
         sign = next((each for each, at in starts if at < len(own)), None)
         if sign is None and raised:  # an exception's message may go on in the next lines
             sign = next(

@@ -42,7 +42,7 @@ def groups_of(mesh: Mapping[str, int], world: int) -> dict[str, list[list[int]]]
     return found
 
 
-class Drill:
+class CollectiveCheck:
     """One rank's part in one dimension's groups. Another thread may read how far it has got."""
 
     def __init__(self, device: torch.device) -> None:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from lightning_collguard.diagnosis import environment, known_errors
 from lightning_collguard.diagnosis.environment import Finding, HostInfo
 from lightning_collguard.preflight import collective_checks, host_info, links
-from lightning_collguard.preflight.doctor_store import Launch, Roster, within
+from lightning_collguard.preflight.doctor_store import DoctorStore, Launch, within
 from lightning_collguard.protocol import codec
 from lightning_collguard.utils.text import duration, name_ranks, sentence
 
@@ -46,7 +46,7 @@ class Doctor:
         self._layouts, self._sharded = collective_checks.groups_of(mesh, launch.world), bool(mesh)
         self._device = torch.device("cpu")
         self._job: list[HostInfo] = []
-        self._roster: Roster | None = None
+        self._store: DoctorStore | None = None
         self.steps: list[Step] = []
         """Those that this rank has to report: all of them on rank 0, and elsewhere only the loss of the store."""
 
@@ -54,7 +54,7 @@ class Doctor:
         """Returns whether all is well."""
         launch = self._launch
         try:
-            self._roster = Roster(launch, self._patience)
+            self._store = DoctorStore(launch, self._patience)
             return self._examine()
         except (OSError, RuntimeError) as error:
             cause = str(error).partition("\n")[0][:200]
@@ -71,9 +71,9 @@ class Doctor:
 
     def take_leave(self) -> None:
         """Rank 0 has the report to print and the store to hold, and a launcher ends all ranks when one has failed."""
-        if self._roster is not None:
-            self._roster.post("done", None)
-            self._roster.read("done", range(self._launch.world) if self._launch.rank == 0 else [0], 2.0)
+        if self._store is not None:
+            self._store.post("done", None)
+            self._store.read("done", range(self._launch.world) if self._launch.rank == 0 else [0], 2.0)
 
     def _examine(self) -> bool:
         if self._backend == "nccl":
@@ -95,16 +95,16 @@ class Doctor:
 
     def _round(self, name: str, result: Any, judge: Callable[[dict[int, Any]], Any]) -> tuple[bool, Any]:
         """Hand ``result`` to rank 0. Returns whether the step went well, and what ``judge`` has for the next."""
-        assert self._roster is not None
-        self._roster.post(name, result)
+        assert self._store is not None
+        self._store.post(name, result)
         if self._launch.rank == 0:
-            before, results = len(self.steps), self._roster.read(name, range(self._launch.world), self._patience + 2)
+            before, results = len(self.steps), self._store.read(name, range(self._launch.world), self._patience + 2)
             missing = [rank for rank in range(self._launch.world) if rank not in results]
             if missing:
                 self._report_missing(name, missing)
             onward = None if missing else judge(results)
-            self._roster.post(f"{name}/verdict", [all(step.ok for step in self.steps[before:]), onward])
-        verdict = self._roster.read(f"{name}/verdict", [0], 2 * self._patience + 6)
+            self._store.post(f"{name}/verdict", [all(step.ok for step in self.steps[before:]), onward])
+        verdict = self._store.read(f"{name}/verdict", [0], 2 * self._patience + 6)
         if not verdict:
             raise TimeoutError("rank 0 has not taken part")
         return verdict[0][0], verdict[0][1]
@@ -155,7 +155,7 @@ class Doctor:
             )
 
     def _drill(self, name: str) -> dict[str, Any]:
-        drill, error = collective_checks.Drill(self._device), None
+        drill, error = collective_checks.CollectiveCheck(self._device), None
         try:
             within(
                 self._patience,
@@ -166,11 +166,11 @@ class Doctor:
         return {"doing": drill.doing, "seconds": dict(drill.seconds), "error": error}
 
     def _connect(self, timeout: timedelta) -> None:
-        assert self._roster is not None
+        assert self._store is not None
         launch = self._launch
         dist.init_process_group(
             self._backend,
-            store=self._roster.store_for_groups(),
+            store=self._store.store_for_groups(),
             rank=launch.rank,
             world_size=launch.world,
             timeout=timeout,

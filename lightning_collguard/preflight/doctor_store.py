@@ -93,7 +93,7 @@ def within(seconds: float, work: Callable[[], T]) -> T:
     return cast(T, result)
 
 
-class Roster:
+class DoctorStore:
     """Raises ``OSError`` or ``RuntimeError`` where the store cannot be reached."""
 
     def __init__(self, launch: Launch, patience: float) -> None:

@@ -32,12 +32,12 @@ def listen(address: str) -> int:
 
 def plan(job: Sequence[HostInfo], ports: Mapping[int, int]) -> dict[int, list[tuple[int, str, int]]]:
     """Whom each host's first rank calls: every other host, or in a large job the next ones in a ring."""
-    firsts = list({facts.host_key: facts for facts in reversed(job) if ports.get(facts.rank)}.values())[::-1]
+    firsts = list({info.host_key: info for info in reversed(job) if ports.get(info.rank)}.values())[::-1]
     return {
-        facts.rank: [
+        info.rank: [
             (peer.rank, peer.address, ports[peer.rank]) for peer in (firsts[index + 1 :] + firsts[:index])[:_MOST_PEERS]
         ]
-        for index, facts in enumerate(firsts)
+        for index, info in enumerate(firsts)
     }
 
 
@@ -74,4 +74,4 @@ def judge(job: Sequence[HostInfo], failures: Mapping[int, Sequence[Sequence[obje
             f"{interface_fix(job, target)} If {target.interface} is the right one, allow "
             "all TCP ports between the hosts in the firewall."
         )
-        yield Finding("reach", tuple(sorted({peer, *(facts.rank for facts in ranks)})), problem, fix)
+        yield Finding("reach", tuple(sorted({peer, *(info.rank for info in ranks)})), problem, fix)
