@@ -1,4 +1,8 @@
-"""The base of this package's callbacks: a ``Callback`` to each Trainer that is imported, now or later."""
+"""The base class of this package's callbacks, which works with both ``lightning`` and ``pytorch_lightning``.
+
+Each has its own ``Callback`` class, and its Trainer rejects the other's. So when the second one is imported, its
+``Callback`` is added to the bases of :class:`AnyCallback`.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +13,8 @@ from typing import TYPE_CHECKING
 from lightning_collguard.compat import lightning_packages
 from lightning_collguard.compat.imports import when_imported
 
-_GUESSED = not {"lightning", "lightning_fabric"} & sys.modules.keys()
+_FIRST_BASE_IS_A_GUESS = "lightning" not in sys.modules and "lightning_fabric" not in sys.modules
+"""The program had imported neither package yet, so the one that it imports later is the one that it uses."""
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
@@ -18,15 +23,20 @@ else:
 
 
 class AnyCallback(Callback):
-    pass
+    """A subclass of the ``Callback`` of each Lightning package that is imported, now or later."""
 
 
-def _adopt(callbacks: ModuleType) -> None:
-    """The program's own choice goes first, or the other's empty hooks would hide those of a class that it mixes in."""
-    known, new = AnyCallback.__bases__, (callbacks.Callback,)
-    if new[0] not in known:
-        AnyCallback.__bases__ = new + known if _GUESSED else known + new
+def _add_base(callbacks: ModuleType) -> None:
+    bases = AnyCallback.__bases__
+    if callbacks.Callback in bases:
+        return
+    # The program's own package must come first. Otherwise, in a subclass that mixes in another of the program's
+    # callbacks, the other package's empty hooks would hide that callback's.
+    if _FIRST_BASE_IS_A_GUESS:
+        AnyCallback.__bases__ = (callbacks.Callback, *bases)
+    else:
+        AnyCallback.__bases__ = (*bases, callbacks.Callback)
 
 
 for _package in lightning_packages.TRAINERS:
-    when_imported(f"{_package}.callbacks", _adopt)
+    when_imported(f"{_package}.callbacks", _add_base)
