@@ -1,4 +1,4 @@
-"""A metric for users who time a section of their own."""
+"""``RankSkew``, a metric that names the slowest rank in a section of code that the user times."""
 
 from __future__ import annotations
 
@@ -12,6 +12,8 @@ from torchmetrics import Metric
 
 from lightning_collguard.diagnosis.stragglers import skew
 
+_MEAN, _COUNT = 0, 1
+
 
 class RankSkew(Metric):
     """Which rank is slowest in a section that you time, and by how much.
@@ -21,15 +23,19 @@ class RankSkew(Metric):
     left out. Pass the result to ``log_dict``.
     """
 
-    is_differentiable, higher_is_better, full_state_update = False, False, True
+    is_differentiable = False
+    higher_is_better = False
+    full_state_update = True
+
     tally: torch.Tensor
+    """This rank's running mean and its count. During ``compute``, one such row for each rank."""
 
     def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.add_state("tally", torch.zeros(2), dist_reduce_fx=None)  # a running mean, and its count
+        self.add_state("tally", torch.zeros(2), dist_reduce_fx=None)
 
     def update(self, seconds: float | timedelta | torch.Tensor) -> None:
-        """A tensor is taken as it is, since checking its value would wait for the device."""
+        """Add one measurement on this rank. A tensor's value is not checked, since that would wait for the device."""
         value = seconds.total_seconds() if isinstance(seconds, timedelta) else seconds
         if isinstance(value, torch.Tensor) and value.numel() == 1:
             value = value.detach().to(self.tally).reshape(())
@@ -37,14 +43,17 @@ class RankSkew(Metric):
             raise TypeError(f"seconds must be one number or a timedelta, got {seconds!r}.")
         elif not 0 <= float(value) < math.inf:
             raise ValueError(f"seconds must be finite and not negative, got {seconds!r}.")
-        self.tally[1] += 1
-        self.tally[0] += (value - self.tally[0]) / self.tally[1]
+        self.tally[_COUNT] += 1
+        self.tally[_MEAN] += (value - self.tally[_MEAN]) / self.tally[_COUNT]
 
     def compute(self) -> dict[str, torch.Tensor]:
+        """Return the slowest rank and its ratio, which is NaN if no rank has an update. Every rank must call this."""
         means, counts = self.tally.reshape(-1, 2).cpu().numpy().T
-        ranks = counts.nonzero()[0]
-        ratios = skew(means[ranks]) if len(ranks) else None
-        slowest, ratio = (0, math.nan) if ratios is None else (int(ranks[ratios.argmax()]), float(ratios.max()))
+        updated_ranks = counts.nonzero()[0]
+        slowest, ratio = 0, math.nan
+        if len(updated_ranks):
+            ratios = skew(means[updated_ranks])
+            slowest, ratio = int(updated_ranks[ratios.argmax()]), float(ratios.max())
         return {
             "slowest_rank": torch.tensor(float(slowest), device=self.device),
             "ratio": torch.tensor(ratio, device=self.device),

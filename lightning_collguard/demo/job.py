@@ -17,9 +17,15 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_collguard import fast_forward, guard
 
-RANKS, TIMEOUT, BATCHES_DONE, STEPS = 2, 4, 300, 40
+RANKS = 2
+TIMEOUT = 4
+"""The collective timeout, in seconds."""
 SLOW_REPLAY = 3 * TIMEOUT
-_CONTEXT, _BATCH = 32, 8
+"""Seconds that the slow rank needs to get back to its place in the data."""
+BATCHES_DONE = 300
+STEPS = 40
+_CONTEXT = 32
+_BATCH = 8
 
 
 class Text(IterableDataset[torch.Tensor]):
@@ -41,6 +47,8 @@ class Text(IterableDataset[torch.Tensor]):
 
 
 class LanguageModel(torch.nn.Module):
+    """One transformer block over bytes. Its ``forward`` returns the loss."""
+
     def __init__(self, width: int = 48) -> None:
         super().__init__()
         self.embed = torch.nn.Embedding(128, width)
@@ -54,10 +62,12 @@ class LanguageModel(torch.nn.Module):
 
 
 def upload_metrics() -> None:
+    """Stand in for a call to a server that has hung."""
     threading.Event().wait()  # a reply that never comes
 
 
 def train(*, guarded: bool, stuck: bool) -> None:
+    """Resume and train, on every rank. Rank 1 is slow to resume, or with ``stuck`` hangs ten steps later."""
     strategy = DDPStrategy(timeout=timedelta(seconds=TIMEOUT))
     fabric = L.Fabric(accelerator="cpu", devices=RANKS, strategy=guard(strategy) if guarded else strategy)
     fabric.launch()

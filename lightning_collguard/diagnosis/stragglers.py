@@ -1,6 +1,6 @@
-"""From each rank's own time per step to who holds the job back, and why.
+"""Find the ranks that hold a job back, and why, from each rank's time per step and section.
 
-Every rank has the same step time, so only the time that a rank spends outside its waits tells them apart.
+Every rank has the same step time. Only its *own time*, which is what it spends outside its waits, tells it apart.
 """
 
 from __future__ import annotations
@@ -14,31 +14,47 @@ import numpy as np
 from numpy.typing import NDArray
 
 CAUSES = ("data", "compute", "gc", "host")
+"""The sections that make up a rank's own time, by their names in ``stragglers.json``."""
 SECTIONS = (*CAUSES, "wait")
 """The last axis of every array of times."""
 
-FEWEST_STEPS = 24
+MIN_STEPS = 24
+"""No rank is named on fewer steps than this."""
+
 _BLOCKS = 8
-"""Steps are averaged in this many runs, since one step's noise resembles the next's."""
-_SMALLEST_SHARE, _SMALLEST_SECONDS = 0.05, 0.001
-_FALSE_ALARMS = 0.002
+"""The steps are averaged in this many consecutive blocks, since one step's noise resembles the next's."""
+_EDGE_BLOCKS = 3
+"""A straggler must be slow in one of the first this many blocks, and in one of the last."""
+_MIN_EXCESS_SHARE = 0.05
+_MIN_EXCESS_SECONDS = 0.001
+_FALSE_ALARM_RATE = 0.002
 """Per window and test, over all ranks."""
+_IGNORED_STALLS = 2
+"""The lateness of this many steps, the worst, is capped at the next worst: one long stall is no pattern."""
+_MAX_RATIO = 1e6
+"""Stands in for infinity, which JSON cannot hold."""
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
 class Straggler:
+    """A rank that is steadily slower than the others."""
+
     rank: int
     cause: str
+    """The one of ``CAUSES`` in which it loses the most."""
     excess: float
     """Seconds per step, beyond the median rank."""
 
 
 @dataclass(frozen=True)
 class Score:
+    """What one window of steps shows."""
+
     steps: int
     step_time: float
+    """The median rank's seconds per step."""
     means: Array
     """Seconds per step, by rank and section."""
     ratios: Array
@@ -48,76 +64,106 @@ class Score:
     lost: float = 0.0
     """The share of step time that the job would save without them."""
     moving_cause: str | None = None
+    """The cause of slowness that moves from rank to rank, if there is any."""
     moving_lost: float = 0.0
-    """The share lost to whichever rank happens to be slow in a step."""
+    """The share of step time that is lost to whichever rank happens to be slow in a step."""
 
 
-def typical(values: Array) -> Any:
-    """The lower median over ranks: with two ranks, or two hosts, the slow half must not set the standard."""
-    return np.sort(values, axis=0)[(len(values) - 1) // 2]
+def median_rank(values: Array) -> Array:
+    """Return the lower median along the first axis. With two ranks or hosts, the slow one must not set the standard."""
+    return np.asarray(np.sort(values, axis=0)[(len(values) - 1) // 2])
 
 
-def skew(own: Array) -> Array:
-    """Each rank's time over the median rank's."""
-    median = float(typical(own))
-    return own / median if median > 0 else np.where(own > 0, np.inf, 1.0)
+def skew(times: Array) -> Array:
+    """Divide each rank's time by the median rank's."""
+    median = float(median_rank(times))
+    return times / median if median > 0 else np.where(times > 0, np.inf, 1.0)
 
 
 def score(times: Array) -> Score:
-    """``times``: seconds by rank, step and section."""
+    """Score a window, given the seconds by rank, step and section."""
     ranks, steps, _ = times.shape
-    means, own = times.mean(axis=1), times[:, :, :-1].sum(axis=2)
-    step_time = float(typical(means.sum(axis=1)))
-    ratios = np.minimum(skew(own.mean(axis=1)), 1e6)
-    if ranks < 2 or steps < FEWEST_STEPS or step_time <= 0:
+    own_by_cause, waits = times[:, :, :-1], times[:, :, -1]
+    own = own_by_cause.sum(axis=2)
+    means = times.mean(axis=1)
+    mean_own = own.mean(axis=1)
+    step_time = float(median_rank(means.sum(axis=1)))
+    ratios = np.minimum(skew(mean_own), _MAX_RATIO)
+    if ranks < 2 or steps < MIN_STEPS or step_time <= 0:
         return Score(steps, step_time, means, ratios)
-    # What a step would take with no rank late: in a large job, some rank always is.
-    unhindered = float(typical(np.median(own, axis=1)) + np.median(times[:, :, -1].min(axis=0)))
-    smallest = max(_SMALLEST_SHARE * unhindered, _SMALLEST_SECONDS)
-    blocks = np.stack([part.mean(axis=1) for part in np.array_split(times[:, :, :-1], _BLOCKS, axis=1)], axis=1)
-    by_cause = means[:, :-1] - typical(means[:, :-1])
-    excess = own.mean(axis=1) - typical(own.mean(axis=1))
-    named = np.flatnonzero((excess >= smallest) & _stands_out(blocks, by_cause.argmax(axis=1), smallest))
-    stragglers = [Straggler(int(rank), CAUSES[by_cause[rank].argmax()], float(excess[rank])) for rank in named]
 
-    # What is left when each straggler's steady excess is taken off.
-    evened = times[:, :, :-1].copy()
-    evened[named] -= by_cause[named, None, :]
+    # The threshold is a share of what a step would take with no rank late, since in a large job some rank always is.
+    unhindered_step = float(median_rank(np.median(own, axis=1)) + np.median(waits.min(axis=0)))
+    threshold = max(_MIN_EXCESS_SHARE * unhindered_step, _MIN_EXCESS_SECONDS)
+
+    # Steady slowness: ranks whose excess over the median is large, lasting and significant.
+    excess = mean_own - median_rank(mean_own)
+    excess_by_cause = means[:, :-1] - median_rank(means[:, :-1])
+    causes = excess_by_cause.argmax(axis=1)
+    blocks = np.stack([block.mean(axis=1) for block in np.array_split(own_by_cause, _BLOCKS, axis=1)], axis=1)
+    named = np.flatnonzero((excess >= threshold) & _lasts(blocks, causes, threshold) & _is_significant(blocks, causes))
+    stragglers = [Straggler(int(rank), CAUSES[causes[rank]], float(excess[rank])) for rank in named]
+
+    # Moving slowness: how late each step's slowest rank would still be, without the stragglers' steady excess.
+    evened = own_by_cause.copy()
+    evened[named] -= excess_by_cause[named, None, :]
     slowest = evened[evened.sum(axis=2).argmax(axis=0), np.arange(steps)]
-    moving = slowest - evened.mean(axis=0)
-    # One long stall is an incident, and no pattern.
-    lateness = np.minimum(moving.sum(axis=1), np.sort(moving.sum(axis=1))[-3])
-    steady = min(float((own.max(axis=0) - slowest.sum(axis=1)).mean()), float(excess.max())) if stragglers else 0.0
-    moves = lateness.mean() >= smallest and not (stragglers and lateness.mean() < 2 * smallest)
+    lateness_by_cause = slowest - evened.mean(axis=0)
+    lateness = lateness_by_cause.sum(axis=1)
+    moving_loss = float(np.minimum(lateness, np.sort(lateness)[-1 - _IGNORED_STALLS]).mean())
+    # A straggler's own variation is left in, so beside one it takes more to count.
+    moves = moving_loss >= (2 * threshold if stragglers else threshold)
+
+    steady_loss = 0.0
+    if stragglers:
+        steady_loss = min(float((own.max(axis=0) - slowest.sum(axis=1)).mean()), float(excess.max()))
     return Score(
         steps,
         step_time,
         means,
         ratios,
-        tuple(sorted(stragglers, key=lambda each: -each.excess)),
-        min(max(steady, 0.0) / step_time, 1.0),
-        CAUSES[moving.mean(axis=0).argmax()] if moves else None,
-        min(float(lateness.mean()) / step_time, 1.0) if moves else 0.0,
+        stragglers=tuple(sorted(stragglers, key=lambda straggler: -straggler.excess)),
+        lost=min(max(steady_loss, 0.0) / step_time, 1.0),
+        moving_cause=CAUSES[lateness_by_cause.mean(axis=0).argmax()] if moves else None,
+        moving_lost=min(moving_loss / step_time, 1.0) if moves else 0.0,
     )
 
 
-def _stands_out(blocks: Array, causes: Array, smallest: float) -> Array:
-    """Per rank, whether its excess recurs, and is beyond what the noise among the ranks would give."""
-    ranks, total = len(blocks), blocks.sum(axis=2)
-    own_cause = np.arange(ranks), slice(None), causes
-    above = (blocks - typical(blocks))[own_cause] > smallest / 2
-    recurs = (above.sum(axis=1) >= _BLOCKS // 2) & above[:, :3].any(axis=1) & above[:, -3:].any(axis=1)
-    # What slows all ranks in a step is no noise between them. But a sporadic cause shows only beside its absence.
-    together = _exceeds((total - total.mean(axis=0)) * math.sqrt(ranks / (ranks - 1)), total.mean(axis=1))
-    apart = np.stack([_exceeds(blocks[:, :, i], blocks[:, :, i].mean(axis=1)) for i in range(len(CAUSES))])
-    return np.asarray(recurs & (together | apart[causes, np.arange(ranks)]))
+def _lasts(blocks: Array, causes: Array, threshold: float) -> Array:
+    """Return, per rank, whether it is slow in its cause in half of the blocks, and near both ends of the window.
+
+    ``blocks`` holds seconds by rank, block and cause, and ``causes`` each rank's worst cause.
+    """
+    slow = (blocks - median_rank(blocks))[np.arange(len(blocks)), :, causes] > threshold / 2
+    often = slow.sum(axis=1) >= _BLOCKS // 2
+    return np.asarray(often & slow[:, :_EDGE_BLOCKS].any(axis=1) & slow[:, -_EDGE_BLOCKS:].any(axis=1))
 
 
-def _exceeds(noise: Array, means: Array) -> Array:
-    """A one-sided t-test of each mean against the median, by the other ranks' variance between blocks."""
-    ranks, variances = len(means), noise.var(axis=1, ddof=1)
-    others = np.maximum(variances.sum() - variances, 0) / (ranks - 1)
-    error = np.sqrt(others * (1 + 1.5 / ranks * (ranks > 2) + (ranks == 2)) / _BLOCKS)
-    z, freedom = NormalDist().inv_cdf(1 - _FALSE_ALARMS / ranks), (_BLOCKS - 1) * (ranks - 1)
-    critical = z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))
-    return np.asarray(means - typical(means) > critical * error)
+def _is_significant(blocks: Array, causes: Array) -> Array:
+    """Return, per rank, whether its excess is more than noise, either in its whole own time or in its cause alone."""
+    ranks = len(blocks)
+    own = blocks.sum(axis=2)
+    # What slows all ranks at once is no noise between them. The factor restores the variance that centring removes.
+    noise = (own - own.mean(axis=0)) * math.sqrt(ranks / (ranks - 1))
+    in_total = _exceeds_median(own.mean(axis=1), noise)
+    # A sporadic cause, such as garbage collection, can drown in the other sections' noise.
+    by_cause = np.stack([_exceeds_median(times.mean(axis=1), times) for times in np.moveaxis(blocks, 2, 0)])
+    return np.asarray(in_total | by_cause[causes, np.arange(ranks)])
+
+
+def _exceeds_median(means: Array, noise: Array) -> Array:
+    """Run a one-sided t-test of each rank's mean against the median, on the other ranks' variance between blocks."""
+    ranks = len(means)
+    variances = noise.var(axis=1, ddof=1)
+    others_variance = np.maximum(variances.sum() - variances, 0) / (ranks - 1)
+    # The median is uncertain too: with two ranks it is the other's mean, and with more its variance is about pi/2n.
+    median_variance = 1.0 if ranks == 2 else 1.5 / ranks
+    standard_error = np.sqrt(others_variance * (1 + median_variance) / _BLOCKS)
+    critical = _t_quantile(1 - _FALSE_ALARM_RATE / ranks, freedom=(_BLOCKS - 1) * (ranks - 1))
+    return np.asarray(means - median_rank(means) > critical * standard_error)
+
+
+def _t_quantile(probability: float, freedom: int) -> float:
+    """Approximate a quantile of Student's t by its Cornish-Fisher expansion, which spares a dependency on SciPy."""
+    z = NormalDist().inv_cdf(probability)
+    return z * (1 + (z**2 + 1) / (4 * freedom) + (5 * z**4 + 16 * z**2 + 3) / (96 * freedom**2))

@@ -1,4 +1,7 @@
-"""The backward pass runs without the GIL, so a beat that is made during it takes nothing from the step."""
+"""Hold back a routine sample of this rank until a backward pass starts.
+
+The backward pass runs without the GIL, so Python work that another thread does during it takes nothing from the step.
+"""
 
 from __future__ import annotations
 
@@ -8,27 +11,29 @@ import time
 from contextlib import suppress
 
 _PATIENCE = 0.1
-"""A step that is longer than this has no need of the saving."""
+"""Seconds to wait for a backward pass. In a step that is longer than this, the saving would not show."""
 _HEAD_START = 0.001
-"""Lightning and torch have some Python to run before the engine lets go of the GIL."""
+"""Seconds that Lightning and torch need from ``begin`` until the autograd engine releases the GIL."""
 
 
 class BackwardGate:
+    """One background thread waits here, and the training thread lets it through."""
+
     def __init__(self) -> None:
-        self._awaited = False
-        self._begun: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers
+        self._has_waiter = False
+        self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers
 
     def begin(self) -> None:
-        """Call this before each backward pass, and after setting the waiter's ``news``."""
-        if self._awaited:
-            self._awaited = False
-            self._begun.put(None)
+        """Release the waiting thread, if any. Call this before each backward pass, and after setting its ``news``."""
+        if self._has_waiter:
+            self._has_waiter = False
+            self._signals.put(None)
 
     def wait(self, news: threading.Event) -> None:
-        """The watch thread calls this before a beat that is in no hurry."""
-        self._awaited = True  # before the look at news, so that news just after it ends the wait
+        """Wait briefly for the next backward pass, unless ``news`` is set, which means that there is urgent work."""
+        self._has_waiter = True  # before the check, so that news that is set just after it still ends the wait
         with suppress(queue.Empty):
             if not news.is_set():
-                self._begun.get(timeout=_PATIENCE)
+                self._signals.get(timeout=_PATIENCE)
                 time.sleep(_HEAD_START)
-        self._awaited = False
+        self._has_waiter = False

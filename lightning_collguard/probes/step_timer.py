@@ -1,7 +1,8 @@
-"""Where a rank's steps go: data, compute, garbage collection, other host time and waiting.
+"""Split the time of this rank's steps into data, compute, garbage collection, other host time and waiting.
 
-Only some steps are sampled. On a GPU the host runs ahead, so its clock says little: there an event goes on the compute
-stream at each change of section, and is read steps later. A delay on the host counts as far as it idles the device.
+Only some steps are sampled. On a GPU the host runs ahead of the device, so the host's clock says little. There, a CUDA
+event is recorded on the compute stream at each change of section, and read some steps later. A delay on the host then
+counts only as far as it leaves the device idle.
 """
 
 from __future__ import annotations
@@ -11,8 +12,8 @@ import hashlib
 import threading
 from collections import deque
 from enum import IntEnum
+from itertools import pairwise
 from time import perf_counter
-from typing import Any
 
 import numpy as np
 import torch
@@ -35,97 +36,131 @@ class Section(IntEnum):
 
 
 WINDOW = 96
-_WARM_UP = 4
-_KEPT = 4096
-_MOST_EVENTS = 4096
-_SAMPLED = bytes(lot < 32 for lot in hashlib.shake_128(b"steps").digest(4099))
+"""How many sampled steps are scored together."""
+
+_SECTION_COUNT = len(Section)
+_WARM_UP_STEPS = 4
+_ALWAYS_SAMPLED_STEPS = 100
+_MAX_ROWS = 4096
+_MAX_EVENTS_PER_STEP = 4096
+_MAX_UNREAD_STEPS = 2 * WINDOW
+_ROW_DTYPE = "<f4"
+
+_SAMPLING_PERIOD = 4099
+_SAMPLED = bytes(byte < 256 // 8 for byte in hashlib.shake_128(b"steps").digest(_SAMPLING_PERIOD))
+"""A fixed pseudo-random choice of one step in eight. Every eighth step could coincide with logging or accumulation."""
+
+_Marks = list[tuple[torch.cuda.Event, Section]]
+"""The events recorded during one step, each with the section that starts at it."""
 
 
 def is_sampled(step: int) -> bool:
-    """The same steps on every rank, and in no rhythm that logging or accumulation could share."""
-    return step < 100 or bool(_SAMPLED[step % len(_SAMPLED)])
+    """Whether this step is timed by section. The answer is the same on every rank."""
+    return step < _ALWAYS_SAMPLED_STEPS or bool(_SAMPLED[step % _SAMPLING_PERIOD])
 
 
 def unpack(step_times: StepTimes) -> Array:
-    """Rows of a step's distance from ``step_times.upto``, and its times. Empty for a sheet that is not well formed."""
+    """Decode a rank's rows: how many steps before ``upto`` each was, then its sections. Empty if they are malformed."""
+    columns = 1 + len(SECTIONS)
     try:
-        rows = np.frombuffer(base64.b64decode(step_times.rows), "<f4").reshape(-1, 1 + len(SECTIONS))
+        rows = np.frombuffer(base64.b64decode(step_times.rows), _ROW_DTYPE).reshape(-1, columns)
     except ValueError:
-        rows = np.empty((0, 1 + len(SECTIONS)), "<f4")
+        return np.empty((0, columns), _ROW_DTYPE)
     return rows[-WINDOW:] if np.isfinite(rows).all() else rows[:0]
 
 
 class StepTimer:
-    """The training thread writes this, and autograd's threads while it waits for them. The watch thread reads."""
+    """Accumulates the time of each section, as the step hooks switch between them.
+
+    The training thread writes it, and so do autograd's threads while the training thread waits for them. Other threads
+    may only call :meth:`step_times`. Most methods run in every step, so an unsampled step does as little as it can.
+    """
 
     def __init__(self) -> None:
         self.thread = threading.get_ident()
+        """The training thread."""
         self.gap = BackwardGate()
         self.section = Section.OUTSIDE
-        self.awaiting_step = True
-        """Some stage other than training is under way."""
-        self.aside = 1
-        """How many reasons there are to keep time out of the steps: that, and each open phase."""
         self.measuring = False
-        """This step is sampled, and nothing keeps time out of it."""
-        self._sampling = True
+        """This step is sampled, and timing is not suspended. The hooks check this first."""
+        self.awaiting_step = True
+        """Timing is paused, because a stage other than training is under way."""
         self.in_step = False
         """A Trainer's step is running, which may fetch batches of its own."""
         self.trusted = False
-        """Every kind of wait is being seen."""
-        self._begun = self._since = self._collecting = perf_counter()
-        self._spent = [0.0] * 6
-        self._steps = 0
-        self._stepping = 0.0
-        self._sums, self._count = [0.0] * len(SECTIONS), 0
-        self._rows: deque[tuple[float, ...]] = deque(maxlen=_KEPT)
+        """The hooks on every kind of wait are in place. Without them, no step's sections are kept."""
         self.device: torch.device | None = None
-        self.stream: Any = None
-        """The compute stream, during a step that is sampled on a device."""
-        self._marks: list[tuple[Any, int]] = []
-        self._unread: deque[tuple[int, list[tuple[Any, int]], float]] = deque()
-        self._spare: list[Any] = []
+        """The GPU on which steps are timed; ``None`` to time them on the host."""
+        self.stream: torch.cuda.Stream | None = None
+        """The compute stream, during a step that is sampled on a GPU."""
+
+        self._suspensions = 1
+        """One for ``awaiting_step``, and one for each open phase."""
+        self._sampling = True
+        self._steps = 0
+        self._created_at = self._section_started_at = self._gc_started_at = perf_counter()
+        self._seconds = [0.0] * _SECTION_COUNT
+        """The host's time by section, in this sampled step or this run of unsampled ones."""
+        self._seconds_in_steps = 0.0
+
+        self._rows: deque[tuple[float, ...]] = deque(maxlen=_MAX_ROWS)
+        """The latest sampled steps: the step's number, and then its seconds by section."""
+        self._totals = [0.0] * len(SECTIONS)
+        self._row_count = 0
+
+        self._marks: _Marks = []
+        self._unread: deque[tuple[int, _Marks, float]] = deque()
+        """Steps that the GPU may not have finished: the number, the events, and the seconds of garbage collection."""
+        self._spare_events: list[torch.cuda.Event] = []
 
     def switch(self, section: Section) -> Section:
-        """Returns the section that has ended."""
+        """Start ``section``, if this step is being measured. Return the section that was running."""
         previous = self.section
         if self.measuring and section != previous:
-            self._move(section)
+            self._enter(section)
         return previous
 
     def suspend(self) -> None:
-        if not self.aside:
-            self._move(Section.OUTSIDE)
-        self.aside, self.measuring = self.aside + 1, False
+        """Leave time out of the steps until the matching :meth:`unsuspend`. Calls may nest."""
+        if not self._suspensions:
+            self._enter(Section.OUTSIDE)
+        self._suspensions += 1
+        self.measuring = False
 
     def unsuspend(self, section: Section = Section.HOST) -> None:
-        self.aside = max(self.aside - 1, 0)
-        if not self.aside:
+        """End one :meth:`suspend`. If it was the last, go on in ``section``."""
+        self._suspensions = max(self._suspensions - 1, 0)
+        if not self._suspensions:
             self.measuring = self._sampling
-            self._move(section)
+            self._enter(section)
 
     def pause(self) -> None:
+        """Suspend timing until the next training step. Repeated calls do not nest."""
         if not self.awaiting_step:
             self.awaiting_step = True
             self.suspend()
 
     def resume(self) -> None:
+        """End a :meth:`pause`, if there is one."""
         if self.awaiting_step:
             self.awaiting_step = False
             self.unsuspend()
 
     def on_gc(self, stage: str, info: object) -> None:
+        """Move a collection's time out of the section that it interrupted. This is one of ``gc.callbacks``."""
         if stage == "start":
-            self._collecting = perf_counter()
-        elif self.section < Section.WAIT:  # on any thread, since it holds the GIL
-            seconds = perf_counter() - self._collecting
-            self._spent[Section.GC] += seconds
-            self._spent[self.section] -= seconds
+            self._gc_started_at = perf_counter()
+        elif self.section < Section.WAIT:  # a collection on any thread counts, since it holds the GIL
+            seconds = perf_counter() - self._gc_started_at
+            self._seconds[Section.GC] += seconds
+            self._seconds[self.section] -= seconds
 
     def stepped(self) -> None:
+        """Count a completed step, and start the next."""
         self._steps += 1
-        if self._sampling or self.aside or _SAMPLED[self._steps % len(_SAMPLED)]:
-            self._turn()
+        # The last test is is_sampled(), inlined. Between two unsampled steps there is nothing to do.
+        if self._sampling or self._suspensions or _SAMPLED[self._steps % _SAMPLING_PERIOD]:
+            self._end_step()
 
     def give_up(self) -> None:
         """Stop timing steps, after an error on the device."""
@@ -133,66 +168,81 @@ class StepTimer:
         self.trusted = False
 
     def catch_up(self) -> None:
-        """Read the steps that the device has finished. The host may be dozens of steps ahead of it."""
-        while self._unread and self._unread[0][1][-1][0].query():
-            self._read(*self._unread.popleft())
+        """Read the steps that the GPU has finished, without waiting. The host may be dozens of steps ahead of it."""
+        while self._unread:
+            _, marks, _ = self._unread[0]
+            last_event, _ = marks[-1]
+            if not last_event.query():
+                return
+            self._read_events(*self._unread.popleft())
 
     def step_times(self, upto: int | None) -> StepTimes:
-        """The last steps before ``upto``, or the last of all."""
+        """Pack the last window of sampled steps before step ``upto``, or the latest window, with the run's totals."""
         upto = self._steps if upto is None else upto
         rows = [row for row in self._rows.copy() if row[0] < upto][-WINDOW:]
-        packed = np.array([(upto - row[0], *row[1:]) for row in rows], "<f4").tobytes()
-        means = tuple(seconds / max(self._count, 1) for seconds in self._sums)
-        return StepTimes(upto, base64.b64encode(packed).decode(), means, self._stepping, perf_counter() - self._begun)
+        # Step numbers are sent relative to upto, since a float32 cannot hold large ones exactly.
+        packed = np.array([(upto - step, *seconds) for step, *seconds in rows], _ROW_DTYPE).tobytes()
+        return StepTimes(
+            upto=upto,
+            rows=base64.b64encode(packed).decode(),
+            means=tuple(seconds / max(self._row_count, 1) for seconds in self._totals),
+            stepping=self._seconds_in_steps,
+            wall=perf_counter() - self._created_at,
+        )
 
-    def _add(self, step: int, times: list[float]) -> None:
-        if step >= _WARM_UP and self.trusted:
-            self._rows.append((step, *times))
-            self._sums = [total + seconds for total, seconds in zip(self._sums, times, strict=True)]
-            self._count += 1
+    def _enter(self, section: Section) -> None:
+        now = perf_counter()
+        self._seconds[self.section] += now - self._section_started_at
+        self._section_started_at = now
+        self.section = section
+        if self.stream is not None:
+            self._record_event(section)
 
-    def _mark(self, section: Section) -> None:
-        if torch.cuda.is_current_stream_capturing() or len(self._marks) >= _MOST_EVENTS:
-            self.stream, self._marks = None, []
+    def _end_step(self) -> None:
+        """Total up one sampled step, or a run of unsampled ones, and prepare for the next step."""
+        self.resume()
+        self._enter(self.section)
+        seconds = self._seconds
+        self._seconds = [0.0] * _SECTION_COUNT
+        self._seconds_in_steps += sum(seconds) - seconds[Section.OUTSIDE]
+        if self._sampling and self.device is None:
+            self._add_row(self._steps - 1, seconds[: Section.OUTSIDE])
+        elif self._marks:
+            self._unread.append((self._steps - 1, self._marks, seconds[Section.GC]))
+
+        self.stream = None
+        self._marks = []
+        self._sampling = is_sampled(self._steps)
+        self.measuring = self._sampling and not self._suspensions
+        # Events are read on this thread, since a query from another would break a CUDA graph's capture.
+        if self.device is not None and not torch.cuda.is_current_stream_capturing():
+            self.catch_up()
+            if self._sampling and len(self._unread) < _MAX_UNREAD_STEPS:
+                self.stream = torch.cuda.current_stream(self.device)
+                self._record_event(self.section)
+
+    def _add_row(self, step: int, seconds: list[float]) -> None:
+        if step >= _WARM_UP_STEPS and self.trusted:
+            self._rows.append((step, *seconds))
+            self._totals = [total + more for total, more in zip(self._totals, seconds, strict=True)]
+            self._row_count += 1
+
+    def _record_event(self, section: Section) -> None:
+        if torch.cuda.is_current_stream_capturing() or len(self._marks) >= _MAX_EVENTS_PER_STEP:
+            self.stream = None  # this step goes untimed
+            self._marks = []
             return
-        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
+        event = self._spare_events.pop() if self._spare_events else torch.cuda.Event(enable_timing=True)
         event.record(self.stream)
         self._marks.append((event, section))
 
-    def _move(self, section: Section) -> None:
-        now = perf_counter()
-        self._spent[self.section] += now - self._since
-        self._since, self.section = now, section
-        if self.stream is not None:
-            self._mark(section)
-
-    def _turn(self) -> None:
-        """Close the account of one sampled step, or of a run of others."""
-        self.resume()
-        self._move(self.section)
-        spent, self._spent = self._spent, [0.0] * 6
-        self._stepping += sum(spent) - spent[Section.OUTSIDE]
-        if self._sampling and self.device is None:
-            self._add(self._steps - 1, spent[: Section.OUTSIDE])
-        elif self._marks:
-            self._unread.append((self._steps - 1, self._marks, spent[Section.GC]))
-        self.stream, self._marks = None, []
-        self._sampling = is_sampled(self._steps)
-        self.measuring = self._sampling and not self.aside
-        # Events are read here, since a query from another thread would break a CUDA graph's capture.
-        if self.device is not None and not torch.cuda.is_current_stream_capturing():
-            self.catch_up()
-            if self._sampling and len(self._unread) < 2 * WINDOW:
-                self.stream = torch.cuda.current_stream(self.device)
-                self._mark(self.section)
-
-    def _read(self, step: int, marks: list[tuple[Any, int]], collecting: float) -> None:
-        times = [0.0] * 6
-        for (start, section), (end, _) in zip(marks, marks[1:], strict=False):  # noqa: RUF007
-            times[section] += start.elapsed_time(end) / 1000
-        self._spare += [event for event, _ in marks]
-        # The device idled for the collection in whichever section it struck, most likely the longest.
-        longest = max((Section.DATA, Section.COMPUTE, Section.HOST), key=times.__getitem__)
-        times[Section.GC] = min(collecting, times[longest])
-        times[longest] -= times[Section.GC]
-        self._add(step, times[: Section.OUTSIDE])
+    def _read_events(self, step: int, marks: _Marks, gc_seconds: float) -> None:
+        seconds = [0.0] * _SECTION_COUNT
+        for (start, section), (end, _) in pairwise(marks):
+            seconds[section] += start.elapsed_time(end) / 1000
+        self._spare_events += [event for event, _ in marks]
+        # The events do not show in which section a collection left the GPU idle. The longest is the likeliest.
+        longest = max((Section.DATA, Section.COMPUTE, Section.HOST), key=seconds.__getitem__)
+        seconds[Section.GC] = min(gc_seconds, seconds[longest])
+        seconds[longest] -= seconds[Section.GC]
+        self._add_row(step, seconds[: Section.OUTSIDE])

@@ -1,32 +1,43 @@
-"""Reading and writing reports, on any filesystem that fsspec knows."""
+"""Read and write report files, locally or on any filesystem that fsspec knows."""
 
 from __future__ import annotations
 
 import json
 import os
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
 import fsspec
 
 FORMAT = 1
+"""The version of the reports' layout, which each file holds under ``"format"``."""
+
+Json = dict[str, Any]
+"""A report's content. One that was read from a file may be damaged or from another release, so it has no exact type."""
+
+
+class NewerFormatError(ValueError):
+    """The file is from a later release, and must not be overwritten."""
 
 
 def is_remote(path: str) -> bool:
+    """Whether ``path`` is a URL that needs fsspec, such as ``s3://bucket/logs``."""
     return "://" in path and not path.startswith("file://")
 
 
 def join(folder: str, name: str) -> str:
+    """Like ``os.path.join``, but for URLs too."""
     return f"{folder.rstrip('/')}/{name}" if is_remote(folder) else os.path.join(folder, name)
 
 
 def absolute(path: str) -> str:
-    """So that a later ``chdir`` does not move the reports."""
+    """Make a local path absolute, so that a later ``chdir`` does not move the reports."""
     return path if is_remote(path) else os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
 
 
-def write_json(path: str, content: dict[str, Any]) -> None:
-    """Readers see the old file or the new one, never a part."""
+def write_json(path: str, content: Mapping[str, object]) -> None:
+    """Write a report atomically: a reader sees the old file or the new one, never a part. This may block."""
     data = json.dumps(content, indent=1).encode() + b"\n"
     if is_remote(path):
         filesystem, key = fsspec.core.url_to_fs(path)
@@ -34,18 +45,18 @@ def write_json(path: str, content: dict[str, Any]) -> None:
         return
     folder, name = os.path.split(path)
     os.makedirs(folder, exist_ok=True)
-    partial = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
+    temporary = os.path.join(folder, f".{name}.{os.urandom(4).hex()}.tmp")
     try:
-        with open(partial, "wb") as file:
+        with open(temporary, "wb") as file:
             file.write(data)
-        os.replace(partial, path)
+        os.replace(temporary, path)
     finally:
         with suppress(OSError):
-            os.unlink(partial)
+            os.unlink(temporary)
 
 
-def read_json(path: str) -> dict[str, Any]:
-    """Raises ``OSError`` or ``ValueError``, naming the cause."""
+def read_json(path: str) -> Json:
+    """Read a report, and check its format. Raises ``OSError`` or ``ValueError``, with a message for the user."""
     with fsspec.open(path, "rb") if is_remote(path) else open(path, "rb") as file:
         try:
             content = json.loads(file.read())
@@ -56,7 +67,3 @@ def read_json(path: str) -> dict[str, Any]:
     if content["format"] > FORMAT:
         raise NewerFormatError(f"{path} has format {content['format']}; upgrade lightning_collguard to read it")
     return content
-
-
-class NewerFormatError(ValueError):
-    """The file is from a later release, and must not be overwritten."""

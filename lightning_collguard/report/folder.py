@@ -1,4 +1,4 @@
-"""Finding and merging the reports that a job's hosts have left."""
+"""Find the reports that a job's hosts have left in their folders, and merge them."""
 
 from __future__ import annotations
 
@@ -6,35 +6,46 @@ import fnmatch
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from enum import Enum, auto
 
 import fsspec
 
 from lightning_collguard.report import files
+from lightning_collguard.report.files import Json
 
-_NAMES = ("incident-*.json", "status.json", "stragglers.json")
-_FIELDS: dict[str, dict[str, Any]] = {
-    "incident": {"kind": str, "culprits": list, "fatal": bool, "summary": str, "advice": str, "groups": list},
-    "status": {"updated": (int, float), "groups": list},
-    "stragglers": {"stragglers": list},
+
+class _Kind(Enum):
+    INCIDENT = auto()
+    STATUS = auto()
+    STRAGGLERS = auto()
+
+
+_REQUIRED_FIELDS: dict[_Kind, dict[str, type | tuple[type, ...]]] = {
+    _Kind.INCIDENT: {"kind": str, "culprits": list, "fatal": bool, "summary": str, "advice": str, "groups": list},
+    _Kind.STATUS: {"updated": (int, float), "groups": list},
+    _Kind.STRAGGLERS: {"stragglers": list},
 }
+"""A report's kind is told by its fields, since the user may have renamed the file."""
 
 
 @dataclass
 class Reports:
-    incidents: list[dict[str, Any]] = field(default_factory=list)
-    """Oldest first. Each has the ``path`` that it was read from."""
-    status: dict[str, Any] | None = None
-    stragglers: dict[str, Any] | None = None
+    """A job's reports, each with the ``path`` that it was read from. ``collguard show --json`` prints these fields."""
+
+    incidents: list[Json] = field(default_factory=list)
+    """Oldest first."""
+    status: Json | None = None
+    stragglers: Json | None = None
     problems: list[str] = field(default_factory=list)
     """Files that could not be read, and why."""
 
 
-def gather(places: Sequence[str]) -> Reports:
-    """``places``: report files, or folders with them at any depth. Raises ``OSError`` for one that is not there."""
+def gather(locations: Sequence[str]) -> Reports:
+    """Read report files, and the reports at any depth in folders. Raises ``OSError`` if a location does not exist."""
     reports = Reports()
-    incidents: dict[object, dict[str, Any]] = {}
-    for path in dict.fromkeys(path for place in places for path in _find(place)):
+    incidents: dict[tuple[str, str], Json] = {}
+    paths = [path for location in locations for path in _find(location)]
+    for path in dict.fromkeys(paths):
         try:
             content = files.read_json(path)
             kind = _kind_of(path, content)
@@ -42,48 +53,52 @@ def gather(places: Sequence[str]) -> Reports:
             reports.problems.append(str(error))
             continue
         content["path"] = path
-        if kind == "incident":  # each host keeps a copy of the one that ended the job
+        if kind is _Kind.INCIDENT:  # each host keeps a copy of the one that ended the job
             incidents.setdefault((os.path.basename(path), content["summary"]), content)
-        elif (old := getattr(reports, kind)) is None or content.get("updated", 0) > old.get("updated", 0):
-            setattr(reports, kind, content)
-    reports.incidents = sorted(incidents.values(), key=lambda each: (str(each.get("time")), each["fatal"]))
+        elif kind is _Kind.STATUS:
+            reports.status = _newer(reports.status, content)
+        else:
+            reports.stragglers = _newer(reports.stragglers, content)
+    reports.incidents = sorted(incidents.values(), key=lambda incident: (str(incident.get("time")), incident["fatal"]))
     return reports
 
 
-def _find(place: str) -> Iterator[str]:
-    remote = files.is_remote(place)
-    filesystem, root = fsspec.core.url_to_fs(place) if remote else (fsspec.filesystem("file"), files.absolute(place))
+def _newer(old: Json | None, new: Json) -> Json:
+    return new if old is None or new.get("updated", 0) > old.get("updated", 0) else old
+
+
+def _find(location: str) -> Iterator[str]:
+    remote = files.is_remote(location)
+    if remote:
+        filesystem, root = fsspec.core.url_to_fs(location)
+    else:
+        filesystem, root = fsspec.filesystem("file"), files.absolute(location)
     if not filesystem.exists(root):
-        raise FileNotFoundError(f"{place} does not exist")
+        raise FileNotFoundError(f"{location} does not exist")
     if not filesystem.isdir(root):
-        yield place
-        return
-    found = (
-        filesystem.find(root)
-        if remote
-        else (os.path.join(at, name) for at, _, names in os.walk(root) for name in names)
-    )
-    for path in sorted(found):
-        folder, name = os.path.split(path)
-        # Other tools write a status.json too.
-        ours = (
-            name.startswith("incident-")
-            or folder == root
-            or os.path.basename(folder) == "collguard"
-            or _is_ours(path, remote)
-        )
-        if any(fnmatch.fnmatch(name, pattern) for pattern in _NAMES) and ours:
-            yield filesystem.unstrip_protocol(path) if remote else path
+        yield location
+    elif remote:
+        for path in sorted(filesystem.find(root)):
+            if _is_report(path, root, remote=True):
+                yield filesystem.unstrip_protocol(path)
+    else:
+        paths = (os.path.join(folder, name) for folder, _, names in os.walk(root) for name in names)
+        yield from sorted(path for path in paths if _is_report(path, root, remote=False))
 
 
-def _is_ours(path: str, remote: bool) -> bool:
-    return not remote and any(
-        os.path.exists(os.path.join(os.path.dirname(path), name)) for name in ("history.json", "stragglers.json")
-    )
+def _is_report(path: str, root: str, *, remote: bool) -> bool:
+    folder, name = os.path.split(path)
+    if name not in ("status.json", "stragglers.json"):
+        return fnmatch.fnmatch(name, "incident-*.json")
+    # Other tools write a status.json too, so the folder must look like the guard's.
+    if folder == root or os.path.basename(folder) == "collguard":
+        return True
+    siblings = (os.path.join(folder, sibling) for sibling in ("history.json", "stragglers.json"))
+    return not remote and any(map(os.path.exists, siblings))
 
 
-def _kind_of(path: str, content: dict[str, Any]) -> str:
-    for kind, fields in _FIELDS.items():
+def _kind_of(path: str, content: Json) -> _Kind:
+    for kind, fields in _REQUIRED_FIELDS.items():
         if all(isinstance(content.get(name), types) for name, types in fields.items()):
             return kind
     raise ValueError(f"{path} is not a collguard report: it lacks a report's fields")

@@ -1,4 +1,4 @@
-"""Markdown for TensorBoard, in which names from a job stay text."""
+"""Build Markdown for TensorBoard, in which the names of a job's hosts and phases are never read as markup."""
 
 from __future__ import annotations
 
@@ -7,24 +7,28 @@ from collections.abc import Sequence
 
 from lightning_collguard.report.console import plain
 
+_MARKUP = re.compile(r"[\\`*_{}\[\]<>|&#!~]")
+
 
 def escape(text: str) -> str:
-    return re.sub(r"[\\`*_{}\[\]<>|&#!~]", lambda match: f"&#{ord(match[0])};", " ".join(plain(text).split()))
+    """Put ``text`` on one line, with each character that Markdown or HTML would interpret as an entity."""
+    one_line = " ".join(plain(text).split())
+    return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line)
 
 
 def verbatim(text: str) -> str:
+    """Make a code block. It is indented and not fenced, so that nothing in ``text`` can end it."""
     return "\n".join(f"    {line}" for line in re.split(r"\r\n|\r|\n", text))
 
 
 def table(rows: Sequence[Sequence[str]], *, bold: int = 0) -> str:
-    """The first row is the header, and the ``bold`` rows after it stand out."""
+    """Make a table whose first row is the header, and whose next ``bold`` rows stand out."""
+    header, *body = rows
+    lines = [_row(header, bold=False), "|" + " --- |" * len(header)]
+    lines += [_row(cells, bold=index < bold) for index, cells in enumerate(body)]
+    return "\n".join(lines)
 
-    def line(cells: Sequence[str], strong: bool) -> str:
-        return (
-            "| "
-            + " | ".join(f"**{escape(cell)}**" if strong and cell else escape(cell) or "&nbsp;" for cell in cells)
-            + " |"
-        )
 
-    lines = [line(row, 0 < index <= bold) for index, row in enumerate(rows)]
-    return "\n".join([lines[0], "|" + " --- |" * len(rows[0]), *lines[1:]])
+def _row(cells: Sequence[str], *, bold: bool) -> str:
+    escaped = [f"**{escape(cell)}**" if bold and cell else escape(cell) or "&nbsp;" for cell in cells]
+    return f"| {' | '.join(escaped)} |"

@@ -1,24 +1,27 @@
-"""``stragglers.json``: who is slow, why, and where the time went."""
+"""Build the content of ``stragglers.json``: who is slow, why, and where the time went."""
 
 from __future__ import annotations
 
 import statistics
 import time
+from collections import Counter
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from lightning_collguard.diagnosis.stragglers import SECTIONS, Score
 from lightning_collguard.protocol.messages import TRAINING, RankTimings, RankView, StepTimes, Timing
-from lightning_collguard.report.files import FORMAT
+from lightning_collguard.report.files import FORMAT, Json
 
-_MOST_STORED = 1024
-_STEADY = {
+MAX_NAMED = 64
+"""How many ranks are listed as having been named over the run."""
+_MAX_RANK_ROWS = 1024
+_MAX_RANKS_PER_PHASE = 16
+_STEADY_ADVICE = {
     "data": "Check its storage and CPU, and whether its shard of the data is dearer; more loader workers may hide it.",
     "compute": "Check its GPU's clocks, temperature and other users (nvidia-smi), and whether its batches are larger.",
     "gc": "It holds more Python objects than the others. Call gc.freeze() after set-up, or find what accumulates.",
     "host": "Look at the hooks and logging that only it runs, and at what else uses its CPU.",
 }
-_MOVING = {
+_MOVING_ADVICE = {
     "data": "Add loader workers or raise prefetch_factor, so that a slow batch is ready in time.",
     "compute": (
         "Batches differ in cost. Pack sequences, or bucket them by length, so that each step's ranks get equal work."
@@ -33,13 +36,23 @@ def build(
     timings_by_rank: Mapping[int, RankTimings],
     all_step_times: Sequence[StepTimes],
     score: Score | None,
-    named: Mapping[tuple[int, str], int],
+    windows_named: Mapping[tuple[int, str], int],
     windows: int,
-    lost: float,
-) -> dict[str, Any]:
-    """``named``: in how many of the ``windows`` each rank and cause was. ``lost``: seconds, over the run."""
-    hosts, wall = [view.heartbeat.host for view in job], all_step_times[0].wall if all_step_times else 0.0
-    content: dict[str, Any] = {
+    seconds_lost: float,
+) -> Json:
+    """Build the report.
+
+    Args:
+        job: Every rank, in order.
+        timings_by_rank: The ranks' phases.
+        all_step_times: Every rank's latest step times; empty if there are none yet.
+        score: The latest window's, if there has been one.
+        windows_named: In how many windows each rank was named, by rank and cause.
+        windows: How many windows have been scored.
+        seconds_lost: The time lost to slow ranks over the whole run.
+    """
+    wall = all_step_times[0].wall if all_step_times else 0.0
+    content: Json = {
         "format": FORMAT,
         "updated": time.time(),
         "world_size": len(job),
@@ -51,60 +64,24 @@ def build(
         "ranks": [],
         "phases": phases(timings_by_rank),
         "wall_clock": _wall_clock(all_step_times, timings_by_rank),
-        "time_lost": round(min(lost / wall, 1.0), 4) if wall else 0.0,
+        "time_lost": round(min(seconds_lost / wall, 1.0), 4) if wall else 0.0,
         "windows": windows,
         "named": [
             {"rank": rank, "cause": cause, "windows": count}
-            for (rank, cause), count in sorted(named.items(), key=lambda item: -item[1])[:64]
+            for (rank, cause), count in Counter(windows_named).most_common(MAX_NAMED)
         ],
     }
-    if score is None:
-        return content
-    causes = {each.rank: each.cause for each in score.stragglers}
-    content["step_time"], content["stragglers_cost"] = round(score.step_time, 6), round(score.lost, 4)
-    content["stragglers"] = [
-        {
-            "rank": each.rank,
-            "cause": each.cause,
-            "host": hosts[each.rank],
-            "excess": round(each.excess, 6),
-            "ratio": round(float(score.ratios[each.rank]), 3),
-            "advice": _STEADY[each.cause],
-        }
-        for each in score.stragglers
-    ]
-    healthy_hosts = {host for rank, host in enumerate(hosts) if rank not in causes}
-    slow = [host for host in dict.fromkeys(hosts[rank] for rank in causes) if host not in healthy_hosts]
-    content["slow_hosts"] = [host for host in slow if hosts.count(host) > 1]
-    if score.moving_cause:
-        content["moving"] = {
-            "cause": score.moving_cause,
-            "cost": round(score.moving_lost, 4),
-            "advice": _MOVING[score.moving_cause],
-        }
-    worst = sorted(range(len(job)), key=lambda rank: (rank not in causes, -score.ratios[rank]))
-    content["ranks"] = [_row(rank, hosts[rank], score, causes.get(rank)) for rank in worst[:_MOST_STORED]]
-    content["median"] = _row(worst[len(job) // 2], hosts[worst[len(job) // 2]], score, None)
+    if score is not None:
+        content.update(_window_fields(score, [view.heartbeat.host for view in job]))
     return content
 
 
-def _row(rank: int, host: str, score: Score, cause: str | None) -> dict[str, Any]:
-    times = {name: round(float(seconds), 6) for name, seconds in zip(SECTIONS, score.means[rank], strict=True)}
-    return {"rank": rank, "hostname": host, "ratio": round(float(score.ratios[rank]), 3), "cause": cause, **times}
-
-
-def _by_phase(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, dict[int, Timing]]:
-    timings: dict[str, dict[int, Timing]] = {}
-    for rank, rank_timings in timings_by_rank.items():
-        for name, timing in rank_timings.phases.items():
-            if name != TRAINING:
-                timings.setdefault(name, {})[rank] = timing
-    return timings
-
-
-def phases(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, Any]:
-    return {
-        name: {
+def phases(timings_by_rank: Mapping[int, RankTimings]) -> Json:
+    """Summarise each phase: how often it ran, the median rank's total, and the slowest ranks."""
+    summaries = {}
+    for name, by_rank in _by_phase(timings_by_rank).items():
+        slowest = sorted(by_rank.items(), key=lambda item: -item[1].total)[:_MAX_RANKS_PER_PHASE]
+        summaries[name] = {
             "count": max(timing.count for timing in by_rank.values()),
             "median": round(statistics.median_low(timing.total for timing in by_rank.values()), 3),
             "slowest": [
@@ -114,33 +91,84 @@ def phases(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, Any]:
                     "last": round(timing.last, 3),
                     "longest": round(timing.longest, 3),
                 }
-                for rank, timing in sorted(by_rank.items(), key=lambda item: -item[1].total)[:16]
+                for rank, timing in slowest
             ],
         }
-        for name, by_rank in _by_phase(timings_by_rank).items()
+    return summaries
+
+
+def _window_fields(score: Score, hosts: Sequence[str]) -> Json:
+    """Return the fields that describe the latest window. ``hosts`` has each rank's."""
+    causes = {straggler.rank: straggler.cause for straggler in score.stragglers}
+    worst_first = sorted(range(len(hosts)), key=lambda rank: (rank not in causes, -score.ratios[rank]))
+    median = worst_first[len(hosts) // 2]
+    fields: Json = {
+        "step_time": round(score.step_time, 6),
+        "stragglers_cost": round(score.lost, 4),
+        "stragglers": [
+            {
+                "rank": straggler.rank,
+                "cause": straggler.cause,
+                "host": hosts[straggler.rank],
+                "excess": round(straggler.excess, 6),
+                "ratio": round(float(score.ratios[straggler.rank]), 3),
+                "advice": _STEADY_ADVICE[straggler.cause],
+            }
+            for straggler in score.stragglers
+        ],
+        "slow_hosts": _slow_hosts(list(causes), hosts),
+        "ranks": [_row(rank, hosts[rank], score, causes.get(rank)) for rank in worst_first[:_MAX_RANK_ROWS]],
+        "median": _row(median, hosts[median], score, None),
     }
+    if cause := score.moving_cause:
+        fields["moving"] = {"cause": cause, "cost": round(score.moving_lost, 4), "advice": _MOVING_ADVICE[cause]}
+    return fields
+
+
+def _slow_hosts(stragglers: Sequence[int], hosts: Sequence[str]) -> list[str]:
+    """Return the hosts that have several ranks, all of them stragglers."""
+    ranks_on = Counter(hosts)
+    stragglers_on = Counter(hosts[rank] for rank in stragglers)
+    return [host for host, count in stragglers_on.items() if count > 1 and count == ranks_on[host]]
+
+
+def _row(rank: int, host: str, score: Score, cause: str | None) -> Json:
+    times = {name: round(float(seconds), 6) for name, seconds in zip(SECTIONS, score.means[rank], strict=True)}
+    return {"rank": rank, "hostname": host, "ratio": round(float(score.ratios[rank]), 3), "cause": cause, **times}
+
+
+def _by_phase(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, dict[int, Timing]]:
+    """Regroup the timings by phase and then rank, without the training steps."""
+    timings: dict[str, dict[int, Timing]] = {}
+    for rank, rank_timings in timings_by_rank.items():
+        for name, timing in rank_timings.phases.items():
+            if name != TRAINING:
+                timings.setdefault(name, {})[rank] = timing
+    return timings
 
 
 def _wall_clock(all_step_times: Sequence[StepTimes], timings_by_rank: Mapping[int, RankTimings]) -> dict[str, float]:
-    """Seconds, averaged over the ranks."""
+    """Split the run's seconds, averaged over the ranks, into the steps' sections, the phases, and the rest."""
     if not all_step_times:
         return {}
-    stepping, wall = (
-        statistics.fmean(s.stepping for s in all_step_times),
-        statistics.fmean(s.wall for s in all_step_times),
-    )
-    means = [sum(column) for column in zip(*(step_times.means for step_times in all_step_times), strict=False)]
-    parts = (
-        {name: stepping * mean / sum(means) for name, mean in zip(SECTIONS, means, strict=False)}
-        if sum(means)
-        else {"steps": stepping}
-    )
-    rest = max(wall - stepping, 0.0)
-    phases = {
-        name: sum(t.total for t in by_rank.values()) / len(all_step_times)
+    in_steps = statistics.fmean(step_times.stepping for step_times in all_step_times)
+    wall = statistics.fmean(step_times.wall for step_times in all_step_times)
+    outside_steps = max(wall - in_steps, 0.0)
+
+    # The sampled steps give the proportions for all steps.
+    weights = [sum(section) for section in zip(*(step_times.means for step_times in all_step_times), strict=False)]
+    if total_weight := sum(weights):
+        parts = {name: in_steps * weight / total_weight for name, weight in zip(SECTIONS, weights, strict=False)}
+    else:
+        parts = {"steps": in_steps}
+
+    by_phase = {
+        name: sum(timing.total for timing in by_rank.values()) / len(all_step_times)
         for name, by_rank in _by_phase(timings_by_rank).items()
     }
-    scale = min(1.0, rest / sum(phases.values())) if sum(phases.values()) else 1.0  # phases may lie inside each other
-    parts.update({f"{name} (phase)" if name in parts else name: scale * seconds for name, seconds in phases.items()})
-    parts["outside steps"] = rest - scale * sum(phases.values())
+    in_phases = sum(by_phase.values())
+    # Phases may lie inside each other, so their sum can exceed the time that there was for them.
+    scale = min(1.0, outside_steps / in_phases) if in_phases else 1.0
+    parts |= {f"{name} (phase)" if name in parts else name: scale * seconds for name, seconds in by_phase.items()}
+    parts["outside steps"] = outside_steps - scale * in_phases
     return {name: round(seconds, 3) for name, seconds in parts.items()}

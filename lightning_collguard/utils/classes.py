@@ -1,8 +1,8 @@
-"""Recognising another package's objects without importing it, whichever of its names it was imported by."""
+"""Recognise another package's objects without importing that package."""
 
 from __future__ import annotations
 
 
 def is_a(value: object, *names: str) -> bool:
-    """``isinstance``, by the names of classes."""
+    """Like ``isinstance``, but by class name, so that it holds for both ``lightning`` and ``pytorch_lightning``."""
     return any(cls.__name__ in names for cls in type(value).__mro__)
