@@ -10,12 +10,12 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from harness import Rank, run, start, train
+from harness.doctor import doctor, findings
 from harness.gallery import is_killed, sleeps
 from harness.network import two_hosts
 from harness.resuming import Run
 from harness.training import hardware, make_strategy
 from lightning_collguard import CollGuard
-from test_doctor import doctor, findings
 
 
 @pytest.fixture

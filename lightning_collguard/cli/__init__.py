@@ -1,4 +1,8 @@
-"""The ``collguard`` command."""
+"""The ``collguard`` command: parse the arguments, and run a subcommand.
+
+A subcommand is a module with ``add_arguments(parser)`` and ``run(arguments)``, whose docstring is its help text. Those
+that need torch import it inside ``run``, so that the others start quickly.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +13,16 @@ from collections.abc import Sequence
 
 from lightning_collguard import __version__
 from lightning_collguard.cli import demo, doctor, explain, show
-from lightning_collguard.cli.errors import UNUSABLE, InputError
+from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report.console import plain
+
+__all__ = ["main"]
 
 _COMMANDS = {"demo": demo, "show": show, "doctor": doctor, "explain": explain}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command in ``argv``, or in ``sys.argv``, and return its exit code."""
     parser = argparse.ArgumentParser(prog="collguard", description="Slow jobs survive. Stuck jobs explain themselves.")
     parser.add_argument("--version", action="version", version=f"collguard {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -23,14 +30,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
     try:
-        code: int = _COMMANDS[arguments.command].run(arguments)
+        code: ExitCode = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
-        return code
     except InputError as error:
         print(f"collguard: {plain(error)}", file=sys.stderr)
-        return UNUSABLE
+        code = ExitCode.BAD_INPUT
     except KeyboardInterrupt:
-        return 130
+        code = ExitCode.INTERRUPTED
     except BrokenPipeError:  # as after `| head`
+        # Python flushes standard output again as it exits, which would print the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        code = ExitCode.BROKEN_PIPE
+    return code.value

@@ -9,20 +9,30 @@ import os
 import socket
 import subprocess
 import sys
+import textwrap
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, NoReturn
 
 from rich.console import Console
 from rich.text import Text
 
-from lightning_collguard.cli.errors import FOUND, OK, InputError
+from lightning_collguard.cli.errors import ExitCode, InputError
+from lightning_collguard.preflight.launch import Launch
+from lightning_collguard.preflight.mesh import groups_of, parse_mesh
+from lightning_collguard.preflight.sockets import LOCALHOST, free_port
 from lightning_collguard.report.console import plain, wrap
 
 if TYPE_CHECKING:
-    from lightning_collguard.preflight.doctor import Step
+    from lightning_collguard.preflight.doctor_steps import Step
+
+_DEFAULT_CPU_RANKS = 2
+_LABEL_WIDTH = 5
+_STDOUT, _STDERR = 1, 2
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of ``collguard doctor``."""
     parser.add_argument("--mesh", help="also try each group of this mesh, outermost first: 2x4, or dp=2,tp=4")
     parser.add_argument("--backend", choices=("nccl", "gloo"), help="default: nccl where there is a GPU")
     parser.add_argument("--ranks", type=int, help="with no launcher, how many to start; default: one per GPU, or 2")
@@ -32,14 +42,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> ExitCode:
+    """Under a launcher, be one rank of the doctor, and exit the process. Without one, start the ranks on this host."""
     if not 0 < arguments.timeout < math.inf:
         raise InputError(f"--timeout must be a positive number of seconds, got {arguments.timeout}.")
     if arguments.ranks is not None and arguments.ranks < 1:
         raise InputError(f"--ranks must be at least 1, got {arguments.ranks}.")
     import torch
-
-    from lightning_collguard.preflight import collective_checks, doctor, doctor_store
 
     gpus = torch.cuda.device_count()
     backend = arguments.backend or ("nccl" if gpus else "gloo")
@@ -48,81 +57,79 @@ def run(arguments: argparse.Namespace) -> int:
             f"--backend nccl needs a GPU, and torch {torch.__version__} sees none on {socket.gethostname()}."
         )
     try:
-        mesh, launch = (
-            collective_checks.parse_mesh(arguments.mesh) if arguments.mesh is not None else {},
-            doctor_store.Launch.detect(),
-        )
-        world = (
-            launch.world
-            if launch
-            else arguments.ranks or (math.prod(mesh.values()) if mesh else gpus if backend == "nccl" else 2)
-        )
-        collective_checks.groups_of(mesh, world)
+        mesh = {} if arguments.mesh is None else parse_mesh(arguments.mesh)
+        launch = Launch.detect()
+        if launch is not None:
+            world_size = launch.world_size
+        elif arguments.ranks or mesh:
+            world_size = arguments.ranks or math.prod(mesh.values())
+        else:
+            world_size = gpus if backend == "nccl" else _DEFAULT_CPU_RANKS
+        groups_of(mesh, world_size)  # only to check that the mesh fits
     except ValueError as error:
         raise InputError(f"{error}.") from None
     if launch is None:
-        return _launch(arguments, backend, world)
+        return _start_ranks(arguments, backend, world_size)
+    _run_rank(arguments, launch, backend, mesh)
 
-    speaks = launch.local_rank == 0 or launch.rank == 0
-    terminal = Console(highlight=False, quiet=arguments.json or not speaks)
-    examiner = doctor.Doctor(launch, backend, mesh, arguments.timeout, lambda step: _show(terminal, step))
-    # Backends print to standard output from C++.
-    with os.fdopen(os.dup(1), "w") as output:
+
+def _run_rank(arguments: argparse.Namespace, launch: Launch, backend: str, mesh: dict[str, int]) -> NoReturn:
+    from lightning_collguard.preflight.doctor import Doctor
+
+    prints = launch.local_rank == 0 or launch.rank == 0
+    terminal = Console(highlight=False, quiet=arguments.json or not prints)
+    doctor = Doctor(launch, backend, mesh, arguments.timeout, on_step=partial(_print_step, terminal))
+    # Backends print to standard output from C++. Send that to standard error, and keep the real one for the report.
+    with os.fdopen(os.dup(_STDOUT), "w") as output:
         terminal.file = output
-        os.dup2(2, 1)
-        well = examiner.run()
-        if examiner.steps and speaks and arguments.json:
-            steps = [step.as_dict() for step in examiner.steps]
-            print(
-                json.dumps(
-                    {"format": 1, "ok": well, "backend": backend, "world_size": world, "steps": steps}, indent=1
-                ),
-                file=output,
-            )
-        elif examiner.steps:
-            terminal.print(
-                "No fault found." if well else "The job would not run well here.",
-                style="bold green" if well else "bold red",
-            )
+        os.dup2(_STDERR, _STDOUT)
+        ok = doctor.run()
+        if doctor.steps and prints and arguments.json:
+            steps = [step.as_dict() for step in doctor.steps]
+            report = {"format": 1, "ok": ok, "backend": backend, "world_size": launch.world_size, "steps": steps}
+            print(json.dumps(report, indent=1), file=output)
+        elif doctor.steps and ok:
+            terminal.print("No fault found.", style="bold green")
+        elif doctor.steps:
+            terminal.print("The job would not run well here.", style="bold red")
     with suppress(OSError, RuntimeError):
-        examiner.take_leave()
-    os._exit(OK if well else FOUND)  # a step that ran out of time is still running, and torch would wait for it
+        doctor.wait_before_exit()
+    # A step that ran out of time is still running, and at an ordinary exit torch would wait for it.
+    os._exit(ExitCode.OK if ok else ExitCode.FAULT_FOUND)
 
 
-def _show(terminal: Console, step: Step) -> None:
-    word, style = ("FAIL", "bold red") if not step.ok else ("warn", "yellow") if step.findings else ("ok", "green")
-    terminal.print(
-        Text.assemble((f"{word:<5}", style), plain(f"{step.name}: {step.summary}" if step.ok else step.name)),
-        soft_wrap=True,
-    )
-    width = terminal.width - 5 if terminal.is_terminal else None
+def _print_step(terminal: Console, step: Step) -> None:
+    if not step.ok:
+        label, style = "FAIL", "bold red"
+    elif step.findings:
+        label, style = "warn", "yellow"
+    else:
+        label, style = "ok", "green"
+    title = f"{step.name}: {step.summary}" if step.ok else step.name
+    terminal.print(Text.assemble((label.ljust(_LABEL_WIDTH), style), plain(title)), soft_wrap=True)
+    width = terminal.width - _LABEL_WIDTH if terminal.is_terminal else None
     for finding in step.findings:
         for text in (finding.problem, f"Fix: {finding.fix}"):
-            terminal.print(
-                Text("\n".join(f"     {line}" for line in wrap(plain(text), width).splitlines())), soft_wrap=True
-            )
+            terminal.print(Text(textwrap.indent(wrap(plain(text), width), " " * _LABEL_WIDTH)), soft_wrap=True)
 
 
-def _launch(arguments: argparse.Namespace, backend: str, world: int) -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": str(world)}
-    command = [
-        sys.executable,
-        "-m",
-        "lightning_collguard",
-        "doctor",
-        f"--backend={backend}",
-        f"--timeout={arguments.timeout}",
+def _start_ranks(arguments: argparse.Namespace, backend: str, world_size: int) -> ExitCode:
+    """Run this command again in one child process per rank, with the variables that torchrun would set."""
+    command = [sys.executable, "-m", "lightning_collguard", "doctor"]
+    command += [f"--backend={backend}", f"--timeout={arguments.timeout}"]
+    if arguments.json:
+        command.append("--json")
+    if arguments.mesh:
+        command.append(f"--mesh={arguments.mesh}")
+    environment = {"OMP_NUM_THREADS": "1", **os.environ}
+    environment.update(MASTER_ADDR=LOCALHOST, MASTER_PORT=str(free_port()), WORLD_SIZE=str(world_size))
+    processes = [
+        subprocess.Popen(command, env={**environment, "RANK": str(rank), "LOCAL_RANK": str(rank)})
+        for rank in range(world_size)
     ]
-    command += ["--json"] * arguments.json + [f"--mesh={arguments.mesh}"] * bool(arguments.mesh)
-    environments = (
-        {"OMP_NUM_THREADS": "1", **os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-        for rank in range(world)
-    )
-    ranks = [subprocess.Popen(command, env=environment) for environment in environments]
     try:
-        return OK if [rank.wait() for rank in ranks] == [OK] * world else FOUND
+        codes = [process.wait() for process in processes]
     finally:
-        for rank in ranks:
-            rank.kill()
+        for process in processes:
+            process.kill()
+    return ExitCode.FAULT_FOUND if any(codes) else ExitCode.OK

@@ -1,8 +1,23 @@
-"""The subcommands of ``collguard``. Each has ``add_arguments(parser)`` and ``run(arguments)``."""
+"""The exit codes of ``collguard``, and the error for input that it cannot use."""
 
-OK, FOUND, UNUSABLE, UNKNOWN = 0, 1, 2, 3
-"""Exit codes: nothing is wrong; a fault was found; the input cannot be used; the command cannot tell."""
+from enum import IntEnum
+
+
+class ExitCode(IntEnum):
+    """What a command returns to the shell. docs/commands.md lists these for users."""
+
+    OK = 0
+    FAULT_FOUND = 1
+    """``doctor`` found a fault, or ``demo`` did not go as it should."""
+    BAD_INPUT = 2
+    """The arguments or the input cannot be used. argparse uses the same code."""
+    CAUSE_UNKNOWN = 3
+    """``explain`` found no error that it knows."""
+    INTERRUPTED = 130
+    """As shells report SIGINT."""
+    BROKEN_PIPE = 141
+    """As shells report SIGPIPE."""
 
 
 class InputError(Exception):
-    """Shown to the user as one line."""
+    """The arguments or the input cannot be used. The message is shown as one line, with no traceback."""

@@ -5,77 +5,95 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from collections.abc import Sequence
 from contextlib import nullcontext
-from typing import Any
 
 from rich.console import Console
 from rich.text import Text
 
-from lightning_collguard.cli.errors import OK, UNKNOWN, InputError
-from lightning_collguard.logs import explanation, reading
-from lightning_collguard.logs.scanning import Findings, Scanner
+from lightning_collguard.cli.errors import ExitCode, InputError
+from lightning_collguard.logs import reading
+from lightning_collguard.logs.events import ScanResult
+from lightning_collguard.logs.explanation import Explanation, QuotedError, explain
+from lightning_collguard.logs.scanning import Scanner
 from lightning_collguard.report.console import plain, wrap
 from lightning_collguard.utils.text import name_ranks
 
+_MAX_RANK_RANGES = 8
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of ``collguard explain``."""
     parser.add_argument(
         "logs", nargs="*", metavar="LOG", help="a file, gzipped or not, a folder, or - for standard input"
     )
     parser.add_argument("--json", action="store_true", help="print the explanation as JSON")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def run(arguments: argparse.Namespace) -> ExitCode:
+    """Scan the logs, and print the explanation."""
     if not arguments.logs and sys.stdin.isatty():
         raise InputError("name a log file or folder, or pipe a log in.")
-    findings, problems, read = Findings(), [], 0
-    try:
-        paths = list(reading.expand(arguments.logs or ["-"]))
-    except FileNotFoundError as error:
-        raise InputError(str(error)) from None
-    for path, named in paths:
-        damage: list[str] = []
-        try:
-            with nullcontext(sys.stdin.buffer) if path == "-" else open(path, "rb") as file:
-                Scanner(findings, "standard input" if path == "-" else path).scan(reading.chunks(file, damage))
-            read += 1
-        except reading.NotTextError as error:
-            damage += [str(error)] * named
-        except OSError as error:
-            damage.append(error.strerror or str(error))
-        problems += [f"{path}: {cause}" for cause in damage]
-    if not read:
-        raise InputError("; ".join(problems) or f"there is no log in {', '.join(arguments.logs)}.")
-    found = {**explanation.explain(findings), "problems": problems}
+    explanation = explain(*_scan(arguments.logs or [reading.STDIN]))
     if arguments.json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(explanation, indent=1))
     else:
         terminal = Console(highlight=False)
-        terminal.print(_render(found, terminal.width if terminal.is_terminal else None), soft_wrap=True)
-    return OK if found["known"] else UNKNOWN
+        terminal.print(_render(explanation, terminal.width if terminal.is_terminal else None), soft_wrap=True)
+    return ExitCode.OK if explanation["known"] else ExitCode.CAUSE_UNKNOWN
 
 
-def _render(found: dict[str, Any], width: int | None) -> Text:
-    def line(text: str, style: str = "") -> Text:
-        return Text(wrap(plain(text), width), style)
+def _scan(paths: Sequence[str]) -> tuple[ScanResult, list[str]]:
+    """Scan every log under ``paths``. Return the result, and why any file could not be read in full."""
+    try:
+        logs = reading.find_logs(paths)
+    except FileNotFoundError as error:
+        raise InputError(str(error)) from None
+    result = ScanResult()
+    problems: list[str] = []
+    any_read = False
+    for log in logs:
+        is_stdin = log.path == reading.STDIN
+        reasons: list[str] = []
+        try:
+            with nullcontext(sys.stdin.buffer) if is_stdin else open(log.path, "rb") as file:
+                Scanner(result, "standard input" if is_stdin else log.path).scan(reading.chunks(file, reasons))
+            any_read = True
+        except reading.NotTextError as error:
+            if log.explicit:  # a folder of logs may well hold archives too
+                reasons.append(str(error))
+        except OSError as error:
+            reasons.append(error.strerror or str(error))
+        problems += [f"{log.path}: {reason}" for reason in reasons]
+    if not any_read:
+        raise InputError("; ".join(problems) or f"there is no log in {', '.join(paths)}.")
+    return result, problems
 
-    def quoted(error: dict[str, Any], title: str) -> list[Text]:
+
+def _render(explanation: Explanation, width: int | None) -> Text:
+    lines: list[Text] = []
+
+    def add(text: str, style: str = "") -> None:
+        lines.append(Text(wrap(plain(text), width), style))
+
+    def add_error(title: str, error: QuotedError) -> None:
         rank = "" if error["rank"] is None else f", rank {error['rank']}"
-        return [
-            line(f"{title} ({error['path']}:{error['line']}{rank}):", "bold"),
-            Text(f"  | {plain(error['text'])}", "dim"),
-        ]
+        add(f"{title} ({error['path']}:{error['line']}{rank}):", "bold")
+        lines.append(Text(f"  | {plain(error['text'])}", "dim"))
 
-    first = found["first_error"]
-    lines = quoted(first, "First error" if found["only_symptoms"] else "First real error") if first else []
-    for key, title in (("culprits", "Had this error"), ("waited", "Only waited"), ("never_reported", "Never reported")):
-        lines += [line(f"{title}: {name_ranks(found[key], 8)}")] if found[key] else []
-    lines += [
-        line(f"Cause: {found['cause']}" if found["known"] else f"Cause unknown. {found['cause']}"),
-        line(f"Next: {found['advice']}", "bold"),
-    ]
-    for error in found["other_errors"]:
-        lines += quoted(error, "Also")
-    return Text("\n").join(
-        [*lines, *(line(f"Could not read all of {problem}", "yellow") for problem in found["problems"])]
-    )
+    if first := explanation["first_error"]:
+        add_error("First error" if explanation["only_symptoms"] else "First real error", first)
+    for title, ranks in (
+        ("Had this error", explanation["culprits"]),
+        ("Only waited", explanation["waited"]),
+        ("Never reported", explanation["never_reported"]),
+    ):
+        if ranks:
+            add(f"{title}: {name_ranks(ranks, _MAX_RANK_RANGES)}")
+    add(f"Cause: {explanation['cause']}" if explanation["known"] else f"Cause unknown. {explanation['cause']}")
+    add(f"Next: {explanation['advice']}", "bold")
+    for error in explanation["other_errors"]:
+        add_error("Also", error)
+    for problem in explanation["problems"]:
+        add(f"Could not read all of {problem}", "yellow")
+    return Text("\n").join(lines)

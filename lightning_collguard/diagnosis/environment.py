@@ -1,4 +1,7 @@
-"""From what each rank says of its host and settings to faults in the set-up. One small function for each."""
+"""The start-up checks: compare what the ranks say of their hosts and settings, and find faults in the set-up.
+
+A check is a function from all ranks' :class:`HostInfo` to findings. To add one, list it in ``_CHECKS``.
+"""
 
 from __future__ import annotations
 
@@ -9,40 +12,57 @@ from dataclasses import dataclass, field
 
 from lightning_collguard.utils.text import name_ranks, sentence
 
-_SMALL_SHM = 256 * 2**20
-_LOW_MEMLOCK = 1024 * 2**20
+_MIN_SHM_BYTES = 256 * 2**20
+_MIN_MEMLOCK_BYTES = 1024 * 2**20
+_MUST_MATCH = ("torch", "NCCL", "TORCH_DISTRIBUTED_DEBUG", "NCCL_ALGO", "NCCL_PROTO", "NCCL_IB_DISABLE", "NCCL_NET")
+"""The settings for which a difference between ranks is serious."""
+_MAX_HOSTS_NAMED = 3
+_MAX_INTERFACES_NAMED = 8
+_MAX_VALUES_NAMED = 4
 
 
 @dataclass(frozen=True)
 class HostInfo:
+    """One rank's host and settings. The fields are keys in the output of ``collguard doctor --json``."""
+
     rank: int
     host: str = ""
     host_key: str = ""
     """Equal for ranks that share a network stack."""
     backend: str = "gloo"
     sharded: bool = False
+    """The job shards its weights."""
     settings: Mapping[str, str] = field(default_factory=dict)
-    """Versions, and the listed environment variables, that should be the same on all ranks."""
+    """Versions and environment variables that should be the same on all ranks."""
     wanted: str = ""
-    """The backend's ``*_SOCKET_IFNAME``."""
+    """The value of the backend's ``*_SOCKET_IFNAME``."""
     interface: str = ""
-    """The one that the backend would pick; empty when there is none."""
+    """The interface that the backend would pick; empty when there is none."""
     address: str = ""
+    """The address of ``interface``."""
     interfaces: tuple[str, ...] = ()
+    """All interfaces that are up."""
     route: str = ""
     """The interface that leads to MASTER_ADDR."""
     infiniband: bool = False
+    """The host has InfiniBand, and NCCL would use it."""
     memlock: int | None = None
+    """The limit on locked memory, in bytes; ``None`` if there is none."""
     shm: int | None = None
+    """Free bytes in /dev/shm; ``None`` if it does not exist."""
     gpu: str = ""
+    """Equal for ranks that share a GPU; empty if unknown."""
 
     @property
     def variable(self) -> str:
+        """The name of the environment variable that chooses the backend's interface."""
         return f"{self.backend.upper()}_SOCKET_IFNAME"
 
 
 @dataclass(frozen=True)
 class Finding:
+    """One fault in the set-up. The fields are keys in the output of ``collguard doctor --json``."""
+
     check: str
     ranks: tuple[int, ...]
     problem: str
@@ -52,26 +72,33 @@ class Finding:
 
 
 def check(job: Sequence[HostInfo]) -> list[Finding]:
+    """Run all checks."""
     return [finding for rule in _CHECKS for finding in rule(job)]
 
 
-def where(ranks: Sequence[HostInfo]) -> str:
+def ranks_and_hosts(ranks: Sequence[HostInfo]) -> str:
+    """Name ranks with their hosts, as in ``ranks 0-3 on node-a, node-b``."""
     hosts = list(dict.fromkeys(info.host for info in ranks))
-    return f"{name_ranks(info.rank for info in ranks)} on {', '.join(hosts[:3])}{' and others' * (len(hosts) > 3)}"
+    others = " and others" if len(hosts) > _MAX_HOSTS_NAMED else ""
+    return f"{name_ranks(info.rank for info in ranks)} on {', '.join(hosts[:_MAX_HOSTS_NAMED])}{others}"
 
 
 def interface_fix(job: Sequence[HostInfo], info: HostInfo) -> str:
+    """Advise which interface to use, for a rank whose own does not work."""
     routes = {each.route for each in job} - {"", "lo"}
-    if len(routes) == 1 and routes != {info.interface} and all(routes <= set(each.interfaces) for each in job):
-        return f"Set {info.variable}={routes.pop()}, which is how these hosts reach MASTER_ADDR."
-    own = f" {info.route} leads to MASTER_ADDR." if info.route not in ("", "lo", info.interface) else ""
+    if len(routes) == 1:
+        (shared,) = routes
+        if shared != info.interface and all(shared in each.interfaces for each in job):
+            return f"Set {info.variable}={shared}, which is how these hosts reach MASTER_ADDR."
+    hint = f" {info.route} leads to MASTER_ADDR." if info.route not in ("", "lo", info.interface) else ""
     return (
         f"Set {info.variable} to an interface that all hosts share. "
-        f"{info.host} has {', '.join(info.interfaces[:8])}.{own}"
+        f"{info.host} has {', '.join(info.interfaces[:_MAX_INTERFACES_NAMED])}.{hint}"
     )
 
 
 def is_loopback(address: str) -> bool:
+    """Whether ``address`` is an IP address that only its own host can reach."""
     try:
         return ipaddress.ip_address(address.partition("%")[0]).is_loopback
     except ValueError:
@@ -79,34 +106,36 @@ def is_loopback(address: str) -> bool:
 
 
 def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if lacking := [info for info in job if info.wanted and not info.interface]:
-        first = lacking[0]
+    """Find the ranks whose ``*_SOCKET_IFNAME`` matches no interface."""
+    if ranks := [info for info in job if info.wanted and not info.interface]:
+        first = ranks[0]
         problem = (
-            f"{first.variable}={first.wanted} matches no interface that is up and has an address, for {where(lacking)}."
+            f"{first.variable}={first.wanted} matches no interface that is up and has an address, "
+            f"for {ranks_and_hosts(ranks)}."
         )
-        yield _finding("interface", lacking, problem, interface_fix(job, first))
+        yield _finding("interface", ranks, problem, interface_fix(job, first))
 
 
-def loopback(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    looped = [info for info in job if is_loopback(info.address)]
-    if looped and len({info.host_key for info in job}) > 1:
-        yield looped_back(job, looped)
-
-
-def looped_back(job: Sequence[HostInfo], looped: Sequence[HostInfo]) -> Finding:
-    first = looped[0]
-    why = (
-        f"{first.variable}={first.wanted}"
-        if first.wanted
-        else "the host's name resolves to it"
-        if first.backend == "gloo"
-        else "there is no other"
-    )
+def loopback_finding(job: Sequence[HostInfo], ranks: Sequence[HostInfo]) -> Finding:
+    """Describe ``ranks`` that would use the loopback interface in a job of several hosts."""
+    first = ranks[0]
+    if first.wanted:
+        reason = f"{first.variable}={first.wanted}"
+    elif first.backend == "gloo":
+        reason = "the host's name resolves to it"
+    else:
+        reason = "there is no other"
     problem = (
-        f"{first.backend} would use the loopback interface {first.interface} ({why}) "
-        f"for {where(looped)}, which other hosts cannot reach."
+        f"{first.backend} would use the loopback interface {first.interface} ({reason}) "
+        f"for {ranks_and_hosts(ranks)}, which other hosts cannot reach."
     )
-    return _finding("loopback", looped, problem, interface_fix(job, first))
+    return _finding("loopback", ranks, problem, interface_fix(job, first))
+
+
+def _loopback(job: Sequence[HostInfo]) -> Iterator[Finding]:
+    ranks = [info for info in job if is_loopback(info.address)]
+    if ranks and len({info.host_key for info in job}) > 1:
+        yield loopback_finding(job, ranks)
 
 
 def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
@@ -115,15 +144,11 @@ def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
             "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first "
             "timeout, so the guard cannot wait for a slow rank."
         )
-        if sharded := any(info.sharded for info in ranks):
+        fix = "Unset it."
+        if any(info.sharded for info in ranks):
             problem += " With sharded weights on NCCL, full_tensor() fails under it, and so will the first full save."
-        yield _finding(
-            "detail",
-            ranks,
-            problem,
-            "Unset it" + ", or gather with lightning_collguard.full_state_dict." * sharded + "." * (not sharded),
-            serious=False,
-        )
+            fix = "Unset it, or gather with lightning_collguard.full_state_dict."
+        yield _finding("detail", ranks, problem, fix, serious=False)
 
 
 def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
@@ -132,42 +157,34 @@ def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
         for info in job:
             by_value[info.settings.get(name, "unset")].append(info)
         if len(by_value) > 1:
-            groups = sorted(by_value.items(), key=lambda item: len(item[1]))
-            values = "; ".join(f"{value} for {where(ranks)}" for value, ranks in groups[:4])
-            serious = name in (
-                "torch",
-                "NCCL",
-                "TORCH_DISTRIBUTED_DEBUG",
-                "NCCL_ALGO",
-                "NCCL_PROTO",
-                "NCCL_IB_DISABLE",
-                "NCCL_NET",
-            )
+            values = sorted(by_value, key=lambda value: len(by_value[value]))  # the rarest is the suspect
+            parts = [f"{value} for {ranks_and_hosts(by_value[value])}" for value in values[:_MAX_VALUES_NAMED]]
             yield _finding(
                 f"differs: {name}",
-                groups[0][1],
-                f"{name} differs between ranks: {values}.",
+                by_value[values[0]],
+                f"{name} differs between ranks: {'; '.join(parts)}.",
                 "Make it the same everywhere.",
-                serious=serious,
+                serious=name in _MUST_MATCH,
             )
 
 
 def _locked_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if low := [info for info in job if info.infiniband and info.memlock is not None and info.memlock < _LOW_MEMLOCK]:
+    ranks = [info for info in job if info.infiniband and info.memlock is not None and info.memlock < _MIN_MEMLOCK_BYTES]
+    if ranks:
         problem = (
-            f"Locked memory is limited to {(low[0].memlock or 0) // 1024:,} KiB for {where(low)}. "
+            f"Locked memory is limited to {(ranks[0].memlock or 0) // 1024:,} KiB for {ranks_and_hosts(ranks)}. "
             "InfiniBand needs more, or fails in ibv_create_cq or ibv_reg_mr."
         )
-        yield _finding("memlock", low, problem, "Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1).")
+        yield _finding("memlock", ranks, problem, "Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1).")
 
 
 def _shared_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
-    if small := [info for info in job if info.shm is not None and info.shm < _SMALL_SHM]:
+    if ranks := [info for info in job if info.shm is not None and info.shm < _MIN_SHM_BYTES]:
         problem = (
-            f"/dev/shm has only {(small[0].shm or 0) // 2**20} MiB free for {where(small)}. "
+            f"/dev/shm has only {(ranks[0].shm or 0) // 2**20} MiB free for {ranks_and_hosts(ranks)}. "
             "NCCL and loader workers fail when it fills."
         )
-        yield _finding("shm", small, problem, "Enlarge it (Docker: --shm-size=8g or --ipc=host).", serious=False)
+        yield _finding("shm", ranks, problem, "Enlarge it (Docker: --shm-size=8g or --ipc=host).", serious=False)
 
 
 def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
@@ -175,15 +192,11 @@ def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
     for info in job:
         by_gpu[info.gpu].append(info)
     if shared := [ranks for gpu, ranks in by_gpu.items() if gpu and len(ranks) > 1]:
-        more = f", and so do the ranks of {len(shared) - 1} other GPUs" if len(shared) > 1 else ""
+        ranks, *others = shared
+        more = f", and so do the ranks of {len(others)} other GPUs" if others else ""
+        problem = f"{sentence(ranks_and_hosts(ranks))} share one GPU{more}."
         fix = "Start one rank per GPU, and check CUDA_VISIBLE_DEVICES and LOCAL_RANK."
-        yield _finding(
-            "gpu",
-            shared[0],
-            f"{sentence(where(shared[0]))} share one GPU{more}.",
-            fix,
-            serious=shared[0][0].backend == "nccl",
-        )
+        yield _finding("gpu", ranks, problem, fix, serious=ranks[0].backend == "nccl")
 
 
 def _finding(name: str, ranks: Sequence[HostInfo], problem: str, fix: str, *, serious: bool = True) -> Finding:
@@ -194,7 +207,7 @@ _CHECKS: tuple[Callable[[Sequence[HostInfo]], Iterator[Finding]], ...] = (
     _detail_debugging,
     _differences,
     absent_interface,
-    loopback,
+    _loopback,
     _locked_memory,
     _shared_memory,
     _shared_gpu,

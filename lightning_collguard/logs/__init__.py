@@ -1,1 +1,1 @@
-"""Explaining the logs of jobs that ran unguarded."""
+"""Explain the logs of a failed job, for ``collguard explain``: ``reading``, then ``scanning``, then ``explanation``."""

@@ -1,180 +1,212 @@
-"""From a log's events to what happened. Pure."""
+"""Decide from the errors in a job's logs which came first, on which ranks, and what to do about it."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import NamedTuple, TypedDict
 
-from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.logs.scanning import Event, Findings
+from lightning_collguard.diagnosis.known_errors import Role
+from lightning_collguard.logs.events import Collective, Event, ScanResult
 from lightning_collguard.utils.text import name_ranks, sentence
 
-_DIVERGED = (
-    "Make every rank call the same collectives in the same order: "
-    "look for a save, a synced log or an early exit on only some."
+_SAME_FAILURE_LINES = 200
+"""A rank's timeout within this many lines of its error is part of the same failure. A later one shows it went on."""
+_MAX_OTHER_ERRORS = 5
+_MAX_COLLECTIVES = 4
+_MAY_FOLLOW_A_TIMEOUT = ("killed", "nccl-system")
+"""After a rank has timed out, its launcher kills it, or NCCL fails while it shuts down."""
+
+
+class QuotedError(TypedDict):
+    """One error in the output of ``collguard explain --json``."""
+
+    kind: str
+    rank: int | None
+    path: str
+    line: int
+    text: str
+    frame: str | None
+
+
+class Explanation(TypedDict):
+    """The output of ``collguard explain --json``."""
+
+    format: int
+    known: bool
+    only_symptoms: bool
+    kind: str
+    cause: str
+    advice: str
+    first_error: QuotedError | None
+    culprits: list[int]
+    waited: list[int]
+    never_reported: list[int]
+    world_size: int | None
+    other_errors: list[QuotedError]
+    lines: int
+    problems: list[str]
+
+
+class _Conclusion(NamedTuple):
+    kind: str
+    cause: str
+    advice: str
+
+
+_NOTHING_FOUND = _Conclusion(
+    "unknown",
+    "These logs hold no error that collguard knows, and no Python traceback.",
+    "Pass the logs of all ranks, with standard error. "
+    "If the job hung without a word, add CollGuard or guard() and run it again.",
 )
-_ALL_WAITED = "Test the links between the hosts with `collguard doctor`, and their GPUs with dmesg and nvidia-smi."
-_SAME_ERROR = 200
-"""Lines, within which a rank's timeout belongs to the error before it."""
 
 
-def explain(findings: Findings) -> dict[str, Any]:
-    events = list(findings.events.values())
-    waits = [event for event in events if event.sign and event.sign.role == "wait"]
+def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
+    """Explain a finished scan. ``problems`` are the files that could not be read in full, each with the reason."""
+    events = list(result.events.values())
+    waits = [event for event in events if event.role is Role.WAIT]
     causes = _causes(events, waits)
-    lead = next(iter(causes or waits or [event for event in events if event.sign]), None)
-    guilty = _ranks(
-        [event for event in causes if lead and event.sign is lead.sign and (lead.sign or _type(event) == _type(lead))]
-    )
-    if lead and lead.sign and lead.sign.name in ("killed", "crashed", "guard"):
-        guilty = _ranks([lead]) if lead.sign.name != "guard" else set()  # a launcher goes on to kill the rest
-    waited = (
-        _ranks(
-            [event for event in events if event.sign and event.sign.role != "cause" and event.sign.name != "terminated"]
-        )
-        - guilty
-    )
-    world = max(findings.world, max(findings.ranks | guilty, default=-1) + 1)
-    anonymous = any(event.rank is None and event.sign and event.sign.role == "wait" for event in events) and not _ranks(
-        waits
-    )
-    silent = (
-        sorted(set(range(world)) - waited - guilty - _ranks(causes))
-        if lead and not anonymous and (waited or guilty)
-        else []
-    )
-    kind, cause, advice = _reading(lead, waits, silent, guilty)
+    first = next(iter(causes or waits or [event for event in events if event.pattern]), None)
+
+    culprits = _culprits(first, causes) if first else set()
+    waited = _ranks(event for event in events if event.role is not Role.CAUSE and event.kind != "terminated") - culprits
+    silent: list[int] = []
+    # A timeout without a rank could be any rank's, so then none can be said to have stayed silent.
+    if (waited or culprits) and (not waits or _ranks(waits)):
+        world_size = max(result.world_size, max(result.ranks | culprits, default=-1) + 1)
+        silent = sorted(set(range(world_size)) - waited - culprits - _ranks(causes))
+
+    conclusion = _conclude(first, waits, silent, culprits) if first else _NOTHING_FOUND
     return {
         "format": 1,
-        "known": lead is not None,
+        "known": first is not None,
         "only_symptoms": not causes,
-        "kind": kind,
-        "cause": cause,
-        "advice": advice,
-        "first_error": lead and _describe(lead),
-        "culprits": sorted(guilty),
+        "kind": conclusion.kind,
+        "cause": conclusion.cause,
+        "advice": conclusion.advice,
+        "first_error": _quote(first) if first else None,
+        "culprits": sorted(culprits),
         "waited": sorted(waited),
         "never_reported": silent,
-        "world_size": findings.world or None,
-        "other_errors": [
-            _describe(event)
-            for event in _distinct(causes)
-            if lead and (event.sign is not lead.sign or (not event.sign and _type(event) != _type(lead)))
-        ][:5],
-        "lines": findings.lines,
+        "world_size": result.world_size or None,
+        "other_errors": [_quote(event) for event in _other_errors(causes)],
+        "lines": result.lines,
+        "problems": list(problems),
     }
 
 
 def _causes(events: Sequence[Event], waits: Sequence[Event]) -> list[Event]:
-    """Real errors, the likeliest first."""
-    waited_at = {event.rank: event for event in waits if event.rank is not None}
-
-    def survived(event: Event) -> bool:
-        """A rank that went on to wait in a collective had caught this."""
-        later = waited_at.get(event.rank) if event.rank is not None else None
-        return later is not None and later.path == event.path and later.line > event.line + _SAME_ERROR
-
-    def follows_timeout(event: Event) -> bool:
-        """A launcher kills the ranks that are left, and a rank's timeout may be raised again under another name."""
-        if event.sign and event.sign.name not in ("killed", "nccl-system"):
-            return False
-        own = [wait for wait in waits if wait.path == event.path and wait.line < event.line]
-        return any(wait.rank == event.rank for wait in own) if event.sign is None or event.rank in waited_at else False
-
-    real = [
-        e for e in events if (e.sign is None or e.sign.role == "cause") and not survived(e) and not follows_timeout(e)
+    """Return the errors that may have ended the job, the likeliest first."""
+    last_waits = {wait.rank: wait for wait in waits if wait.rank is not None}
+    causes = [
+        event
+        for event in events
+        if event.role is Role.CAUSE and not _was_survived(event, last_waits) and not _follows_timeout(event, waits)
     ]
-    named = {event.sign.name for event in real if event.sign}
+    if any(event.pattern and not event.vague for event in causes):
+        causes = [event for event in causes if not event.vague]
+    out_of_memory = any(event.kind == "host-memory" for event in causes)
 
     def priority(event: Event) -> int:
-        name = event.sign.name if event.sign else ""
-        return (
-            -1
-            if name == "guard"
-            else 1
-            if name in known_errors.VAGUE or (name == "killed" and "host-memory" in named)
-            else 0
-        )
+        if event.kind == "guard":
+            return -1
+        return 1 if event.vague or (event.kind == "killed" and out_of_memory) else 0
 
-    if named - known_errors.VAGUE:
-        real = [event for event in real if not event.sign or event.sign.name not in known_errors.VAGUE]
-    ordered = sorted(real, key=priority)
-    killed = next((event for event in real if event.sign and event.sign.name == "killed"), None)
-    if ordered and killed and ordered[0].rank is None and ordered[0].sign and ordered[0].sign.name == "host-memory":
-        ordered[0] = Event(**{**vars(ordered[0]), "rank": killed.rank})
-    return ordered
+    causes.sort(key=priority)
+    killed = next((event for event in causes if event.kind == "killed"), None)
+    if killed and causes[0].kind == "host-memory" and causes[0].rank is None:
+        causes[0] = replace(causes[0], rank=killed.rank)  # the kernel says why, and the launcher says who
+    return causes
 
 
-def _reading(lead: Event | None, waits: Sequence[Event], silent: list[int], guilty: set[int]) -> tuple[str, str, str]:
-    if lead is None:
-        return (
-            "unknown",
-            "These logs hold no error that collguard knows, and no Python traceback.",
-            (
-                "Pass the logs of all ranks, with standard error. "
-                "If the job hung without a word, add CollGuard or guard() and run it again."
-            ),
-        )
-    if lead.sign is None:
-        who = sentence(name_ranks(guilty)) if guilty else "A process"
-        where = f" at {lead.frame}" if lead.frame else ""
-        return (
-            "exception",
-            f"{who} raised {_type(lead)}{where}. collguard does not know why.",
+def _was_survived(event: Event, last_waits: dict[int, Event]) -> bool:
+    """Whether the rank caught this error, which shows in its waiting in a collective much later."""
+    wait = last_waits.get(event.rank) if event.rank is not None else None
+    return wait is not None and wait.path == event.path and wait.line > event.line + _SAME_FAILURE_LINES
+
+
+def _follows_timeout(event: Event, waits: Sequence[Event]) -> bool:
+    """Whether this error only results from its rank's earlier timeout, which may be raised again by another name."""
+    if event.pattern and (event.rank is None or event.kind not in _MAY_FOLLOW_A_TIMEOUT):
+        return False
+    return any(wait.rank == event.rank and wait.path == event.path and wait.line < event.line for wait in waits)
+
+
+def _culprits(first: Event, causes: Sequence[Event]) -> set[int]:
+    """Return the ranks that had the same error as ``first``."""
+    if first.kind == "guard":
+        return set()  # the rank that prints a verdict is not the one at fault
+    if first.kind in ("killed", "crashed"):
+        return _ranks([first])  # a launcher goes on to kill the rest
+    return _ranks(event for event in causes if _error_name(event) == _error_name(first))
+
+
+def _other_errors(causes: Sequence[Event]) -> list[Event]:
+    """Return the first of each kind of cause, but for the kind that leads."""
+    earliest = {_error_name(event): event for event in reversed(causes)}
+    others = [event for event in reversed(earliest.values()) if event is not causes[0]]
+    return others[:_MAX_OTHER_ERRORS]
+
+
+def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits: set[int]) -> _Conclusion:
+    """Put into words what the first error means, given what the other ranks reported."""
+    if first.pattern is None:
+        who = sentence(name_ranks(culprits)) if culprits else "A process"
+        where = f" at {first.frame}" if first.frame else ""
+        return _Conclusion(
+            first.kind,
+            f"{who} raised {_error_name(first)}{where}. collguard does not know why.",
             "Fix that error. Other ranks' errors follow from it.",
         )
-    cause, advice = lead.sign.cause, lead.sign.advice
-    if lead.sign.role == "cause" or lead.sign.name == "rendezvous":
-        return lead.sign.name, cause, advice
-    stuck_in: dict[tuple[int, str, str], set[int]] = defaultdict(set)
-    for event in waits:
-        if event.work and event.rank is not None:
-            stuck_in[event.work].add(event.rank)
-    if len({work[:2] for work in stuck_in}) > 1:
+    cause, advice = first.pattern.cause, first.pattern.advice
+    if first.pattern.explains_itself:
+        return _Conclusion(first.kind, cause, advice)
+
+    stuck_in: dict[tuple[Collective, str], set[int]] = defaultdict(set)
+    for wait in waits:
+        if wait.collective and wait.rank is not None:
+            stuck_in[wait.collective, wait.input_size].add(wait.rank)
+    if len({collective for collective, _ in stuck_in}) > 1:
         parts = "; ".join(
-            f"{name_ranks(ranks)} in {op} number {seq}" for (seq, op, _), ranks in list(stuck_in.items())[:4]
+            f"{name_ranks(ranks)} in {collective.op} number {collective.sequence_number}"
+            for (collective, _), ranks in list(stuck_in.items())[:_MAX_COLLECTIVES]
         )
-        return (
+        return _Conclusion(
             "diverged",
             f"{cause} They were not in the same collective: {parts}. "
             "Unless those are of different groups, they had diverged.",
-            _DIVERGED,
+            "Make every rank call the same collectives in the same order: "
+            "look for a save, a synced log or an early exit on only some.",
         )
     if silent:
-        cause += (
-            f" {sentence(name_ranks(silent))} never reported, and so "
-            f"{'is the suspect' if len(silent) == 1 else 'are the suspects'}."
-        )
+        suspects = "is the suspect" if len(silent) == 1 else "are the suspects"
+        cause += f" {sentence(name_ranks(silent))} never reported, and so {suspects}."
     elif stuck_in:
         cause += " No rank is known to be missing from it: if these logs are complete, the network or a GPU stopped it."
-        advice = f"{_ALL_WAITED} If some ranks' logs are missing, look at those first."
-    return lead.sign.name, cause, advice
+        advice = (
+            "Test the links between the hosts with `collguard doctor`, and their GPUs with dmesg and nvidia-smi. "
+            "If some ranks' logs are missing, look at those first."
+        )
+    return _Conclusion(first.kind, cause, advice)
 
 
-def _ranks(events: Sequence[Event]) -> set[int]:
+def _ranks(events: Iterable[Event]) -> set[int]:
     return {event.rank for event in events if event.rank is not None}
 
 
-def _type(event: Event) -> str:
-    return next(
-        (
-            word.rstrip(":")
-            for word in event.text.split()
-            if word.rstrip(":").endswith(("Error", "Exception", "Interrupt"))
-        ),
-        "an error",
-    )
+def _error_name(event: Event) -> str:
+    """Return the name of a known error, or the class of an unknown exception."""
+    if event.pattern:
+        return event.pattern.name
+    words = (word.rstrip(":") for word in event.text.split())
+    return next((word for word in words if word.endswith(("Error", "Exception", "Interrupt"))), "an error")
 
 
-def _distinct(events: Sequence[Event]) -> list[Event]:
-    return list({event.sign or _type(event): event for event in reversed(events)}.values())[::-1]
-
-
-def _describe(event: Event) -> dict[str, Any]:
-    kind = event.sign.name if event.sign else "exception"
+def _quote(event: Event) -> QuotedError:
     return {
-        "kind": kind,
+        "kind": event.kind,
         "rank": event.rank,
         "path": event.path,
         "line": event.line,

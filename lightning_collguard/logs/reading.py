@@ -1,73 +1,112 @@
-"""Logs as people have them, as chunks of UTF-8 of a bounded size."""
+"""Find log files, and read them as UTF-8 chunks of a bounded size, whatever their compression and encoding."""
 
 from __future__ import annotations
 
+import bz2
 import codecs
 import gzip
 import io
+import itertools
+import lzma
 import os
 import zlib
-from collections.abc import Iterator, Sequence
-from typing import IO, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO, NamedTuple, cast
+
+import charset_normalizer
+import filetype
 
 CHUNK = 1 << 20
-_BOMS = ((codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
-_ARCHIVES = {b"PK\x03\x04": "zip", b"BZh9": "bzip2", b"\xfd7zX": "xz", b"\x28\xb5\x2f\xfd": "zstd"}
+"""Bytes that are read at a time."""
+STDIN = "-"
+
+_DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], io.BufferedIOBase]] = {
+    "gz": gzip.open,
+    "bz2": bz2.open,
+    "xz": lzma.open,
+}
+_UNSUPPORTED_ARCHIVES = {"zip": "zip", "zst": "zstd"}
+_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_ASCII_ENCODINGS = ["utf_8", "latin_1"]
+"""These need no decoding, since all that the scanner looks for is ASCII."""
 _NOT_LOGS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".distcp", ".npy", ".png", ".py", ".pyc", ".ipynb", ".md")
 
 
 class NotTextError(ValueError):
-    pass
+    """The file is an archive that cannot be read as a stream of text."""
 
 
-def expand(paths: Sequence[str]) -> Iterator[tuple[str, bool]]:
-    """Each file, and whether it was named itself. Raises ``FileNotFoundError``."""
+class LogFile(NamedTuple):
+    """A file to read."""
+
+    path: str
+    explicit: bool
+    """The user named this file, and not just a folder above it."""
+
+
+def find_logs(paths: Sequence[str]) -> list[LogFile]:
+    """List the files among ``paths``, and those in its folders that may be logs. Raises ``FileNotFoundError``."""
+    logs = []
     for path in paths:
-        if path != "-" and not os.path.exists(path):
+        if os.path.isdir(path):
+            logs += [LogFile(found, explicit=False) for found in _logs_under(path)]
+        elif path == STDIN or os.path.exists(path):
+            logs.append(LogFile(path, explicit=True))
+        else:
             raise FileNotFoundError(f"{path} does not exist")
-    for path in paths:
-        if not os.path.isdir(path):
-            yield path, True
-        for folder, folders, names in os.walk(path):
-            folders[:] = sorted(name for name in folders if not name.startswith("."))
-            for name in sorted(names):
-                found = os.path.join(folder, name)
-                if os.path.isfile(found) and not name.endswith(_NOT_LOGS) and "tfevents" not in name:
-                    yield found, False
+    return logs
 
 
-def chunks(raw: IO[bytes], problems: list[str]) -> Iterator[bytes]:
-    """A gzip file that is cut short gives what it has, and an entry in ``problems``."""
-    buffered: Any = raw if hasattr(raw, "peek") else io.BufferedReader(raw)  # type: ignore[type-var]
-    stream = gzip.GzipFile(fileobj=buffered) if buffered.peek(2)[:2] == b"\x1f\x8b" else buffered
-    decoder = None
-    for number, data in enumerate(_read(stream, problems)):
-        if number == 0 and (encoding := _wide_encoding(data)):
-            decoder = codecs.getincrementaldecoder(encoding)("replace")
-        yield decoder.decode(data).encode(errors="replace") if decoder else data
+def chunks(file: IO[bytes], problems: list[str]) -> Iterator[bytes]:
+    """Yield the text of ``file``, which may be a pipe, in chunks. Raises :class:`NotTextError`.
+
+    A compressed file that is cut short yields what it has, and adds a message to ``problems``.
+    """
+    parts = _read_chunks(_decompress(file), problems)
+    first = next(parts, b"")
+    encoding = _encoding_of(first)
+    parts = itertools.chain([first], parts)
+    if encoding not in _WIDE_ENCODINGS:
+        return parts
+    return (text.encode(errors="replace") for text in codecs.iterdecode(parts, encoding, "replace"))
 
 
-def _read(stream: Any, problems: list[str]) -> Iterator[bytes]:
-    data = bytearray()
+def _logs_under(root: str) -> Iterator[str]:
+    for folder, subfolders, names in os.walk(root):
+        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
+        for name in sorted(names):
+            path = os.path.join(folder, name)
+            if os.path.isfile(path) and not name.endswith(_NOT_LOGS) and "tfevents" not in name:
+                yield path
+
+
+def _decompress(file: IO[bytes]) -> io.BufferedIOBase:
+    """Unpack ``file`` according to its content, since a pipe has no name and a rotated log's name says nothing."""
+    buffered = file if isinstance(file, io.BufferedReader) else io.BufferedReader(cast(io.RawIOBase, file))
+    kind = filetype.guess_extension(buffered.peek())
+    if kind in _UNSUPPORTED_ARCHIVES:
+        raise NotTextError(f"it is a {_UNSUPPORTED_ARCHIVES[kind]} file; unpack it first, or pipe its text in")
+    return _DECOMPRESSORS[kind](buffered) if kind in _DECOMPRESSORS else buffered
+
+
+def _encoding_of(start: bytes) -> str:
+    whole_characters = start[: len(start) // 4 * 4]  # a file that was cut short may end inside one
+    guess = charset_normalizer.from_bytes(
+        whole_characters, cp_isolation=_ASCII_ENCODINGS + _WIDE_ENCODINGS, preemptive_behaviour=False
+    ).best()
+    return guess.encoding if guess else "utf_8"
+
+
+def _read_chunks(stream: io.BufferedIOBase, problems: list[str]) -> Iterator[bytes]:
+    chunk = bytearray()
     try:
-        while part := stream.read1(CHUNK - len(data)):
-            data += part
-            if len(data) == CHUNK:
-                yield bytes(data)
-                data.clear()
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+        # Not read(), which drops what it has unpacked so far when it meets the end of a file that was cut short.
+        while part := stream.read1(CHUNK - len(chunk)):
+            chunk += part
+            if len(chunk) == CHUNK:
+                yield bytes(chunk)
+                chunk.clear()
+    except (EOFError, zlib.error, gzip.BadGzipFile, lzma.LZMAError) as error:
         problems.append(f"it is cut short or damaged ({error})")
-    if data:
-        yield bytes(data)
-
-
-def _wide_encoding(start: bytes) -> str | None:
-    if kind := _ARCHIVES.get(start[:4]):
-        raise NotTextError(f"it is a {kind} file; unpack it first, or pipe its text in")
-    if encoding := next((name for bom, name in _BOMS if start.startswith(bom)), None):
-        return encoding
-    sample = start[:4096]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+    if chunk:
+        yield bytes(chunk)

@@ -1,1 +1,1 @@
-"""Finding faults in a cluster's set-up: as a guarded job starts, and with ``collguard doctor``."""
+"""Find faults in a cluster's set-up, as a guarded job starts and with ``collguard doctor``."""

@@ -1,102 +1,110 @@
-"""Timed collectives and sends on the world and on the groups of a mesh."""
+"""Run and time each kind of collective, and a send, in one process group, and check their results."""
 
 from __future__ import annotations
 
 import math
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable
+from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
-BULK = 4 * 2**20
-"""Bytes in a timed operation."""
+from lightning_collguard.preflight.mesh import Layout
+
+MESSAGE_BYTES = 4 * 2**20
+"""The size of a timed operation."""
 
 
-def parse_mesh(text: str) -> dict[str, int]:
-    """``2x4``, ``2,4`` or ``dp=2,tp=4``, outermost first. Raises ``ValueError``."""
-    mesh: dict[str, int] = {}
-    for index, part in enumerate(re.split(r",|(?<=\d)\s*[xX]", text)):
-        match = re.fullmatch(r"\s*(?:(\w+)\s*=\s*)?([1-9]\d*)\s*", part)
-        if not match or match[1] in (*mesh, "world"):
-            raise ValueError(f"--mesh takes sizes such as 2x4 or dp=2,tp=4, with no name twice; got {text!r}")
-        mesh[match[1] or f"dimension {index}"] = int(match[2])
-    return mesh
+@dataclass(frozen=True)
+class CheckResult:
+    """How one rank's :class:`CollectiveCheck` went."""
 
-
-def groups_of(mesh: Mapping[str, int], world: int) -> dict[str, list[list[int]]]:
-    """The world, and each dimension's groups, laid out as ``init_device_mesh`` does."""
-    if mesh and math.prod(mesh.values()) != world:
-        raise ValueError(
-            f"the mesh {'x'.join(map(str, mesh.values()))} has "
-            f"{math.prod(mesh.values())} ranks, and the job has {world}"
-        )
-    found = {"world": [list(range(world))]}
-    for axis, (name, size) in enumerate(mesh.items()):
-        if size > 1:
-            found[name] = np.moveaxis(np.arange(world).reshape(*mesh.values()), axis, -1).reshape(-1, size).tolist()
-    return found
+    doing: str
+    """The last operation that it started."""
+    seconds: dict[str, float]
+    """The duration of each operation that it completed."""
+    error: str | None
 
 
 class CollectiveCheck:
-    """One rank's part in one dimension's groups. Another thread may read how far it has got."""
+    """One rank's part in checking the groups of one dimension. Every rank must run it.
 
-    def __init__(self, device: torch.device) -> None:
+    ``run`` may hang, so it is called on another thread, and ``result`` says how far it has got.
+    """
+
+    def __init__(self, device: torch.device, layout: Layout) -> None:
         self._device = device
-        self.doing = "connecting"
-        self.seconds: dict[str, float] = {}
+        self._layout = layout
+        self._doing = "connecting"
+        self._seconds: dict[str, float] = {}
 
-    def run(self, layout: list[list[int]], patience: float, connect: Callable[[timedelta], None] | None) -> None:
-        """``connect`` makes the world's group. torch's timeout is the longer, since on NCCL it ends the process."""
+    def run(self, timeout: timedelta, init_world: Callable[[timedelta], None] | None = None) -> None:
+        """Make the groups with ``timeout``, or the default group with ``init_world``, and time this rank's."""
         if self._device.type == "cuda":
             torch.cuda.set_device(self._device)
-        timeout = timedelta(seconds=10 * patience + 60)
-        if connect is not None:
-            connect(timeout)
-        made = [None] if connect else [dist.new_group(ranks, timeout=timeout) for ranks in layout]
-        group, ranks = next(
-            (group, ranks) for group, ranks in zip(made, layout, strict=True) if dist.get_rank() in ranks
-        )
-        for self.doing, operation in self._operations(group, ranks):  # noqa: B020
-            operation(1)  # the first of each kind connects
+        if init_world is not None:
+            init_world(timeout)
+            groups = [None]
+        else:
+            groups = [dist.new_group(ranks, timeout=timeout) for ranks in self._layout]  # all ranks make all groups
+        own = next(index for index, ranks in enumerate(self._layout) if dist.get_rank() in ranks)
+        for name, operation in _Operations(groups[own], self._layout[own], self._device).by_name().items():
+            self._doing = name
+            operation(1)  # the first operation of each kind sets up connections, which should not be timed
             started = time.perf_counter()
-            operation(BULK // 4)
-            self.seconds[self.doing] = time.perf_counter() - started
+            operation(MESSAGE_BYTES // torch.float32.itemsize)
+            self._seconds[name] = time.perf_counter() - started
 
-    def _operations(self, group: Any, ranks: list[int]) -> Iterator[tuple[str, Callable[[int], None]]]:
-        place, size = ranks.index(dist.get_rank()), len(ranks)
+    def result(self, error: str | None) -> CheckResult:
+        """Return what has been done so far, with the ``error`` that ended it."""
+        return CheckResult(self._doing, dict(self._seconds), error)
 
-        def filled(value: float, count: int) -> torch.Tensor:
-            return torch.full((count,), float(value), device=self._device)
 
-        def expect(tensor: torch.Tensor, value: float) -> None:
-            if not bool((tensor == value).all()):
-                raise ArithmeticError("it gave a wrong result")
+class _Operations:
+    """Each method runs one operation on ``count`` floats, and raises ``ArithmeticError`` if the result is wrong."""
 
-        def all_reduce(count: int) -> None:
-            dist.all_reduce(tensor := filled(1, count), group=group)
-            expect(tensor, size)
+    def __init__(self, group: dist.ProcessGroup | None, ranks: list[int], device: torch.device) -> None:
+        self._group = group
+        self._ranks = ranks
+        self._device = device
+        self._index = ranks.index(dist.get_rank())
+        self._size = len(ranks)
 
-        def broadcast(count: int) -> None:
-            dist.broadcast(tensor := filled(place, count), ranks[-1], group=group)
-            expect(tensor, size - 1)
+    def by_name(self) -> dict[str, Callable[[int], None]]:
+        operations = {"all_reduce": self._all_reduce, "broadcast": self._broadcast, "all_gather": self._all_gather}
+        return {**operations, "send/recv": self._send_in_ring} if self._size > 1 else {**operations}
 
-        def all_gather(count: int) -> None:
-            parts = [filled(-1, -(-count // size)) for _ in ranks]
-            dist.all_gather(parts, filled(place, len(parts[0])), group=group)
-            expect(torch.stack(parts) - torch.arange(size, device=self._device)[:, None], 0)
+    def _all_reduce(self, count: int) -> None:
+        tensor = self._filled(1, count)
+        dist.all_reduce(tensor, group=self._group)
+        _expect(tensor, self._size)
 
-        def ring(count: int) -> None:
-            received = filled(-1, count)
-            send = dist.P2POp(dist.isend, filled(place, count), ranks[(place + 1) % size], group)
-            for work in dist.batch_isend_irecv([send, dist.P2POp(dist.irecv, received, ranks[place - 1], group)]):
-                work.wait()
-            expect(received, (place - 1) % size)
+    def _broadcast(self, count: int) -> None:
+        tensor = self._filled(self._index, count)
+        dist.broadcast(tensor, self._ranks[-1], group=self._group)
+        _expect(tensor, self._size - 1)
 
-        yield from (("all_reduce", all_reduce), ("broadcast", broadcast), ("all_gather", all_gather))
-        if size > 1:
-            yield "send/recv", ring
+    def _all_gather(self, count: int) -> None:
+        share = math.ceil(count / self._size)
+        parts = [self._filled(-1, share) for _ in self._ranks]
+        dist.all_gather(parts, self._filled(self._index, share), group=self._group)
+        _expect(torch.stack(parts), torch.arange(self._size, device=self._device)[:, None])
+
+    def _send_in_ring(self, count: int) -> None:
+        following, previous = (self._index + 1) % self._size, (self._index - 1) % self._size
+        received = self._filled(-1, count)
+        send = dist.P2POp(dist.isend, self._filled(self._index, count), self._ranks[following], self._group)
+        receive = dist.P2POp(dist.irecv, received, self._ranks[previous], self._group)
+        for work in dist.batch_isend_irecv([send, receive]):
+            work.wait()
+        _expect(received, previous)
+
+    def _filled(self, value: float, count: int) -> torch.Tensor:
+        return torch.full((count,), float(value), device=self._device)
+
+
+def _expect(tensor: torch.Tensor, value: float | torch.Tensor) -> None:
+    if not bool((tensor == value).all()):
+        raise ArithmeticError("it gave a wrong result")

@@ -1,4 +1,4 @@
-"""What this rank can tell of its host and settings. It sends no packet, and opens no CUDA context."""
+"""Collect what the start-up checks need to know about this rank's host and settings, without using the GPU."""
 
 from __future__ import annotations
 
@@ -7,16 +7,20 @@ import platform
 import shutil
 import socket
 import sys
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias, cast
 
-import psutil
 import torch
 
 from lightning_collguard import __version__
 from lightning_collguard.diagnosis.environment import HostInfo
+from lightning_collguard.preflight import interfaces
 from lightning_collguard.probes.processes import host_key
+
+if TYPE_CHECKING:
+    from lightning import fabric, pytorch
+
+    ParallelStrategy: TypeAlias = fabric.strategies.ParallelStrategy | pytorch.strategies.ParallelStrategy
 
 SETTINGS = (
     "TORCH_DISTRIBUTED_DEBUG",
@@ -32,88 +36,48 @@ SETTINGS = (
     "NCCL_CUMEM_ENABLE",
     "NCCL_BUFFSIZE",
 )
-"""With the interface variables, all of the environment that ever leaves a rank."""
+"""The variables that are compared between ranks. Of the rest, only ``*_SOCKET_IFNAME`` and ``NCCL_HOSTID`` are sent."""
+
+_MAX_VALUE_CHARS = 60
+_MAX_INTERFACES = 32
 
 
-def of_strategy(strategy: Any) -> HostInfo:
-    device = strategy.root_device
-    named = str(getattr(strategy, "process_group_backend", None) or ("nccl" if device.type == "cuda" else "gloo"))
+def of_strategy(strategy: object) -> HostInfo:
+    """Describe this rank of a parallel strategy. This may block while it resolves host names."""
+    parallel = cast("ParallelStrategy", strategy)
+    assert parallel.cluster_environment is not None
+    device = parallel.root_device
+    configured = getattr(strategy, "process_group_backend", None)
+    uses_nccl = "nccl" in str(configured) if configured else device.type == "cuda"
     sharded = any("FSDP" in cls.__name__ or "ModelParallel" in cls.__name__ for cls in type(strategy).__mro__)
-    master = strategy.cluster_environment.main_address
-    return gather(strategy.global_rank, "nccl" if "nccl" in named else "gloo", device, master, sharded=sharded)
+    store_host = parallel.cluster_environment.main_address
+    return collect(parallel.global_rank, "nccl" if uses_nccl else "gloo", device, store_host, sharded=sharded)
 
 
-def gather(rank: int, backend: str, device: torch.device, master: str, *, sharded: bool = False) -> HostInfo:
-    addresses, wanted = _addresses(), os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "")
-    interface, address = pick_for_nccl(addresses, wanted) if backend == "nccl" else _pick_for_gloo(addresses, wanted)
+def collect(rank: int, backend: str, device: torch.device, store_host: str, *, sharded: bool = False) -> HostInfo:
+    """Describe this process as ``rank`` of a job. This may block while it resolves host names."""
+    addresses = interfaces.addresses_by_interface()
+    wanted = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "")
+    pick = interfaces.pick_for_nccl if backend == "nccl" else interfaces.pick_for_gloo
+    interface = pick(addresses, wanted)
+    variables = {name: os.environ[name][:_MAX_VALUE_CHARS] for name in SETTINGS if name in os.environ}
     return HostInfo(
         rank=rank,
         host=socket.gethostname(),
         host_key=host_key(),
         backend=backend,
         sharded=sharded,
-        settings={**_versions(backend), **{name: os.environ[name][:60] for name in SETTINGS if name in os.environ}},
-        wanted=wanted[:60],
-        interface=interface,
-        address=address,
-        interfaces=tuple(addresses)[:32],
-        route=_route(addresses, master),
+        settings={**_versions(backend), **variables},
+        wanted=wanted[:_MAX_VALUE_CHARS],
+        interface=interface.name,
+        address=interface.address,
+        interfaces=tuple(addresses)[:_MAX_INTERFACES],
+        route=interfaces.route_to(addresses, store_host),
         infiniband=backend == "nccl" and os.environ.get("NCCL_IB_DISABLE") != "1" and _has_infiniband(),
-        memlock=_memlock(),
+        memlock=_memlock_limit(),
         shm=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
-        gpu=_gpu(device),
+        gpu=_gpu_id(device),
     )
-
-
-def own_addresses() -> set[str]:
-    return {address for found in _addresses().values() for address in found}
-
-
-def pick_for_nccl(addresses: Mapping[str, list[str]], wanted: str) -> tuple[str, str]:
-    """NCCL's rule: a list of prefixes, ``^`` to exclude them, ``=`` for exact names. Unset, it prefers ``ib``."""
-    for rule in [wanted] if wanted else ["ib", "^docker,lo,virbr", "docker", "lo"]:
-        exclude, exact = rule.startswith("^"), rule.lstrip("^").startswith("=")
-        names = [name.partition(":")[0] for name in rule.lstrip("^=").split(",") if name]
-        for interface, found in addresses.items():
-            if any(interface == name if exact else interface.startswith(name) for name in names) != exclude:
-                return interface, found[0]
-    return "", ""
-
-
-def _pick_for_gloo(addresses: Mapping[str, list[str]], wanted: str) -> tuple[str, str]:
-    """The named interfaces, which must all be there; else wherever the host's name resolves to; else loopback."""
-    if wanted:
-        names = wanted.split(",")
-        return (names[0], addresses[names[0]][0]) if all(name in addresses for name in names) else ("", "")
-    with suppress(OSError):
-        for *_, (address, *_) in socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM):
-            if interface := _interface_of(addresses, str(address)):
-                return interface, str(address)
-    return _interface_of(addresses, "127.0.0.1"), "127.0.0.1"
-
-
-def _addresses() -> dict[str, list[str]]:
-    """Of the interfaces that are up, IPv4 first."""
-    stats, found = psutil.net_if_stats(), {}
-    for name, entries in psutil.net_if_addrs().items():
-        usable = [e.address for family in (socket.AF_INET, socket.AF_INET6) for e in entries if e.family == family]
-        if usable and (name not in stats or stats[name].isup or "up" in stats[name].flags.split(",")):
-            found[name] = usable
-    return found
-
-
-def _interface_of(addresses: Mapping[str, list[str]], address: str) -> str:
-    address = "127.0.0.1" if address.startswith("127.") else address
-    return next((name for name, found in addresses.items() if address in found), "")
-
-
-def _route(addresses: Mapping[str, list[str]], master: str) -> str:
-    with suppress(OSError, UnicodeError):
-        family, _, _, _, target = socket.getaddrinfo(master, 9, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)  # for UDP, this only consults the routing table
-            return _interface_of(addresses, probe.getsockname()[0])
-    return ""
 
 
 def _versions(backend: str) -> dict[str, str]:
@@ -138,8 +102,8 @@ def _has_infiniband() -> bool:
     )
 
 
-def _memlock() -> int | None:
-    with suppress(ImportError, AttributeError):
+def _memlock_limit() -> int | None:
+    with suppress(ImportError, AttributeError):  # Windows has no such limit
         import resource
 
         limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
@@ -147,8 +111,11 @@ def _memlock() -> int | None:
     return None
 
 
-def _gpu(device: torch.device) -> str:
-    """NCCL tells GPUs apart by host and device, and ``NCCL_HOSTID`` stands in for the host."""
+def _gpu_id(device: torch.device) -> str:
+    """Identify the GPU as NCCL does, for which ``NCCL_HOSTID`` can make one device count as several.
+
+    Empty if CUDA is not initialised yet, since asking would initialise it.
+    """
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return ""
     return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"

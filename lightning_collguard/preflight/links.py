@@ -1,4 +1,4 @@
-"""Whether the job's hosts reach each other at the addresses that the backend would use."""
+"""Check that the job's hosts reach each other over TCP, at the addresses that the backend would use."""
 
 from __future__ import annotations
 
@@ -8,70 +8,88 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import NamedTuple
 
-from lightning_collguard.diagnosis.environment import Finding, HostInfo, interface_fix, is_loopback, where
-from lightning_collguard.preflight.host_info import own_addresses
+from lightning_collguard.diagnosis.environment import Finding, HostInfo, interface_fix, is_loopback, ranks_and_hosts
+from lightning_collguard.preflight.interfaces import own_addresses
+from lightning_collguard.preflight.sockets import connection_error
 from lightning_collguard.utils.text import sentence
 
-_MOST_PEERS = 16
+_MAX_PEERS = 16
+_MAX_FINDINGS = 8
+
+
+class Peer(NamedTuple):
+    """A rank on another host, and where it listens."""
+
+    rank: int
+    address: str
+    port: int
+
+
+class LinkFailure(NamedTuple):
+    """A peer that could not be reached."""
+
+    rank: int
+    reason: str
 
 
 def listen(address: str) -> int:
-    """Accept connections until the process ends, and return the port."""
-    family, *_, place = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
-    server = socket.create_server(place, family=family)  # type: ignore[arg-type]
+    """Accept connections on ``address`` until the process ends, and return the port."""
+    family, *_, socket_address = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)[0]
+    server = socket.create_server(socket_address, family=family)  # type: ignore[arg-type]
 
     def serve() -> None:
         with suppress(OSError):
             while True:
-                server.accept()[0].close()
+                connection, _ = server.accept()
+                connection.close()
 
     threading.Thread(target=serve, daemon=True).start()
     return int(server.getsockname()[1])
 
 
-def plan(job: Sequence[HostInfo], ports: Mapping[int, int]) -> dict[int, list[tuple[int, str, int]]]:
-    """Whom each host's first rank calls: every other host, or in a large job the next ones in a ring."""
-    firsts = list({info.host_key: info for info in reversed(job) if ports.get(info.rank)}.values())[::-1]
-    return {
-        info.rank: [
-            (peer.rank, peer.address, ports[peer.rank]) for peer in (firsts[index + 1 :] + firsts[:index])[:_MOST_PEERS]
-        ]
-        for index, info in enumerate(firsts)
-    }
+def plan(job: Sequence[HostInfo], ports: Mapping[int, int]) -> dict[int, list[Peer]]:
+    """Choose the peers that each host's first rank tries: every other host, or in a large job the next in a ring."""
+    several_hosts = len({info.host_key for info in job}) > 1
+    by_host: dict[str, Peer] = {}
+    for info in job:
+        # A missing or loopback interface is already a finding of the settings.
+        if info.address and ports.get(info.rank) and not (several_hosts and is_loopback(info.address)):
+            by_host.setdefault(info.host_key, Peer(info.rank, info.address, ports[info.rank]))
+    ring = list(by_host.values())
+    return {peer.rank: (ring[index + 1 :] + ring[:index])[:_MAX_PEERS] for index, peer in enumerate(ring)}
 
 
-def call(peers: Sequence[Sequence[object]], seconds: float) -> list[tuple[int, str]]:
-    """The peers that cannot be reached, each with the reason."""
-    local = own_addresses()
+def try_peers(peers: Sequence[Peer], timeout: float) -> list[LinkFailure]:
+    """Connect to all ``peers`` at once, and return those that cannot be reached."""
+    own = own_addresses()
 
-    def attempt(peer: Sequence[object]) -> str:
-        address, port = str(peer[1]), int(str(peer[2]))
-        if address in local or is_loopback(address):  # a call would go to this host, and to some other program's port
+    def attempt(peer: Peer) -> str | None:
+        if peer.address in own or is_loopback(peer.address):
+            # Connecting would reach some other program's port on this host.
             return "that address is also this host's own"
-        try:
-            socket.create_connection((address, port), seconds).close()
-        except OSError as error:
-            return error.strerror or str(error)
-        return ""
+        return connection_error(peer.address, peer.port, timeout)
 
-    with ThreadPoolExecutor(_MOST_PEERS) as pool:
-        return [(int(str(peer[0])), why) for peer, why in zip(peers, pool.map(attempt, peers), strict=True) if why]
+    with ThreadPoolExecutor(_MAX_PEERS) as pool:
+        reasons = list(pool.map(attempt, peers))
+    return [LinkFailure(peer.rank, reason) for peer, reason in zip(peers, reasons, strict=True) if reason]
 
 
-def judge(job: Sequence[HostInfo], failures: Mapping[int, Sequence[Sequence[object]]]) -> Iterator[Finding]:
-    callers: dict[tuple[int, str], list[HostInfo]] = defaultdict(list)
-    for rank, failed in failures.items():
-        for peer, why in failed:
-            callers[int(str(peer)), str(why)].append(job[rank])
-    for (peer, why), ranks in sorted(callers.items(), key=lambda item: -len(item[1]))[:8]:
-        target = job[peer]
+def findings(job: Sequence[HostInfo], failures: Mapping[int, Sequence[LinkFailure]]) -> Iterator[Finding]:
+    """Turn each rank's ``failures`` into one finding per peer and reason, the most widespread first."""
+    callers_by_failure: dict[LinkFailure, list[HostInfo]] = defaultdict(list)
+    for rank, own_failures in failures.items():
+        for failure in own_failures:
+            callers_by_failure[failure].append(job[rank])
+    for failure, callers in sorted(callers_by_failure.items(), key=lambda item: -len(item[1]))[:_MAX_FINDINGS]:
+        target = job[failure.rank]
         problem = (
-            f"{sentence(where(ranks))} cannot reach rank {peer} on {target.host} at "
-            f"{target.address}, interface {target.interface}: {why}."
+            f"{sentence(ranks_and_hosts(callers))} cannot reach rank {failure.rank} on {target.host} at "
+            f"{target.address}, interface {target.interface}: {failure.reason}."
         )
         fix = (
             f"{interface_fix(job, target)} If {target.interface} is the right one, allow "
             "all TCP ports between the hosts in the firewall."
         )
-        yield Finding("reach", tuple(sorted({peer, *(info.rank for info in ranks)})), problem, fix)
+        yield Finding("reach", tuple(sorted({failure.rank, *(info.rank for info in callers)})), problem, fix)

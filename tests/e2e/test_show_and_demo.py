@@ -1,4 +1,4 @@
-"""``collguard show`` and ``collguard demo``."""
+"""``collguard show`` on real jobs, and ``collguard demo``."""
 
 import json
 import os
@@ -27,33 +27,6 @@ def test_incidents_read_as_they_did_live_and_hosts_are_merged(stalled, tmp_path,
     assert all(line in stalled.output for line in shown.splitlines()[1:6])
     assert cli.main(["show", "--json", str(stalled.folder), str(tmp_path)]) == 0
     assert [each["culprits"] for each in json.loads(capsys.readouterr().out)["incidents"]] == [[1]]
-
-
-def test_bad_files_are_named_and_the_rest_is_shown(stalled, tmp_path, capsys):
-    good = {**stalled.incidents[0], "summary": "[red]x[/red] \x1b[2J\x1b]0;title\x07"}
-    files = {
-        "good": good,
-        "newer": {**good, "format": 2},
-        "odd": {**good, "groups": [3], "summary": ""},
-        "empty": {"format": 1},
-    }
-    for name, content in files.items():
-        (tmp_path / f"incident-{name}.json").write_text(
-            json.dumps(content), encoding="utf-16" if name == "good" else "utf-8"
-        )
-    (tmp_path / "incident-cut.json").write_text('{"format": 1, "ki')
-    assert cli.main(["show", str(tmp_path)]) == 0
-    shown = capsys.readouterr()
-    assert "[red]x[/red]" in shown.out and "\x1b" not in shown.out and "\x07" not in shown.out
-    assert (
-        all(f"incident-{name}.json" in shown.err for name in ("newer", "odd", "empty", "cut"))
-        and "upgrade" in shown.err
-    )
-
-
-def test_no_reports_is_an_error(tmp_path, capsys):
-    assert cli.main(["show", str(tmp_path)]) == 2 and "no reports" in capsys.readouterr().err
-    assert cli.main(["show", str(tmp_path / "gone")]) == 2 and "does not exist" in capsys.readouterr().err
 
 
 def waits_for_the_test(rank):

@@ -1,4 +1,4 @@
-"""The slow rank and its cause are named, in files, on the console and in TensorBoard."""
+"""On real ranks, the slow one and its cause are named: in files, on the console and in TensorBoard."""
 
 import csv
 import gc
@@ -6,7 +6,6 @@ import json
 import os
 import time
 
-import numpy as np
 import pytest
 import torch
 from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
@@ -14,58 +13,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader, Dataset
 
 from harness import Rank, run, train
-from harness.timings import report_for, simulate
 from harness.training import line_up
 from lightning_collguard import RankSkew
-from lightning_collguard.diagnosis.stragglers import CAUSES, score
-from lightning_collguard.report import heatmap, tables
-
-
-@pytest.mark.parametrize("ranks", [2, 4, 64])
-@pytest.mark.parametrize("cause", CAUSES)
-def test_a_simulated_rank_10_percent_slower_is_named(ranks, cause):
-    found = [score(simulate(seed, ranks, slow=(1, cause))).stragglers for seed in range(100)]
-    assert sum([(each.rank, each.cause) for each in named] == [(1, cause)] for named in found) >= 95
-
-
-@pytest.mark.parametrize("ranks", [2, 4, 64])
-def test_noise_names_nobody(ranks):
-    assert sum(bool(score(simulate(seed, ranks)).stragglers) for seed in range(200)) <= 2
-
-
-@pytest.mark.parametrize("cause", ["compute", "gc"])
-def test_slowness_that_moves_is_told_apart(cause):
-    scores = [score(simulate(seed, 8, moving=cause)) for seed in range(50)]
-    assert sum(not each.stragglers and each.moving_cause == cause for each in scores) >= 48
-
-
-def test_too_few_steps_or_one_long_stall_name_nobody():
-    assert not score(simulate(0, 4, steps=20, slow=(1, "data"))).stragglers
-    times = simulate(0, 2)
-    times[1, 40, 0] += 30
-    assert not score(times).stragglers and not score(times).moving_cause
-
-
-def test_a_slow_host_of_two_is_named_with_the_time_lost():
-    times = simulate(0, 16)
-    times[8:, :, 1] += 0.025
-    times[:8, :, 4] += 0.025
-    report, _ = report_for([times])
-    assert report["slow_hosts"] == ["node-1"] and {each["rank"] for each in report["stragglers"]} == set(range(8, 16))
-    assert 0.15 < report["stragglers_cost"] < 0.22
-
-
-def test_tables_are_bounded_and_names_stay_text():
-    report, heat = report_for(
-        [simulate(seed, 512, slow=(300, "data")) for seed in range(3)], host="<b>|x|</b> *a* [b](c)\n#"
-    )
-    text = tables.ranks_markdown(report)
-    rows = [line for line in text.splitlines() if line.startswith("|")]
-    assert len(rows) == 13 and "rank 300" in rows[2] and len({row.count("|") for row in rows}) == 1
-    assert "<b>" not in text and "[b]" not in text and "*a*" not in text
-    for step in range(1000):
-        heat.add(step, np.ones(512))
-    assert len(heat.columns) <= 64 and heatmap.draw(heat, [300]).shape[0] < 600
+from lightning_collguard.diagnosis.stragglers import CAUSES
 
 
 class SlowSamples(Dataset):
@@ -112,6 +62,8 @@ HOOKS = {
     "gc": {"step": collects},
     "host": {"after": dawdles},
 }
+
+
 SLOW = {"steps": 70, "pause": 0.04, "delay": 0.02}
 
 

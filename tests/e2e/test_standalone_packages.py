@@ -1,14 +1,16 @@
-"""The standalone packages, strategy names and LightningCLI."""
+"""``pytorch_lightning``, ``lightning_fabric`` and LightningCLI. Import order matters, so each gets a new interpreter."""
 
-import lightning as L
-import pytest
+from pathlib import Path
+
 import yaml
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from harness import program
-from lightning_collguard import CollGuard, ExactResume, guard
-from test_examples import EXAMPLES
+from lightning_collguard import CollGuard, ExactResume
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
 
 STANDALONE_TRAINER = """
 import sys
@@ -40,6 +42,7 @@ for steps, path in ((3, None), (9, "saved/last.ckpt")):
     trainer.fit(Model(), loader, ckpt_path=path)
 """
 
+
 STANDALONE_FABRIC = """
 import sys, time
 import torch
@@ -60,6 +63,7 @@ def train(fabric):
 
 Fabric(accelerator="cpu", devices=2, strategy=guard(DDPStrategy(start_method="fork"), stall_timeout=4)).launch(train)
 """
+
 
 BOTH = """
 from lightning_collguard import CollGuard, ExactResume
@@ -97,19 +101,6 @@ def test_lightning_fabric_skips_and_gets_verdicts(tmp_path):
 
 def test_callbacks_fit_a_trainer_that_is_imported_after_them(tmp_path):
     assert "guarding 2 ranks" in script(tmp_path, BOTH).finished(quiet=True).output
-
-
-@pytest.mark.parametrize("name", ["ddp", "ddp_spawn", "ddp_find_unused_parameters_true", "fsdp", "fsdp_cpu_offload"])
-@pytest.mark.parametrize(
-    "registry", [L.fabric.strategies.STRATEGY_REGISTRY, L.pytorch.strategies.StrategyRegistry], ids=["fabric", "pl"]
-)
-def test_a_strategy_name_gives_that_strategy_guarded(registry, name):
-    if name not in registry:
-        pytest.skip("this Lightning has no such strategy")
-    named, plain = registry.get(f"collguard_{name}"), registry.get(name)
-    assert type(named) is not type(plain) and type(named) is type(guard(plain))
-    for setting in ("_start_method", "_ddp_kwargs", "cpu_offload"):
-        assert getattr(named, setting, None) == getattr(plain, setting, None)
 
 
 def test_the_cli_example_is_guarded_and_its_saved_config_loads_again(monkeypatch):

@@ -1,0 +1,78 @@
+"""Start the demo's ranks as child processes on this host, and wait for them."""
+
+from __future__ import annotations
+
+import logging
+import multiprocessing
+import os
+import re
+import sys
+import time
+import warnings
+from multiprocessing.synchronize import Barrier
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from lightning_collguard.demo import job
+from lightning_collguard.preflight.sockets import LOCALHOST, free_port
+
+_DEADLINE_SECONDS = 90.0
+_OUTER_JOB_VARIABLES = ("SLURM_", "TORCHELASTIC_", "COLLGUARD_", "GROUP_RANK", "NODE_RANK")
+"""Prefixes of the variables that the ranks drop: the demo is a job of its own, wherever it is started."""
+
+
+def launch(folder: Path, *, guarded: bool, stuck: bool) -> list[int | None]:
+    """Run the job in ``folder``, and return each rank's exit code; ``None`` for a rank that had to be killed."""
+    # A fork spares each rank the seconds that importing takes, but is not safe on macOS and Windows.
+    on_linux = Path("/proc/self").exists()
+    context = multiprocessing.get_context("fork") if on_linux else multiprocessing.get_context("spawn")
+    port = free_port()
+    ready = context.Barrier(job.RANKS)
+    processes = [
+        context.Process(target=_run_rank, args=(rank, port, folder, ready, guarded, stuck)) for rank in range(job.RANKS)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + _DEADLINE_SECONDS
+        # An unguarded job relies on its launcher to kill the other ranks when one fails.
+        for process in processes if guarded else processes[:1]:
+            process.join(max(deadline - time.monotonic(), 0))
+        return [process.exitcode for process in processes]
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+                process.join()
+
+
+def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, guarded: bool, stuck: bool) -> None:
+    _set_environment(rank, port)
+    os.chdir(folder)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    # The first optimizer that is made imports for seconds, which would outlast the job's short timeout.
+    torch.optim.Adam([torch.zeros(1, requires_grad=True)])
+    ready.wait()
+    try:
+        job.train(guarded=guarded, stuck=stuck)
+    except RuntimeError as error:
+        if guarded:  # the guard learns of a script's error from this hook, which multiprocessing does not call
+            sys.excepthook(type(error), error, error.__traceback__)
+        first_line = str(error).partition("\n")[0]
+        message = re.sub(r"^\[[^]]*\] ", "", first_line)  # without gloo's source location
+        Console(stderr=True, highlight=False, markup=False).print(f"[rank{rank}] RuntimeError: {message}", style="red")
+        os._exit(1)
+
+
+def _set_environment(rank: int, port: int) -> None:
+    for name in list(os.environ):
+        if name.startswith(_OUTER_JOB_VARIABLES):
+            del os.environ[name]
+    os.environ.update(MASTER_ADDR=LOCALHOST, MASTER_PORT=str(port), LOCAL_RANK=str(rank), WORLD_SIZE=str(job.RANKS))
+    if Path("/sys/class/net/lo").exists():
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"

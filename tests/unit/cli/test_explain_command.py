@@ -1,0 +1,28 @@
+"""The inputs of ``collguard explain``, and its output for people."""
+
+import gzip
+import io
+import sys
+
+from harness.logs import OLD_WATCHDOG
+from lightning_collguard import cli
+
+
+def test_a_folder_of_logs_and_standard_input(tmp_path, capsys, monkeypatch):
+    for rank, text in enumerate([OLD_WATCHDOG.format(0, 7, "ALLREDUCE"), "loading\n"]):
+        (tmp_path / f"rank{rank}.log.gz").write_bytes(gzip.compress(text.encode())[: -4 if rank else None])
+    assert cli.main(["explain", str(tmp_path)]) == 0
+    shown = capsys.readouterr().out
+    assert "Never reported: rank 1" in shown and "cut short" in shown
+    monkeypatch.setattr(
+        sys, "stdin", io.TextIOWrapper(io.BytesIO(b"[bold]\x1b[2J\x1b]0;x\x07 CUDA out of memory[/bold]"))
+    )
+    assert cli.main(["explain"]) == 0
+    shown = capsys.readouterr().out
+    assert "[bold]" in shown and "\x1b" not in shown and "\x07" not in shown
+
+
+def test_input_that_cannot_be_used(tmp_path, capsys):
+    (tmp_path / "logs.zip").write_bytes(b"PK\x03\x04....")
+    for path, said in (("logs.zip", "unpack it"), ("gone.log", "does not exist")):
+        assert cli.main(["explain", str(tmp_path / path)]) == 2 and said in capsys.readouterr().err
