@@ -65,6 +65,12 @@ _FIND_LATE_RANK = (
     "A longer timeout helps only a slow one. CollGuard or guard() would name the rank and its line."
 )
 _FIND_PEER = "Find the rank that ended first, and read its own output and its host's system log (dmesg)."
+_NCCL2_FAILED = (
+    r"NCCL Async Error|Failed to (initialize NCCL communicator|get NCCL unique ID)|"
+    r"NCCL (operation|AllReduce|AllGather|AllToAll|Reduce|ReduceScatter|Broadcast|Gather|Barrier|Send|Recv|"
+    r"GroupStart|GroupEnd|split) failed"
+)
+"""How the nccl2 backend's ``RuntimeError`` starts. The calls are listed, since NCCL's info lines say "failed" too."""
 
 # The first that matches a line wins, so specific patterns come before general ones.
 PATTERNS = (
@@ -219,7 +225,7 @@ PATTERNS = (
     ErrorPattern(
         "nccl-usage",
         Role.CAUSE,
-        r"NCCL [Ee]rror.{0,200}?invalid usage|ncclInvalidUsage",
+        rf"(NCCL [Ee]rror|{_NCCL2_FAILED}).{{0,200}}?invalid usage|ncclInvalidUsage",
         "NCCL refused a call as invalid. The message alone does not say why.",
         "Check that each rank has its own GPU, that peers are numbered as the call "
         "expects, and that every rank of the group takes "
@@ -262,7 +268,8 @@ PATTERNS = (
     ErrorPattern(
         "watchdog",
         Role.WAIT,
-        r"Watchdog caught collective operation timeout|WorkNCCL\(.{0,200}?ran for \d+ milliseconds before timing out",
+        r"Watchdog caught collective operation timeout|WorkNCCL\(.{0,200}?ran for \d+ milliseconds before timing out|"
+        r"NCCL operation timed out|timeout - collective operation timed out",
         "NCCL's watchdog ended ranks that had waited too long in a collective. "
         "It fires on those that waited, not on the one at fault.",
         _FIND_LATE_RANK,
@@ -283,6 +290,14 @@ PATTERNS = (
         r"TCPStore|Dist\w+Error).{0,200}?Broken pipe",
         "These ranks lost their connection to a peer, which had ended first.",
         _FIND_PEER,
+    ),
+    ErrorPattern(
+        "nccl-failed",
+        Role.CAUSE,
+        _NCCL2_FAILED,
+        "A call to NCCL failed. The message alone does not say why, and the fault may be on another rank.",
+        f"Read the other ranks' logs, and rerun with NCCL_DEBUG=WARN for NCCL's reason. {_RUN_DOCTOR}.",
+        vague=True,
     ),
     ErrorPattern(
         "terminated",

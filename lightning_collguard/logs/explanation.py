@@ -15,7 +15,7 @@ _SAME_FAILURE_LINES = 200
 """A rank's timeout within this many lines of its error is part of the same failure. A later one shows it went on."""
 _MAX_OTHER_ERRORS = 5
 _MAX_COLLECTIVES = 4
-_MAY_FOLLOW_A_TIMEOUT = ("killed", "nccl-system")
+_MAY_FOLLOW_A_TIMEOUT = ("killed", "nccl-system", "nccl-failed")
 """After a rank has timed out, its launcher kills it, or NCCL fails while it shuts down."""
 
 
@@ -71,7 +71,10 @@ def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     first = next(iter(causes or waits or [event for event in events if event.pattern]), None)
 
     culprits = _culprits(first, causes) if first else set()
-    waited = _ranks(event for event in events if event.role is not Role.CAUSE and event.kind != "terminated") - culprits
+    # A vague error that has given way to another shows that its rank was only a victim.
+    victims = _ranks(event for event in events if event.vague) - _ranks(causes)
+    waited = _ranks(event for event in events if event.role is not Role.CAUSE and event.kind != "terminated")
+    waited = (waited | victims) - culprits
     silent: list[int] = []
     # A timeout without a rank could be any rank's, so then none can be said to have stayed silent.
     if (waited or culprits) and (not waits or _ranks(waits)):

@@ -48,3 +48,28 @@ def test_an_error_that_a_rank_survived_is_not_the_cause():
         '[rank0]: Traceback (most recent call last):\n[rank0]:   File "a.py", line 1, in f\n[rank0]: OSError: flaky\n'
     )
     assert gist(explain(caught + "step\n" * 500 + (LOGS / "watchdog.log").read_text())) == EXPECTED["watchdog"]
+
+
+def raises(rank, message, error="RuntimeError"):
+    lines = ["Traceback (most recent call last):", '  File "train.py", line 9, in step', f"{error}: {message}"]
+    return "".join(f"[rank{rank}]: {line}\n" for line in lines)
+
+
+TIMED_OUT, ASYNC, FAILED = "NCCL operation timed out", "NCCL Async Error", "NCCL AllReduce failed"
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (raises(0, TIMED_OUT) + raises(2, TIMED_OUT), ("watchdog", [], [0, 2], [1])),
+        (raises(0, TIMED_OUT) + raises(1, "bad batch", "ValueError"), ("exception", [1], [0], [])),
+        (raises(0, TIMED_OUT) + raises(0, ASYNC), ("watchdog", [], [0], [])),
+        (raises(0, FAILED), ("nccl-failed", [0], [], [])),
+        (raises(0, ASYNC) + raises(1, FAILED) + raises(2, "CUDA out of memory"), ("gpu-memory", [2], [0, 1], [])),
+        (raises(0, ASYNC) + raises(1, "bad batch", "ValueError"), ("exception", [1], [], [])),
+    ],
+    ids=["timeout", "timeout, cause", "timeout, vague", "vague", "vague, known cause", "vague, unknown cause"],
+)
+@pytest.mark.parametrize("padding", [0, 300_000])
+def test_nccl2s_timeouts_are_waits_and_its_other_errors_give_way(text, expected, padding):
+    assert gist(explain("\n" * padding + text)) == expected
