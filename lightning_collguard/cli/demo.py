@@ -23,10 +23,10 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     console = Console(highlight=False, markup=False)
     with console.status("Importing torch and Lightning"):
         from lightning_collguard.cli import demo_launcher
-        from lightning_collguard.compat import process_groups
+        from lightning_collguard.compat import backends
         from lightning_collguard.demo import job
 
-    if not process_groups.gloo_takes_timeouts():
+    if not backends.Gloo.takes_timeouts():
         console.print("This torch cannot change timeouts on CPU, so the second job will die too. It takes torch 2.9.")
     folder = Path(tempfile.mkdtemp(prefix="collguard-demo-"))
     console.print(f"{job.RANKS} real ranks train a small language model. Their collective timeout is {job.TIMEOUT} s.")

@@ -115,9 +115,13 @@ class Gloo(Backend):
     recorders: ClassVar = {"gloo": Recorder("gloo", "_dump_fr_trace")}
     error_text = r"gloo[/\\]|\[Rank \d+\]: Rank|monitoredBarrier|Application timeout"
 
+    @staticmethod
+    def takes_timeouts() -> bool:
+        """Whether this torch can change a gloo group's timeout. Older releases keep the one that it was made with."""
+        return hasattr(dist.ProcessGroup, "set_timeout")
+
     def why_not_extended(self) -> str | None:
-        # Before this method came, gloo kept the timeout that a group was made with, whatever it was told.
-        if hasattr(dist.ProcessGroup, "set_timeout"):
+        if self.takes_timeouts():
             return super().why_not_extended()
         unseen = f" Also, {cause}, so ranks that diverge are ended only then." if (cause := self.why_unseen()) else ""
         return (
@@ -196,6 +200,11 @@ def of_group(group: dist.ProcessGroup) -> list[Backend]:
 def live() -> dict[str, Backend]:
     """Return the backends of all of this rank's process groups, by :attr:`Backend.key`."""
     return {backend.key: backend for group in process_groups.live_groups() for backend in of_group(group)}
+
+
+def world_is_on_device() -> bool:
+    """Whether the default group's collectives run on a GPU."""
+    return any(backend.on_device for backend in of_group(process_groups.world()))
 
 
 def can_be_default(backend: str, seconds: float) -> bool:

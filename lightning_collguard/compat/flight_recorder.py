@@ -77,7 +77,7 @@ class Recorder:
     slow_stacks = False
     """The first dump with stacks takes seconds."""
 
-    def __init__(self, backend: str, function: str, **arguments: str) -> None:
+    def __init__(self, backend: str, function: str, /, **arguments: str) -> None:
         self.backend = backend
         self._function = function
         self._arguments = arguments

@@ -70,7 +70,3 @@ def strategy_timeout(strategy: object) -> float:
     """Return the ``timeout`` that the strategy was given, in seconds; 0 if it has none."""
     timeout = getattr(strategy, "_timeout", None)
     return timeout.total_seconds() if isinstance(timeout, timedelta) else 0.0
-
-
-def restart_count() -> str:
-    return os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")

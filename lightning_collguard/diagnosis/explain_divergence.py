@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from lightning_collguard.diagnosis.divergence import Branch, Divergence
+from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.protocol.messages import SIGNAL, RankView
-from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.utils.text import name_ranks, sentence
 
 _FIXES = (

@@ -218,11 +218,19 @@ class Monitor:
         add, timeouts = self.while_attached.add, self.runtime.timeouts
         self.runtime.attached = True
         activity.set_current(self.activity)
-        warning = "cannot notice new process groups at once, so their first operation may time out as it would unguarded"
+        warning = (
+            "cannot notice new process groups at once, so their first operation keeps its own timeout"
+        )
         add("_register_process_group", warning, lambda: process_groups.on_new_group(timeouts.apply))
-        add("_new_process_group_helper", warning, lambda: process_groups.choose_connect_timeout(timeouts.connect_timeout))
+        add(
+            "_new_process_group_helper",
+            warning,
+            lambda: process_groups.choose_connect_timeout(timeouts.connect_timeout),
+        )
         add("__next__", "cannot see batches being fetched", lambda: dataloader.around_fetch(self.fetches))
-        add("_worker_init_fn", "cannot see in loader workers", lambda: dataloader.around_worker_init(workers.with_probe))
+        add(
+            "_worker_init_fn", "cannot see in loader workers", lambda: dataloader.around_worker_init(workers.with_probe)
+        )
         add("_open_zipfile_writer", "cannot see which files torch.save writes", open_files.listen_to_torch_save)
 
     def unpatch_torch(self) -> None:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 from lightning_collguard.monitor.runtime import Runtime
@@ -32,10 +33,14 @@ def hooks(runtime: Runtime, loggers: Iterable[Logger]) -> list[SavingHook]:
     budget = runtime.shutdown.budget
 
     def finalise(logger: Logger) -> SavingHook:
-        return SavingHook(f"cannot finalise {type(logger).__name__}", lambda _: logger.finalize("failed"), budget.loggers)
+        return SavingHook(
+            f"cannot finalise {type(logger).__name__}", lambda _: logger.finalize("failed"), budget.loggers
+        )
 
     return [
-        SavingHook("cannot wait for checkpoints", lambda progress: _finish_saves(runtime, progress), budget.silent_save),
+        SavingHook(
+            "cannot wait for checkpoints", lambda progress: _finish_saves(runtime, progress), budget.silent_save
+        ),
         *map(finalise, loggers),
         SavingHook("cannot finish the wandb run", lambda _: _finish_wandb(), budget.loggers),
         SavingHook("cannot end the MLflow run", lambda _: _finish_mlflow(), budget.loggers),

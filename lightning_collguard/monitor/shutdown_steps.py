@@ -17,6 +17,7 @@ from lightning_collguard.monitor.fallback import FallbackJudge
 from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.shutdown import EXIT_CODE, SavingHook
 from lightning_collguard.protocol.messages import RankState
+from lightning_collguard.report import incidents
 from lightning_collguard.timing import LOCAL_POLL
 from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, warn_on_error
 from lightning_collguard.utils.threads import run_in_background, run_with_timeout
@@ -96,8 +97,9 @@ class ShutdownSteps:
     def _keep_late_output(self) -> None:
         _flush()
         if self._late_output is not None and (data := os.pread(self._late_output.fileno(), _MAX_LATE_OUTPUT, 0)):
-            incident = self._runtime.connection.control.fatal_incident.removesuffix(".json")
-            self._reporter.write_output(f"{incident or f'after-verdict-{os.getpid()}'}.rank-{self._runtime.rank}.log", data)
+            incident = self._runtime.connection.control.fatal_incident or incidents.new_name()
+            name = incident.replace("incident", "output").replace(".json", f"-rank-{self._runtime.rank}.log")
+            self._reporter.write_output(name, data)
 
     def _wait_for_own_error(self) -> None:
         """On gloo a peer's death raises at once, but the process table can show it before the error has unwound."""

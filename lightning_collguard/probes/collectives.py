@@ -112,7 +112,9 @@ class CollectiveProbe:
         """Whether a send or receive may be pending that the recorder does not show. gloo counts those too."""
         entered = self.entered(live)
         return any(
-            count != entered.get(key) for key, count in self._entry_counts.items() if key in live
+            count != entered.get(key)
+            for key, count in self._entry_counts.items()
+            if key in live
             if not live[key].on_device
         )
 
@@ -151,7 +153,7 @@ def live_backends() -> dict[str, Backend]:
 
 def read(live: Mapping[str, Backend], dump: Callable[[Recorder], list[Entry]]) -> list[Operation]:
     """Return what ``dump`` gives for each recorder in use, less the entries of groups that are gone."""
-    keys = {(each.recorder, each.group.group_name): key for key, each in live.items()}
+    keys = {(each.recorder, str(each.group.group_name)): key for key, each in live.items()}
     return [
         Operation(keys[recorder, entry.group], entry)
         for recorder in _recorders(live)

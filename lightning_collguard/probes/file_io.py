@@ -142,7 +142,8 @@ class IoProbe:
 
     def _remote_bytes(self, threads: Collection[ThreadView], checkpoint: str | None) -> int:
         frames = [thread.frame for thread in threads]
-        files = [FileUse(f"remote:{found[0]}", False, *found[1:]) for found in map(sockets.remote_file, frames) if found]
+        remote = filter(None, map(sockets.remote_file, frames))
+        files = [FileUse(f"remote:{path}", False, position, size) for path, position, size in remote]
         if checkpoint is None and not files:
             return 0
         moved = self._sockets.moved(frames, remote_path="://" in (checkpoint or ""))

@@ -1,4 +1,4 @@
-"""The job's other ranks on this host, as the process table shows them. Only these, and their children, are signalled."""
+"""The job's other ranks on this host, as the process table shows them. Only these and their children get signals."""
 
 from __future__ import annotations
 

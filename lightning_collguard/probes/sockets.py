@@ -89,7 +89,7 @@ def _descriptors_of(frame: FrameType) -> set[int]:
                 found.update(each.f_locals["loop"]._transports.keys())
         elif depth < _CLIENT_DEPTH:
             variables = list(each.f_locals.values())
-            variables += [value._sock for value in variables if type(value) is socket.SocketIO]
+            variables += [vars(value)["_sock"] for value in variables if type(value) is socket.SocketIO]
             found.update(value.fileno() for value in variables if issubclass(type(value), socket.socket))
     return found - {-1}
 

@@ -177,7 +177,7 @@ class Heartbeat(Message, frozen=True):
     """The last request for :class:`Evidence` that it has met."""
     progress: Progress | None = None
     wait: Wait | None = None
-    entered: dict[str, int] = {}  # noqa: RUF012  (msgspec copies it)
+    entered: dict[str, int] = {}
     """The last collective that it entered, per group. Filled in only while it stands still."""
     other_threads: bool = False
     """It has a second thread that could call a collective. Filled in only while it stands still."""
@@ -233,7 +233,7 @@ class Evidence(Message, frozen=True):
     current_call: Site | None = None
     """The call that the training thread is in."""
     sites: tuple[Site, ...] = ()
-    traces: dict[str, Trace] = {}  # noqa: RUF012
+    traces: dict[str, Trace] = {}
     partial: bool = False
     """Call sites that take seconds to read were left out."""
 
@@ -274,7 +274,7 @@ class StepTimes(Message, frozen=True):
 class RankTimings(Message, frozen=True):
     """A rank's phase and step times. They change slowly, and are sent only when they have."""
 
-    phases: dict[str, Timing] = {}  # noqa: RUF012
+    phases: dict[str, Timing] = {}
     step_times: StepTimes | None = None
 
 

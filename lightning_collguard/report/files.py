@@ -38,7 +38,11 @@ def absolute(path: str) -> str:
 
 def write_json(path: str, content: Mapping[str, object]) -> None:
     """Write a report atomically: a reader sees the old file or the new one, never a part. This may block."""
-    data = json.dumps(content, indent=1).encode() + b"\n"
+    write_bytes(path, json.dumps(content, indent=1).encode() + b"\n")
+
+
+def write_bytes(path: str, data: bytes) -> None:
+    """Write a file atomically. This may block."""
     if is_remote(path):
         filesystem, key = fsspec.core.url_to_fs(path)
         filesystem.pipe_file(key, data)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from rich.text import Text
 
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
+from lightning_collguard.protocol.messages import RankTimings, Timing
 from lightning_collguard.report import console, incidents, stragglers
 from lightning_collguard.report.files import FORMAT
 from lightning_collguard.utils.text import duration, name_ranks

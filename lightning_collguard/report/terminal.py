@@ -16,9 +16,9 @@ from rich.text import Text
 
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.wait_graph import wait_of
-from lightning_collguard.utils.log import log_text, on_console, write_to_screen
 from lightning_collguard.protocol.messages import Progress
 from lightning_collguard.report.console import plain
+from lightning_collguard.utils.log import log_text, on_console, write_to_screen
 from lightning_collguard.utils.text import duration, name_ranks
 
 _MAX_ROWS = 8

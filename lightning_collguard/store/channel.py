@@ -1,4 +1,4 @@
-"""Heartbeats and control messages in the store. Any call may block for ever, so only the heartbeat thread makes them."""
+"""Heartbeats and control messages in the store. A call may block for ever, so only the heartbeat thread makes one."""
 
 from __future__ import annotations
 
