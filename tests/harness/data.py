@@ -1,11 +1,13 @@
 """Loaders of every kind over numbered samples, so that a test can tell which ones a run saw."""
 
+import importlib.util
 import os
 import random
 import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
@@ -190,6 +192,13 @@ LOADERS = {
     "min_size": lambda: CombinedLoader([DataLoader(Stream((40,)), 4), DataLoader(Numbers(), 4, shuffle=True)]),
     "max_size": lambda: CombinedLoader([DataLoader(Numbers(7), 4, shuffle=True), SizedOwnLoader()], "max_size"),
 }
+
+
+def needs(loader):
+    """Skip the test if the loader of this name needs a package that is not installed."""
+    for word, package in (("stateful", "torchdata"), ("streams", "torchdata"), ("litdata", "litdata")):
+        if word in loader and importlib.util.find_spec(package) is None:
+            pytest.skip(f"needs {package}")
 
 
 def values(batch):

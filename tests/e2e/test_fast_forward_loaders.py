@@ -12,10 +12,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader
 
 from harness import Rank, run, train
-from harness.data import LOADERS, Numbers, Stream, values
+from harness.data import LOADERS, Numbers, Stream, needs, values
 from harness.training import hardware, line_up, make_model, make_strategy
 from lightning_collguard import fast_forward, guard
-from test_exact_resume import needs
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SINGLE = [name for name in LOADERS if not name.startswith("cycle") and name != "augmented"]

@@ -14,7 +14,7 @@ from lightning_collguard import cli
 from lightning_collguard.coordinator.history import History
 from lightning_collguard.report.console import short
 
-GOLDEN = Path(__file__).parent / "fixtures" / "golden" / "format-1"
+GOLDEN = Path(__file__).parents[1] / "fixtures" / "golden" / "format-1"
 REPORTS, CHECKPOINTS = GOLDEN / "reports", GOLDEN / "checkpoints"
 EXPECTED = json.loads((CHECKPOINTS / "expected.json").read_text())
 

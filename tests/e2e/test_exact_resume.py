@@ -1,7 +1,5 @@
 """A resumed Trainer sees the same batches as one that never stopped, and ends with the same weights."""
 
-import importlib.util
-
 import lightning as L
 import pytest
 import torch
@@ -11,18 +9,12 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from torch.utils.data import DataLoader
 
 from harness import Rank, run
-from harness.data import LOADERS, Numbers, StatefulStream, Stream, stateful
+from harness.data import LOADERS, Numbers, StatefulStream, Stream, needs, stateful
 from harness.resuming import Run
 from harness.training import hardware, line_up, make_strategy
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EVERYWHERE = ("batch_end", "validation_end", "epoch_end")
-
-
-def needs(loader):
-    for word, package in (("stateful", "torchdata"), ("streams", "torchdata"), ("litdata", "litdata")):
-        if word in loader and importlib.util.find_spec(package) is None:
-            pytest.skip(f"needs {package}")
 
 
 def check_every_checkpoint(loader, folder, hooks=EVERYWHERE, every=1, **trainer):
