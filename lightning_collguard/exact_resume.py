@@ -28,6 +28,8 @@ class ExactResume(AnyCallback):
         replay: Load every skipped sample, so that random augmentation in loader workers draws the same numbers too.
     """
 
+    _muted: tuple[str, ...] = ()
+
     def __init__(self, *, replay: bool = False) -> None:
         if not isinstance(replay, bool):
             raise TypeError(f"replay must be True or False, got {replay!r}.")
@@ -36,7 +38,9 @@ class ExactResume(AnyCallback):
         self._undo: ExitStack | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**{name: value for name, value in vars(self).items() if value is not None}, "_run": None, "_undo": None}
+        """Leave out what belongs to a running ``fit``: its state, and the hooks that were muted for it."""
+        state = {name: value for name, value in vars(self).items() if name not in self._muted}
+        return {**state, "_run": None, "_undo": None, "_muted": ()}
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         leads = next(callback for callback in trainer.callbacks if isinstance(callback, ExactResume)) is self
@@ -49,7 +53,9 @@ class ExactResume(AnyCallback):
                 self._undo, self._run = ExitStack(), (restarter, exchange)
                 self._undo.callback(restarter.release)
                 self._undo.callback(loop.listen(restarter))
+                own_attributes = set(vars(self))
                 self._undo.callback(hooks.mute(self))
+                self._muted = tuple(vars(self).keys() - own_attributes)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         self._stop_listening()
@@ -86,3 +92,4 @@ class ExactResume(AnyCallback):
         undo, self._undo = self._undo, None
         if undo is not None:
             undo.close()
+        self._muted = ()
