@@ -182,7 +182,10 @@ class Restarter(Scribe):
             # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
             unstarted = not position.state_at and not position.state_is_prior and not target.counters.epoch
             lazy = inspect.isgeneratorfunction(type(tracker.loader).__iter__)
-            return position, None if unstarted and lazy else serialization.unpack(position.state)
+            try:
+                return position, None if unstarted and lazy else serialization.unpack(position.state)
+            except ValueError as error:
+                self._inexact("loader state", f"a loader's saved state cannot be used: {error}")
         # It is every rank's only in a job of one, or for litdata, and it is of no use once the loader has changed.
         fits = self._exchange.world == 1 or wrappers.is_litdata(tracker.loader)
         unchanged = position.opening is None or position.before is not None

@@ -111,6 +111,8 @@ class Cursor:
                 f"a loader's state_dict() held {error}, and only plain data, "
                 "arrays and tensors can be kept for each rank"
             )
+        except serialization.TooLargeError as error:
+            flaw(f"a loader's state_dict() could not be kept for each rank: {error}")
         return Position(
             count=mark.number,
             pending=pending,

@@ -76,6 +76,15 @@ class Bookmark:
 
 
 def encode(bookmark: Bookmark) -> bytes:
+    try:
+        return _pack(bookmark)
+    except serialization.TooLargeError as error:
+        positions = [replace(position, state=None, state_at=0) for position in bookmark.positions]
+        flaws = [*bookmark.flaws, f"the loaders' states could not be kept for each rank: {error}"]
+        return _pack(replace(bookmark, positions=positions, flaws=flaws))
+
+
+def _pack(bookmark: Bookmark) -> bytes:
     parts = {"counters": vars(bookmark.counters), "positions": [vars(position) for position in bookmark.positions]}
     return serialization.pack({**vars(bookmark), **parts})
 

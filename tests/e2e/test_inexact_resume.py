@@ -1,5 +1,6 @@
 """Where a resume cannot be exact it says so once, with the cause, and does the nearest sensible thing."""
 
+import random
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from harness import Rank, run
-from harness.data import Numbers, OwnLoader, Stream
+from harness.data import Numbers, OwnLoader, SizedOwnLoader, Stream
 from harness.resuming import Run
 from harness.training import hardware, line_up, make_strategy
 from lightning_collguard.resume import serialization
@@ -107,6 +108,32 @@ def test_state_that_cannot_be_packed(tmp_path):
     path = checkpoint(HoldsAnObject, tmp_path)[1]
     entry = torch.load(path, weights_only=False)["collguard_resume"]
     assert "held a range" in serialization.unpack(entry["ranks"][0].numpy().tobytes())["flaws"][0]
+
+
+class HoldsMuch(SizedOwnLoader):
+    """Its state does not compress, or compresses to nearly nothing."""
+
+    def __init__(self, size, compressible=False):
+        super().__init__()
+        self.buffer = bytes(size) if compressible else random.Random(0).randbytes(size)
+
+    def state_dict(self):
+        return {**super().state_dict(), "buffer": self.buffer}
+
+
+@pytest.mark.parametrize("size", [70_000, 120_000], ids=["with the rest of the rank's state", "by itself"])
+def test_state_over_the_limit_is_left_out_of_the_save(size, tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr(serialization, "MAX_BYTES", 100_000)
+    whole, path, at = checkpoint(lambda: HoldsMuch(size), tmp_path, max_epochs=1)
+    Run(lambda: HoldsMuch(size), checkpoint=path, max_epochs=1).continues(whole, at)
+    assert "larger than the limit" in warning(capfd.readouterr().err)
+
+
+def test_stored_loader_state_over_the_limit_does_not_end_the_resume(tmp_path, capfd, monkeypatch):
+    whole, path, at = checkpoint(lambda: HoldsMuch(120_000, compressible=True), tmp_path, max_epochs=1)
+    monkeypatch.setattr(serialization, "MAX_BYTES", 100_000)
+    Run(SizedOwnLoader, checkpoint=path, max_epochs=1).continues(whole, at)
+    assert "larger than the limit" in warning(capfd.readouterr().err)
 
 
 @pytest.mark.parametrize(
