@@ -6,9 +6,10 @@ whose counters have advanced.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Protocol
 
 from lightning_collguard.compat.patches import Undo, mix_into
@@ -103,6 +104,26 @@ class _Followed(Iterable[Any]):
             return super().__iter__()  # type: ignore[safe-super]
         finally:
             self._flattened = own
+
+
+class _Catching:
+    """Stands in for a method, and returns ``None`` in place of an error that ``excuse`` accepts."""
+
+    def __init__(self, method: Callable[..., object], excuse: Callable[[Exception], bool]) -> None:
+        self._method = method
+        self._excuse = excuse
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as the plain method: a hook may copy or save the module that holds this."""
+        return (partial, (self._method,))
+
+    def __call__(self, *args: object, **kwargs: object) -> object:
+        try:
+            return self._method(*args, **kwargs)
+        except Exception as error:
+            if not self._excuse(error):
+                raise
+            return None
 
 
 class Loop:
@@ -254,8 +275,39 @@ class Loop:
         finally:
             vars(self._epoch).pop("_should_check_val_fx", None)
 
+    @contextmanager
+    def catching_at_epoch_end(self, excuse: Callable[[str, Exception, bool], bool]) -> Iterator[None]:
+        """Let each part of an epoch's end fail by itself, so that the parts after it still run.
+
+        The parts are each ``on_train_epoch_end``, and the step of the plateau schedulers.
+
+        Args:
+            excuse: Takes the part's name, its error, and whether it is a checkpoint callback. Unless it returns true,
+                the error is raised as usual.
+        """
+        trainer = self._trainer
+        parts: list[tuple[object, str]] = [(self._epoch, "update_lr_schedulers")]
+        parts += [(owner, "on_train_epoch_end") for owner in (*trainer.callbacks, trainer.lightning_module)]
+        with ExitStack() as undo:
+            for owner, name in parts:
+                method = getattr(owner, name)
+                if not callable(method):
+                    continue
+                if name in vars(owner):  # as in a LambdaCallback
+                    undo.callback(vars(owner).__setitem__, name, method)
+                else:
+                    undo.callback(vars(owner).pop, name, None)
+                label = f"{type(owner).__name__}.{name}"
+                saves = any(owner is callback for callback in trainer.checkpoint_callbacks)
+                vars(owner)[name] = _Catching(method, partial(_ask, excuse, label, saves))
+            yield
+
     def step_plateau_schedulers(self) -> None:
         self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+
+def _ask(excuse: Callable[[str, Exception, bool], bool], label: str, saves: bool, error: Exception) -> bool:
+    return excuse(label, error, saves)
 
 
 def has_saved_at(checkpointer: Any, step: int) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from lightning_collguard.compat import fit_loop, skipping, wrappers
 from lightning_collguard.compat.fit_loop import Loop
-from lightning_collguard.resume import rescale, serialization
+from lightning_collguard.resume import empty_epoch, rescale, serialization
 from lightning_collguard.resume.fast_forward import NAME, length_of
 from lightning_collguard.resume.loader_tracker import Tracker
 from lightning_collguard.resume.passes import describe
@@ -20,6 +20,7 @@ from lightning_collguard.resume.rng import capture_global, restore_global
 from lightning_collguard.resume.state import Bookmark, Position
 from lightning_collguard.store.gather import Exchange
 from lightning_collguard.utils.classes import is_a
+from lightning_collguard.utils.log import log
 
 _NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
 """Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""
@@ -137,20 +138,18 @@ class Restarter(Scribe):
         return super().validate(proceed)
 
     def end_epoch(self, proceed: Callable[[], None]) -> None:
-        empty, self._no_batch_yet, epoch = self._no_batch_yet, False, self._trainer.current_epoch
-        try:
-            super().end_epoch(proceed)
-        except Exception as error:
-            if not empty:
-                raise
-            # Lightning alone would not have called these hooks, and they often reduce a list of the epoch's outputs.
-            self._loop.set_epoch(epoch + 1)
-            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:200]}"
-            self._inexact(
-                "hook",
-                "the checkpoint is from the epoch's last batch, and with no batch before it an epoch-end "
-                f"hook raised {cause}. The rest of those hooks were skipped",
-            )
+        if not self._no_batch_yet:
+            return super().end_epoch(proceed)
+        self._no_batch_yet = False
+        with self._loop.catching_at_epoch_end(self._excuse):
+            return super().end_epoch(proceed)
+
+    def _excuse(self, hook: str, error: Exception, saves_checkpoints: bool) -> bool:
+        if empty_epoch.comes_from_no_batches(error, saves_checkpoints=saves_checkpoints):
+            self._inexact(f"hook {hook}", empty_epoch.describe(hook, error))
+            return True
+        log(f"note: {hook} raised at the end of an epoch that has run no batch since the resume.")
+        return False
 
     def _arrive(self) -> None:
         target, self._target, self._final = self._target, None, None
