@@ -5,13 +5,13 @@ from __future__ import annotations
 from contextlib import ExitStack
 from typing import Any
 
-from lightning_collguard.compat import hooks, launchers
+from lightning_collguard.compat import fit_loop, hooks, launchers
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.fit_loop import Loop
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
 from lightning_collguard.resume.driver import Restarter
-from lightning_collguard.store.gather import Exchange
+from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import duration, name_ranks
 
@@ -34,7 +34,7 @@ class ExactResume(AnyCallback):
         if not isinstance(replay, bool):
             raise TypeError(f"replay must be True or False, got {replay!r}.")
         self._replay = replay
-        self._run: tuple[Restarter, Exchange] | None = None
+        self._run: tuple[Restarter, StoreGather] | None = None
         self._undo: ExitStack | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,7 +48,8 @@ class ExactResume(AnyCallback):
             self._stop_listening()
             self._run = None
             with warn_on_error("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
-                loop, exchange = Loop(trainer), Exchange("fit", alone=not session.is_parallel(trainer.strategy))
+                loop = Loop(trainer)
+                exchange = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
                 restarter = Restarter(trainer, loop, exchange, replay=self._replay)
                 self._undo, self._run = ExitStack(), (restarter, exchange)
                 self._undo.callback(restarter.release)
@@ -79,10 +80,11 @@ class ExactResume(AnyCallback):
             # Ranks that have gone on are waiting in their next collective, and its timeout must outlast this wait.
             patience = min(_PATIENCE, (launchers.strategy_timeout(trainer.strategy) or float("inf")) / 4)
             moment = f"{trainer.global_step}/{place.counters.epoch}/{place.counters.stage}"
-            found = exchange.collect(moment, state.encode(place), patience)
-            checkpoint[state.KEY] = state.entry(found, exchange.world)
-            if exchange.rank == 0 and (missing := [rank for rank in range(exchange.world) if rank not in found]):
-                exchange.say_once(
+            series = "save" if fit_loop.in_save_checkpoint() else "dump"
+            found = exchange.collect(series, moment, state.encode(place), patience)
+            checkpoint[state.KEY] = state.entry(found, exchange.world_size)
+            if exchange.rank == 0 and (missing := [rank for rank in range(exchange.world_size) if rank not in found]):
+                exchange.log_once(
                     "late",
                     f"warning: {name_ranks(missing)} did not join the save at step {trainer.global_step} within "
                     f"{duration(patience)}. It goes ahead, and a resume from it will not be exact.",

@@ -6,6 +6,7 @@ whose counters have advanced.
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -308,6 +309,17 @@ class Loop:
 
 def _ask(excuse: Callable[[str, Exception, bool], bool], label: str, saves: bool, error: Exception) -> bool:
     return excuse(label, error, saves)
+
+
+def in_save_checkpoint() -> bool:
+    """Whether the caller is inside ``Trainer.save_checkpoint``, which ends with a barrier.
+
+    The other way to a save hook is ``dump_checkpoint()``, which one rank may call alone.
+    """
+    return any(
+        frame.f_code.co_name == "save_checkpoint" and frame.f_globals.get("__name__", "").endswith(".trainer.trainer")
+        for frame, _ in traceback.walk_stack(None)
+    )
 
 
 def has_saved_at(checkpointer: Any, step: int) -> bool:

@@ -18,7 +18,7 @@ from lightning_collguard.resume.passes import describe
 from lightning_collguard.resume.recorder import Scribe
 from lightning_collguard.resume.rng import capture_global, restore_global
 from lightning_collguard.resume.state import Bookmark, Position
-from lightning_collguard.store.gather import Exchange
+from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import log
 
@@ -29,13 +29,13 @@ _NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
 class Restarter(Scribe):
     """A scribe whose first round through the loop may be a resume."""
 
-    def __init__(self, trainer: Any, loop: Loop, exchange: Exchange, *, replay: bool) -> None:
+    def __init__(self, trainer: Any, loop: Loop, exchange: StoreGather, *, replay: bool) -> None:
         super().__init__(trainer, loop, self._inexact)
         self._exchange, self._replay = exchange, replay
         self._loaded = False
         self._target: Bookmark | None = None
         """Where the loop is being taken, until it is there."""
-        self._saved_world = exchange.world
+        self._saved_world = exchange.world_size
         self._causes: list[str] = []
         self._explained = False
         self._start_validation_workers = False
@@ -44,7 +44,7 @@ class Restarter(Scribe):
     def load(self, content: Any) -> None:
         """``content``: the checkpoint's entry, if it has one."""
         self._loaded = True
-        self._target, self._saved_world, cause = rescale.pick(content, self._exchange.rank, self._exchange.world)
+        self._target, self._saved_world, cause = rescale.pick(content, self._exchange.rank, self._exchange.world_size)
         self._causes = [cause] if cause else []
 
     def make_loaders(self, proceed: Callable[[], None]) -> None:
@@ -168,7 +168,7 @@ class Restarter(Scribe):
                 )
             counted = rescale.by_count(target.counters, [length_of(loader) for loader in loaders], accumulate)
             return replace(target, counters=counted.counters, positions=counted.positions)
-        worlds = (self._saved_world, self._exchange.world)
+        worlds = (self._saved_world, self._exchange.world_size)
         target, cause = rescale.to_loaders(target, [describe(loader) for loader in loaders], worlds, accumulate)
         self._causes += [cause] if cause else []
         return target
@@ -186,7 +186,7 @@ class Restarter(Scribe):
             except ValueError as error:
                 self._inexact("loader state", f"a loader's saved state cannot be used: {error}")
         # It is every rank's only in a job of one, or for litdata, and it is of no use once the loader has changed.
-        fits = self._exchange.world == 1 or wrappers.is_litdata(tracker.loader)
+        fits = self._exchange.world_size == 1 or wrappers.is_litdata(tracker.loader)
         unchanged = position.opening is None or position.before is not None
         if shared is not None and fits and unchanged and not target.counters.over:
             return replace(position, state_at=position.count, pending=False, state_is_prior=False), shared
@@ -206,4 +206,4 @@ class Restarter(Scribe):
     def _inexact(self, key: str, cause: str) -> None:
         if key not in ("order", "short") or not self._explained:  # these follow from most other causes
             self._explained = True
-            self._exchange.say_once(key, f"warning: this resume is not exact: {cause}.")
+            self._exchange.log_once(key, f"warning: this resume is not exact: {cause}.")

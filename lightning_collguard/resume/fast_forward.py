@@ -20,7 +20,7 @@ from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import progress, skip
 from lightning_collguard.resume.index_skip import discard
 from lightning_collguard.resume.rng import Sources, is_unused
-from lightning_collguard.store.gather import Exchange
+from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
 
@@ -59,11 +59,11 @@ def fast_forward(
         raise TypeError(f"fast_forward() takes a loader or another iterable, got {loader!r}.")
     batches = _count("batches", batches)
     epoch = None if epoch is None else _count("epoch", epoch)
-    exchange = Exchange(NAME)
+    exchange = StoreGather(NAME, this_member())
     with progress.skipping(NAME, batches) as task:
         inner, transfer = wrappers.unwrap_fabric(loader, epoch)
         rest, available = _skip(inner, batches, epoch, replay, task, exchange)
-    if sync and activity.current() and exchange.world > 1:
+    if sync and activity.current() and exchange.world_size > 1:
         _barrier()  # before any error, which would leave the other ranks in it
     if available < batches:
         raise ValueError(
@@ -75,7 +75,7 @@ def fast_forward(
 
 
 def _skip(
-    loader: Any, batches: int, epoch: int | None, replay: bool, task: Task, exchange: Exchange
+    loader: Any, batches: int, epoch: int | None, replay: bool, task: Task, exchange: StoreGather
 ) -> tuple[Iterator[Any], int]:
     """The rest of the epoch, and how many batches were there to skip."""
     restored = wrappers.restored_batches(loader) if wrappers.tells_if_restored(loader) else None
@@ -89,14 +89,14 @@ def _skip(
     way = skip.choose(loader, batches, task, replay=replay, new_workers=missed_epochs)
     with way.starting():
         if epoch is not None and (obstacle := _enter_epoch(loader, epoch)):
-            exchange.say_once("order", _UNKNOWN_ORDER.format(epoch, obstacle))
+            exchange.log_once("order", _UNKNOWN_ORDER.format(epoch, obstacle))
         way.open()
     skipped = way.run()
     if 0 < batches == skipped:
         task.note = f"{batches:,} batches {way.verb}\n{way.hint}"
     rest = _items(way.iterator)
     if batches and (way.briefing or isinstance(way, skip.ByIndex)):
-        rest = chain(_checked(way, lambda: exchange.say_once("augmented", _AUGMENTED)), rest)
+        rest = chain(_checked(way, lambda: exchange.log_once("augmented", _AUGMENTED)), rest)
     return rest, skipped
 
 
