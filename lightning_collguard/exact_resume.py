@@ -7,10 +7,10 @@ from typing import Any
 
 from lightning_collguard.compat import fit_loop, hooks, launchers
 from lightning_collguard.compat.callback import AnyCallback
-from lightning_collguard.compat.fit_loop import Loop
+from lightning_collguard.compat.fit_loop import FitLoopAdapter
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
-from lightning_collguard.resume.driver import Restarter
+from lightning_collguard.resume.driver import ResumeDriver
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import duration, name_ranks
@@ -34,7 +34,7 @@ class ExactResume(AnyCallback):
         if not isinstance(replay, bool):
             raise TypeError(f"replay must be True or False, got {replay!r}.")
         self._replay = replay
-        self._run: tuple[Restarter, StoreGather] | None = None
+        self._run: tuple[ResumeDriver, StoreGather] | None = None
         self._undo: ExitStack | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -48,9 +48,9 @@ class ExactResume(AnyCallback):
             self._stop_listening()
             self._run = None
             with warn_on_error("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
-                loop = Loop(trainer)
+                loop = FitLoopAdapter(trainer)
                 exchange = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
-                restarter = Restarter(trainer, loop, exchange, replay=self._replay)
+                restarter = ResumeDriver(trainer, loop, exchange, replay=self._replay)
                 self._undo, self._run = ExitStack(), (restarter, exchange)
                 self._undo.callback(restarter.release)
                 self._undo.callback(loop.listen(restarter))

@@ -127,7 +127,7 @@ class _Catching:
             return None
 
 
-class Loop:
+class FitLoopAdapter:
     """Raises ``AttributeError`` where this Lightning's loops are not the ones that it knows."""
 
     def __init__(self, trainer: Any) -> None:

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 
-from lightning_collguard.compat import fit_loop, skipping, wrappers
-from lightning_collguard.compat.fit_loop import Loop
+from lightning_collguard.compat import fit_loop, loader_control, third_party_loaders
+from lightning_collguard.compat.fit_loop import FitLoopAdapter
 from lightning_collguard.resume import empty_epoch, rescale, serialization
+from lightning_collguard.resume.epoch_iterator import describe
 from lightning_collguard.resume.fast_forward import NAME, length_of
-from lightning_collguard.resume.loader_tracker import Tracker
-from lightning_collguard.resume.passes import describe
-from lightning_collguard.resume.recorder import Scribe
+from lightning_collguard.resume.loader_tracker import LoaderTracker
+from lightning_collguard.resume.recorder import PositionRecorder
 from lightning_collguard.resume.rng import capture_global, restore_global
-from lightning_collguard.resume.state import Bookmark, Position
+from lightning_collguard.resume.state import Position, ResumeState
 from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import log
@@ -26,14 +26,14 @@ _NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
 """Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""
 
 
-class Restarter(Scribe):
+class ResumeDriver(PositionRecorder):
     """A scribe whose first round through the loop may be a resume."""
 
-    def __init__(self, trainer: Any, loop: Loop, exchange: StoreGather, *, replay: bool) -> None:
+    def __init__(self, trainer: Any, loop: FitLoopAdapter, exchange: StoreGather, *, replay: bool) -> None:
         super().__init__(trainer, loop, self._inexact)
         self._exchange, self._replay = exchange, replay
         self._loaded = False
-        self._target: Bookmark | None = None
+        self._target: ResumeState | None = None
         """Where the loop is being taken, until it is there."""
         self._saved_world = exchange.world_size
         self._causes: list[str] = []
@@ -55,7 +55,7 @@ class Restarter(Scribe):
             self._loaded, self._final, self._target = False, self._target, None
             return proceed()
         counters = self._target.counters if self._target else loop.loaded_counters()
-        target = self._target = self._target or Bookmark(counters)
+        target = self._target = self._target or ResumeState(counters)
         made_in = counters.epoch if target.made_in is None else target.made_in
         # train_dataloader() may depend on the epoch, or draw a random split.
         loop.set_epoch(made_in)
@@ -82,10 +82,10 @@ class Restarter(Scribe):
         for cause in dict.fromkeys([*self._causes, *target.flaws]):
             self._inexact(cause[:40], cause)
         shared = self._loop.take_loader_states()
-        stateful = [tracker for tracker in self._trackers if wrappers.is_stateful(tracker.loader)]
+        stateful = [tracker for tracker in self._trackers if third_party_loaders.is_stateful(tracker.loader)]
         fallbacks = dict(zip(stateful, shared, strict=True)) if len(shared) == len(stateful) else {}
         for index, (tracker, position) in enumerate(zip(self._trackers, target.positions, strict=True)):
-            wrappers.set_sampler_epoch(tracker.loader, target.counters.epoch)
+            third_party_loaders.set_sampler_epoch(tracker.loader, target.counters.epoch)
             position, state = self._with_state(tracker, position, fallbacks.get(tracker), target)
             name = f"{NAME} of loader {index}" if len(self._trackers) > 1 else NAME
             tracker.resume(position, state, over=target.counters.over, replay=self._replay, name=name)
@@ -133,7 +133,7 @@ class Restarter(Scribe):
             self._start_validation_workers, draws = False, capture_global()
             self._loop.make_validation_loaders()
             for loader in self._loop.validation_loaders:
-                skipping.start_workers(loader)
+                loader_control.start_workers(loader)
             restore_global(draws)
         return super().validate(proceed)
 
@@ -158,7 +158,7 @@ class Restarter(Scribe):
             tracker.sources.restore(position.now)
         restore_global(target.draws or {}, self._trainer.strategy.root_device)
 
-    def _adapted(self) -> Bookmark:
+    def _adapted(self) -> ResumeState:
         target, loaders, accumulate = self._target, self._loop.loaders, self._trainer.accumulate_grad_batches
         assert target is not None
         if len(target.positions) != len(loaders):
@@ -173,9 +173,11 @@ class Restarter(Scribe):
         self._causes += [cause] if cause else []
         return target
 
-    def _with_state(self, tracker: Tracker, position: Position, shared: Any, target: Bookmark) -> tuple[Position, Any]:
+    def _with_state(
+        self, tracker: LoaderTracker, position: Position, shared: Any, target: ResumeState
+    ) -> tuple[Position, Any]:
         """``shared``: rank 0's state, as Lightning saved it."""
-        if not wrappers.is_stateful(tracker.loader) or (self._replay and not target.counters.over):
+        if not third_party_loaders.is_stateful(tracker.loader) or (self._replay and not target.counters.over):
             return position, None
         if position.state is not None:
             # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
@@ -186,17 +188,17 @@ class Restarter(Scribe):
             except ValueError as error:
                 self._inexact("loader state", f"a loader's saved state cannot be used: {error}")
         # It is every rank's only in a job of one, or for litdata, and it is of no use once the loader has changed.
-        fits = self._exchange.world_size == 1 or wrappers.is_litdata(tracker.loader)
+        fits = self._exchange.world_size == 1 or third_party_loaders.is_litdata(tracker.loader)
         unchanged = position.opening is None or position.before is not None
         if shared is not None and fits and unchanged and not target.counters.over:
             return replace(position, state_at=position.count, pending=False, state_is_prior=False), shared
-        if position.opening is None and wrappers.is_litdata(tracker.loader):
-            wrappers.set_every_epoch(
+        if position.opening is None and third_party_loaders.is_litdata(tracker.loader):
+            third_party_loaders.set_every_epoch(
                 tracker.loader, target.counters.epoch + (target.counters.in_epoch and target.counters.over)
             )
         return position, None
 
-    def _spare_checkpoint(self, target: Bookmark) -> None:
+    def _spare_checkpoint(self, target: ResumeState) -> None:
         for callback in self._trainer.checkpoint_callbacks:
             if hasattr(callback, "best_model_path"):
                 due = callback.state_key in target.unsaved and not fit_loop.saves_by_steps(callback)

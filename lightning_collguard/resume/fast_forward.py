@@ -14,12 +14,12 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_collguard.compat import process_groups, skipping, wrappers
+from lightning_collguard.compat import loader_control, process_groups, third_party_loaders
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import progress, skip
 from lightning_collguard.resume.index_skip import discard
-from lightning_collguard.resume.rng import Sources, is_unused
+from lightning_collguard.resume.rng import RngSources, is_unused
 from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def fast_forward(
     epoch = None if epoch is None else _count("epoch", epoch)
     exchange = StoreGather(NAME, this_member())
     with progress.skipping(NAME, batches) as task:
-        inner, transfer = wrappers.unwrap_fabric(loader, epoch)
+        inner, transfer = third_party_loaders.unwrap_fabric(loader, epoch)
         rest, available = _skip(inner, batches, epoch, replay, task, exchange)
     if sync and activity.current() and exchange.world_size > 1:
         _barrier()  # before any error, which would leave the other ranks in it
@@ -78,14 +78,14 @@ def _skip(
     loader: Any, batches: int, epoch: int | None, replay: bool, task: Task, exchange: StoreGather
 ) -> tuple[Iterator[Any], int]:
     """The rest of the epoch, and how many batches were there to skip."""
-    restored = wrappers.restored_batches(loader) if wrappers.tells_if_restored(loader) else None
+    restored = third_party_loaders.restored_batches(loader) if third_party_loaders.tells_if_restored(loader) else None
     if restored is not None:
         return _after_restored(loader, restored, batches, epoch, task)
-    if wrappers.is_stateful(loader) and not wrappers.tells_if_restored(loader) and batches:
+    if third_party_loaders.is_stateful(loader) and not third_party_loaders.tells_if_restored(loader) and batches:
         return _maybe_restored(loader, batches, epoch, task)
-    if skipping.is_indexed(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
+    if loader_control.is_indexed(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
         return iter(()), int(length)
-    missed_epochs = bool(epoch) and skipping.keeps_workers(loader) and not skipping.has_live_workers(loader)
+    missed_epochs = bool(epoch) and loader_control.keeps_workers(loader) and not loader_control.has_live_workers(loader)
     way = skip.choose(loader, batches, task, replay=replay, new_workers=missed_epochs)
     with way.starting():
         if epoch is not None and (obstacle := _enter_epoch(loader, epoch)):
@@ -104,7 +104,7 @@ def _after_restored(
     loader: Any, restored: int, batches: int, epoch: int | None, task: Task
 ) -> tuple[Iterator[Any], int]:
     if epoch is not None:
-        wrappers.set_sampler_epoch(loader, epoch)
+        third_party_loaders.set_sampler_epoch(loader, epoch)
     iterator = skip.reopen(loader)
     task.note = f"nothing to skip: the loader's restored state stands at batch {restored:,}"
     # A count that cannot be meant for this epoch, such as that of all steps so far, leaves the state to decide.
@@ -118,7 +118,7 @@ def _after_restored(
 def _maybe_restored(loader: Any, batches: int, epoch: int | None, task: Task) -> tuple[Iterator[Any], int]:
     """Only the state can tell: what one batch adds to a counter says how many batches the counter had behind it."""
     if epoch is not None:
-        wrappers.set_every_epoch(loader, epoch)
+        third_party_loaders.set_every_epoch(loader, epoch)
     before = dict(_counters(deepcopy(loader.state_dict())))
     iterator = iter(loader)
     first = next(iterator, iterator)
@@ -146,24 +146,24 @@ def _counters(state: Any, path: str = "") -> Iterator[tuple[str, int]]:
 
 def _enter_epoch(loader: Any, epoch: int) -> str:
     """Returns what stands in the way of that epoch's order, if anything does."""
-    if not epoch or not skipping.is_plain(loader) or skipping.has_live_workers(loader):
-        wrappers.set_every_epoch(loader, epoch)
+    if not epoch or not loader_control.is_plain(loader) or loader_control.has_live_workers(loader):
+        third_party_loaders.set_every_epoch(loader, epoch)
         return ""
-    generators = Sources(loader).torch_generators()
+    generators = RngSources(loader).torch_generators()
     if generators and all(map(is_unused, generators)):
-        skipping.start_workers(loader)
+        loader_control.start_workers(loader)
         for earlier in range(epoch):
-            wrappers.set_every_epoch(loader, earlier)
-            skipping.mime_epoch(loader)
-    sampler = getattr(skipping.index_source(loader), "sampler", loader.sampler)
+            third_party_loaders.set_every_epoch(loader, earlier)
+            loader_control.advance_rng_one_epoch(loader)
+    sampler = getattr(loader_control.index_source(loader), "sampler", loader.sampler)
     shuffles = isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler)
-    listens = wrappers.set_every_epoch(loader, epoch)
+    listens = third_party_loaders.set_every_epoch(loader, epoch)
     return "torch's global generator" if shuffles and not listens and sampler.generator is None else ""
 
 
 def _checked(way: skip.Replay, warn: Callable[[], None]) -> Iterator[Any]:
     """The first few batches, with an eye on random draws."""
-    sources = Sources(way.loader.dataset, way.loader.collate_fn)
+    sources = RngSources(way.loader.dataset, way.loader.collate_fn)
     for _ in range(_CHECKED_BATCHES):
         batch, drew = sources.draws_in(lambda: next(way.iterator, way))
         if batch is way:

@@ -13,7 +13,7 @@ import torch
 _VALUES, _PARTS, _DEPTH = 24, 4, 3
 
 
-def glimpse(batch: Any, depth: int = _DEPTH) -> Any:
+def sample_values(batch: Any, depth: int = _DEPTH) -> Any:
     """Microseconds, whatever the batch's size. Taken as it is fetched, since a step may change it in place."""
     if isinstance(batch, torch.Tensor):
         if type(batch) is not torch.Tensor or not batch.is_cpu or batch.layout != torch.strided or batch.is_nested:
@@ -28,7 +28,8 @@ def glimpse(batch: Any, depth: int = _DEPTH) -> Any:
         return batch
     if depth and isinstance(batch, Mapping | list | tuple):
         return [
-            glimpse(part, depth - 1) for part in islice(batch.values() if isinstance(batch, Mapping) else batch, _PARTS)
+            sample_values(part, depth - 1)
+            for part in islice(batch.values() if isinstance(batch, Mapping) else batch, _PARTS)
         ]
     return None
 

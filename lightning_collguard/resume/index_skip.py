@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler
 
-from lightning_collguard.compat import skipping
+from lightning_collguard.compat import loader_control
 from lightning_collguard.probes.activity import Task
 
 _SEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
@@ -56,11 +56,11 @@ def _seek(iterator: Any, count: int) -> int:
     return count
 
 
-class Tap:
+class SkippingSampler:
     """Stands in for a loader's index sampler during one pass: skips ``batches``, and remembers the latest."""
 
     def __init__(self, loader: Any, batches: int = 0, task: Task | None = None) -> None:
-        self._source, self._batches, self._task = skipping.index_source(loader), batches, task
+        self._source, self._batches, self._task = loader_control.index_source(loader), batches, task
         self._recent: deque[Any] = deque(maxlen=(loader.prefetch_factor or 0) * loader.num_workers + 2)
         self._positioned = not batches
         self._samples: _Samples | None = None
@@ -69,7 +69,7 @@ class Tap:
     def __len__(self) -> int:
         return len(self._source)
 
-    def __iter__(self) -> Tap:
+    def __iter__(self) -> SkippingSampler:
         source = self._source
         if self._batches > 1 and type(source).__iter__ is BatchSampler.__iter__:
             source = copy.copy(source)

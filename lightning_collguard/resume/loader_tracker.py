@@ -9,13 +9,13 @@ from itertools import islice
 from types import GeneratorType
 from typing import Any
 
-from lightning_collguard.compat import skipping, wrappers
+from lightning_collguard.compat import loader_control, third_party_loaders
 from lightning_collguard.probes.activity import Task
 from lightning_collguard.resume import fingerprint, progress, skip
-from lightning_collguard.resume.passes import Cursor, Mark, Pass, Snapshot
-from lightning_collguard.resume.rng import Draws, Sources, capture_global, restore_global
+from lightning_collguard.resume.epoch_iterator import Cursor, EpochIterator, FetchRecord, Snapshot
+from lightning_collguard.resume.rng import RngSources, RngStates, capture_global, restore_global
 from lightning_collguard.resume.state import Position
-from lightning_collguard.resume.worker_skip import Briefing
+from lightning_collguard.resume.worker_skip import SkipInWorker
 from lightning_collguard.utils.log import warn_on_error
 
 Flaw = Callable[[str, str], None]
@@ -33,25 +33,25 @@ _REORDERED = (
 )
 
 
-class Tracker:
+class LoaderTracker:
     """Stands in for a loader inside Lightning's ``CombinedLoader`` iterator. The user never sees it."""
 
     def __init__(self, loader: Any, flaw: Flaw) -> None:
         self.loader, self._flaw = loader, flaw
-        self.sources = Sources(loader)
-        self.current = Pass(self, None, None)
+        self.sources = RngSources(loader)
+        self.current = EpochIterator(self, None, None)
         self.careful = True
         """The next fetch may be one that a checkpoint has to make again."""
-        self.just_captured: Draws | None = None
+        self.just_captured: RngStates | None = None
         """Spares the next fetch the tenth of a millisecond that reading every generator takes."""
         self.resuming = False
         """``iter()`` hands out the pass that ``resume`` has prepared."""
-        self._stateful, self._dear_calls = wrappers.is_stateful(loader), 0
-        self._birth: Draws | None = None
+        self._stateful, self._dear_calls = third_party_loaders.is_stateful(loader), 0
+        self._birth: RngStates | None = None
         self._restored = False
         self._suspended: Iterator[Any] | None = None
         """Kept, because closing a generator would run its clean-up."""
-        self._watched: tuple[Briefing, str] | None = None
+        self._watched: tuple[SkipInWorker, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (tuple, ())
@@ -59,21 +59,23 @@ class Tracker:
     def __len__(self) -> int:
         return len(self.loader)
 
-    def __iter__(self) -> Pass:
+    def __iter__(self) -> EpochIterator:
         if self.resuming:
             return self.current
         if self._restored:
             self._restored = False
-            wrappers.forget_restore(self.loader)
+            third_party_loaders.forget_restore(self.loader)
         self.sources.search()
         opening = self.sources.capture()
-        reused = skipping.has_live_workers(self.loader)
+        reused = loader_control.has_live_workers(self.loader)
         self._birth = self._birth if reused else opening
         way = skip.Replay(self.loader, 0, Task(""))
         way.open()
         ended, mark = self.current.ended, self.current.mark
         self.release()
-        self.current = Pass(self, self._birth if reused else None, opening, mark.after if ended else mark.before)
+        self.current = EpochIterator(
+            self, self._birth if reused else None, opening, mark.after if ended else mark.before
+        )
         self.current.iterator, self.current.tap = way.iterator, way.tap
         return self.current
 
@@ -104,23 +106,23 @@ class Tracker:
         """Bring the loader to ``position``. ``over``: its pass will yield no more. ``state``: its own, or ``None``."""
         loader, count = self.loader, position.count
         self.resuming = True
-        current = self.current = Pass(self, position.birth, position.opening)
+        current = self.current = EpochIterator(self, position.birth, position.opening)
         self._birth, current.first, current.ended = position.birth or position.opening, position.first, position.ended
         start = position.state_at if state is not None else 0
         snapshot = None if state is None else (start, deepcopy(state))
         current.prior = snapshot if position.state_is_prior else None
-        current.mark = Mark(count, position.before, None, position.fingerprint, snapshot, snapshot)
+        current.mark = FetchRecord(count, position.before, None, position.fingerprint, snapshot, snapshot)
         idle = state is None and (over or position.ended)
         # A stream's last batch is fetched again, to be recognised.
-        again = count > start and (position.pending or replay or not skipping.is_indexed(loader))
+        again = count > start and (position.pending or replay or not loader_control.is_indexed(loader))
         todo = 0 if idle else count - start - again
-        missed = skipping.keeps_workers(loader) and (position.birth is not None or idle)
+        missed = loader_control.keeps_workers(loader) and (position.birth is not None or idle)
         with progress.skipping(name, todo) as task:
             way = skip.choose(loader, todo, task, replay=replay, new_workers=missed)
             with way.starting():
                 if missed:
                     self.sources.restore(self._birth)
-                    skipping.start_workers(loader)
+                    loader_control.start_workers(loader)
                 if not idle:
                     self._open(way, position, state)
             if way.briefing is not None:
@@ -140,7 +142,7 @@ class Tracker:
             if position.state_is_prior:
                 self._suspended = iter(self.loader)
                 next(self._suspended, None)
-                wrappers.forget_restore(self.loader)
+                third_party_loaders.forget_restore(self.loader)
                 self.sources.restore(position.opening)
         way.open()
         self.current.iterator, self.current.tap = way.iterator, way.tap
@@ -163,7 +165,7 @@ class Tracker:
             )
         elif position.fingerprint and (again or way.tap):
             self.check_workers()
-            if fingerprint.digest(current.glimpse(batch, position.count)) != position.fingerprint:
+            if fingerprint.digest(current.sample_values(batch, position.count)) != position.fingerprint:
                 self._flaw("order", _REORDERED.format(position.count))
         if position.ended:
             next(way.iterator, None)
@@ -171,7 +173,7 @@ class Tracker:
             current.iterator, self._suspended = iter(()), way.iterator
 
 
-def _started_with(draws: Draws, generator: Iterator[Any]) -> Iterator[Any]:
+def _started_with(draws: RngStates, generator: Iterator[Any]) -> Iterator[Any]:
     """A generator that wraps a torch loader opens that at its first fetch, and must not draw from today's generator."""
 
     def around(start: Callable[..., None], *args: Any) -> None:
@@ -182,7 +184,7 @@ def _started_with(draws: Draws, generator: Iterator[Any]) -> Iterator[Any]:
         finally:
             restore_global(now)
 
-    undo = skipping.around_iterator_start(around)
+    undo = loader_control.around_iterator_start(around)
     try:
         first = list(islice(generator, 1))
     finally:

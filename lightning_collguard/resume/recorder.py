@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from lightning_collguard.compat import fit_loop, skipping
-from lightning_collguard.compat.fit_loop import Counters, Loop, Stage
-from lightning_collguard.resume.loader_tracker import Flaw, Tracker
-from lightning_collguard.resume.passes import Cursor
-from lightning_collguard.resume.rng import Draws, capture_global
-from lightning_collguard.resume.state import Bookmark
+from lightning_collguard.compat import fit_loop, loader_control
+from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Stage
+from lightning_collguard.resume.epoch_iterator import Cursor
+from lightning_collguard.resume.loader_tracker import Flaw, LoaderTracker
+from lightning_collguard.resume.rng import RngStates, capture_global
+from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.utils.log import warn_on_error
 
 _MID_ACCUMULATION = (
@@ -27,20 +27,20 @@ _MID_STEP = "the checkpoint was saved inside a training step, so that step may b
 class _Moment:
     counters: Counters
     step: int
-    draws: Draws
+    draws: RngStates
     cursors: list[Cursor]
     prefetched: bool
     cycled: list[bool]
-    made: tuple[int, Draws | None]
+    made: tuple[int, RngStates | None]
 
 
-class Scribe:
+class PositionRecorder:
     """Listens to the fit loop. Where the loop is in the middle of something, it remembers the moment before."""
 
-    def __init__(self, trainer: Any, loop: Loop, flaw: Flaw) -> None:
+    def __init__(self, trainer: Any, loop: FitLoopAdapter, flaw: Flaw) -> None:
         self._trainer, self._loop, self._flaw = trainer, loop, flaw
-        self._trackers: list[Tracker] = []
-        self._made: tuple[int, Draws | None] = (0, None)
+        self._trackers: list[LoaderTracker] = []
+        self._made: tuple[int, RngStates | None] = (0, None)
         self._stage: Stage = "epoch"
         self._anchor: _Moment | None = None
         """Before the epoch's start or the validation that is under way."""
@@ -48,10 +48,10 @@ class Scribe:
         """Before the first batch of the optimizer step that is under way."""
         self._in_batch = self._ran_out = False
         self._stopping: _Moment | None = None
-        self._final: Bookmark | None = None
+        self._final: ResumeState | None = None
         """Once training has stopped, what happens in the process no longer belongs to the run."""
 
-    def bookmark(self) -> Bookmark | None:
+    def bookmark(self) -> ResumeState | None:
         if self._final is not None or not self._trackers:
             return self._final
         loop, stepped = self._loop, self._stepped
@@ -78,7 +78,7 @@ class Scribe:
 
     def loaders_made(self, proceed: Callable[[], None]) -> None:
         self.release()
-        self._trackers = [Tracker(loader, self._flaw) for loader in self._loop.loaders]
+        self._trackers = [LoaderTracker(loader, self._flaw) for loader in self._loop.loaders]
         self._loop.follow(self._trackers)
         proceed()
 
@@ -151,14 +151,14 @@ class Scribe:
             loop.counters(stage), trainer.global_step, draws, cursors, loop.prefetched, loop.cycled, self._made
         )
 
-    def _write(self, moment: _Moment, *flaws: str) -> Bookmark:
+    def _write(self, moment: _Moment, *flaws: str) -> ResumeState:
         trainer, counters, found = self._trainer, moment.counters, list(flaws)
         if counters.stage == "close" and not counters.last:
             counters = replace(counters, stage="epoch")  # Lightning steps no scheduler for an epoch that ran out early
         # Reading a metric waits for the device, which a save does anyway.
         scalars = {name: value for name, value in trainer.callback_metrics.items() if isinstance(value, torch.Tensor)}
         checkpointers = [each for each in trainer.checkpoint_callbacks if hasattr(each, "best_model_path")]
-        return Bookmark(
+        return ResumeState(
             counters=counters,
             positions=[
                 c.position(pending=moment.prefetched, over=counters.over, flaw=found.append) for c in moment.cursors
@@ -167,7 +167,7 @@ class Scribe:
             made_in=moment.made[0],
             made_with=moment.made[1],
             cycled=moment.cycled,
-            validation_workers=any(map(skipping.has_live_workers, self._loop.validation_loaders)),
+            validation_workers=any(map(loader_control.has_live_workers, self._loop.validation_loaders)),
             metrics={name: _number(value) for name, value in scalars.items() if value.numel() == 1},
             unsaved=[each.state_key for each in checkpointers if not fit_loop.has_saved_at(each, trainer.global_step)],
             flaws=found,

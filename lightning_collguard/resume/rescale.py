@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from lightning_collguard.compat.fit_loop import Counters
-from lightning_collguard.resume.state import Bookmark, Position, Stored
+from lightning_collguard.resume.state import Position, ResumeState, Stored
 from lightning_collguard.utils.text import name_ranks
 
 _NO_DRAWS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
 
 
-def pick(content: Any, rank: int, world: int) -> tuple[Bookmark | None, int, str | None]:
+def pick(content: Any, rank: int, world: int) -> tuple[ResumeState | None, int, str | None]:
     """This rank's bookmark from a checkpoint's entry, the world size that it was made for, and what is amiss."""
     if content is None:
         return None, world, f"the checkpoint was saved without ExactResume. {_NO_DRAWS}"
@@ -39,18 +39,18 @@ def pick(content: Any, rank: int, world: int) -> tuple[Bookmark | None, int, str
     return own, world, None
 
 
-def by_count(counters: Counters, lengths: Sequence[int | None], accumulate: int) -> Bookmark:
+def by_count(counters: Counters, lengths: Sequence[int | None], accumulate: int) -> ResumeState:
     """Where only Lightning's counters are known. ``lengths``: each loader's, in batches; shorter ones cycle."""
     counters = _at_batch(counters, counters.batch, accumulate)
     batch, longest = counters.batch if counters.in_epoch else 0, max((length or 0 for length in lengths), default=0)
-    return Bookmark(
+    return ResumeState(
         counters, [Position(batch % length if length and length < longest else batch) for length in lengths]
     )
 
 
 def to_loaders(
-    bookmark: Bookmark, described: Sequence[dict[str, Any]], worlds: tuple[int, int], accumulate: int
-) -> tuple[Bookmark, str | None]:
+    bookmark: ResumeState, described: Sequence[dict[str, Any]], worlds: tuple[int, int], accumulate: int
+) -> tuple[ResumeState, str | None]:
     """Fit the positions to the loaders as they are now. ``worlds``: the size of the job then, and now."""
     positions, counters, cause = [], bookmark.counters, None
     for index, (position, now) in enumerate(zip(bookmark.positions, described, strict=True)):

@@ -16,7 +16,7 @@ import torch
 from lightning_collguard.resume.serialization import pack
 from lightning_collguard.utils.classes import is_a
 
-Draws = dict[str, Any]
+RngStates = dict[str, Any]
 """States by the path at which each source was found."""
 
 _GENERATORS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
@@ -25,7 +25,7 @@ _OUTSIDE = frozenset({"Trainer", "Fabric", "LightningModule", "LightningDataModu
 _DEPTH, _WIDTH, _MOST = 5, 16, 1000
 
 
-class Sources:
+class RngSources:
     """The global generators, and whatever is found among the attributes of ``roots``."""
 
     def __init__(self, *roots: object) -> None:
@@ -40,18 +40,18 @@ class Sources:
     def torch_generators(self) -> list[torch.Generator]:
         return [value for holder, key in self._found.values() if isinstance(value := holder[key], torch.Generator)]
 
-    def own(self) -> Draws:
+    def own(self) -> RngStates:
         states = {}
         for path, (holder, key) in self._found.items():
             with suppress(LookupError, NotImplementedError):  # it has gone, or is a SystemRandom
                 states[path] = _state(holder[key])
         return states
 
-    def capture(self) -> Draws:
+    def capture(self) -> RngStates:
         return {**capture_global(), **self.own()}
 
-    def restore(self, draws: Draws | None) -> None:
-        """Sources that have gone, or changed their type, are left alone."""
+    def restore(self, draws: RngStates | None) -> None:
+        """RngSources that have gone, or changed their type, are left alone."""
         if draws:
             restore_global(draws)
             self.search()
@@ -65,7 +65,7 @@ class Sources:
         return work(), pack(self.capture()) != before
 
 
-def capture_global(device: torch.device | None = None) -> Draws:
+def capture_global(device: torch.device | None = None) -> RngStates:
     """Reading a device's generator does not wait for the device."""
     draws = {"torch": _state(torch.default_generator), "python": random.getstate(), "numpy": np.random.get_state(False)}
     if device is not None and device.type in ("cuda", "mps", "xpu"):
@@ -73,7 +73,7 @@ def capture_global(device: torch.device | None = None) -> Draws:
     return draws
 
 
-def restore_global(draws: Draws, device: torch.device | None = None) -> None:
+def restore_global(draws: RngStates, device: torch.device | None = None) -> None:
     if "torch" in draws:
         torch.set_rng_state(_tensor(draws["torch"]))
         random.setstate(draws["python"])

@@ -9,7 +9,7 @@ import torch
 
 from lightning_collguard.compat.fit_loop import Counters
 from lightning_collguard.resume import serialization
-from lightning_collguard.resume.rng import Draws
+from lightning_collguard.resume.rng import RngStates
 
 T = TypeVar("T")
 
@@ -29,15 +29,15 @@ class Position:
     length: int | None = None
     batch_size: int | None = None
     workers: int | None = None
-    birth: Draws | None = None
+    birth: RngStates | None = None
     """Before persistent workers were started, where that was in an earlier pass."""
-    opening: Draws | None = None
+    opening: RngStates | None = None
     """Before ``iter()``."""
-    first: Draws | None = None
+    first: RngStates | None = None
     """Before the first fetch, which is when most samplers shuffle."""
-    before: Draws | None = None
+    before: RngStates | None = None
     """Before the last fetch."""
-    now: Draws | None = None
+    now: RngStates | None = None
     fingerprint: str | None = None
     """Of the last batch's indices, or for a stream its values."""
     state: bytes | None = None
@@ -48,15 +48,15 @@ class Position:
 
 
 @dataclass(frozen=True)
-class Bookmark:
+class ResumeState:
     """Where one rank stands."""
 
     counters: Counters
     positions: list[Position] = field(default_factory=list)
-    draws: Draws | None = None
+    draws: RngStates | None = None
     made_in: int | None = None
     """The epoch in which ``train_dataloader()`` was last called."""
-    made_with: Draws | None = None
+    made_with: RngStates | None = None
     cycled: list[bool] = field(default_factory=list)
     """Which loaders of a ``max_size_cycle`` have come to their end once."""
     validation_workers: bool = False
@@ -66,7 +66,7 @@ class Bookmark:
     """The checkpoint callbacks that have yet to save at this step."""
     flaws: list[str] = field(default_factory=list)
 
-    def borrowed(self) -> Bookmark:
+    def borrowed(self) -> ResumeState:
         """For a rank that has no bookmark of its own: the counts, and the draws that decide a shared order."""
         kept = [
             replace(p, before=None, fingerprint=None, state=None, state_at=0, now=_own(p.now)) for p in self.positions
@@ -75,7 +75,7 @@ class Bookmark:
         return replace(self, positions=kept, draws=None, made_with=None)
 
 
-def encode(bookmark: Bookmark) -> bytes:
+def encode(bookmark: ResumeState) -> bytes:
     try:
         return _pack(bookmark)
     except serialization.TooLargeError as error:
@@ -84,7 +84,7 @@ def encode(bookmark: Bookmark) -> bytes:
         return _pack(replace(bookmark, positions=positions, flaws=flaws))
 
 
-def _pack(bookmark: Bookmark) -> bytes:
+def _pack(bookmark: ResumeState) -> bytes:
     parts = {"counters": vars(bookmark.counters), "positions": [vars(position) for position in bookmark.positions]}
     return serialization.pack({**vars(bookmark), **parts})
 
@@ -117,14 +117,14 @@ class Stored:
             raise ValueError("it is damaged")
         return cls(content["world_size"], content["ranks"])
 
-    def bookmark(self, rank: int) -> Bookmark:
+    def bookmark(self, rank: int) -> ResumeState:
         try:
             raw = serialization.unpack(self.ranks[rank].cpu().numpy().tobytes())
             parts = {
                 "counters": _make(Counters, raw["counters"]),
                 "positions": [_make(Position, p) for p in raw["positions"]],
             }
-            return _make(Bookmark, {**raw, **parts})
+            return _make(ResumeState, {**raw, **parts})
         except (AttributeError, KeyError, TypeError) as error:
             raise ValueError(f"it is damaged ({error})") from None
 
@@ -133,6 +133,6 @@ def _make(cls: type[T], raw: dict[str, Any]) -> T:
     return cls(**{each.name: raw[each.name] for each in fields(cls) if each.name in raw})  # type: ignore[arg-type]
 
 
-def _own(draws: Draws | None) -> Draws | None:
+def _own(draws: RngStates | None) -> RngStates | None:
     """Without the global generators, which would give every rank the same dropout."""
     return draws and {path: state for path, state in draws.items() if "." in path}

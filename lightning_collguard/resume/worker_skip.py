@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import islice, repeat
 from typing import Any, Literal
 
-from lightning_collguard.compat import skipping
-from lightning_collguard.resume.rng import Sources
+from lightning_collguard.compat import loader_control
+from lightning_collguard.resume.rng import RngSources
 
 _WATCHED_FETCHES = 4
 _FAILED, _DREW = 0, 1
@@ -28,7 +28,7 @@ def whole_rounds(batches: int, workers: int, ended: Sequence[int]) -> int:
     return batches // workers
 
 
-class Briefing:
+class SkipInWorker:
     """A ``worker_init_fn``. The workers discard at most ``batches`` batches between them, in whole rounds.
 
     A worker that runs out leaves more rounds to the others, so each waits until all have stopped. The loader then
@@ -68,7 +68,7 @@ class Briefing:
 
     def __call__(self, worker: int) -> None:
         self._worker = worker
-        self._failing(skipping.around_worker_fetch, self._fetch, self._failing)
+        self._failing(loader_control.around_worker_fetch, self._fetch, self._failing)
         if self._init is not None:
             self._failing(self._init, worker)
 
@@ -82,21 +82,21 @@ class Briefing:
     def _fetch(self, fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         self._fetches += 1
         if self._fetches == 1 and self._worker in self._spent:
-            skipping.end_stream(fetcher)
+            loader_control.end_stream(fetcher)
         if self._fetches == 1 and self._batches:
             self._failing(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
         if self._fetches > _WATCHED_FETCHES or not self._watch:
             return fetch(fetcher, indices)
         if self._watch == "all":
-            return self._watched(Sources(fetcher.dataset, fetcher.collate_fn), lambda: fetch(fetcher, indices))
+            return self._watched(RngSources(fetcher.dataset, fetcher.collate_fn), lambda: fetch(fetcher, indices))
         collate = fetcher.collate_fn
-        fetcher.collate_fn = lambda samples: self._watched(Sources(collate), lambda: collate(samples))
+        fetcher.collate_fn = lambda samples: self._watched(RngSources(collate), lambda: collate(samples))
         try:
             return fetch(fetcher, indices)
         finally:
             fetcher.collate_fn = collate
 
-    def _watched(self, sources: Sources, work: Callable[[], Any]) -> Any:
+    def _watched(self, sources: RngSources, work: Callable[[], Any]) -> Any:
         result, drew = sources.draws_in(work)
         self._flags[_DREW] |= drew
         return result
@@ -119,14 +119,14 @@ class Briefing:
 
 def _count_batches(fetcher: Any, size: int) -> Iterator[int]:
     """Discard a batch's samples, and yield how many batches that makes. A short last one counts as in torch."""
-    samples, count = skipping.samples_of(fetcher), 0
+    samples, count = loader_control.samples_of(fetcher), 0
     take = map(next, repeat(samples))
     while next(take, _END) is not _END:
         count += 1
         if size > 1 and next(islice(take, size - 2, None), _END) is _END:
-            skipping.end_stream(fetcher)
+            loader_control.end_stream(fetcher)
             if not fetcher.drop_last:
                 yield count
             return
         yield count
-    skipping.end_stream(fetcher)
+    loader_control.end_stream(fetcher)

@@ -60,7 +60,7 @@ def start_workers(loader: Any) -> None:
         iterate_with(loader, ())
 
 
-def mime_epoch(loader: Any) -> None:
+def advance_rng_one_epoch(loader: Any) -> None:
     """Make every draw that a whole epoch makes in this process, and load nothing."""
     indices = iter(index_source(loader)) if is_indexed(loader) else iter(())
     if not has_live_workers(loader):

@@ -6,50 +6,50 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.compat import skipping
+from lightning_collguard.compat import loader_control
 from lightning_collguard.resume import fingerprint, serialization
-from lightning_collguard.resume.index_skip import Tap
-from lightning_collguard.resume.rng import Draws
+from lightning_collguard.resume.index_skip import SkippingSampler
+from lightning_collguard.resume.rng import RngStates
 from lightning_collguard.resume.state import Position
 
 if TYPE_CHECKING:
-    from lightning_collguard.resume.loader_tracker import Tracker
+    from lightning_collguard.resume.loader_tracker import LoaderTracker
 
 Snapshot = tuple[int, Any]
 """A count of batches, and the loader's state after that many."""
 
 
 @dataclass
-class Mark:
+class FetchRecord:
     """One fetch."""
 
     number: int = 0
-    draws: Draws | None = None
+    draws: RngStates | None = None
     seen: Any = None
     digest: str | None = None
     before: Snapshot | None = None
     after: Snapshot | None = None
 
 
-class Pass:
+class EpochIterator:
     """An iterator over one pass of a loader."""
 
     def __init__(
-        self, tracker: Tracker, birth: Draws | None, opening: Draws | None, prior: Snapshot | None = None
+        self, tracker: LoaderTracker, birth: RngStates | None, opening: RngStates | None, prior: Snapshot | None = None
     ) -> None:
         """``prior``: the loader's state before the last fetch of the previous pass."""
         self.prior = prior
         self._tracker, self.birth, self.opening = tracker, birth, opening
-        self.first: Draws | None = None
+        self.first: RngStates | None = None
         self.iterator: Iterator[Any] = iter(())
-        self.tap: Tap | None = None
-        self.mark, self.ended = Mark(), False
+        self.tap: SkippingSampler | None = None
+        self.mark, self.ended = FetchRecord(), False
         self.held: list[Any] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (iter, ((),))  # a spawned worker may be handed a dataset that refers to the Trainer
 
-    def __iter__(self) -> Pass:
+    def __iter__(self) -> EpochIterator:
         return self
 
     def __next__(self) -> Any:
@@ -66,15 +66,15 @@ class Pass:
         except StopIteration:
             self.ended = True
             raise
-        self.mark = Mark(last.number + 1, draws, self.glimpse(batch, last.number + 1), before=last.after)
+        self.mark = FetchRecord(last.number + 1, draws, self.sample_values(batch, last.number + 1), before=last.after)
         if not last.number:
             tracker.sources.search()
         tracker.check_workers()
         return batch
 
-    def glimpse(self, batch: Any, number: int) -> Any:
+    def sample_values(self, batch: Any, number: int) -> Any:
         try:
-            return fingerprint.glimpse(self.tap.indices_of(number) if self.tap else batch)
+            return fingerprint.sample_values(self.tap.indices_of(number) if self.tap else batch)
         except Exception:  # an exotic batch goes unrecognised, and training goes on
             return None
 
@@ -83,11 +83,11 @@ class Pass:
 class Cursor:
     """A place in a pass. Taking one costs next to nothing; what a checkpoint needs is worked out later."""
 
-    tracker: Tracker
-    current: Pass
-    mark: Mark
+    tracker: LoaderTracker
+    current: EpochIterator
+    mark: FetchRecord
     ended: bool
-    draws: Draws
+    draws: RngStates
 
     def position(self, *, pending: bool, over: bool, flaw: Callable[[str], None]) -> Position:
         tracker, current, mark = self.tracker, self.current, self.mark
@@ -139,6 +139,6 @@ def describe(loader: Any) -> dict[str, Any]:
         found["length"] = len(getattr(loader, "dataset", loader))
     except Exception:
         found["length"] = None
-    if not skipping.is_indexed(loader):
+    if not loader_control.is_indexed(loader):
         found["workers"] = getattr(loader, "num_workers", None)
     return {name: value if type(value) is int else None for name, value in found.items()}
