@@ -1,13 +1,13 @@
-"""The Trainer's entrance to exact resumes."""
+"""Defines ``ExactResume``, the callback that connects a Trainer's saves and loads to the resume package."""
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_collguard.compat import fit_loop, hooks, launchers
 from lightning_collguard.compat.callback import AnyCallback
-from lightning_collguard.compat.fit_loop import FitLoopAdapter
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
 from lightning_collguard.resume.driver import ResumeDriver
@@ -15,7 +15,19 @@ from lightning_collguard.store.gather import StoreGather, sole_member, this_memb
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import duration, name_ranks
 
-_PATIENCE = 10.0
+if TYPE_CHECKING:
+    from lightning.pytorch import LightningModule, Trainer
+
+_MAX_GATHER_SECONDS = 10.0
+_SHARE_OF_STRATEGY_TIMEOUT = 0.25
+"""Ranks that have sent their state wait in their next collective, whose timeout must outlast rank 0's wait."""
+
+
+class _Fit(NamedTuple):
+    """What belongs to one call of ``Trainer.fit``."""
+
+    driver: ResumeDriver
+    gather: StoreGather
 
 
 class ExactResume(AnyCallback):
@@ -29,69 +41,85 @@ class ExactResume(AnyCallback):
     """
 
     _muted: tuple[str, ...] = ()
+    """The hooks that are set to ``None`` on this object while a ``fit`` runs."""
 
     def __init__(self, *, replay: bool = False) -> None:
         if not isinstance(replay, bool):
             raise TypeError(f"replay must be True or False, got {replay!r}.")
         self._replay = replay
-        self._run: tuple[ResumeDriver, StoreGather] | None = None
+        self._run: _Fit | None = None
+        """The latest ``fit``. It outlives that call, for a checkpoint that is saved afterwards."""
         self._undo: ExitStack | None = None
+        """Set while a ``fit`` runs."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to a running ``fit``: its state, and the hooks that were muted for it."""
-        state = {name: value for name, value in vars(self).items() if name not in self._muted}
-        return {**state, "_run": None, "_undo": None, "_muted": ()}
+        attributes = {name: value for name, value in vars(self).items() if name not in self._muted}
+        return {**attributes, "_run": None, "_undo": None, "_muted": ()}
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        leads = next(callback for callback in trainer.callbacks if isinstance(callback, ExactResume)) is self
-        if stage == "fit" and leads:
-            self._stop_listening()
-            self._run = None
-            with warn_on_error("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
-                loop = FitLoopAdapter(trainer)
-                exchange = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
-                restarter = ResumeDriver(trainer, loop, exchange, replay=self._replay)
-                self._undo, self._run = ExitStack(), (restarter, exchange)
-                self._undo.callback(restarter.release)
-                self._undo.callback(loop.listen(restarter))
-                own_attributes = set(vars(self))
-                self._undo.callback(hooks.mute(self))
-                self._muted = tuple(vars(self).keys() - own_attributes)
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it
+        first = next(callback for callback in callbacks if isinstance(callback, ExactResume))
+        if stage != "fit" or first is not self:
+            return
+        self._detach()
+        self._run = None
+        with warn_on_error("ExactResume does not know this Lightning's loops, so resumes will be Lightning's own"):
+            self._attach(trainer)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        self._stop_listening()
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._detach()
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._run is not None and self._undo is not None:
-            self._run[0].stop()
-            self._stop_listening()
+            self._run.driver.recorder.stop()
+            self._detach()
 
-    def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._run is not None and self._undo is not None and "loops" in checkpoint:
-            self._run[0].load(checkpoint.get(state.KEY))
+            self._run.driver.load(checkpoint.get(state.KEY))
 
-    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._run is None:
             return
-        restarter, exchange = self._run
         with warn_on_error("cannot keep the loaders' state in checkpoints, so they will resume inexactly"):
-            if (place := restarter.bookmark()) is None:
-                return
-            # Ranks that have gone on are waiting in their next collective, and its timeout must outlast this wait.
-            patience = min(_PATIENCE, (launchers.strategy_timeout(trainer.strategy) or float("inf")) / 4)
-            moment = f"{trainer.global_step}/{place.counters.epoch}/{place.counters.stage}"
-            series = "save" if fit_loop.in_save_checkpoint() else "dump"
-            found = exchange.collect(series, moment, state.encode(place), patience)
-            checkpoint[state.KEY] = state.entry(found, exchange.world_size)
-            if exchange.rank == 0 and (missing := [rank for rank in range(exchange.world_size) if rank not in found]):
-                exchange.log_once(
-                    "late",
-                    f"warning: {name_ranks(missing)} did not join the save at step {trainer.global_step} within "
-                    f"{duration(patience)}. It goes ahead, and a resume from it will not be exact.",
-                )
+            own_state = self._run.driver.recorder.resume_state()
+            if own_state is not None:
+                checkpoint[state.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
-    def _stop_listening(self) -> None:
-        undo, self._undo = self._undo, None
+    def _attach(self, trainer: Trainer) -> None:
+        loop = fit_loop.FitLoopAdapter(trainer)
+        # Lightning's barrier after the setup hooks is the one that a gather needs before its first use.
+        gather = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
+        driver = ResumeDriver(trainer, loop, gather, replay=self._replay)
+        self._run = _Fit(driver, gather)
+        self._undo = ExitStack()
+        self._undo.callback(driver.recorder.release_loaders)
+        self._undo.callback(loop.listen(driver))
+        own_attributes = set(vars(self))
+        self._undo.callback(hooks.mute(self))
+        self._muted = tuple(vars(self).keys() - own_attributes)
+
+    def _detach(self) -> None:
+        undo = self._undo
+        self._undo = None
         if undo is not None:
             undo.close()
         self._muted = ()
+
+
+def _gather_entry(trainer: Trainer, gather: StoreGather, own_state: state.ResumeState) -> dict[str, object]:
+    """Return the checkpoint's entry. On rank 0 it holds the state of every rank that joins the save in time."""
+    strategy_timeout = launchers.strategy_timeout(trainer.strategy) or math.inf
+    timeout = min(_MAX_GATHER_SECONDS, strategy_timeout * _SHARE_OF_STRATEGY_TIMEOUT)
+    series = "save" if fit_loop.in_save_checkpoint() else "dump"
+    moment = f"{trainer.global_step}/{own_state.counters.epoch}/{own_state.counters.stage.name}"
+    received = gather.collect(series, moment, state.encode(own_state), timeout)
+    missing = [rank for rank in range(gather.world_size) if rank not in received]
+    if gather.rank == 0 and missing:
+        gather.log_once(
+            "late",
+            f"warning: {name_ranks(missing)} did not join the save at step {trainer.global_step} within "
+            f"{duration(timeout)}. It goes ahead, and a resume from it will not be exact.",
+        )
+    return state.make_entry(received, gather.world_size)

@@ -1,8 +1,8 @@
-"""Gathering sharded weights, with progress, and with a way round ``TORCH_DISTRIBUTED_DEBUG=DETAIL``."""
+"""Gathers sharded weights, with progress that the guard can see, and under ``TORCH_DISTRIBUTED_DEBUG=DETAIL`` too."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -11,9 +11,12 @@ from torch.nn import Module
 from lightning_collguard.compat import process_groups, shards
 from lightning_collguard.probes.activity import Task, TaskKind, track
 
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
 
 def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """A guarded ``DTensor.full_tensor()``. Every rank of the tensor's mesh must call it.
+    """Return ``DTensor.full_tensor()``, as a wait that the guard sees. Every rank of the tensor's mesh must call it.
 
     A plain tensor passes through.
     """
@@ -26,7 +29,7 @@ def full_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def full_state_dict(module: Module, *, rank0_only: bool = True) -> dict[str, Any]:
-    """The unsharded weights and buffers, on the CPU. Every rank must call it.
+    """Return the unsharded weights and buffers, on the CPU. Every rank must call it.
 
     Tensors are gathered one at a time, so GPU memory grows by about the largest one. The keys are those of the
     module without Lightning's, DDP's, FSDP's and ``torch.compile``'s wrappers, and the values are copies.
@@ -40,9 +43,9 @@ def full_state_dict(module: Module, *, rank0_only: bool = True) -> dict[str, Any
     keep = not rank0_only or not process_groups.initialized() or dist.get_rank() == 0
     full: dict[str, Any] = {}
     with track(Task("full_state_dict", unit="tensors")) as task, torch.no_grad():
-        parts = shards.state_of(module)
+        parts = shards.sharded_state_dict(module)
         task.total = len(parts)
-        copies: dict[object, Any] = {}
+        copies: dict[int, object] = {}
         for name, part in parts.items():
             if id(part) not in copies:  # tied weights are gathered once, and stay tied
                 copies[id(part)] = _to_cpu(part, keep)
@@ -51,7 +54,8 @@ def full_state_dict(module: Module, *, rank0_only: bool = True) -> dict[str, Any
     return full if keep else {}
 
 
-def _to_cpu(part: Any, keep: bool) -> Any:
+def _to_cpu(part: object, keep: bool) -> object:
+    """Return a whole copy of one entry of a state dict. Without ``keep``, only take part in its collectives."""
     if isinstance(part, shards.FlatPiece):
         return part.gather(keep)
     if not isinstance(part, torch.Tensor):
@@ -60,6 +64,7 @@ def _to_cpu(part: Any, keep: bool) -> Any:
     return whole.detach().to("cpu", copy=True) if keep else None
 
 
-def _gather(tensor: Any) -> torch.Tensor:
-    whole: torch.Tensor = shards.gather_plainly(tensor) if process_groups.detail_debugging() else tensor.full_tensor()
-    return whole
+def _gather(tensor: DTensor) -> torch.Tensor:
+    if process_groups.detail_debugging():
+        return shards.full_tensor_by_all_gather(tensor)
+    return tensor.full_tensor()

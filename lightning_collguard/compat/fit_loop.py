@@ -1,4 +1,4 @@
-"""The Trainer's fit loop: where it stands, the moments between its hooks, and restarting it at any of them.
+"""Reads and sets the Trainer's private fit loop, and reports the moments between its hooks to a listener.
 
 Lightning's own restart logic skips validations and epoch ends, so a resumed loop is made to look like a fresh one
 whose counters have advanced.
@@ -6,105 +6,183 @@ whose counters have advanced.
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import partial
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
 
+from lightning_collguard.compat import lightning_packages
 from lightning_collguard.compat.patches import Undo, mix_into
 
-Stage = Literal["epoch", "batch", "validation", "validated", "close"]
-"""What comes next: an epoch's start, a batch, validation if it is due, what follows that, or plateau schedulers."""
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loops.fetchers import _DataFetcher
+    from lightning.pytorch.loops.progress import _ProcessedTracker, _Progress
+    from lightning.pytorch.utilities import CombinedLoader
+
+T = TypeVar("T")
+
+Proceed = Callable[[], None]
+"""Runs Lightning's own method for an event."""
+
+
+class Stage(Enum):
+    """What the loop does next."""
+
+    EPOCH_START = auto()
+    BATCH = auto()
+    VALIDATION = auto()
+    """A batch has ended, and validation follows if it is due."""
+    AFTER_VALIDATION = auto()
+    """The rest of a batch's end: plateau schedulers that step with each batch, and the loggers' step."""
+    PLATEAU_SCHEDULERS = auto()
+    """An epoch has been counted as done, and its plateau schedulers have yet to step."""
+
+
+class StepState(Enum):
+    """How far the latest batch has got."""
+
+    FETCHED = auto()
+    STARTED = auto()
+    """``training_step``, the backward pass or the optimizer is under way."""
+    PROCESSED = auto()
 
 
 @dataclass(frozen=True)
 class Counters:
+    """Where the loop stands."""
+
     stage: Stage
     epoch: int
     batch: int
-    total: int
-    logged: int
-    """The step on the loggers' axis."""
-    last: bool
+    """How many of this epoch's batches are done."""
+    total_batches: int
+    logger_step: int
+    is_last_batch: bool
     """The epoch has no more batches."""
 
     @property
     def in_epoch(self) -> bool:
-        return self.stage not in ("epoch", "close")
+        return self.stage not in (Stage.EPOCH_START, Stage.PLATEAU_SCHEDULERS)
 
     @property
-    def over(self) -> bool:
-        """The loaders' pass has ended. That of epoch 0 begins before the epoch does."""
-        return self.last if self.in_epoch else self.epoch > 0
+    def pass_ended(self) -> bool:
+        """Whether the loaders' latest pass will be asked for no more. That of epoch 0 begins before the epoch does."""
+        return self.is_last_batch if self.in_epoch else self.epoch > 0
+
+
+class EpochEndPart(NamedTuple):
+    """One of the calls that make up an epoch's end."""
+
+    name: str
+    saves_checkpoints: bool
 
 
 class Listener(Protocol):
-    """``proceed`` is Lightning's own method."""
+    """Is called in place of the loop's methods, and decides whether to ``proceed`` with each."""
 
-    def make_loaders(self, proceed: Callable[[], None]) -> None: ...
-    def loaders_made(self, proceed: Callable[[], None]) -> None: ...
-    def start_epoch(self, proceed: Callable[[], None]) -> None: ...
-    def reset_batches(self, proceed: Callable[[], None]) -> None: ...
-    def start_batches(self, proceed: Callable[[], None]) -> None: ...
-    def run_batch(self, proceed: Callable[[], None]) -> None: ...
-    def end_batch(self, proceed: Callable[[], None]) -> None: ...
-    def validate(self, proceed: Callable[[], Any]) -> Any: ...
-    def end_validation(self, proceed: Callable[[], None]) -> None: ...
-    def end_epoch(self, proceed: Callable[[], None]) -> None: ...
-    def end_fit(self, proceed: Callable[[], None]) -> None: ...
+    def make_loaders(self, proceed: Proceed) -> None:
+        """Call ``train_dataloader()`` and the first ``iter()``."""
+
+    def loaders_made(self, proceed: Proceed) -> None:
+        """Load the loaders' states that Lightning saved. This comes inside ``make_loaders``, before ``iter()``."""
+
+    def start_epoch(self, proceed: Proceed) -> None:
+        """Reload the loaders if that is due, and call the ``on_train_epoch_start`` hooks."""
+
+    def reset_batches(self, proceed: Proceed) -> None:
+        """Set the epoch's batch counters to 0."""
+
+    def start_batches(self, proceed: Proceed) -> None:
+        """Call ``iter()`` on the loaders, except in the first epoch."""
+
+    def run_batch(self, proceed: Proceed) -> None:
+        """Fetch a batch and train on it, up to the ``on_train_batch_end`` hooks."""
+
+    def end_batch(self, proceed: Proceed) -> None:
+        """Validate if that is due, and count the loggers' step."""
+
+    def validate(self, proceed: Callable[[], T]) -> T:
+        """Run a whole validation, or the sanity check."""
+
+    def end_validation(self, proceed: Proceed) -> None:
+        """Call the ``on_validation_end`` hooks. This comes inside ``validate``."""
+
+    def end_epoch(self, proceed: Proceed) -> None:
+        """Call the ``on_train_epoch_end`` hooks, and step the plateau schedulers."""
+
+    def end_fit(self, proceed: Proceed) -> None:
+        """Call the ``on_train_end`` hooks."""
 
 
-class _Line:
-    """Holds the listener, and leaves it behind when a Trainer is pickled."""
+class _ListenerSlot:
+    """Holds the listener on a loop, and leaves it behind when a Trainer is pickled."""
 
     def __init__(self, listener: Listener | None = None) -> None:
         self.listener = listener
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (_Line, ())
+    def __reduce__(self) -> tuple[object, ...]:
+        return (_ListenerSlot, ())
 
 
-def _routed(owner: Callable[[], type], method: str, event: str) -> Callable[..., Any]:
-    def route(self: Any, *args: Any, **kwargs: Any) -> Any:
-        own, listener = getattr(super(owner(), self), method), self._collguard_line.listener
-        return own(*args, **kwargs) if listener is None else getattr(listener, event)(lambda: own(*args, **kwargs))
+class _Routed:
+    """In a mixin's body, overrides the loop's method of the same name with one that goes to a listener's ``event``."""
 
-    return route
+    def __init__(self, event: str, method: str | None = None) -> None:
+        self._event = event
+        self._method = method
+
+    def __set_name__(self, mixin: type, name: str) -> None:
+        event, method = self._event, self._method or name
+
+        def route(loop: Any, *args: object, **kwargs: object) -> object:
+            proceed = partial(getattr(super(mixin, loop), method), *args, **kwargs)  # type: ignore[arg-type]
+            listener = loop._collguard_listener.listener
+            return proceed() if listener is None else getattr(listener, event)(proceed)
+
+        setattr(mixin, name, route)
 
 
-class _Fit:
-    _load_combined_loader_states = _routed(lambda: _Fit, "_load_combined_loader_states", "loaders_made")
-    on_advance_start = _routed(lambda: _Fit, "on_advance_start", "start_epoch")
-    on_advance_end = _routed(lambda: _Fit, "on_advance_end", "end_epoch")
-    on_run_end = _routed(lambda: _Fit, "on_run_end", "end_fit")
-    _make = _routed(lambda: _Fit, "setup_data", "make_loaders")
+class _FitLoopEvents:
+    _load_combined_loader_states = _Routed("loaders_made")
+    on_advance_start = _Routed("start_epoch")
+    on_advance_end = _Routed("end_epoch")
+    on_run_end = _Routed("end_fit")
+    _collguard_setup_data = _Routed("make_loaders", method="setup_data")
 
     def setup_data(self: Any) -> None:
+        # Lightning calls this before every epoch, and mostly returns at once.
         if self._combined_loader is None or self._should_reload_train_dl:
-            self._make()
+            self._collguard_setup_data()
 
 
-class _Epoch:
-    reset = _routed(lambda: _Epoch, "reset", "reset_batches")
-    on_run_start = _routed(lambda: _Epoch, "on_run_start", "start_batches")
-    advance = _routed(lambda: _Epoch, "advance", "run_batch")
-    on_advance_end = _routed(lambda: _Epoch, "on_advance_end", "end_batch")
+class _EpochLoopEvents:
+    reset = _Routed("reset_batches")
+    on_run_start = _Routed("start_batches")
+    advance = _Routed("run_batch")
+    on_advance_end = _Routed("end_batch")
 
 
-class _Validation:
-    run = _routed(lambda: _Validation, "run", "validate")
-    _on_evaluation_end = _routed(lambda: _Validation, "_on_evaluation_end", "end_validation")
+class _ValidationLoopEvents:
+    run = _Routed("validate")
+    _on_evaluation_end = _Routed("end_validation")
 
 
-class _Followed(Iterable[Any]):
+class _IteratesOverStandIns(Iterable[Any]):
+    """A mixin for a ``CombinedLoader``. Outside ``iter()`` it still shows the user's own loaders."""
+
     def __iter__(self: Any) -> Any:
-        own, self._flattened = self._flattened, self._collguard_stand_ins
+        loaders = self._flattened
+        self._flattened = self._collguard_stand_ins
         try:
             return super().__iter__()  # type: ignore[safe-super]
         finally:
-            self._flattened = own
+            self._flattened = loaders
 
 
 class _Catching:
@@ -128,187 +206,249 @@ class _Catching:
 
 
 class FitLoopAdapter:
-    """Raises ``AttributeError`` where this Lightning's loops are not the ones that it knows."""
+    """Gives the resume all that it needs of one Trainer's loops, so that no other module touches their private parts.
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._fit = trainer, trainer.fit_loop
-        self._epoch = self._fit.epoch_loop
-        self._parts = ((self._fit, _Fit), (self._epoch, _Epoch), (self._epoch.val_loop, _Validation))
-        for loop, mixin in self._parts:
-            for name in vars(mixin).keys() - vars(_Line).keys() - {"_make"}:
-                getattr(loop, name)
-        self._undo, self._unfollow = ExitStack(), ExitStack()
+    Raises:
+        AttributeError: This Lightning's loops lack a method that would be overridden.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._fit_loop = trainer.fit_loop
+        self._epoch_loop = trainer.fit_loop.epoch_loop
+        self._mixins: tuple[tuple[Any, type], ...] = (
+            (self._fit_loop, _FitLoopEvents),
+            (self._epoch_loop, _EpochLoopEvents),
+            (self._epoch_loop.val_loop, _ValidationLoopEvents),
+        )
+        for loop, mixin in self._mixins:
+            for name in vars(mixin):
+                if not name.startswith(("__", "_collguard")):
+                    getattr(loop, name)
+        self._undo_stand_ins = ExitStack()
 
     def listen(self, listener: Listener) -> Undo:
-        for loop, mixin in self._parts:
-            loop._collguard_line = _Line(listener)
-            self._undo.callback(delattr, loop, "_collguard_line")
-            self._undo.callback(mix_into(loop, mixin))
-        self._undo.callback(self._unfollow.close)
-        return self._undo.close
+        """Send the loop's events to ``listener``. The result undoes that, and :meth:`iterate_over` too."""
+        undo = ExitStack()
+        for loop, mixin in self._mixins:
+            loop._collguard_listener = _ListenerSlot(listener)
+            undo.callback(delattr, loop, "_collguard_listener")
+            undo.callback(mix_into(loop, mixin))
+        undo.callback(self._undo_stand_ins.close)
+        return undo.close
+
+    # Loaders and callbacks
 
     @property
-    def loaders(self) -> list[Any]:
-        return list(self._fit._combined_loader.flattened)
+    def _combined_loader(self) -> CombinedLoader:
+        return cast("CombinedLoader", self._fit_loop._combined_loader)
 
     @property
-    def validation_loaders(self) -> list[Any]:
-        combined = self._epoch.val_loop._combined_loader
+    def _fetcher(self) -> _DataFetcher:
+        return cast("_DataFetcher", self._fit_loop._data_fetcher)
+
+    @property
+    def loaders(self) -> list[Iterable[Any]]:
+        """The training loaders, once they are made."""
+        return list(self._combined_loader.flattened)
+
+    @property
+    def loader_lengths(self) -> list[int | None]:
+        sized_len = lightning_packages.in_use(lightning_packages.FABRICS, "utilities.data").sized_len
+        return [sized_len(loader) for loader in self.loaders]
+
+    @property
+    def validation_loaders(self) -> list[Iterable[Any]]:
+        combined = self._epoch_loop.val_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
 
+    @property
+    def callbacks(self) -> list[Callback]:
+        return list(self._trainer.callbacks)  # type: ignore[attr-defined]  # a connector sets it
+
+    @property
+    def model_checkpoints(self) -> list[ModelCheckpoint]:
+        """The checkpoint callbacks that are a ``ModelCheckpoint``, of either Lightning package."""
+        callbacks = self._trainer.checkpoint_callbacks
+        return [cast("ModelCheckpoint", callback) for callback in callbacks if hasattr(callback, "best_model_path")]
+
     def make_validation_loaders(self) -> None:
-        self._epoch.val_loop.setup_data()
+        self._epoch_loop.val_loop.setup_data()
 
-    def follow(self, stand_ins: Sequence[Any]) -> None:
-        """Have each pass iterate over ``stand_ins`` in place of the loaders."""
-        self._unfollow.close()
-        combined = self._fit._combined_loader
-        combined._collguard_stand_ins = list(stand_ins)
-        self._unfollow.callback(delattr, combined, "_collguard_stand_ins")
-        self._unfollow.callback(mix_into(combined, _Followed))
+    def iterate_over(self, stand_ins: Sequence[Iterable[Any]]) -> None:
+        """Have each pass iterate over ``stand_ins`` in place of the training loaders."""
+        self._undo_stand_ins.close()
+        combined = self._combined_loader
+        vars(combined)["_collguard_stand_ins"] = list(stand_ins)
+        self._undo_stand_ins.callback(delattr, combined, "_collguard_stand_ins")
+        self._undo_stand_ins.callback(mix_into(combined, _IteratesOverStandIns))
 
-    def take_loader_states(self) -> list[Any]:
-        """Rank 0's, as Lightning saved them. It will no longer load them."""
-        states, self._fit._combined_loader_states_to_load = self._fit._combined_loader_states_to_load, []
+    def take_loader_states(self) -> list[object]:
+        """Return the loader states that Lightning saved, which are rank 0's. It will no longer load them."""
+        states = self._fit_loop._combined_loader_states_to_load
+        self._fit_loop._combined_loader_states_to_load = []
         return list(states)
 
-    @property
-    def prefetched(self) -> bool:
-        return bool(getattr(self._fit._data_fetcher, "batches", None))
+    # Where the loop stands
 
     @property
-    def step_fetches(self) -> bool:
+    def has_prefetched(self) -> bool:
+        """Whether Lightning holds a batch that it has fetched ahead, as it does for a loader with no length."""
+        return bool(getattr(self._fetcher, "batches", None))
+
+    @property
+    def step_does_own_fetching(self) -> bool:
         """Whether ``training_step`` takes ``dataloader_iter``, and fetches when it likes."""
-        return type(self._fit._data_fetcher).__name__ == "_DataLoaderIterDataFetcher"
+        return type(self._fetcher).__name__ == "_DataLoaderIterDataFetcher"
 
     @property
-    def near_end(self) -> bool:
+    def next_fetch_is_early_or_last(self) -> bool:
         """Whether the next fetch is a prefetch, or the epoch's last."""
-        fetcher = self._fit._data_fetcher
+        fetcher = self._fetcher
         return fetcher.length is None or fetcher.fetched + 1 >= fetcher.length
 
     @property
     def cycled(self) -> list[bool]:
-        return list(getattr(self._fit._combined_loader._iterator, "_consumed", ()))
+        """Which loaders of a ``max_size_cycle`` have come to their end once."""
+        return list(getattr(self._combined_loader._iterator, "_consumed", ()))
 
     @property
     def accumulating(self) -> bool:
-        return bool(self._epoch.batch_progress.current.ready and self._epoch._should_accumulate())
+        """Whether the latest batch only adds to the gradients, with no optimizer step."""
+        return bool(self._epoch_loop.batch_progress.current.ready and self._epoch_loop._should_accumulate())
 
     @property
-    def epoch_is_full(self) -> bool:
-        return bool(self._epoch._num_ready_batches_reached())
+    def all_batches_begun(self) -> bool:
+        """Whether the epoch has reached its last batch."""
+        return bool(self._epoch_loop._num_ready_batches_reached())
 
     @property
-    def step_state(self) -> Literal["fetched", "started", "processed"]:
-        current = self._epoch.batch_progress.current
-        return (
-            "started"
-            if current.started > current.processed
-            else "fetched"
-            if current.ready > current.processed
-            else "processed"
-        )
+    def step_state(self) -> StepState:
+        batches = _current(self._epoch_loop.batch_progress)
+        if batches.started > batches.processed:
+            return StepState.STARTED
+        return StepState.FETCHED if batches.ready > batches.processed else StepState.PROCESSED
 
     def counters(self, stage: Stage) -> Counters:
-        batches, epochs = self._epoch.batch_progress, self._fit.epoch_progress.current
-        last = batches.is_last_batch or self.epoch_is_full
+        """Return the running loop's counters. Only the caller knows its ``stage``."""
+        batches = self._epoch_loop.batch_progress
         return Counters(
-            stage, epochs.processed, batches.current.ready, batches.total.ready, self._epoch._batches_that_stepped, last
+            stage=stage,
+            epoch=_current(self._fit_loop.epoch_progress).processed,
+            batch=batches.current.ready,
+            total_batches=batches.total.ready,
+            logger_step=self._epoch_loop._batches_that_stepped,
+            is_last_batch=batches.is_last_batch or self.all_batches_begun,
         )
 
     def loaded_counters(self) -> Counters:
-        """The best reading of Lightning's own counters, for a checkpoint that has no bookmark."""
-        batches, epochs = self._epoch.batch_progress, self._fit.epoch_progress.current
-        done, epoch, last = (
-            batches.current,
-            epochs.processed,
-            batches.is_last_batch and batches.current.ready == batches.current.processed,
+        """Return the best reading of the counters that Lightning loaded, for a checkpoint with no state of ours."""
+        progress = self._epoch_loop.batch_progress
+        batches = _current(progress)
+        epochs = _current(self._fit_loop.epoch_progress)
+        epoch = epochs.processed
+        is_last_batch = progress.is_last_batch and batches.ready == batches.processed
+        stage = Stage.EPOCH_START
+        if epochs.started > epochs.processed:
+            if batches.ready > batches.processed:
+                stage = Stage.BATCH
+            elif batches.processed > batches.completed:
+                stage = Stage.VALIDATION
+            else:
+                stage = Stage.AFTER_VALIDATION
+        elif epochs.ready == epochs.processed and batches.processed and not is_last_batch:
+            # max_steps or should_stop cut the epoch short, and Lightning counted it as done.
+            stage = Stage.BATCH
+            epoch -= 1
+        return Counters(
+            stage=stage,
+            epoch=epoch,
+            batch=batches.processed,
+            total_batches=_total(progress).processed,
+            logger_step=self._epoch_loop._batches_that_stepped,
+            is_last_batch=is_last_batch,
         )
-        stage: Stage = "epoch"
-        if epochs.started > epoch:
-            stage = (
-                "batch"
-                if done.ready > done.processed
-                else "validation"
-                if done.processed > done.completed
-                else "validated"
-            )
-        elif epochs.ready == epoch and done.processed and not last:  # max_steps or should_stop cut the epoch short
-            stage, epoch = "batch", epoch - 1
-        return Counters(stage, epoch, done.processed, batches.total.processed, self._epoch._batches_that_stepped, last)
+
+    # Moving the loop
 
     def set_epoch(self, epoch: int, *, begun: bool = False) -> None:
-        for tracker in (self._fit.epoch_progress.total, self._fit.epoch_progress.current):
-            tracker.ready = tracker.started = epoch + begun
-            tracker.processed = tracker.completed = epoch
+        """Set the epoch counters to the start of ``epoch``, or if ``begun`` to its inside."""
+        for progress in (_total(self._fit_loop.epoch_progress), _current(self._fit_loop.epoch_progress)):
+            progress.ready = progress.started = epoch + 1 if begun else epoch
+            progress.processed = progress.completed = epoch
 
-    def restart_at(self, counters: Counters, made_in: int, cycled: Sequence[bool]) -> None:
-        """Call this once the loaders are open."""
-        for loop, _ in self._parts:
+    def restart_at(self, counters: Counters, loader_setup_epoch: int, cycled: Sequence[bool]) -> None:
+        """Make the loop look as if it had run up to ``counters`` itself. Call this once the loaders are open."""
+        for loop, _ in self._mixins:
             loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
         self.set_epoch(counters.epoch, begun=counters.in_epoch)
-        batches, length = self._epoch.batch_progress, self._fit.max_batches
+        batches = self._epoch_loop.batch_progress
+        length = self._fit_loop.max_batches
         batch = int(min(counters.batch, length))
-        for tracker, count in ((batches.total, counters.total), (batches.current, batch)):
-            tracker.ready = tracker.started = tracker.processed = tracker.completed = count
-        batches.is_last_batch = counters.last or batch == length
-        self._epoch._batches_that_stepped = counters.logged
-        self._fit._last_train_dl_reload_epoch = made_in
+        for progress, count in ((_total(batches), counters.total_batches), (_current(batches), batch)):
+            progress.ready = progress.started = progress.processed = progress.completed = count
+        batches.is_last_batch = counters.is_last_batch or batch == length
+        self._epoch_loop._batches_that_stepped = counters.logger_step
+        self._fit_loop._last_train_dl_reload_epoch = loader_setup_epoch
         if counters.in_epoch:
-            iterator = self._fit._combined_loader._iterator
+            iterator: Any = self._combined_loader._iterator
             iterator._idx += batch
-            if len(cycled) == len(getattr(iterator, "_consumed", ())) > 0:
+            if cycled and len(cycled) == len(self.cycled):
                 iterator._consumed = list(cycled)
 
-    def keeping_iterator(self, start_batches: Callable[[], None]) -> None:
-        self._epoch._restarting = True
+    @contextmanager
+    def keeping_iterator(self) -> Iterator[None]:
+        """Keep ``start_batches`` from calling ``iter()`` again, which it does not do while it is restarting."""
+        self._epoch_loop._restarting = True
         try:
-            start_batches()
+            yield
         finally:
-            self._epoch._restarting = False
+            self._epoch_loop._restarting = False
 
     def end_batch(self, *, validate: bool) -> None:
+        """Run the end of the batch that the counters stand at. Without ``validate``, its validation is left out."""
         if not validate:
-            self._epoch._should_check_val_fx = lambda *_: False
+            vars(self._epoch_loop)["_should_check_val_fx"] = lambda *_: False
         try:
-            self._epoch.on_advance_end(self._fit._data_fetcher)
+            self._epoch_loop.on_advance_end(self._fetcher)
         finally:
-            vars(self._epoch).pop("_should_check_val_fx", None)
+            vars(self._epoch_loop).pop("_should_check_val_fx", None)
+
+    def step_plateau_schedulers(self) -> None:
+        self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
     @contextmanager
-    def catching_at_epoch_end(self, excuse: Callable[[str, Exception, bool], bool]) -> Iterator[None]:
+    def catching_at_epoch_end(self, excuse: Callable[[EpochEndPart, Exception], bool]) -> Iterator[None]:
         """Let each part of an epoch's end fail by itself, so that the parts after it still run.
 
-        The parts are each ``on_train_epoch_end``, and the step of the plateau schedulers.
-
-        Args:
-            excuse: Takes the part's name, its error, and whether it is a checkpoint callback. Unless it returns true,
-                the error is raised as usual.
+        The parts are each ``on_train_epoch_end``, and the step of the plateau schedulers. An error is raised as usual
+        unless ``excuse`` returns true for it.
         """
         trainer = self._trainer
-        parts: list[tuple[object, str]] = [(self._epoch, "update_lr_schedulers")]
-        parts += [(owner, "on_train_epoch_end") for owner in (*trainer.callbacks, trainer.lightning_module)]
+        methods: list[tuple[object, str]] = [(self._epoch_loop, "update_lr_schedulers")]
+        methods += [(owner, "on_train_epoch_end") for owner in (*self.callbacks, trainer.lightning_module)]
         with ExitStack() as undo:
-            for owner, name in parts:
+            for owner, name in methods:
                 method = getattr(owner, name)
                 if not callable(method):
                     continue
                 if name in vars(owner):  # as in a LambdaCallback
-                    undo.callback(vars(owner).__setitem__, name, method)
+                    undo.callback(vars(owner).update, {name: method})
                 else:
                     undo.callback(vars(owner).pop, name, None)
-                label = f"{type(owner).__name__}.{name}"
-                saves = any(owner is callback for callback in trainer.checkpoint_callbacks)
-                vars(owner)[name] = _Catching(method, partial(_ask, excuse, label, saves))
+                saves_checkpoints = any(owner is callback for callback in trainer.checkpoint_callbacks)
+                part = EpochEndPart(f"{type(owner).__name__}.{name}", saves_checkpoints)
+                vars(owner)[name] = _Catching(method, partial(excuse, part))
             yield
 
-    def step_plateau_schedulers(self) -> None:
-        self._epoch.update_lr_schedulers("epoch", update_plateau_schedulers=True)
+
+def _current(progress: _Progress) -> _ProcessedTracker:
+    """Return ``progress.current`` with its real type. Lightning declares a base class that lacks two counters."""
+    return cast("_ProcessedTracker", progress.current)
 
 
-def _ask(excuse: Callable[[str, Exception, bool], bool], label: str, saves: bool, error: Exception) -> bool:
-    return excuse(label, error, saves)
+def _total(progress: _Progress) -> _ProcessedTracker:
+    return cast("_ProcessedTracker", progress.total)
 
 
 def in_save_checkpoint() -> bool:
@@ -318,18 +458,19 @@ def in_save_checkpoint() -> bool:
     """
     return any(
         frame.f_code.co_name == "save_checkpoint" and frame.f_globals.get("__name__", "").endswith(".trainer.trainer")
-        for frame, _ in traceback.walk_stack(None)
+        for frame, _ in traceback.walk_stack(sys._getframe())
     )
 
 
-def has_saved_at(checkpointer: Any, step: int) -> bool:
-    return bool(checkpointer._last_global_step_saved == step)
+def has_saved_at(checkpointer: ModelCheckpoint, step: int) -> bool:
+    return checkpointer._last_global_step_saved == step
 
 
-def mark_saved_at(checkpointer: Any, step: int) -> None:
-    """``ModelCheckpoint`` forgets this across a restart, and then saves again at the step that it was loaded from."""
+def mark_saved_at(checkpointer: ModelCheckpoint, step: int) -> None:
+    """Tell ``checkpointer`` that it has saved at ``step``. It forgets that across a restart, and would save again."""
     checkpointer._last_global_step_saved = step
 
 
-def saves_by_steps(checkpointer: Any) -> bool:
+def saves_by_steps(checkpointer: ModelCheckpoint) -> bool:
+    """Whether ``checkpointer`` saves at the end of a batch, and not at that of a validation or an epoch."""
     return bool(checkpointer._every_n_train_steps or checkpointer._train_time_interval)

@@ -1,10 +1,10 @@
-"""Steering one pass over a torch ``DataLoader``. The loader is as it was when each of these returns."""
+"""Controls one pass over a torch ``DataLoader`` through its private parts, and leaves the loader as it was."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Protocol, TypeGuard
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, dataloader
@@ -13,69 +13,93 @@ from torch.utils.data._utils import fetch
 from lightning_collguard.compat.patches import Undo, wrap
 
 
-def is_plain(loader: object) -> bool:
-    """Whether torch's own code iterates over ``loader``, so that its parts mean what they seem to."""
+class Fetcher(Protocol):
+    """What makes each batch inside a worker: one of the classes in ``torch.utils.data._utils.fetch``."""
+
+    dataset: object
+    collate_fn: Callable[[Any], object]
+    auto_collation: bool
+    drop_last: bool
+    # Only a stream's has these.
+    dataset_iter: Iterator[object]
+    ended: bool
+
+
+def is_plain(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether torch's own code iterates over ``loader``, so that its sampler and workers mean what they seem to."""
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe):
         return False
     names = ("__iter__", "_get_iterator", "_index_sampler")
     return all(getattr(type(loader), name, None) is getattr(DataLoader, name, False) for name in names)
 
 
-def is_indexed(loader: Any) -> bool:
+def is_map_style(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether ``loader`` is plain, and loads its samples by index."""
     return is_plain(loader) and not isinstance(loader.dataset, IterableDataset)
 
 
-def keeps_workers(loader: Any) -> bool:
+def keeps_workers(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether ``loader`` is plain, and has persistent workers."""
     return is_plain(loader) and loader.persistent_workers and loader.num_workers > 0
 
 
-def has_live_workers(loader: Any) -> bool:
+def has_live_workers(loader: object) -> bool:
+    """Whether ``loader``'s persistent workers have been started."""
     return keeps_workers(loader) and loader._iterator is not None
 
 
-def index_source(loader: Any) -> Any:
-    """What yields each batch's indices."""
+def will_start_workers(loader: object) -> TypeGuard[DataLoader[Any]]:
+    """Whether ``loader`` is plain, and its next ``iter()`` starts workers."""
+    return is_plain(loader) and loader.num_workers > 0 and not has_live_workers(loader)
+
+
+def index_source(loader: DataLoader[Any]) -> Any:
+    """Return what yields each batch's indices: the batch sampler, or with no batching the sampler."""
     return loader._index_sampler
 
 
-def iterate_with(loader: Any, source: Iterable[Any]) -> Iterator[Any]:
-    """``iter(loader)``, taking this pass's indices from ``source``."""
-    own, name = index_source(loader), "sampler" if loader.batch_sampler is None else "batch_sampler"
+def iterate_with(loader: DataLoader[Any], source: Iterable[object]) -> Iterator[Any]:
+    """Return ``iter(loader)``, with this pass's indices taken from ``source``."""
+    own_source = index_source(loader)
+    attribute = "sampler" if loader.batch_sampler is None else "batch_sampler"
+    # With persistent workers the loader reuses its iterator, which has its own reference to the source.
     iterator = loader._iterator if has_live_workers(loader) else None
-    vars(loader)[name] = source
+    vars(loader)[attribute] = source  # DataLoader.__setattr__ refuses these two
     try:
         if iterator is not None:
             iterator._index_sampler = source
         iterator = iter(loader)
     finally:
-        vars(loader)[name] = own
+        vars(loader)[attribute] = own_source
         if iterator is not None:
-            iterator._index_sampler = own
+            iterator._index_sampler = own_source
     return iterator
 
 
-def start_workers(loader: Any) -> None:
-    """Start persistent workers without loading a sample. Like a first ``iter()``, this draws their seed."""
+def start_workers(loader: object) -> None:
+    """Start any persistent workers without loading a sample. Like a first ``iter()``, this draws their seed."""
     if keeps_workers(loader) and not has_live_workers(loader):
         iterate_with(loader, ())
 
 
-def advance_rng_one_epoch(loader: Any) -> None:
-    """Make every draw that a whole epoch makes in this process, and load nothing."""
-    indices = iter(index_source(loader)) if is_indexed(loader) else iter(())
+def advance_rng_one_epoch(loader: DataLoader[Any]) -> None:
+    """Draw every random number that a whole epoch draws in this process, and load nothing."""
+    indices = iter(index_source(loader)) if is_map_style(loader) else iter(())
     if not has_live_workers(loader):
-        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        torch.empty((), dtype=torch.int64).random_(generator=loader.generator)  # the workers' seed, as torch draws it
     for _ in indices:
         pass
 
 
 @contextmanager
-def worker_init(loader: Any, init: Callable[[int], None]) -> Iterator[None]:
-    own, loader.worker_init_fn = loader.worker_init_fn, init
+def worker_init(loader: DataLoader[Any], init: Callable[[int], None]) -> Iterator[None]:
+    """Replace the loader's ``worker_init_fn`` for the length of the block."""
+    own_init = loader.worker_init_fn
+    loader.worker_init_fn = init
     try:
         yield
     finally:
-        loader.worker_init_fn = own
+        loader.worker_init_fn = own_init
 
 
 def around_iterator_start(around: Callable[..., None]) -> Undo:
@@ -84,29 +108,41 @@ def around_iterator_start(around: Callable[..., None]) -> Undo:
 
 
 @contextmanager
-def discarding(iterator: Any) -> Iterator[None]:
-    """For batches that will be thrown away: no pinning where that can be stopped, and no timeout."""
-    fields = getattr(iterator, "__dict__", {})
-    changes = {"_timeout": 0} if fields.get("_num_workers") else {"_pin_memory": False}
-    own = {name: fields[name] for name in changes if name in fields and "_dataset_kind" in fields}
-    fields.update({name: changes[name] for name in own})
+def discarding(iterator: object) -> Iterator[None]:
+    """Set a torch loader's iterator up for batches that will be thrown away. Any other is left alone.
+
+    With workers, its timeout is lifted, since their skip delays the first batch. With none, pinning is switched off.
+    """
+    attributes = getattr(iterator, "__dict__", {})
+    name, value = ("_timeout", 0) if attributes.get("_num_workers") else ("_pin_memory", False)
+    if "_dataset_kind" not in attributes or name not in attributes:
+        yield
+        return
+    own_value = attributes[name]
+    attributes[name] = value
     try:
         yield
     finally:
-        fields.update(own)
+        attributes[name] = own_value
 
 
-def around_worker_fetch(around: Callable[..., Any], around_start: Callable[..., Any]) -> None:
-    """In a worker, for its lifetime: ``around(fetch, fetcher, indices)``, and the same for a stream's ``iter()``."""
-    wrap(fetch._MapDatasetFetcher, "fetch", around)
-    wrap(fetch._IterableDatasetFetcher, "fetch", around)
+def around_worker_fetch(around_fetch: Callable[..., object], around_start: Callable[..., object]) -> None:
+    """Patch the fetchers for the rest of a worker's life. Call it only inside a worker.
+
+    Args:
+        around_fetch: Makes each batch, as ``around_fetch(fetch, fetcher, indices)``.
+        around_start: Calls a stream's ``iter()``, as ``around_start(start, fetcher, ...)``.
+    """
+    wrap(fetch._MapDatasetFetcher, "fetch", around_fetch)
+    wrap(fetch._IterableDatasetFetcher, "fetch", around_fetch)
     wrap(fetch._IterableDatasetFetcher, "__init__", around_start)
 
 
-def samples_of(fetcher: Any) -> Iterator[Any]:
-    samples: Iterator[Any] = fetcher.dataset_iter
-    return samples
+def samples_of(fetcher: Fetcher) -> Iterator[object]:
+    """Return the iterator over a worker's stream."""
+    return fetcher.dataset_iter
 
 
-def end_stream(fetcher: Any) -> None:
+def end_stream(fetcher: Fetcher) -> None:
+    """Make the worker's next fetch report that its stream has ended."""
     fetcher.ended = True

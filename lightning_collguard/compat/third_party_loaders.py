@@ -1,29 +1,72 @@
-"""What is special about Fabric's, torchdata's and litdata's loaders."""
+"""Handles what is special about Fabric's, torchdata's and litdata's loaders, without importing those packages."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol, TypeGuard
 
 from lightning_collguard.compat import lightning_packages
 from lightning_collguard.utils.classes import is_a
 
+if TYPE_CHECKING:
+    from lightning.fabric.wrappers import _FabricDataLoader
+    from lightning.pytorch.utilities import CombinedLoader
 
-def is_stateful(loader: object) -> bool:
+
+class StatefulLoader(Iterable[Any], Protocol):
+    """Any loader that can save and load its place."""
+
+    def state_dict(self) -> Any: ...
+    def load_state_dict(self, state: Any, /) -> None: ...
+
+
+class _LitDataLoader(StatefulLoader, Protocol):
+    """litdata's ``StreamingDataLoader``."""
+
+    restore: bool
+    """A state has been loaded, and the next pass goes on from it."""
+    current_epoch: int
+    batch_size: int | None
+
+
+class _TorchDataLoader(StatefulLoader, Protocol):
+    """torchdata's ``StatefulDataLoader``."""
+
+    next_iter_state: dict[str, Any] | None
+    """The state that has been loaded, until the next pass begins."""
+
+
+def is_stateful(loader: object) -> TypeGuard[StatefulLoader]:
     return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
 
 
-def is_litdata(loader: object) -> bool:
+def is_litdata(loader: object) -> TypeGuard[_LitDataLoader]:
     return is_a(loader, "StreamingDataLoader") and hasattr(loader, "restore")
 
 
+def _is_torchdata(loader: object) -> TypeGuard[_TorchDataLoader]:
+    return hasattr(loader, "next_iter_state")
+
+
+def _is_fabric(loader: object) -> TypeGuard[_FabricDataLoader]:
+    return is_a(loader, "_FabricDataLoader")
+
+
+def _is_combined(loader: object) -> TypeGuard[CombinedLoader]:
+    return is_a(loader, "CombinedLoader")
+
+
 def tells_if_restored(loader: object) -> bool:
-    return is_litdata(loader) or hasattr(loader, "next_iter_state")
+    """Whether :func:`restored_batches` can see that a state has been loaded into ``loader``."""
+    return is_litdata(loader) or _is_torchdata(loader)
 
 
-def restored_batches(loader: Any) -> int | None:
-    """How far into an epoch the state that was just loaded stands. ``None``: none was, or its epoch is over."""
+def restored_batches(loader: object) -> int | None:
+    """Return how far into an epoch the state that was just loaded stands.
+
+    ``None``: none was loaded, its epoch is over, or the loader does not tell.
+    """
     if is_litdata(loader):
         if not loader.restore:
             return None
@@ -31,71 +74,83 @@ def restored_batches(loader: Any) -> int | None:
         if isinstance(samples, dict):  # a combined dataset counts per worker and part
             samples = sum(map(sum, samples.values()))
         return int(samples // (loader.batch_size or 1))
-    state = loader.next_iter_state
+    state = loader.next_iter_state if _is_torchdata(loader) else None
     if not state or state.get("_iterator_finished"):
         return None
-    if "_snapshot" in state:
+    if "_snapshot" in state:  # with workers
         return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
     return int(state["_num_yielded"])
 
 
-def spent_workers(loader: Any) -> list[int]:
-    """The workers that had run out in the state just loaded. torchdata would start their streams again."""
+def exhausted_workers(loader: object) -> list[int]:
+    """Return the workers that had run out in the state just loaded. torchdata would start their streams again."""
     with suppress(AttributeError, LookupError, TypeError, ValueError):
-        states = loader.next_iter_state["_snapshot"]["_worker_snapshots"].values()
-        if not loader.next_iter_state["_iterator_finished"]:
-            return [state["worker_id"] for state in states if state["fetcher_state"]["fetcher_ended"]]
+        state = loader.next_iter_state if _is_torchdata(loader) else None
+        if state and not state["_iterator_finished"]:
+            workers = state["_snapshot"]["_worker_snapshots"].values()
+            return [worker["worker_id"] for worker in workers if worker["fetcher_state"]["fetcher_ended"]]
     return []
 
 
-def forget_restore(loader: Any) -> None:
-    """litdata does this only when a pass is exhausted, and Trainer never exhausts a loader that has a length."""
+def forget_restore(loader: object) -> None:
+    """Make a litdata loader's next pass a new epoch.
+
+    litdata does this only when a pass is exhausted, and a Trainer never exhausts a loader that has a length.
+    """
     if is_litdata(loader):
         loader.restore = False
 
 
-def unwrap_fabric(loader: Any, epoch: int | None) -> tuple[Any, Callable[[Any], Any] | None]:
-    """Begin a pass as Fabric's wrapper would. Returns the loader inside, and what moves a batch to the device."""
-    if not is_a(loader, "_FabricDataLoader"):
+def unwrap_fabric(loader: Iterable[Any], epoch: int | None) -> tuple[Iterable[Any], Callable[[Any], Any] | None]:
+    """Begin a pass as Fabric's wrapper would. Return the loader inside it, and what moves a batch to the device.
+
+    Any other loader is returned as it is. ``epoch`` sets the wrapper's own count of epochs, which Fabric never saves.
+    """
+    if not _is_fabric(loader):
         return loader, None
     if epoch is not None:
         loader._num_iter_calls = epoch
     set_sampler_epoch(loader._dataloader, loader._num_iter_calls)
     loader._num_iter_calls += 1
-    device, move = (
-        loader._device,
-        lightning_packages.in_use(lightning_packages.FABRICS, "utilities").move_data_to_device,
-    )
-    return loader._dataloader, None if device is None else lambda batch: move(batch, device)
+    device = loader._device
+    if device is None:
+        return loader._dataloader, None
+    move = lightning_packages.in_use(lightning_packages.FABRICS, "utilities").move_data_to_device
+    return loader._dataloader, lambda batch: move(batch, device)
 
 
 def set_sampler_epoch(loader: object, epoch: int) -> None:
-    """What Lightning does before each epoch."""
-    _call_set_epoch(
-        [getattr(loader, "sampler", None), getattr(getattr(loader, "batch_sampler", None), "sampler", None)], epoch
-    )
+    """Call ``set_epoch`` on the loader's samplers, as Lightning does before each epoch."""
+    _call_set_epoch([getattr(loader, "sampler", None), _inner_sampler(loader)], epoch)
 
 
-def set_every_epoch(loader: Any, epoch: int) -> bool:
-    """Tell every part of ``loader`` that listens which epoch begins. Returns whether any does."""
+def set_every_epoch(loader: object, epoch: int) -> bool:
+    """Tell each part of ``loader`` that counts epochs which one begins. Return whether it has any such part."""
     if is_litdata(loader):
         if not loader.restore:
             loader.current_epoch = epoch  # it counts from 1, and adds 1 as a pass begins
         return True
-    if is_a(loader, "CombinedLoader"):
-        for part in loader.flattened:
-            if is_a(part, "_FabricDataLoader"):
-                part._num_iter_calls = epoch
-        return any([set_every_epoch(part, epoch) for part in loader.flattened])  # noqa: C419
+    if _is_combined(loader):
+        counts_epochs = False
+        for member in loader.flattened:
+            if _is_fabric(member):
+                member._num_iter_calls = epoch
+            counts_epochs |= set_every_epoch(member, epoch)
+        return counts_epochs
     parts = [loader]
     for name in ("sampler", "batch_sampler", "dataset"):
         with suppress(Exception):
             parts.append(getattr(loader, name))
-    return _call_set_epoch([*parts, getattr(getattr(loader, "batch_sampler", None), "sampler", None)], epoch)
+    return _call_set_epoch([*parts, _inner_sampler(loader)], epoch)
+
+
+def _inner_sampler(loader: object) -> object:
+    return getattr(getattr(loader, "batch_sampler", None), "sampler", None)
 
 
 def _call_set_epoch(parts: list[Any], epoch: int) -> bool:
-    listening = {id(part): part for part in parts if callable(getattr(part, "set_epoch", None))}
-    for part in listening.values():
+    """Call ``set_epoch`` once on each distinct part that has it. Return whether any has."""
+    distinct = {id(part): part for part in parts if callable(getattr(part, "set_epoch", None))}
+    for part in distinct.values():
         part.set_epoch(epoch)
-    return bool(listening)
+    return bool(distinct)

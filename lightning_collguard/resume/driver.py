@@ -1,20 +1,19 @@
-"""Taking a Trainer's fit loop from a loaded checkpoint back to the place where that was saved."""
+"""Takes a Trainer's fit loop from a loaded checkpoint back to the place at which that was saved."""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from lightning_collguard.compat import fit_loop, loader_control, third_party_loaders
-from lightning_collguard.compat.fit_loop import FitLoopAdapter
+from lightning_collguard.compat.fit_loop import Counters, EpochEndPart, FitLoopAdapter, Proceed, Stage
 from lightning_collguard.resume import empty_epoch, rescale, serialization
-from lightning_collguard.resume.epoch_iterator import describe
-from lightning_collguard.resume.fast_forward import NAME, length_of
-from lightning_collguard.resume.loader_tracker import LoaderTracker
+from lightning_collguard.resume.loader_tracker import ENDED_EARLY, ORDER_CHANGED, shape_of
+from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.recorder import PositionRecorder
 from lightning_collguard.resume.rng import capture_global, restore_global
 from lightning_collguard.resume.state import Position, ResumeState
@@ -22,190 +21,252 @@ from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import log
 
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+T = TypeVar("T")
+
 _NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
 """Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""
+_TOPIC_LENGTH = 40
+"""Reasons that begin alike for this many characters are one topic, so that the ranks give one warning for them."""
 
 
-class ResumeDriver(PositionRecorder):
-    """A scribe whose first round through the loop may be a resume."""
+class ResumeDriver:
+    """Takes the fit loop from a loaded checkpoint to the batch at which it was saved.
 
-    def __init__(self, trainer: Any, loop: FitLoopAdapter, exchange: StoreGather, *, replay: bool) -> None:
-        super().__init__(trainer, loop, self._inexact)
-        self._exchange, self._replay = exchange, replay
-        self._loaded = False
+    It restores loaders, random states and counters, runs any validation or epoch end that was still due, and from then
+    on only hands the loop's events to its :class:`PositionRecorder`. It runs on every rank, and calls no collective
+    itself. The event methods are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
+    """
+
+    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, gather: StoreGather, *, replay: bool) -> None:
+        self.recorder = PositionRecorder(trainer, loop, self._warn_inexact)
+        self._trainer = trainer
+        self._loop = loop
+        self._gather = gather
+        self._replay = replay
+        self._loaded: rescale.ChosenState | None = None
+        """What the checkpoint held, from its loading until the loaders are restored."""
         self._target: ResumeState | None = None
-        """Where the loop is being taken, until it is there."""
-        self._saved_world = exchange.world_size
-        self._causes: list[str] = []
-        self._explained = False
-        self._start_validation_workers = False
-        self._no_batch_yet = False
+        """Where the loop is being taken, from the making of the loaders until it is there."""
+        self._validation_workers_due = False
+        self._no_batch_since_resume = False
+        self._has_warned = False
 
-    def load(self, content: Any) -> None:
-        """``content``: the checkpoint's entry, if it has one."""
-        self._loaded = True
-        self._target, self._saved_world, cause = rescale.pick(content, self._exchange.rank, self._exchange.world_size)
-        self._causes = [cause] if cause else []
+    def load(self, entry: object) -> None:
+        """Resume from a checkpoint when the loop starts. ``entry`` is its ``collguard_resume``, or ``None``."""
+        self._loaded = rescale.choose_state(entry, self._gather.rank, self._gather.world_size)
 
-    def make_loaders(self, proceed: Callable[[], None]) -> None:
-        trainer, loop = self._trainer, self._loop
-        if not self._loaded:
-            return super().make_loaders(proceed)
-        if 0 <= trainer.max_steps <= trainer.global_step:  # nothing will be trained
-            self._loaded, self._final, self._target = False, self._target, None
-            return proceed()
-        counters = self._target.counters if self._target else loop.loaded_counters()
-        target = self._target = self._target or ResumeState(counters)
-        made_in = counters.epoch if target.made_in is None else target.made_in
-        # train_dataloader() may depend on the epoch, or draw a random split.
-        loop.set_epoch(made_in)
-        restore_global(target.made_with or {})
-        try:
-            super().make_loaders(proceed)
-        finally:
-            self._loaded = False
-            for tracker in self._trackers:
-                tracker.resuming = False
-        if not self._trackers:  # limit_train_batches=0
-            self._target = None
-            return loop.set_epoch(counters.epoch)
-        target = self._final = self._target
-        loop.restart_at(target.counters, made_in, target.cycled)
-        self._spare_checkpoint(target)
-        return None
+    # The loop's events, in their order
 
-    def loaders_made(self, proceed: Callable[[], None]) -> None:
-        if not self._loaded:
-            return super().loaders_made(proceed)
-        super().loaders_made(lambda: None)
-        target = self._target = self._adapted()
-        for cause in dict.fromkeys([*self._causes, *target.flaws]):
-            self._inexact(cause[:40], cause)
-        shared = self._loop.take_loader_states()
-        stateful = [tracker for tracker in self._trackers if third_party_loaders.is_stateful(tracker.loader)]
-        fallbacks = dict(zip(stateful, shared, strict=True)) if len(shared) == len(stateful) else {}
-        for index, (tracker, position) in enumerate(zip(self._trackers, target.positions, strict=True)):
-            third_party_loaders.set_sampler_epoch(tracker.loader, target.counters.epoch)
-            position, state = self._with_state(tracker, position, fallbacks.get(tracker), target)
-            name = f"{NAME} of loader {index}" if len(self._trackers) > 1 else NAME
-            tracker.resume(position, state, over=target.counters.over, replay=self._replay, name=name)
-            if getattr(tracker.loader, "in_order", True) is False:
-                self._inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
-        return None
+    def make_loaders(self, proceed: Proceed) -> None:
+        loaded = self._loaded
+        if loaded is None:
+            self.recorder.make_loaders(proceed)
+        elif 0 <= self._trainer.max_steps <= self._trainer.global_step:  # nothing will be trained
+            self._loaded = None
+            self.recorder.freeze(loaded.state)
+            proceed()
+        else:
+            self._remake_loaders(loaded.state or ResumeState(self._loop.loaded_counters()), proceed)
 
-    def start_epoch(self, proceed: Callable[[], None]) -> None:
-        target, trainer = self._target, self._trainer
-        if target is None:
-            return super().start_epoch(proceed)
-        trainer.callback_metrics.update({name: torch.tensor(value) for name, value in target.metrics.items()})
-        self._start_validation_workers = target.validation_workers
-        if target.counters.in_epoch:
-            for callback in trainer.callbacks:
-                if is_a(callback, *_NEED_EPOCH_START):
-                    callback.on_train_epoch_start(trainer, trainer.lightning_module)
-            return None
-        self._arrive()
-        if target.counters.stage == "close":
-            self._loop.step_plateau_schedulers()
-        return super().start_epoch(proceed)
+    def loaders_made(self, proceed: Proceed) -> None:
+        self.recorder.track_loaders()
+        if self._loaded is None or self._target is None:
+            proceed()
+        else:  # not proceed(), which would load rank 0's loader states on every rank
+            self._target = self._fit_to_loaders(self._target, self._loaded)
+            self._restore_loaders(self._target)
 
-    def reset_batches(self, proceed: Callable[[], None]) -> None:
-        if self._target is None:
+    def start_epoch(self, proceed: Proceed) -> None:
+        target = self._target
+        if target is not None:
+            self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in target.metrics.items()})
+            self._validation_workers_due = target.validation_workers_alive
+            if target.counters.in_epoch:
+                self._repeat_needed_epoch_start_hooks()
+                return
+            self._arrive(target)
+            if target.counters.stage is Stage.PLATEAU_SCHEDULERS:
+                self._loop.step_plateau_schedulers()
+        self.recorder.start_epoch(proceed)
+
+    def reset_batches(self, proceed: Proceed) -> None:
+        if self._target is None:  # otherwise the counters are already those of the checkpoint
             proceed()
 
-    def start_batches(self, proceed: Callable[[], None]) -> None:
-        if self._target is None:
-            return proceed()
-        self._loop.keeping_iterator(proceed)
-        self._stage, self._no_batch_yet = self._target.counters.stage, True
-        self._arrive()
-        if self._stage != "batch":
-            self._loop.end_batch(validate=self._stage == "validation")
-        return None
+    def start_batches(self, proceed: Proceed) -> None:
+        target = self._target
+        if target is None:
+            proceed()
+            return
+        with self._loop.keeping_iterator():
+            proceed()
+        stage = target.counters.stage
+        self.recorder.restart_in(stage)
+        self._no_batch_since_resume = True
+        self._arrive(target)
+        if stage is not Stage.BATCH:
+            self._loop.end_batch(validate=stage is Stage.VALIDATION)
 
-    def run_batch(self, proceed: Callable[[], None]) -> None:
-        super().run_batch(proceed)
-        self._no_batch_yet = False
+    def run_batch(self, proceed: Proceed) -> None:
+        self.recorder.run_batch(proceed)
+        self._no_batch_since_resume = False
 
-    def validate(self, proceed: Callable[[], Any]) -> Any:
-        if self._start_validation_workers:
-            # They had drawn their seed long before, and must not draw it from the training's generator now.
-            self._start_validation_workers, draws = False, capture_global()
-            self._loop.make_validation_loaders()
-            for loader in self._loop.validation_loaders:
-                loader_control.start_workers(loader)
-            restore_global(draws)
-        return super().validate(proceed)
+    def end_batch(self, proceed: Proceed) -> None:
+        self.recorder.end_batch(proceed)
 
-    def end_epoch(self, proceed: Callable[[], None]) -> None:
-        if not self._no_batch_yet:
-            return super().end_epoch(proceed)
-        self._no_batch_yet = False
-        with self._loop.catching_at_epoch_end(self._excuse):
-            return super().end_epoch(proceed)
+    def validate(self, proceed: Callable[[], T]) -> T:
+        if self._validation_workers_due:
+            self._validation_workers_due = False
+            self._start_validation_workers()
+        return self.recorder.validate(proceed)
 
-    def _excuse(self, hook: str, error: Exception, saves_checkpoints: bool) -> bool:
-        if empty_epoch.comes_from_no_batches(error, saves_checkpoints=saves_checkpoints):
-            self._inexact(f"hook {hook}", empty_epoch.describe(hook, error))
-            return True
-        log(f"note: {hook} raised at the end of an epoch that has run no batch since the resume.")
-        return False
+    def end_validation(self, proceed: Proceed) -> None:
+        self.recorder.end_validation(proceed)
 
-    def _arrive(self) -> None:
-        target, self._target, self._final = self._target, None, None
-        assert target is not None
-        for tracker, position in zip(self._trackers, target.positions, strict=True):
-            tracker.sources.restore(position.now)
-        restore_global(target.draws or {}, self._trainer.strategy.root_device)
+    def end_epoch(self, proceed: Proceed) -> None:
+        if not self._no_batch_since_resume:
+            self.recorder.end_epoch(proceed)
+            return
+        self._no_batch_since_resume = False
+        with self._loop.catching_at_epoch_end(self._excuse_empty_epoch):
+            self.recorder.end_epoch(proceed)
 
-    def _adapted(self) -> ResumeState:
-        target, loaders, accumulate = self._target, self._loop.loaders, self._trainer.accumulate_grad_batches
-        assert target is not None
-        if len(target.positions) != len(loaders):
-            if target.positions:
-                self._causes.append(
-                    f"there were {len(target.positions)} training loaders, and now there are {len(loaders)}"
-                )
-            counted = rescale.by_count(target.counters, [length_of(loader) for loader in loaders], accumulate)
-            return replace(target, counters=counted.counters, positions=counted.positions)
-        worlds = (self._saved_world, self._exchange.world_size)
-        target, cause = rescale.to_loaders(target, [describe(loader) for loader in loaders], worlds, accumulate)
-        self._causes += [cause] if cause else []
+    def end_fit(self, proceed: Proceed) -> None:
+        self.recorder.end_fit(proceed)
+
+    # The steps of a resume
+
+    def _remake_loaders(self, saved: ResumeState, proceed: Proceed) -> None:
+        """Have Lightning make and open the loaders as they were, and then set the loop's counters."""
+        setup_epoch = saved.counters.epoch if saved.loader_setup_epoch is None else saved.loader_setup_epoch
+        # train_dataloader() may depend on the epoch, or draw a random split.
+        self._loop.set_epoch(setup_epoch)
+        restore_global(saved.rng_at_loader_setup or {})
+        self._target = saved
+        try:
+            self.recorder.make_loaders(proceed)  # this leads to loaders_made(), which may move the target
+        finally:
+            self._loaded = None
+            for tracker in self.recorder.trackers:
+                tracker.end_resume()
+        if not self.recorder.trackers:  # limit_train_batches=0
+            self._target = None
+            self._loop.set_epoch(saved.counters.epoch)
+            return
+        self.recorder.freeze(self._target)
+        self._loop.restart_at(self._target.counters, setup_epoch, self._target.cycled)
+        self._prevent_repeated_saves(self._target)
+
+    def _fit_to_loaders(self, saved: ResumeState, loaded: rescale.ChosenState) -> ResumeState:
+        """Return ``saved`` adapted to the loaders as they are now, and warn of all that makes it inexact."""
+        loaders = self._loop.loaders
+        accumulate = self._trainer.accumulate_grad_batches
+        change = None
+        if len(saved.positions) == len(loaders):
+            target, change = rescale.fit_to_loaders(
+                saved,
+                [shape_of(loader) for loader in loaders],
+                saved_world_size=loaded.saved_world_size,
+                world_size=self._gather.world_size,
+                accumulate=accumulate,
+            )
+        else:
+            target = rescale.from_counters(saved, self._loop.loader_lengths, accumulate)
+            if saved.positions:
+                change = f"there were {len(saved.positions)} training loaders, and now there are {len(loaders)}"
+        for reason in (loaded.inexact_reason, change, *target.inexact_reasons):
+            if reason:
+                self._warn_inexact(reason[:_TOPIC_LENGTH], reason)
         return target
 
-    def _with_state(
-        self, tracker: LoaderTracker, position: Position, shared: Any, target: ResumeState
-    ) -> tuple[Position, Any]:
-        """``shared``: rank 0's state, as Lightning saved it."""
-        if not third_party_loaders.is_stateful(tracker.loader) or (self._replay and not target.counters.over):
+    def _restore_loaders(self, target: ResumeState) -> None:
+        """Bring each loader to its position."""
+        trackers = self.recorder.trackers
+        counters = target.counters
+        lightning_states = self._loop.take_loader_states()
+        stateful = [tracker for tracker in trackers if third_party_loaders.is_stateful(tracker.loader)]
+        fallbacks = dict(zip(stateful, lightning_states, strict=True)) if len(lightning_states) == len(stateful) else {}
+        for index, (tracker, position) in enumerate(zip(trackers, target.positions, strict=True)):
+            third_party_loaders.set_sampler_epoch(tracker.loader, counters.epoch)
+            position, state = self._choose_loader_state(tracker.loader, position, fallbacks.get(tracker), counters)
+            task_name = f"{TASK_NAME} of loader {index}" if len(trackers) > 1 else TASK_NAME
+            tracker.resume(position, state, pass_ended=counters.pass_ended, replay=self._replay, task_name=task_name)
+            if getattr(tracker.loader, "in_order", True) is False:
+                self._warn_inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
+
+    def _choose_loader_state(
+        self, loader: Iterable[Any], position: Position, lightning_state: object, counters: Counters
+    ) -> tuple[Position, object]:
+        """Return the position to go to, and the state to load on the way there, or ``None`` to skip from the start.
+
+        ``lightning_state`` is rank 0's, as Lightning saved it. It is used only where this rank's own is missing.
+        """
+        if not third_party_loaders.is_stateful(loader) or (self._replay and not counters.pass_ended):
             return position, None
         if position.state is not None:
             # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
-            unstarted = not position.state_at and not position.state_is_prior and not target.counters.epoch
-            lazy = inspect.isgeneratorfunction(type(tracker.loader).__iter__)
+            not_begun = not position.state_at and not position.state_is_from_previous_pass and not counters.epoch
+            if not_begun and inspect.isgeneratorfunction(type(loader).__iter__):
+                return position, None
             try:
-                return position, None if unstarted and lazy else serialization.unpack(position.state)
+                return position, serialization.unpack(position.state)
             except ValueError as error:
-                self._inexact("loader state", f"a loader's saved state cannot be used: {error}")
-        # It is every rank's only in a job of one, or for litdata, and it is of no use once the loader has changed.
-        fits = self._exchange.world_size == 1 or third_party_loaders.is_litdata(tracker.loader)
-        unchanged = position.opening is None or position.before is not None
-        if shared is not None and fits and unchanged and not target.counters.over:
-            return replace(position, state_at=position.count, pending=False, state_is_prior=False), shared
-        if position.opening is None and third_party_loaders.is_litdata(tracker.loader):
-            third_party_loaders.set_every_epoch(
-                tracker.loader, target.counters.epoch + (target.counters.in_epoch and target.counters.over)
-            )
+                self._warn_inexact("loader state", f"a loader's saved state cannot be used: {error}")
+
+        is_litdata = third_party_loaders.is_litdata(loader)
+        holds_for_this_rank = self._gather.world_size == 1 or is_litdata
+        only_counted = position.rng_at_iter is None  # the position comes from Lightning's counters
+        not_rescaled = only_counted or position.rng_at_last_fetch is not None
+        if lightning_state is not None and holds_for_this_rank and not_rescaled and not counters.pass_ended:
+            position = replace(position, state_at=position.fetched, prefetched=False, state_is_from_previous_pass=False)
+            return position, lightning_state
+        if only_counted and is_litdata:
+            next_pass = counters.epoch + 1 if counters.in_epoch and counters.pass_ended else counters.epoch
+            third_party_loaders.set_every_epoch(loader, next_pass)
         return position, None
 
-    def _spare_checkpoint(self, target: ResumeState) -> None:
-        for callback in self._trainer.checkpoint_callbacks:
-            if hasattr(callback, "best_model_path"):
-                due = callback.state_key in target.unsaved and not fit_loop.saves_by_steps(callback)
-                if not due or self._trainer.ckpt_path == callback.last_model_path:
-                    fit_loop.mark_saved_at(callback, self._trainer.global_step)
+    def _prevent_repeated_saves(self, target: ResumeState) -> None:
+        """Keep each ``ModelCheckpoint`` from saving at the loaded step, unless its save there was still due."""
+        for checkpointer in self._loop.model_checkpoints:
+            due = checkpointer.state_key in target.unsaved_checkpointers and not fit_loop.saves_by_steps(checkpointer)
+            if not due or self._trainer.ckpt_path == checkpointer.last_model_path:
+                fit_loop.mark_saved_at(checkpointer, self._trainer.global_step)
 
-    def _inexact(self, key: str, cause: str) -> None:
-        if key not in ("order", "short") or not self._explained:  # these follow from most other causes
-            self._explained = True
-            self._exchange.log_once(key, f"warning: this resume is not exact: {cause}.")
+    def _repeat_needed_epoch_start_hooks(self) -> None:
+        """Call ``on_train_epoch_start`` only where it must be: the epoch has already begun in the interrupted run."""
+        for callback in self._loop.callbacks:
+            if is_a(callback, *_NEED_EPOCH_START):
+                callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+
+    def _arrive(self, target: ResumeState) -> None:
+        """End the resume by restoring the generators. This comes last, since the steps before it draw from them."""
+        self._target = None
+        self.recorder.unfreeze()
+        for tracker, position in zip(self.recorder.trackers, target.positions, strict=True):
+            tracker.restore_rng(position.rng_now)
+        restore_global(target.rng or {}, self._trainer.strategy.root_device)
+
+    def _start_validation_workers(self) -> None:
+        """Start persistent validation workers with no effect on the generators: they drew their seed long before."""
+        rng = capture_global()
+        self._loop.make_validation_loaders()
+        for loader in self._loop.validation_loaders:
+            loader_control.start_workers(loader)
+        restore_global(rng)
+
+    def _excuse_empty_epoch(self, part: EpochEndPart, error: Exception) -> bool:
+        """Whether to go on after ``error`` in the end of an epoch that has run no batch. Either way, say so."""
+        if empty_epoch.comes_from_no_batches(error, saves_checkpoints=part.saves_checkpoints):
+            self._warn_inexact(f"hook {part.name}", empty_epoch.describe(part.name, error))
+            return True
+        log(f"note: {part.name} raised at the end of an epoch that has run no batch since the resume.")
+        return False
+
+    def _warn_inexact(self, topic: str, reason: str) -> None:
+        if self._has_warned and topic in (ORDER_CHANGED, ENDED_EARLY):
+            return
+        self._has_warned = True
+        self._gather.log_once(topic, f"warning: this resume is not exact: {reason}.")

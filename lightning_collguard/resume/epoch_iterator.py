@@ -1,144 +1,144 @@
-"""One pass over a loader, and a place in it that a checkpoint can hold."""
+"""Iterates over one pass of a Trainer's loader, and records enough about each fetch to make it again."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Protocol
 
-from lightning_collguard.compat import loader_control
-from lightning_collguard.resume import fingerprint, serialization
+from lightning_collguard.resume import fingerprint
 from lightning_collguard.resume.index_skip import SkippingSampler
 from lightning_collguard.resume.rng import RngStates
 from lightning_collguard.resume.state import Position
 
-if TYPE_CHECKING:
-    from lightning_collguard.resume.loader_tracker import LoaderTracker
 
-Snapshot = tuple[int, Any]
-"""A count of batches, and the loader's state after that many."""
+class StateSnapshot(NamedTuple):
+    """A copy of a loader's ``state_dict()``, taken when its pass had yielded ``batches`` batches."""
+
+    batches: int
+    state: object
 
 
 @dataclass
 class FetchRecord:
-    """One fetch."""
+    """What is known of one fetch. Number 0 stands for the start of the pass."""
 
     number: int = 0
-    draws: RngStates | None = None
-    seen: Any = None
+    rng_before: RngStates | None = None
+    values: object = None
+    """A few of the batch's values or indices. They are hashed only if a checkpoint needs them."""
     digest: str | None = None
-    before: Snapshot | None = None
-    after: Snapshot | None = None
+    """Their hash, for a fetch that is known from a checkpoint."""
+    state_before: StateSnapshot | None = None
+    state_after: StateSnapshot | None = None
+    """Filled in just before the next fetch. Either snapshot may be an older one, where states are slow to take."""
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.digest or (None if self.values is None else fingerprint.digest(self.values))
+
+
+class FetchObserver(Protocol):
+    """What an :class:`EpochIterator` asks of its loader's tracker."""
+
+    def rng_before_fetch(self) -> RngStates: ...
+    def snapshot(self, batches: int) -> StateSnapshot | None: ...
+    def after_fetch(self, number: int) -> None: ...
 
 
 class EpochIterator:
-    """An iterator over one pass of a loader."""
+    """What Lightning iterates over in place of ``iter(loader)``. Only its own methods write its fields.
+
+    Args:
+        observer: The loader's tracker.
+        rng_at_worker_start: Given only if persistent workers were started in an earlier pass.
+        rng_at_iter: The generators' states just before ``iter(loader)``.
+        previous_pass_state: The loader's state before the last fetch of the previous pass.
+    """
 
     def __init__(
-        self, tracker: LoaderTracker, birth: RngStates | None, opening: RngStates | None, prior: Snapshot | None = None
+        self,
+        observer: FetchObserver,
+        *,
+        rng_at_worker_start: RngStates | None = None,
+        rng_at_iter: RngStates | None = None,
+        previous_pass_state: StateSnapshot | None = None,
     ) -> None:
-        """``prior``: the loader's state before the last fetch of the previous pass."""
-        self.prior = prior
-        self._tracker, self.birth, self.opening = tracker, birth, opening
-        self.first: RngStates | None = None
-        self.iterator: Iterator[Any] = iter(())
-        self.tap: SkippingSampler | None = None
-        self.mark, self.ended = FetchRecord(), False
-        self.held: list[Any] = []
+        self.rng_at_worker_start = rng_at_worker_start
+        self.rng_at_iter = rng_at_iter
+        self.rng_at_first_fetch: RngStates | None = None
+        self.previous_pass_state = previous_pass_state
+        self.last_fetch = FetchRecord()
+        self.ended = False
+        self._observer = observer
+        self._iterator: Iterator[Any] = iter(())
+        self._sampler: SkippingSampler | None = None
+        self._put_back: list[object] = []
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return (iter, ((),))  # a spawned worker may be handed a dataset that refers to the Trainer
+    @classmethod
+    def at(cls, position: Position, observer: FetchObserver, snapshot: StateSnapshot | None) -> EpochIterator:
+        """Return a pass whose records are those of ``position``. The caller brings the loader itself there."""
+        resumed = cls(
+            observer,
+            rng_at_worker_start=position.rng_at_worker_start,
+            rng_at_iter=position.rng_at_iter,
+            previous_pass_state=snapshot if position.state_is_from_previous_pass else None,
+        )
+        resumed.rng_at_first_fetch = position.rng_at_first_fetch
+        resumed.ended = position.ended
+        resumed.last_fetch = FetchRecord(
+            position.fetched,
+            position.rng_at_last_fetch,
+            digest=position.fingerprint,
+            state_before=snapshot,
+            state_after=snapshot,
+        )
+        return resumed
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as an empty iterator: a spawned worker may be handed a dataset that refers to the Trainer."""
+        return (iter, ((),))
 
     def __iter__(self) -> EpochIterator:
         return self
 
     def __next__(self) -> Any:
-        if self.held:
-            return self.held.pop()
-        tracker, last = self._tracker, self.mark
-        draws, tracker.just_captured = tracker.just_captured or tracker.sources.capture(), None
+        if self._put_back:
+            return self._put_back.pop()
+        previous = self.last_fetch
+        rng = self._observer.rng_before_fetch()
         if not self.ended:
-            last.after = tracker.snapshot(last.number) or last.after or last.before
-        if not last.number:
-            self.first = draws
+            snapshot = self._observer.snapshot(previous.number)
+            previous.state_after = snapshot or previous.state_after or previous.state_before
+        if previous.number == 0:
+            self.rng_at_first_fetch = rng
         try:
-            batch = next(self.iterator)
+            batch = next(self._iterator)
         except StopIteration:
             self.ended = True
             raise
-        self.mark = FetchRecord(last.number + 1, draws, self.sample_values(batch, last.number + 1), before=last.after)
-        if not last.number:
-            tracker.sources.search()
-        tracker.check_workers()
+        number = previous.number + 1
+        self.last_fetch = FetchRecord(number, rng, self.sample_values(batch, number), state_before=previous.state_after)
+        self._observer.after_fetch(number)
         return batch
 
-    def sample_values(self, batch: Any, number: int) -> Any:
+    def attach(self, iterator: Iterator[Any], sampler: SkippingSampler | None) -> None:
+        """Take the batches from ``iterator`` from now on. ``sampler`` knows their indices, if they have any."""
+        self._iterator = iterator
+        self._sampler = sampler
+
+    def put_back(self, batch: object) -> None:
+        """Make ``batch`` the next one. It is the last that was fetched, and has not been trained on."""
+        self._put_back.append(batch)
+
+    def release(self) -> None:
+        """Yield nothing more, and let go of the loader's iterator."""
+        self._iterator = iter(())
+        self._put_back = []
+
+    def sample_values(self, batch: object, number: int) -> object:
+        """Return what identifies batch ``number``: some of its indices, or for a stream some of its values."""
         try:
-            return fingerprint.sample_values(self.tap.indices_of(number) if self.tap else batch)
+            return fingerprint.sample_values(batch if self._sampler is None else self._sampler.indices_of(number))
         except Exception:  # an exotic batch goes unrecognised, and training goes on
             return None
-
-
-@dataclass(frozen=True)
-class Cursor:
-    """A place in a pass. Taking one costs next to nothing; what a checkpoint needs is worked out later."""
-
-    tracker: LoaderTracker
-    current: EpochIterator
-    mark: FetchRecord
-    ended: bool
-    draws: RngStates
-
-    def position(self, *, pending: bool, over: bool, flaw: Callable[[str], None]) -> Position:
-        tracker, current, mark = self.tracker, self.current, self.mark
-        pending = pending and not self.ended
-        if not self.ended and (pending or over):
-            # Making the last fetch again leaves the loader just as it was, with its generator suspended.
-            snapshot = mark.before or mark.after
-        elif tracker.current is current and current.mark is mark and not self.ended:
-            snapshot = tracker.snapshot(mark.number, force=True)
-        else:
-            snapshot = mark.after or mark.before
-        # Before a first fetch, many loaders still show the state at which their previous pass ended.
-        from_prior = snapshot is not None and snapshot[0] == 0 and current.prior is not None
-        if from_prior and current.prior:
-            snapshot = (0, current.prior[1])
-        state = None
-        try:
-            state = snapshot and serialization.pack(snapshot[1])
-        except TypeError as error:
-            flaw(
-                f"a loader's state_dict() held {error}, and only plain data, "
-                "arrays and tensors can be kept for each rank"
-            )
-        except serialization.TooLargeError as error:
-            flaw(f"a loader's state_dict() could not be kept for each rank: {error}")
-        return Position(
-            count=mark.number,
-            pending=pending,
-            ended=self.ended,
-            **describe(tracker.loader),
-            birth=current.birth,
-            opening=current.opening,
-            first=current.first,
-            before=mark.draws,
-            now=self.draws,
-            fingerprint=mark.digest or (None if mark.seen is None else fingerprint.digest(mark.seen)),
-            state=state,
-            state_at=snapshot[0] if snapshot and state else 0,
-            state_is_prior=from_prior,
-        )
-
-
-def describe(loader: Any) -> dict[str, Any]:
-    """What must stay the same for a count of batches to mean the same."""
-    found = {"length": None, "batch_size": getattr(loader, "batch_size", None), "workers": None}
-    if found["batch_size"] is None:
-        found["batch_size"] = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    try:
-        found["length"] = len(getattr(loader, "dataset", loader))
-    except Exception:
-        found["length"] = None
-    if not loader_control.is_indexed(loader):
-        found["workers"] = getattr(loader, "num_workers", None)
-    return {name: value if type(value) is int else None for name, value in found.items()}

@@ -1,40 +1,53 @@
-"""``fast_forward``, for hand-written training loops."""
+"""Implements ``fast_forward``, which skips the start of an epoch in a hand-written training loop."""
 
 from __future__ import annotations
 
+import math
 import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from copy import deepcopy
 from itertools import chain, repeat
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
 from lightning_collguard.compat import loader_control, process_groups, third_party_loaders
+from lightning_collguard.compat.third_party_loaders import StatefulLoader
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import progress, skip
 from lightning_collguard.resume.index_skip import discard
+from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.rng import RngSources, is_unused
 from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
 
-NAME = "fast_forward"
-_CHECKED_BATCHES = 8
+_WATCHED_BATCHES = 8
+_MAX_SEARCHED_LIST = 64
+"""A longer list in a loader's state is data, such as a shuffled order, and holds no counter."""
 _NOT_A_POSITION = re.compile(r"epoch|seed|rng|random|generator", re.IGNORECASE)
+_END = object()
 _AUGMENTED = (
     "warning: fast_forward is not exact: the loader draws random numbers as it makes a batch, and the skipped batches "
     "drew none. The samples are the right ones, but their augmentation differs. replay=True makes every draw."
 )
 _UNKNOWN_ORDER = (
-    "warning: fast_forward cannot recover the order of epoch {}: the loader shuffles by {}. Restore that generator to "
-    "its state at the epoch's start first, or give the loader a newly seeded generator= or a DistributedSampler."
+    "warning: fast_forward cannot recover the order of epoch {}: the loader shuffles by torch's global generator. "
+    "Restore that generator to its state at the epoch's start first, or give the loader a newly seeded generator= or a "
+    "DistributedSampler."
 )
+
+
+class _Skipped(NamedTuple):
+    rest: Iterator[Any]
+    """The rest of the epoch."""
+    batches: int
+    """How many there were to skip."""
 
 
 def fast_forward(
@@ -57,98 +70,110 @@ def fast_forward(
     """
     if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
         raise TypeError(f"fast_forward() takes a loader or another iterable, got {loader!r}.")
-    batches = _count("batches", batches)
-    epoch = None if epoch is None else _count("epoch", epoch)
-    exchange = StoreGather(NAME, this_member())
-    with progress.skipping(NAME, batches) as task:
-        inner, transfer = third_party_loaders.unwrap_fabric(loader, epoch)
-        rest, available = _skip(inner, batches, epoch, replay, task, exchange)
-    if sync and activity.current() and exchange.world_size > 1:
+    batches = _checked_count("batches", batches)
+    epoch = None if epoch is None else _checked_count("epoch", epoch)
+    gather = StoreGather(TASK_NAME, this_member())
+    with progress.track_skip(TASK_NAME, batches) as task:
+        inner, to_device = third_party_loaders.unwrap_fabric(loader, epoch)
+        skipped = _skip(inner, batches, epoch, replay, task, gather)
+    if sync and activity.current() and gather.world_size > 1:
         _barrier()  # before any error, which would leave the other ranks in it
-    if available < batches:
+    if skipped.batches < batches:
         raise ValueError(
-            f"fast_forward() was asked to skip {batches} batches, but the loader has only {available} in an epoch. "
-            "If the count runs over several epochs, pass the batches done in "
-            "the last of them, and its number as epoch=."
+            f"fast_forward() was asked to skip {batches} batches, but the loader has only {skipped.batches} in an "
+            "epoch. If the count runs over several epochs, pass the batches done in the last of them, and its number "
+            "as epoch=."
         )
-    return rest if transfer is None else map(transfer, rest)
+    return skipped.rest if to_device is None else map(to_device, skipped.rest)
 
 
 def _skip(
-    loader: Any, batches: int, epoch: int | None, replay: bool, task: Task, exchange: StoreGather
-) -> tuple[Iterator[Any], int]:
-    """The rest of the epoch, and how many batches were there to skip."""
-    restored = third_party_loaders.restored_batches(loader) if third_party_loaders.tells_if_restored(loader) else None
+    loader: Iterable[Any], batches: int, epoch: int | None, replay: bool, task: Task, gather: StoreGather
+) -> _Skipped:
+    restored = third_party_loaders.restored_batches(loader)
     if restored is not None:
-        return _after_restored(loader, restored, batches, epoch, task)
-    if third_party_loaders.is_stateful(loader) and not third_party_loaders.tells_if_restored(loader) and batches:
-        return _maybe_restored(loader, batches, epoch, task)
-    if loader_control.is_indexed(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
-        return iter(()), int(length)
+        return _skip_after_restored(loader, restored, batches, epoch, task)
+    if batches and third_party_loaders.is_stateful(loader) and not third_party_loaders.tells_if_restored(loader):
+        return _skip_unless_restored(loader, batches, epoch, task)
+    if loader_control.is_map_style(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
+        return _Skipped(iter(()), int(length))
+
     missed_epochs = bool(epoch) and loader_control.keeps_workers(loader) and not loader_control.has_live_workers(loader)
-    way = skip.choose(loader, batches, task, replay=replay, new_workers=missed_epochs)
-    with way.starting():
-        if epoch is not None and (obstacle := _enter_epoch(loader, epoch)):
-            exchange.log_once("order", _UNKNOWN_ORDER.format(epoch, obstacle))
-        way.open()
-    skipped = way.run()
+    strategy = skip.choose(loader, batches, task, replay=replay, missed_epochs=missed_epochs)
+    with strategy.starting_workers():
+        if epoch is not None and not _enter_epoch(loader, epoch):
+            gather.log_once("order", _UNKNOWN_ORDER.format(epoch))
+        strategy.open()
+    skipped = strategy.run()
     if 0 < batches == skipped:
-        task.note = f"{batches:,} batches {way.verb}\n{way.hint}"
-    rest = _items(way.iterator)
-    if batches and (way.briefing or isinstance(way, skip.ByIndex)):
-        rest = chain(_checked(way, lambda: exchange.log_once("augmented", _AUGMENTED)), rest)
-    return rest, skipped
+        task.note = f"{batches:,} batches {strategy.verb}\n{strategy.hint}"
+    rest = _without_rewind(strategy.iterator)
+    may_miss_draws = strategy.in_workers is not None or isinstance(strategy, skip.ByIndex)
+    if batches and may_miss_draws and loader_control.is_plain(loader):
+        rest = chain(_watch_first_batches(loader, strategy, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
+    return _Skipped(rest, skipped)
 
 
-def _after_restored(
-    loader: Any, restored: int, batches: int, epoch: int | None, task: Task
-) -> tuple[Iterator[Any], int]:
+def _skip_after_restored(loader: Iterable[Any], restored: int, batches: int, epoch: int | None, task: Task) -> _Skipped:
+    """Skip only the batches that lie beyond the ``restored`` ones, which the loader's state already stands after."""
     if epoch is not None:
         third_party_loaders.set_sampler_epoch(loader, epoch)
-    iterator = skip.reopen(loader)
-    task.note = f"nothing to skip: the loader's restored state stands at batch {restored:,}"
+    iterator = skip.iter_restored(loader)
     # A count that cannot be meant for this epoch, such as that of all steps so far, leaves the state to decide.
-    if restored < batches < _length(loader):
-        task.note = f"{batches - restored:,} batches replayed after the loader's restored state"
-        task.done = restored
-        return _items(iterator), restored + discard(iterator, batches - restored, task)
-    return _items(iterator), batches
+    if not restored < batches < _length(loader):
+        task.note = f"nothing to skip: the loader's restored state stands at batch {restored:,}"
+        return _Skipped(_without_rewind(iterator), batches)
+    task.note = f"{batches - restored:,} batches replayed after the loader's restored state"
+    task.done = restored
+    return _Skipped(_without_rewind(iterator), restored + discard(iterator, batches - restored, task))
 
 
-def _maybe_restored(loader: Any, batches: int, epoch: int | None, task: Task) -> tuple[Iterator[Any], int]:
-    """Only the state can tell: what one batch adds to a counter says how many batches the counter had behind it."""
+def _skip_unless_restored(loader: StatefulLoader, batches: int, epoch: int | None, task: Task) -> _Skipped:
+    """Replay a stateful loader of an unknown kind, unless its state shows that it has been restored."""
     if epoch is not None:
         third_party_loaders.set_every_epoch(loader, epoch)
     before = dict(_counters(deepcopy(loader.state_dict())))
     iterator = iter(loader)
-    first = next(iterator, iterator)
-    if first is iterator:
-        return iter(()), batches if any(before.values()) else 0
-    after = dict(_counters(loader.state_dict()))
-    moved = [(before[key], after[key]) for key in before.keys() & after.keys() if before[key] != after[key]]
-    behind = min((old // (new - old) if new > old else 0 for old, new in moved), default=0)
-    if 0 < behind < _length(loader):
+    first = next(iterator, _END)
+    if first is _END:  # it was restored to the epoch's end, or is empty
+        return _Skipped(iter(()), batches if any(before.values()) else 0)
+    if 0 < _batches_behind(before, dict(_counters(loader.state_dict()))) < _length(loader):
         task.note = "nothing to skip: the loader's state has been restored"
-        return chain([first], _items(iterator)), batches
-    task.done, task.note = 1, f"{batches:,} batches replayed\nRestoring the loader's state_dict() would need no replay."
-    return _items(iterator), 1 + discard(iterator, batches - 1, task)
+        return _Skipped(chain([first], _without_rewind(iterator)), batches)
+    task.done = 1
+    task.note = f"{batches:,} batches replayed\nRestoring the loader's state_dict() would need no replay."
+    return _Skipped(_without_rewind(iterator), 1 + discard(iterator, batches - 1, task))
+
+
+def _batches_behind(before: dict[str, int], after: dict[str, int]) -> int:
+    """Estimate how many batches a loader had behind it, from its counters before and after one fetch.
+
+    A counter that went from 12 to 16 had 3 behind it. One that fell was reset by a new epoch.
+    """
+    moved = [(before[path], after[path]) for path in before.keys() & after.keys() if before[path] != after[path]]
+    return min((old // (new - old) if new > old else 0 for old, new in moved), default=0)
 
 
 def _counters(state: Any, path: str = "") -> Iterator[tuple[str, int]]:
-    if isinstance(state, Mapping | list | tuple):
-        for key, value in state.items() if isinstance(state, Mapping) else enumerate(state if len(state) <= 64 else ()):
-            if not _NOT_A_POSITION.search(str(key)):
-                yield from _counters(value, f"{path}/{key}")
+    """Yield the path and value of each integer in a loader's state that could count samples or batches."""
+    items: Iterable[tuple[object, object]] = ()
+    if isinstance(state, Mapping):
+        items = state.items()
+    elif isinstance(state, list | tuple):
+        items = enumerate(state) if len(state) <= _MAX_SEARCHED_LIST else ()
     else:
         with suppress(TypeError):
             yield path, operator.index(state)
+    for key, value in items:
+        if not _NOT_A_POSITION.search(str(key)):
+            yield from _counters(value, f"{path}/{key}")
 
 
-def _enter_epoch(loader: Any, epoch: int) -> str:
-    """Returns what stands in the way of that epoch's order, if anything does."""
+def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
+    """Make the loader's next pass that of ``epoch``. Return ``False`` if that epoch's order cannot be recovered."""
     if not epoch or not loader_control.is_plain(loader) or loader_control.has_live_workers(loader):
         third_party_loaders.set_every_epoch(loader, epoch)
-        return ""
+        return True
     generators = RngSources(loader).torch_generators()
     if generators and all(map(is_unused, generators)):
         loader_control.start_workers(loader)
@@ -156,48 +181,47 @@ def _enter_epoch(loader: Any, epoch: int) -> str:
             third_party_loaders.set_every_epoch(loader, earlier)
             loader_control.advance_rng_one_epoch(loader)
     sampler = getattr(loader_control.index_source(loader), "sampler", loader.sampler)
-    shuffles = isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler)
-    listens = third_party_loaders.set_every_epoch(loader, epoch)
-    return "torch's global generator" if shuffles and not listens and sampler.generator is None else ""
+    counts_epochs = third_party_loaders.set_every_epoch(loader, epoch)
+    if isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
+        return counts_epochs or sampler.generator is not None
+    return True
 
 
-def _checked(way: skip.Replay, warn: Callable[[], None]) -> Iterator[Any]:
-    """The first few batches, with an eye on random draws."""
-    sources = RngSources(way.loader.dataset, way.loader.collate_fn)
-    for _ in range(_CHECKED_BATCHES):
-        batch, drew = sources.draws_in(lambda: next(way.iterator, way))
-        if batch is way:
-            way.iterator = iter(())
+def _watch_first_batches(
+    loader: DataLoader[Any], strategy: skip.SkipStrategy, warn: Callable[[], None]
+) -> Iterator[Any]:
+    """Yield the first few batches after a skip, and call ``warn`` if making them draws random numbers."""
+    sources = RngSources(loader.dataset, loader.collate_fn)
+    for _ in range(_WATCHED_BATCHES):
+        batch, drew_here = sources.watch(lambda: next(strategy.iterator, _END))
+        if batch is _END:
             return
-        if way.briefing.drew if way.briefing else drew and not way.loader.num_workers:
+        drew = strategy.in_workers.drew if strategy.in_workers else drew_here and not loader.num_workers
+        if drew:
             warn()
         yield batch
 
 
-def _items(iterator: Iterator[T]) -> Iterator[T]:
-    """``iter()`` would rewind some iterators, such as a ``CombinedLoader``."""
+def _without_rewind(iterator: Iterator[T]) -> Iterator[T]:
+    """Wrap ``iterator`` so that a ``for`` loop does not call ``iter()`` on it, which rewinds a ``CombinedLoader``."""
     return map(next, repeat(iterator))
 
 
-def length_of(loader: Any) -> int | None:
+def _length(loader: Any) -> float:
+    """Return ``len(loader)``, or infinity. Fabric's ``sized_len`` would import Lightning, which takes seconds."""
     try:
         return len(loader)
     except (TypeError, NotImplementedError):
-        return None
-
-
-def _length(loader: Any) -> float:
-    length = length_of(loader)
-    return float("inf") if length is None else length
+        return math.inf
 
 
 def _barrier() -> None:
     on_gpu = process_groups.world_uses_nccl()
-    with track(Task(NAME, kind=TaskKind.WAIT)):
+    with track(Task(TASK_NAME, kind=TaskKind.WAIT)):
         dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
 
 
-def _count(name: str, value: Any) -> int:
+def _checked_count(name: str, value: Any) -> int:
     try:
         number = operator.index(value)
     except TypeError:

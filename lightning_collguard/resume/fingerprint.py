@@ -1,38 +1,52 @@
-"""Recognising a batch again from a few of its values."""
+"""Recognises a batch again from a few of its values, to notice when a loader's order has changed.
+
+Digests are stored in checkpoints, so which values are sampled is part of the format.
+"""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Mapping
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import torch
 
-_VALUES, _PARTS, _DEPTH = 24, 4, 3
+_MAX_VALUES = 24
+_MAX_CHARACTERS = 200
+_MAX_PARTS = 4
+_MAX_DEPTH = 3
 
 
-def sample_values(batch: Any, depth: int = _DEPTH) -> Any:
-    """Microseconds, whatever the batch's size. Taken as it is fetched, since a step may change it in place."""
+def sample_values(batch: object, depth: int = _MAX_DEPTH) -> object:
+    """Return a few evenly spaced values of ``batch`` as plain data, in microseconds whatever its size.
+
+    Call it as the batch is fetched, since a step may change the batch in place.
+    """
     if isinstance(batch, torch.Tensor):
-        if type(batch) is not torch.Tensor or not batch.is_cpu or batch.layout != torch.strided or batch.is_nested:
-            return None
-        flat = batch.detach().view(-1) if batch.is_contiguous() else batch.detach()[(0,) * (batch.ndim - 1)]
-        return tuple(batch.shape), flat[:: len(flat) // _VALUES + 1].tolist()
+        return _sample_tensor(batch)
     if isinstance(batch, np.ndarray | np.generic):
-        return None if batch.dtype.hasobject else batch.flat[:: batch.size // _VALUES + 1].tolist()
+        return None if batch.dtype.hasobject else batch.flat[:: batch.size // _MAX_VALUES + 1].tolist()
     if isinstance(batch, str | bytes):
-        return batch[:200]
+        return batch[:_MAX_CHARACTERS]
     if isinstance(batch, int | float):
         return batch
     if depth and isinstance(batch, Mapping | list | tuple):
-        return [
-            sample_values(part, depth - 1)
-            for part in islice(batch.values() if isinstance(batch, Mapping) else batch, _PARTS)
-        ]
+        parts = batch.values() if isinstance(batch, Mapping) else batch
+        return [sample_values(part, depth - 1) for part in islice(parts, _MAX_PARTS)]
     return None
 
 
-def digest(seen: Any) -> str:
-    return hashlib.blake2s(repr(seen).encode(errors="replace"), digest_size=8).hexdigest()
+def digest(values: object) -> str:
+    """Return a short hash of what :func:`sample_values` returned."""
+    return hashlib.blake2s(repr(values).encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def _sample_tensor(tensor: torch.Tensor) -> object:
+    """Return the shape and some values; ``None`` where reading would wait for a device or need a conversion."""
+    if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    # Flattening a tensor that is not contiguous would copy it, so only its first row is sampled.
+    first_row = (0,) * (tensor.ndim - 1)
+    flat = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()[first_row]
+    return tuple(tensor.shape), flat[:: len(flat) // _MAX_VALUES + 1].tolist()

@@ -1,4 +1,4 @@
-"""Skipping a map-style loader's batches by their indices, so that no skipped sample is loaded."""
+"""Skips a map-style loader's batches by their indices, so that no skipped sample is loaded."""
 
 from __future__ import annotations
 
@@ -11,60 +11,82 @@ from operator import length_hint
 from types import GeneratorType
 from typing import Any
 
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_collguard.compat import loader_control
 from lightning_collguard.probes.activity import Task
 
-_SEEKABLE: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
+_SEEKABLE_TYPES: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHUNK = 1 << 16
+"""How many items are taken between two returns to Python, where a signal can be handled."""
+_END = object()
 
 
-def discard(iterator: Iterator[Any], count: int, task: Task | None = None, per_batch: int = 1) -> int:
-    """Take ``count`` items from ``iterator``, or all that it has, at the speed of C. Returns how many it had.
+def discard(iterator: Iterator[object], count: int, task: Task | None = None, per_batch: int = 1) -> int:
+    """Take ``count`` items from ``iterator``, or all that it has, with no loop in Python. Return how many it had.
 
-    Never calls ``iter()`` on it, which would rewind some iterators.
+    This never calls ``iter()`` on it, which would rewind some iterators.
+
+    Args:
+        iterator: What to take from.
+        count: How many items.
+        task: Where to report the progress, in batches.
+        per_batch: How many items make one batch.
     """
-    taken, base = 0, task.done if task else 0
+    taken = 0
+    done_before = task.done if task else 0
     while taken < count:
         # The first item starts a generator, which may then turn out to delegate to a list.
         wanted = min(count - taken, _CHUNK if taken else 1)
-        tally = repeat(None, wanted)
+        # `zip` takes one from `remaining` for each item, so its length tells any thread how far the chunk has got.
+        remaining = repeat(None, wanted)
         if task is not None:
-            task.poll = partial(_progress, base, taken + wanted, tally, per_batch)
-        deque(zip(map(next, repeat(iterator, wanted)), tally, strict=False), maxlen=0)
-        taken += wanted - length_hint(tally)
-        if length_hint(tally):
+            task.poll = partial(_batches_done, done_before, taken + wanted, remaining, per_batch)
+        items = map(next, repeat(iterator, wanted))
+        deque(zip(items, remaining, strict=False), maxlen=0)
+        taken += wanted - length_hint(remaining)
+        if length_hint(remaining):
             break
         taken += _seek(iterator, count - taken)
     if task is not None:
-        task.done, task.poll = base + taken // per_batch, None
+        task.done = done_before + taken // per_batch
+        task.poll = None
     return taken
 
 
-def _progress(base: float, end: int, tally: Iterator[None], per_batch: int) -> float:
-    return base + (end - length_hint(tally)) // per_batch
+def _batches_done(done_before: float, chunk_end: int, remaining: Iterator[None], per_batch: int) -> float:
+    return done_before + (chunk_end - length_hint(remaining)) // per_batch
 
 
 def _seek(iterator: Any, count: int) -> int:
-    """Jump ahead where the items come straight from a list or a range, as those of torch's samplers do."""
+    """Jump up to ``count`` items ahead, and return how many.
+
+    This works where the items come straight from a list, a tuple or a range, as those of torch's samplers do.
+    """
     while type(iterator) is GeneratorType:
         iterator = iterator.gi_yieldfrom
-    count = min(count, length_hint(iterator)) if type(iterator) in _SEEKABLE else 0
+    if type(iterator) not in _SEEKABLE_TYPES:
+        return 0
+    count = min(count, length_hint(iterator))
     if count:
-        iterator.__setstate__((iterator.__reduce__()[2] or 0) + count)
+        index = iterator.__reduce__()[2] or 0  # pickle's protocol is the only way to such an iterator's index
+        iterator.__setstate__(index + count)
     return count
 
 
 class SkippingSampler:
-    """Stands in for a loader's index sampler during one pass: skips ``batches``, and remembers the latest."""
+    """Stands in for a loader's index sampler during one pass: skips ``batches``, and keeps the latest indices."""
 
-    def __init__(self, loader: Any, batches: int = 0, task: Task | None = None) -> None:
-        self._source, self._batches, self._task = loader_control.index_source(loader), batches, task
-        self._recent: deque[Any] = deque(maxlen=(loader.prefetch_factor or 0) * loader.num_workers + 2)
-        self._positioned = not batches
-        self._samples: _Samples | None = None
+    def __init__(self, loader: DataLoader[Any], batches: int = 0, task: Task | None = None) -> None:
         self.drawn = 0
+        """How many batches of indices the real sampler has given, the skipped ones included."""
+        self._source = loader_control.index_source(loader)
+        self._batches = batches
+        self._task = task
+        self._skip_is_due = batches > 0
+        self._sample_skipper: _SampleSkipper | None = None
+        prefetched = (loader.prefetch_factor or 0) * loader.num_workers
+        self._recent: deque[object] = deque(maxlen=prefetched + 2)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -72,48 +94,57 @@ class SkippingSampler:
     def __iter__(self) -> SkippingSampler:
         source = self._source
         if self._batches > 1 and type(source).__iter__ is BatchSampler.__iter__:
+            # Skipping single indices underneath torch's BatchSampler builds no lists, and can often seek.
             source = copy.copy(source)
-            source.sampler = self._samples = _Samples(source, self._batches - 1, self._task)
+            self._sample_skipper = _SampleSkipper(source, self._batches - 1, self._task)
+            source.sampler = self._sample_skipper
         self._indices = iter(source)
         return self
 
-    def __next__(self) -> Any:
-        if not self._positioned:
-            self.position()
-        self._recent.append(next(self._indices))
+    def __next__(self) -> object:
+        if self._skip_is_due:
+            self.skip()
+        indices = next(self._indices)
+        self._recent.append(indices)
         self.drawn += 1
-        return self._recent[-1]
+        return indices
 
-    def position(self) -> None:
-        """Do the skip now, if the loader has not yet asked for indices."""
-        if self._positioned:
+    def skip(self) -> None:
+        """Do the skip now, unless the loader has already caused it by asking for indices."""
+        if not self._skip_is_due:
             return
-        self._positioned = True
-        if self._samples is None:
+        self._skip_is_due = False
+        if self._sample_skipper is None:
             self.drawn = discard(self._indices, self._batches - 1, self._task)
-        last = next(self._indices, self)
-        if self._samples is not None:
-            self.drawn = self._samples.batches
-        if last is not self:
+        # The last skipped batch is drawn whole, so that it can be compared with a checkpoint's fingerprint.
+        last = next(self._indices, _END)
+        if self._sample_skipper is not None:
+            self.drawn = self._sample_skipper.batches
+        if last is not _END:
             self._recent.append(last)
             self.drawn += 1
 
-    def indices_of(self, number: int) -> Any:
-        """Those of the pass's batch ``number``, counted from 1, while it is recent."""
+    def indices_of(self, number: int) -> object:
+        """Return the indices of the pass's batch ``number``, counted from 1; ``None`` if it is not a recent one."""
         back = self.drawn - number
         return self._recent[-1 - back] if 0 <= back < len(self._recent) else None
 
 
-class _Samples:
-    """A batch sampler's sampler, less its first ``batches`` batches."""
+class _SampleSkipper:
+    """Stands in for a ``BatchSampler``'s own sampler, and leaves out the indices of its first ``batches`` batches."""
 
-    def __init__(self, batcher: BatchSampler, batches: int, task: Task | None) -> None:
-        self._sampler, self._size, self._drop_last = batcher.sampler, batcher.batch_size, batcher.drop_last
-        self._task = task
+    def __init__(self, batch_sampler: BatchSampler, batches: int, task: Task | None) -> None:
         self.batches = batches
+        """After ``iter()``: how many there were to skip."""
+        self._sampler = batch_sampler.sampler
+        self._batch_size = batch_sampler.batch_size
+        self._drop_last = batch_sampler.drop_last
+        self._task = task
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[int]:
         indices = iter(self._sampler)
-        whole, rest = divmod(discard(indices, self.batches * self._size, self._task, self._size), self._size)
-        self.batches = whole + bool(rest and not self._drop_last)
+        skipped = discard(indices, self.batches * self._batch_size, self._task, self._batch_size)
+        self.batches, left_over = divmod(skipped, self._batch_size)
+        if left_over and not self._drop_last:
+            self.batches += 1
         return indices

@@ -1,4 +1,4 @@
-"""Timing a skip and showing it: through the guard where there is one, else from this process."""
+"""Times a skip and shows its progress: through the guard where there is one, otherwise from this process."""
 
 from __future__ import annotations
 
@@ -18,37 +18,46 @@ from lightning_collguard.report import status
 from lightning_collguard.report.terminal import ProgressTable, Terminal
 from lightning_collguard.utils.log import log, warn_on_error
 
-_MOST_SPEAKERS = 4
+TASK_NAME = "fast_forward"
+"""What a skip is called in reports."""
+
+_MAX_LOGGING_RANKS = 4
+"""With no guard to merge their notes, only this many ranks log their own."""
+_SHOW_AFTER = 1.0
+_REFRESH_INTERVAL = 0.25
+_JOIN_TIMEOUT = 2.0
 
 
 @contextmanager
-def skipping(name: str, batches: int) -> Iterator[Task]:
-    """Set the task's ``note`` to have it reported."""
+def track_skip(name: str, batches: int) -> Iterator[Task]:
+    """Show the block as a task of ``batches`` batches. If it sets the task's ``note``, that is logged afterwards."""
     task = Task(name, batches, "batches")
-    if marks := activity.current():
-        with marks.doing(task):
+    if guarded := activity.current():
+        with guarded.doing(task):
             yield task
         return
     rank = dist.get_rank() if process_groups.initialized() else 0
-    over = threading.Event()
-    display = threading.Thread(target=_display, args=(task, over), name="collguard-progress", daemon=True)
+    finished = threading.Event()
+    display = threading.Thread(target=_display, args=(task, finished), name="collguard-progress", daemon=True)
     if rank == 0:
         display.start()
     try:
         yield task
     finally:
-        over.set()
+        finished.set()
         if rank == 0:
-            display.join(2.0)
-    if task.note and rank < _MOST_SPEAKERS:
+            display.join(_JOIN_TIMEOUT)
+    if task.note and rank < _MAX_LOGGING_RANKS:
         log(status.describe_note(name, {rank: Timing(last=time.monotonic() - task.started, note=task.note)}))
 
 
-def _display(task: Task, over: threading.Event) -> None:
-    if over.wait(1.0):
+def _display(task: Task, finished: threading.Event) -> None:
+    """Keep a progress table on the screen until ``finished``, unless the skip is over almost at once."""
+    if finished.wait(_SHOW_AFTER):
         return
-    terminal, gauge = Terminal(), RateMeter()
+    terminal = Terminal()
+    rate = RateMeter()
     with warn_on_error("cannot show progress"):
-        while not over.wait(0.25):
-            terminal.show(ProgressTable({0: gauge.read(task, time.monotonic())}), time.monotonic())
+        while not finished.wait(_REFRESH_INTERVAL):
+            terminal.show(ProgressTable({0: rate.read(task, time.monotonic())}), time.monotonic())
         terminal.show(None, 0.0)

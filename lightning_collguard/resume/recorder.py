@@ -1,20 +1,24 @@
-"""Keeping track of the place that a checkpoint made now should resume from."""
+"""Records, as the fit loop runs, the place from which a checkpoint made now should resume."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from lightning_collguard.compat import fit_loop, loader_control
-from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Stage
-from lightning_collguard.resume.epoch_iterator import Cursor
-from lightning_collguard.resume.loader_tracker import Flaw, LoaderTracker
+from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage, StepState
+from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, WarnInexact
 from lightning_collguard.resume.rng import RngStates, capture_global
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.utils.log import warn_on_error
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+T = TypeVar("T")
 
 _MID_ACCUMULATION = (
     "the checkpoint was saved between two optimizer steps, and holds no accumulated gradients. "
@@ -24,155 +28,223 @@ _MID_STEP = "the checkpoint was saved inside a training step, so that step may b
 
 
 @dataclass(frozen=True)
-class _Moment:
+class _ResumePoint:
+    """A moment at which the loop can be restarted. It is cheap enough to take before every optimizer step."""
+
     counters: Counters
-    step: int
-    draws: RngStates
+    global_step: int
+    rng: RngStates
     cursors: list[Cursor]
     prefetched: bool
     cycled: list[bool]
-    made: tuple[int, RngStates | None]
+    loader_setup_epoch: int
+    rng_at_loader_setup: RngStates | None
 
 
 class PositionRecorder:
-    """Listens to the fit loop. Where the loop is in the middle of something, it remembers the moment before."""
+    """Follows the fit loop's events, and returns the :class:`ResumeState` for a checkpoint at any moment.
 
-    def __init__(self, trainer: Any, loop: FitLoopAdapter, flaw: Flaw) -> None:
-        self._trainer, self._loop, self._flaw = trainer, loop, flaw
+    The loop cannot be restarted in the middle of an optimizer step, a validation or an epoch's start. So before each of
+    those the recorder takes a resume point, and a checkpoint saved inside it resumes from there. The event methods
+    are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
+    """
+
+    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, warn_inexact: WarnInexact) -> None:
+        self._trainer = trainer
+        self._loop = loop
+        self._warn_inexact = warn_inexact
         self._trackers: list[LoaderTracker] = []
-        self._made: tuple[int, RngStates | None] = (0, None)
-        self._stage: Stage = "epoch"
-        self._anchor: _Moment | None = None
+        self._loader_setup_epoch = 0
+        self._rng_at_loader_setup: RngStates | None = None
+        self._stage = Stage.EPOCH_START
+        self._in_batch = False
+        self._data_exhausted = False
+        self._before_stage: _ResumePoint | None = None
         """Before the epoch's start or the validation that is under way."""
-        self._stepped: _Moment | None = None
+        self._before_step: _ResumePoint | None = None
         """Before the first batch of the optimizer step that is under way."""
-        self._in_batch = self._ran_out = False
-        self._stopping: _Moment | None = None
-        self._final: ResumeState | None = None
-        """Once training has stopped, what happens in the process no longer belongs to the run."""
+        self._before_stop: _ResumePoint | None = None
+        """After the batch that set ``should_stop``."""
+        self._frozen: ResumeState | None = None
+        """What every checkpoint gets while the loop's own position means nothing."""
 
-    def bookmark(self) -> ResumeState | None:
-        if self._final is not None or not self._trackers:
-            return self._final
-        loop, stepped = self._loop, self._stepped
-        if self._stage in ("epoch", "close") or stepped is None:
-            return self._write(self._anchor or self._now(self._stage))
-        state = loop.step_state if self._in_batch else "processed"
-        fetched_only = self._in_batch and loop.counters("batch").total == stepped.counters.total
-        if self._trainer.global_step == stepped.step and (state != "processed" or fetched_only or loop.accumulating):
-            repeats = loop.counters("batch").total - stepped.counters.total - (state != "processed")
-            return self._write(stepped, *[_MID_ACCUMULATION] * (repeats > 0), *[_MID_STEP] * (state == "started"))
-        return self._write(self._anchor or self._now(self._stage), *[_MID_STEP] * (state == "started"))
+    @property
+    def trackers(self) -> Sequence[LoaderTracker]:
+        """One for each training loader, once the loaders are made."""
+        return self._trackers
+
+    def resume_state(self) -> ResumeState | None:
+        """Return the state for a checkpoint made now; ``None`` before there are loaders."""
+        if self._frozen is not None or not self._trackers:
+            return self._frozen
+        if self._stage in (Stage.EPOCH_START, Stage.PLATEAU_SCHEDULERS) or self._before_step is None:
+            return self._to_state(self._before_stage or self._point(self._stage), [])
+
+        step_state = self._loop.step_state if self._in_batch else StepState.PROCESSED
+        reasons = [_MID_STEP] if step_state is StepState.STARTED else []
+        batches_begun = self._loop.counters(Stage.BATCH).total_batches - self._before_step.counters.total_batches
+        still_fetching = self._in_batch and batches_begun == 0
+        batch_unfinished = step_state is not StepState.PROCESSED
+        optimizer_has_stepped = self._trainer.global_step != self._before_step.global_step
+        if optimizer_has_stepped or not (batch_unfinished or still_fetching or self._loop.accumulating):
+            return self._to_state(self._before_stage or self._point(self._stage), reasons)
+        if batches_begun - int(batch_unfinished) > 0:
+            reasons.insert(0, _MID_ACCUMULATION)
+        return self._to_state(self._before_step, reasons)
+
+    def freeze(self, state: ResumeState | None) -> None:
+        """Give ``state`` to every checkpoint until :meth:`unfreeze`, or the next epoch's start."""
+        self._frozen = state
+
+    def unfreeze(self) -> None:
+        """Give checkpoints the loop's own position again."""
+        self._frozen = None
 
     def stop(self) -> None:
+        """Freeze at the present position. What the process does after training has stopped is no part of the run."""
         with warn_on_error("cannot note where training stopped, so later checkpoints will resume inexactly"):
-            self._final = self.bookmark()
+            self.freeze(self.resume_state())
 
-    def release(self) -> None:
+    def restart_in(self, stage: Stage) -> None:
+        """Note that a resume has put the loop inside an epoch, before ``stage``."""
+        self._stage = stage
+
+    def track_loaders(self) -> None:
+        """Put a new tracker in the place of each of the loop's training loaders."""
+        self.release_loaders()
+        self._trackers = [LoaderTracker(loader, self._warn_inexact) for loader in self._loop.loaders]
+        self._loop.iterate_over(self._trackers)
+
+    def release_loaders(self) -> None:
+        """Let go of the loaders' iterators, which stops their workers."""
         for tracker in self._trackers:
             tracker.release()
 
-    def make_loaders(self, proceed: Callable[[], None]) -> None:
-        self._made = (self._trainer.current_epoch, capture_global())
+    # The loop's events
+
+    def make_loaders(self, proceed: Proceed) -> None:
+        self._loader_setup_epoch = self._trainer.current_epoch
+        self._rng_at_loader_setup = capture_global()
         proceed()
 
-    def loaders_made(self, proceed: Callable[[], None]) -> None:
-        self.release()
-        self._trackers = [LoaderTracker(loader, self._flaw) for loader in self._loop.loaders]
-        self._loop.follow(self._trackers)
+    def start_epoch(self, proceed: Proceed) -> None:
+        self._frozen = None
+        self._before_stop = None
+        self._before_step = None
+        self._data_exhausted = False
+        self._before_stage = self._point(Stage.EPOCH_START)
+        self._stage = Stage.EPOCH_START
         proceed()
 
-    def start_epoch(self, proceed: Callable[[], None]) -> None:
-        self._final = self._stopping = self._stepped = None
-        self._stage, self._anchor, self._ran_out = "epoch", self._now("epoch"), False
-        proceed()
-
-    def reset_batches(self, proceed: Callable[[], None]) -> None:
-        proceed()
-
-    start_batches = reset_batches
-
-    def run_batch(self, proceed: Callable[[], None]) -> None:
-        loop = self._loop
-        if not loop.accumulating or self._stepped is None:
-            self._stepped = self._now("batch")
-            if not loop.step_fetches:
-                self._trackers[0].just_captured = {**self._stepped.draws, **self._stepped.cursors[0].draws}
+    def run_batch(self, proceed: Proceed) -> None:
+        first_tracker = self._trackers[0]
+        if not self._loop.accumulating or self._before_step is None:
+            self._before_step = point = self._point(Stage.BATCH)
+            if not self._loop.step_does_own_fetching:  # then nothing is drawn between here and the first fetch
+                first_tracker.reuse_rng({**point.rng, **point.cursors[0].rng})
+        may_be_repeated = self._loop.next_fetch_is_early_or_last
         for tracker in self._trackers:
-            tracker.careful = loop.near_end
-        self._stage, self._anchor, self._in_batch = "validation", None, True
+            tracker.expect_fetch(may_be_repeated=may_be_repeated)
+        self._stage = Stage.VALIDATION  # what comes next for a checkpoint from on_train_batch_end
+        self._before_stage = None
+        self._in_batch = True
         try:
             proceed()
         except StopIteration:
-            self._in_batch, self._ran_out = False, True
+            self._in_batch = False
+            self._data_exhausted = True
             raise
         finally:
-            self._trackers[0].just_captured = None
-        self._in_batch = False
+            first_tracker.reuse_rng(None)
+        self._in_batch = False  # after any other error it stays set, for a checkpoint from on_exception
 
-    def end_batch(self, proceed: Callable[[], None]) -> None:
-        # Lightning validates once more before it stops, which the run that is resumed would not have done.
-        self._stopping = self._now(self._stage) if self._trainer.should_stop else None
+    def end_batch(self, proceed: Proceed) -> None:
+        # Lightning validates once more before it stops, which a run that had not stopped would not have done.
+        self._before_stop = self._point(self._stage) if self._trainer.should_stop else None
         try:
             proceed()
         finally:
-            if self._anchor is None:
-                self._stage = "batch"
+            if self._before_stage is None:  # otherwise a validation was interrupted, and is still due
+                self._stage = Stage.BATCH
 
-    def validate(self, proceed: Callable[[], Any]) -> Any:
+    def validate(self, proceed: Callable[[], T]) -> T:
         if not self._trainer.sanity_checking:
-            self._anchor = self._now("validation")
+            self._before_stage = self._point(Stage.VALIDATION)
         return proceed()
 
-    def end_validation(self, proceed: Callable[[], None]) -> None:
+    def end_validation(self, proceed: Proceed) -> None:
         if not self._trainer.sanity_checking:
-            self._stage, self._anchor = "validated", None
+            self._stage = Stage.AFTER_VALIDATION
+            self._before_stage = None
         proceed()
 
-    def end_epoch(self, proceed: Callable[[], None]) -> None:
-        if not self._loop.epoch_is_full and not self._ran_out:  # max_steps or should_stop has cut it short
-            self._anchor = self._stopping or self._anchor
+    def end_epoch(self, proceed: Proceed) -> None:
+        if not self._loop.all_batches_begun and not self._data_exhausted:  # max_steps or should_stop has cut it short
+            self._before_stage = self._before_stop or self._before_stage
             self.stop()
-        # Until Lightning counts the epoch as done, which it does before the first hook.
-        self._stage, self._anchor = "close", None
+        # Lightning counts the epoch as done before its first hook, so a checkpoint from a hook is of the next epoch.
+        self._stage = Stage.PLATEAU_SCHEDULERS
+        self._before_stage = None
         try:
             proceed()
         finally:
-            self._stage = "epoch"
+            self._stage = Stage.EPOCH_START
 
-    def end_fit(self, proceed: Callable[[], None]) -> None:
+    def end_fit(self, proceed: Proceed) -> None:
         self.stop()
         proceed()
 
-    def _now(self, stage: Stage) -> _Moment:
-        loop, trainer = self._loop, self._trainer
-        draws, cursors = capture_global(trainer.strategy.root_device), [each.cursor() for each in self._trackers]
-        return _Moment(
-            loop.counters(stage), trainer.global_step, draws, cursors, loop.prefetched, loop.cycled, self._made
+    def _point(self, stage: Stage) -> _ResumePoint:
+        """Return the present moment, as one at which ``stage`` comes next."""
+        return _ResumePoint(
+            counters=self._loop.counters(stage),
+            global_step=self._trainer.global_step,
+            rng=capture_global(self._trainer.strategy.root_device),
+            cursors=[tracker.cursor() for tracker in self._trackers],
+            prefetched=self._loop.has_prefetched,
+            cycled=self._loop.cycled,
+            loader_setup_epoch=self._loader_setup_epoch,
+            rng_at_loader_setup=self._rng_at_loader_setup,
         )
 
-    def _write(self, moment: _Moment, *flaws: str) -> ResumeState:
-        trainer, counters, found = self._trainer, moment.counters, list(flaws)
-        if counters.stage == "close" and not counters.last:
-            counters = replace(counters, stage="epoch")  # Lightning steps no scheduler for an epoch that ran out early
-        # Reading a metric waits for the device, which a save does anyway.
-        scalars = {name: value for name, value in trainer.callback_metrics.items() if isinstance(value, torch.Tensor)}
-        checkpointers = [each for each in trainer.checkpoint_callbacks if hasattr(each, "best_model_path")]
+    def _to_state(self, point: _ResumePoint, inexact_reasons: list[str]) -> ResumeState:
+        """Work out all that a checkpoint needs to resume from ``point``."""
+        counters = point.counters
+        if counters.stage is Stage.PLATEAU_SCHEDULERS and not counters.is_last_batch:
+            # Lightning steps no scheduler for an epoch whose data ran out early.
+            counters = replace(counters, stage=Stage.EPOCH_START)
+        positions = []
+        reasons = list(inexact_reasons)
+        for cursor in point.cursors:
+            position, reason = cursor.tracker.position_at(
+                cursor, prefetched=point.prefetched, pass_ended=counters.pass_ended
+            )
+            positions.append(position)
+            if reason:
+                reasons.append(reason)
+        unsaved = [
+            checkpointer.state_key
+            for checkpointer in self._loop.model_checkpoints
+            if not fit_loop.has_saved_at(checkpointer, self._trainer.global_step)
+        ]
         return ResumeState(
             counters=counters,
-            positions=[
-                c.position(pending=moment.prefetched, over=counters.over, flaw=found.append) for c in moment.cursors
-            ],
-            draws=moment.draws,
-            made_in=moment.made[0],
-            made_with=moment.made[1],
-            cycled=moment.cycled,
-            validation_workers=any(map(loader_control.has_live_workers, self._loop.validation_loaders)),
-            metrics={name: _number(value) for name, value in scalars.items() if value.numel() == 1},
-            unsaved=[each.state_key for each in checkpointers if not fit_loop.has_saved_at(each, trainer.global_step)],
-            flaws=found,
+            positions=positions,
+            rng=point.rng,
+            loader_setup_epoch=point.loader_setup_epoch,
+            rng_at_loader_setup=point.rng_at_loader_setup,
+            cycled=point.cycled,
+            validation_workers_alive=any(map(loader_control.has_live_workers, self._loop.validation_loaders)),
+            metrics=self._scalar_metrics(),
+            unsaved_checkpointers=unsaved,
+            inexact_reasons=reasons,
         )
 
-
-def _number(value: Any) -> float:
-    return float((value.to_local() if hasattr(value, "to_local") else value).item())
+    def _scalar_metrics(self) -> dict[str, float]:
+        """Return the scalars among ``callback_metrics``. Reading one waits for the device, which a save does anyway."""
+        metrics = {}
+        for name, value in self._trainer.callback_metrics.items():
+            if isinstance(value, torch.Tensor) and value.numel() == 1:
+                local = value.to_local() if hasattr(value, "to_local") else value  # a DTensor
+                metrics[name] = float(local.item())
+        return metrics

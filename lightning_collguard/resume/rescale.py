@@ -1,99 +1,122 @@
-"""The nearest sensible place to resume from, when the job is no longer the one that was saved."""
+"""Finds the nearest sensible place to resume from when the world size, batch size or dataset has changed."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import NamedTuple
 
-from lightning_collguard.compat.fit_loop import Counters
-from lightning_collguard.resume.state import Position, ResumeState, Stored
+from lightning_collguard.compat.fit_loop import Counters, Stage
+from lightning_collguard.resume.state import Entry, LoaderShape, Position, ResumeState
 from lightning_collguard.utils.text import name_ranks
 
-_NO_DRAWS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
+_WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
+_SAME_SAMPLE = "Training goes on from the same number of samples into the epoch"
 
 
-def pick(content: Any, rank: int, world: int) -> tuple[ResumeState | None, int, str | None]:
-    """This rank's bookmark from a checkpoint's entry, the world size that it was made for, and what is amiss."""
+class ChosenState(NamedTuple):
+    """What one rank resumes from."""
+
+    state: ResumeState | None
+    """``None``: only Lightning's own counters are known."""
+    saved_world_size: int
+    inexact_reason: str | None = None
+
+
+def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
+    """Return this rank's state from a checkpoint's entry, or the best substitute. ``content`` may be ``None``."""
     if content is None:
-        return None, world, f"the checkpoint was saved without ExactResume. {_NO_DRAWS}"
+        return ChosenState(None, world_size, f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}")
     try:
-        stored = Stored.read(content)
-        leading = stored.bookmark(min(stored.ranks))
-        if stored.world != world:
-            cause = (
-                f"the checkpoint was saved with a world size of {stored.world}, and this job's is {world}. "
-                "Training goes on from the same number of samples into the epoch"
-            )
-            return leading.borrowed(), stored.world, cause
-        # The ranks must agree on the counters, as they do in Lightning, which keeps rank 0's.
-        own = replace(stored.bookmark(rank), counters=leading.counters) if rank in stored.ranks else leading.borrowed()
+        return _choose_from(Entry.read(content), rank, world_size)
     except ValueError as error:
-        return None, world, f"the checkpoint's ExactResume state cannot be used: {error}. {_NO_DRAWS}"
-    if missing := [each for each in range(world) if each not in stored.ranks]:
-        return (
-            own,
-            world,
-            f"{name_ranks(missing)} took no part in the save, or came too late for it. There: {_NO_DRAWS.lower()}",
-        )
-    return own, world, None
+        reason = f"the checkpoint's ExactResume state cannot be used: {error}. {_WITHOUT_GENERATORS}"
+        return ChosenState(None, world_size, reason)
 
 
-def by_count(counters: Counters, lengths: Sequence[int | None], accumulate: int) -> ResumeState:
-    """Where only Lightning's counters are known. ``lengths``: each loader's, in batches; shorter ones cycle."""
-    counters = _at_batch(counters, counters.batch, accumulate)
-    batch, longest = counters.batch if counters.in_epoch else 0, max((length or 0 for length in lengths), default=0)
-    return ResumeState(
-        counters, [Position(batch % length if length and length < longest else batch) for length in lengths]
-    )
+def _choose_from(entry: Entry, rank: int, world_size: int) -> ChosenState:
+    first = entry.state_of(min(entry.ranks))
+    if entry.world_size != world_size:
+        reason = f"the checkpoint was saved with a world size of {entry.world_size}, and this job's is {world_size}"
+        return ChosenState(first.for_another_rank(), entry.world_size, f"{reason}. {_SAME_SAMPLE}")
+    # The ranks must agree on the counters, as they do in Lightning, which keeps rank 0's.
+    own = replace(entry.state_of(rank), counters=first.counters) if rank in entry.ranks else first.for_another_rank()
+    missing = [other for other in range(world_size) if other not in entry.ranks]
+    if not missing:
+        return ChosenState(own, world_size)
+    reason = f"{name_ranks(missing)} took no part in the save, or came too late for it"
+    return ChosenState(own, world_size, f"{reason}. There: {_WITHOUT_GENERATORS.lower()}")
 
 
-def to_loaders(
-    bookmark: ResumeState, described: Sequence[dict[str, Any]], worlds: tuple[int, int], accumulate: int
+def from_counters(state: ResumeState, lengths: Sequence[int | None], accumulate: int) -> ResumeState:
+    """Return ``state`` with positions that are worked out from its counters alone.
+
+    Args:
+        state: Its own positions are missing, or are for other loaders.
+        lengths: Each loader's, in batches. The shorter ones cycle.
+        accumulate: The Trainer's ``accumulate_grad_batches``.
+    """
+    counters = _move_to_batch(state.counters, state.counters.batch, accumulate)
+    batch = counters.batch if counters.in_epoch else 0
+    longest = max((length or 0 for length in lengths), default=0)
+    positions = [Position(fetched=batch % length if length and length < longest else batch) for length in lengths]
+    return replace(state, counters=counters, positions=positions)
+
+
+def fit_to_loaders(
+    state: ResumeState, shapes: Sequence[LoaderShape], *, saved_world_size: int, world_size: int, accumulate: int
 ) -> tuple[ResumeState, str | None]:
-    """Fit the positions to the loaders as they are now. ``worlds``: the size of the job then, and now."""
-    positions, counters, cause = [], bookmark.counters, None
-    for index, (position, now) in enumerate(zip(bookmark.positions, described, strict=True)):
-        changed = [
-            name
-            for name, value in now.items()
-            if None not in (value, getattr(position, name)) and value != getattr(position, name)
-        ]
-        if worlds[0] != worlds[1]:
-            changed = [name for name in changed if name != "length"]  # a stream may count only its rank's share
-        if changed and not cause and not counters.over:
-            cause = _describe_change(changed[0], getattr(position, changed[0]), now[changed[0]])
-        if changed or worlds[0] != worlds[1]:
-            sizes = (position.batch_size or 1, now["batch_size"] or 1) if "batch_size" in changed else (1, 1)
-            old, new = sizes[0] * worlds[0], sizes[1] * worlds[1]
-            count = (position.count - position.pending) * old // new
-            if index == 0 and counters.in_epoch and not counters.over:
-                counters = _at_batch(counters, counters.batch * old // new, accumulate)
-            count = min(count, counters.batch) if counters.in_epoch else count
-            position = replace(
-                position, count=count, pending=False, before=None, fingerprint=None, state=None, state_at=0
-            )
+    """Return ``state`` scaled to the loaders as they are now, and a description of the first change in them."""
+    counters = state.counters
+    positions = []
+    reason = None
+    world_changed = saved_world_size != world_size
+    for index, (position, shape) in enumerate(zip(state.positions, shapes, strict=True)):
+        changes = _changes(position.shape, shape)
+        if world_changed:
+            changes.pop("length", None)  # a stream may count only its rank's share
+        if changes and not reason and not counters.pass_ended:
+            reason = _describe_first(changes)
+        if changes or world_changed:
+            old_batch_size, new_batch_size = changes.get("batch_size", (1, 1))
+            old_samples = (old_batch_size or 1) * saved_world_size
+            new_samples = (new_batch_size or 1) * world_size
+            if index == 0:
+                counters = _move_to_batch(counters, counters.batch * old_samples // new_samples, accumulate)
+            fetched = (position.fetched - position.prefetched) * old_samples // new_samples
+            if counters.in_epoch:
+                fetched = min(fetched, counters.batch)
+            position = replace(position.without_contents(), fetched=fetched, prefetched=False)
         positions.append(position)
-    return replace(bookmark, counters=counters, positions=positions), cause
+    return replace(state, counters=counters, positions=positions), reason
 
 
-def _at_batch(counters: Counters, batch: int, accumulate: int) -> Counters:
-    """Back to the last whole optimizer step."""
-    if counters.over or not counters.in_epoch:
+def _changes(saved: LoaderShape, current: LoaderShape) -> dict[str, tuple[int, int]]:
+    """Return the old and the new value of each field that is known on both sides, and differs."""
+    return {
+        name: (old, new)
+        for name, old, new in zip(LoaderShape._fields, saved, current, strict=True)
+        if old is not None and new is not None and old != new
+    }
+
+
+def _move_to_batch(counters: Counters, batch: int, accumulate: int) -> Counters:
+    """Return the counters at the last whole optimizer step up to ``batch``. Outside a pass they stay as they are."""
+    if counters.pass_ended or not counters.in_epoch:
         return counters
     batch -= batch % accumulate
     if batch == counters.batch:
         return counters
-    return replace(counters, stage="batch", batch=batch, total=max(counters.total + batch - counters.batch, batch))
+    total_batches = max(counters.total_batches + batch - counters.batch, batch)
+    return replace(counters, stage=Stage.BATCH, batch=batch, total_batches=total_batches)
 
 
-def _describe_change(name: str, old: int, new: int) -> str:
+def _describe_first(changes: dict[str, tuple[int, int]]) -> str:
+    name, (old, new) = next(iter(changes.items()))
     if name == "batch_size":
-        return (
-            f"the batch size was {old} and is now {new}. Training goes on from "
-            "the same number of samples into the epoch"
-        )
-    what = f"the dataset's length was {old:,} and is now {new:,}"
+        return f"the batch size was {old} and is now {new}. {_SAME_SAMPLE}"
     if name == "workers":
-        what = f"the loader had num_workers={old} and now has {new}, which changes a stream's order"
-    return f"{what}. As many batches are skipped, but the rest of this epoch may repeat or miss samples"
+        change = f"the loader had num_workers={old} and now has {new}, which changes a stream's order"
+    else:
+        change = f"the dataset's length was {old:,} and is now {new:,}"
+    return f"{change}. As many batches are skipped, but the rest of this epoch may repeat or miss samples"

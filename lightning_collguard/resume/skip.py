@@ -1,103 +1,160 @@
-"""The ways to get a loader past its first batches, and the choice of the cheapest exact one."""
+"""Defines the strategies that get a loader past its first batches, and chooses the cheapest exact one."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 from lightning_collguard.compat import loader_control, third_party_loaders
 from lightning_collguard.probes.activity import Task
 from lightning_collguard.resume.index_skip import SkippingSampler, discard
-from lightning_collguard.resume.worker_skip import SkipInWorker
+from lightning_collguard.resume.worker_skip import SkipInWorker, WatchRng
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
 
 
-class Replay:
-    """Load each batch and drop it. The other ways refine this: ``open()`` inside ``starting()``, then ``run()``."""
+class SkipStrategy:
+    """Opens one pass over a loader, and skips its first ``batches`` batches.
+
+    Call :meth:`open` inside :meth:`starting_workers`, and then :meth:`run`. The rest of the pass is in ``iterator``.
+    """
+
+    verb: str
+    """Completes "500 batches ..." in the message to the user."""
+
+    def __init__(self, loader: Iterable[Any], batches: int, task: Task) -> None:
+        self.loader = loader
+        self.batches = batches
+        self.iterator: Iterator[Any] = iter(())
+        self.sampler: SkippingSampler | None = None
+        """Knows the indices of the latest batches, if the loader is map-style."""
+        self.in_workers: SkipInWorker | None = None
+        """What the loader's workers are started with, if they have anything to do."""
+        self.hint = ""
+        """Tells the user what would be faster."""
+        self._task = task
+
+    def starting_workers(self) -> AbstractContextManager[None]:
+        """Return a context in which any workers that the loader starts take part in the skip."""
+        if self.in_workers is None:
+            return nullcontext()
+        return loader_control.worker_init(cast("DataLoader[Any]", self.loader), self.in_workers)
+
+    def open(self) -> None:
+        """Begin the pass. This draws the same random numbers as ``iter(loader)``."""
+        self.iterator, self.sampler = open_pass(self.loader, self.sampler)
+
+    def run(self) -> int:
+        """Skip, and return how many batches that was: fewer than asked if the loader had no more."""
+        raise NotImplementedError
+
+
+class Replay(SkipStrategy):
+    """Loads each batch and drops it. This works for any iterable."""
 
     verb = "replayed"
 
-    def __init__(self, loader: Any, batches: int, task: Task, *, new_workers: bool = False) -> None:
-        """``new_workers``: the loader's persistent workers have missed earlier epochs."""
-        self.loader, self.batches, self._task = loader, batches, task
-        self.briefing = SkipInWorker(loader, 0, "all") if new_workers else None
-        self.tap: SkippingSampler | None = None
-        self.iterator: Iterator[Any] = iter(())
-        self.hint = ""
-
-    def starting(self) -> AbstractContextManager[None]:
-        return loader_control.worker_init(self.loader, self.briefing) if self.briefing else nullcontext()
-
-    def open(self) -> None:
-        if loader_control.is_indexed(self.loader):
-            self.tap = self.tap or SkippingSampler(self.loader)
-            self.iterator = loader_control.iterate_with(self.loader, self.tap)
-        else:
-            self.iterator = reopen(self.loader)
+    def __init__(self, loader: Iterable[Any], batches: int, task: Task, *, missed_epochs: bool, hint: str) -> None:
+        super().__init__(loader, batches, task)
+        self.hint = hint
+        if missed_epochs and loader_control.is_plain(loader):
+            self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
 
     def run(self) -> int:
-        """Returns how many batches were skipped: fewer than asked when the loader had no more."""
         with loader_control.discarding(self.iterator):
             return discard(self.iterator, self.batches, self._task)
 
 
-class ByIndex(Replay):
+class ByIndex(SkipStrategy):
+    """Drops the indices of a map-style loader's batches, and loads nothing."""
+
     verb = "skipped by index"
+    sampler: SkippingSampler
 
-    def __init__(self, loader: Any, batches: int, task: Task, *, new_workers: bool = False) -> None:
-        super().__init__(loader, batches, task, new_workers=new_workers or (batches > 0 and loader.num_workers > 0))
-        self.tap = SkippingSampler(loader, batches, task)
-
-    def run(self) -> int:
-        assert self.tap is not None
-        self.tap.position()
-        self._task.done = min(self.tap.drawn, self.batches)
-        return min(self.tap.drawn, self.batches)
-
-
-class InWorkers(Replay):
-    verb = "discarded inside the loader's workers"
-
-    def __init__(self, loader: Any, batches: int, task: Task, *, new_workers: bool = False) -> None:
+    def __init__(self, loader: DataLoader[Any], batches: int, task: Task, *, missed_epochs: bool) -> None:
         super().__init__(loader, batches, task)
-        # One batch at least comes through the loader, which is how this process knows that the workers have done.
-        self.briefing = briefing = SkipInWorker(loader, batches - 1, "all" if new_workers else "collate")
-        task.poll = lambda: briefing.discarded
-        self.hint = "A loader with state_dict(), such as torchdata's StatefulDataLoader, would need no skip."
+        self.sampler = SkippingSampler(loader, batches, task)
+        if missed_epochs or (batches > 0 and loader.num_workers > 0):
+            self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
 
     def run(self) -> int:
-        briefing = self.briefing
-        assert briefing is not None
+        self.sampler.skip()
+        skipped = min(self.sampler.drawn, self.batches)
+        self._task.done = skipped
+        return skipped
+
+
+class InWorkers(SkipStrategy):
+    """Has each worker of an iterable loader drop its own samples, which are then neither collated nor sent."""
+
+    verb = "discarded inside the loader's workers"
+    in_workers: SkipInWorker
+
+    def __init__(self, loader: DataLoader[Any], batches: int, task: Task, *, missed_epochs: bool) -> None:
+        super().__init__(loader, batches, task)
+        # At least one batch comes through the loader, which is how this process knows that the workers are done.
+        in_workers = SkipInWorker(loader, batches - 1, WatchRng.IN_FETCH if missed_epochs else WatchRng.IN_COLLATE)
+        self.in_workers = in_workers
+        self.hint = "A loader with state_dict(), such as torchdata's StatefulDataLoader, would need no skip."
+        task.poll = lambda: in_workers.discarded
+
+    def run(self) -> int:
         with loader_control.discarding(self.iterator):
             fetched = discard(self.iterator, 1)
-            while briefing.failed and discard(self.iterator, 1):
+            while self.in_workers.failed and discard(self.iterator, 1):
                 pass  # until the worker's error arrives
-            fetched += discard(self.iterator, self.batches - briefing.discarded - 1) if fetched else 0
-        self._task.done, self._task.poll = briefing.discarded + fetched, None
-        return briefing.discarded + fetched
+            if fetched:  # the workers stop at a whole round, and the rest of the skip is done here
+                fetched += discard(self.iterator, self.batches - self.in_workers.discarded - 1)
+        skipped = self.in_workers.discarded + fetched
+        self._task.done = skipped
+        self._task.poll = None
+        return skipped
 
 
-def reopen(loader: Any) -> Iterator[Any]:
-    """``iter(loader)``, true to any state that has just been loaded."""
-    spent = third_party_loaders.spent_workers(loader)
-    with loader_control.worker_init(loader, SkipInWorker(loader, 0, "", spent)) if spent else nullcontext():
+def choose(loader: Iterable[Any], batches: int, task: Task, *, replay: bool, missed_epochs: bool) -> SkipStrategy:
+    """Return the cheapest strategy that is exact for ``loader``.
+
+    Args:
+        loader: Any iterable.
+        batches: How many to skip.
+        task: Where to report the progress.
+        replay: The user wants every skipped sample to be loaded.
+        missed_epochs: The loader's persistent workers are about to start, where they would have run earlier epochs.
+    """
+    if replay:
+        hint = "Without replay=True it may be much faster."
+        return Replay(loader, batches, task, missed_epochs=missed_epochs, hint=hint)
+    if loader_control.is_map_style(loader):
+        return ByIndex(loader, batches, task, missed_epochs=missed_epochs)
+    if batches > 0 and loader_control.will_start_workers(loader):
+        return InWorkers(loader, batches, task, missed_epochs=missed_epochs)
+    return Replay(loader, batches, task, missed_epochs=missed_epochs, hint=_faster_than_replay(loader))
+
+
+def open_pass(
+    loader: Iterable[Any], sampler: SkippingSampler | None = None
+) -> tuple[Iterator[Any], SkippingSampler | None]:
+    """Return ``iter(loader)`` and, for a map-style loader, the sampler that its indices go through."""
+    if not loader_control.is_map_style(loader):
+        return iter_restored(loader), None
+    if sampler is None:
+        sampler = SkippingSampler(loader)
+    return loader_control.iterate_with(loader, sampler), sampler
+
+
+def iter_restored(loader: Iterable[Any]) -> Iterator[Any]:
+    """Return ``iter(loader)``. Workers that had run out in a state that was just loaded do not start again."""
+    exhausted = third_party_loaders.exhausted_workers(loader)
+    if not exhausted:
+        return iter(loader)
+    with_workers = cast("DataLoader[Any]", loader)
+    with loader_control.worker_init(with_workers, SkipInWorker(with_workers, 0, WatchRng.NOWHERE, exhausted)):
         return iter(loader)
 
 
-def choose(loader: Any, batches: int, task: Task, *, replay: bool = False, new_workers: bool = False) -> Replay:
-    if not replay and loader_control.is_indexed(loader):
-        return ByIndex(loader, batches, task, new_workers=new_workers)
-    fresh_workers = (
-        loader_control.is_plain(loader) and loader.num_workers > 0 and not loader_control.has_live_workers(loader)
-    )
-    if not replay and fresh_workers and batches > 0:
-        return InWorkers(loader, batches, task, new_workers=new_workers)
-    way = Replay(loader, batches, task, new_workers=new_workers)
-    way.hint = "Without replay=True it may be much faster." if replay else _hint(loader)
-    return way
-
-
-def _hint(loader: Any) -> str:
+def _faster_than_replay(loader: object) -> str:
     if third_party_loaders.is_stateful(loader):
         return "Restoring the loader's state_dict() would need no replay."
     if loader_control.has_live_workers(loader):

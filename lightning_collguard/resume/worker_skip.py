@@ -1,4 +1,4 @@
-"""What a loader's workers do for a resume: discard their share of a stream, and report random draws."""
+"""Runs inside a loader's workers: discards their share of a stream, and notices when they draw random numbers."""
 
 from __future__ import annotations
 
@@ -6,124 +6,163 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from enum import Enum, auto
 from itertools import islice, repeat
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_collguard.compat import loader_control
 from lightning_collguard.resume.rng import RngSources
 
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+    from lightning_collguard.compat.loader_control import Fetcher
+
+T = TypeVar("T")
+
 _WATCHED_FETCHES = 4
-_FAILED, _DREW = 0, 1
+_POLL_INTERVAL = 0.001
 _END = object()
 
 
+class WatchRng(Enum):
+    """Where a worker's random draws would differ from those of a run that was not resumed."""
+
+    NOWHERE = auto()
+    IN_COLLATE = auto()
+    """The skipped samples were made, but not collated."""
+    IN_FETCH = auto()
+    """The skipped samples were not made at all, or the workers have missed earlier epochs."""
+
+
 def whole_rounds(batches: int, workers: int, ended: Sequence[int]) -> int:
-    """The most rounds of one batch per worker that fit in ``batches``, when some have only ``ended`` to give."""
+    """Return the most rounds, of one batch from each worker, that fit in ``batches``.
+
+    Args:
+        batches: How many may be taken in all.
+        workers: How many there are, those that have run out included.
+        ended: For each worker that has run out, how many batches it had.
+    """
     for count in sorted(ended):
         if count > batches // workers:
             break
-        batches, workers = batches - count, workers - 1
+        batches -= count
+        workers -= 1
         if not workers:
             return count
     return batches // workers
 
 
 class SkipInWorker:
-    """A ``worker_init_fn``. The workers discard at most ``batches`` batches between them, in whole rounds.
+    """A ``worker_init_fn`` that makes the workers discard up to ``batches`` batches between them, in whole rounds.
 
     A worker that runs out leaves more rounds to the others, so each waits until all have stopped. The loader then
-    takes batches from its workers in the order that it would have reached by itself.
+    takes batches from its workers in the order that it would have reached by itself. The main process reads the
+    properties, which lie in shared memory.
+
+    Args:
+        loader: Its own ``worker_init_fn`` is still called.
+        batches: May be 0, to only watch.
+        watch: Where to look for random draws during each worker's first fetches.
+        exhausted_workers: Those that have nothing more to give in this pass.
     """
 
     def __init__(
-        self, loader: Any, batches: int, watch: Literal["", "collate", "all"], spent: Collection[int] = ()
+        self, loader: DataLoader[Any], batches: int, watch: WatchRng, exhausted_workers: Collection[int] = ()
     ) -> None:
-        """``spent``: workers that have nothing more to give in this pass."""
-        self._spent = set(spent)
-        self._init, self._workers, self._batches, self._watch = (
-            loader.worker_init_fn,
-            loader.num_workers,
-            batches,
-            watch,
-        )
-        # Each worker writes its own slots. A flag is only ever raised.
-        self._done = multiprocessing.RawArray("q", self._workers)
+        self._own_init = loader.worker_init_fn
+        self._workers = loader.num_workers
+        self._batches = batches
+        self._watch = watch
+        self._exhausted_workers = set(exhausted_workers)
+        # Shared, with no lock: each worker writes only its own element, and a flag is only ever set.
+        self._discarded = multiprocessing.RawArray("q", self._workers)
         self._ended = multiprocessing.RawArray("b", self._workers)
-        self._flags = multiprocessing.RawArray("b", 2)
-        self._worker = self._fetches = 0
+        self._failed = multiprocessing.RawValue("b", 0)
+        self._drew = multiprocessing.RawValue("b", 0)
+        # Each worker has its own copy of these.
+        self._worker = 0
+        self._fetches = 0
 
     @property
     def discarded(self) -> int:
-        return sum(self._done)
+        """How many batches the workers have discarded so far."""
+        return sum(self._discarded)
 
     @property
     def failed(self) -> bool:
-        """A worker raised, and the loader will pass that on."""
-        return bool(self._flags[_FAILED])
+        """Whether a worker has raised. The loader will pass its error on."""
+        return bool(self._failed.value)
 
     @property
     def drew(self) -> bool:
-        """A worker drew random numbers, from a generator that is not where it would have been."""
-        return bool(self._flags[_DREW])
+        """Whether a worker has drawn random numbers where they are watched for."""
+        return bool(self._drew.value)
 
     def __call__(self, worker: int) -> None:
         self._worker = worker
-        self._failing(loader_control.around_worker_fetch, self._fetch, self._failing)
-        if self._init is not None:
-            self._failing(self._init, worker)
+        self._flag_errors(loader_control.around_worker_fetch, self._fetch, self._flag_errors)
+        if self._own_init is not None:
+            self._flag_errors(self._own_init, worker)
 
-    def _failing(self, work: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _flag_errors(self, work: Callable[..., T], *args: object, **kwargs: object) -> T:
+        """Call ``work``. If it raises, tell the other workers, which would otherwise wait for this one."""
         try:
             return work(*args, **kwargs)
         except BaseException:
-            self._flags[_FAILED] = 1
+            self._failed.value = 1
             raise
 
-    def _fetch(self, fetch: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
+    def _fetch(self, fetch: Callable[[Fetcher, Any], object], fetcher: Fetcher, indices: Any) -> object:
         self._fetches += 1
-        if self._fetches == 1 and self._worker in self._spent:
+        if self._fetches == 1 and self._worker in self._exhausted_workers:
             loader_control.end_stream(fetcher)
         if self._fetches == 1 and self._batches:
-            self._failing(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
-        if self._fetches > _WATCHED_FETCHES or not self._watch:
+            self._flag_errors(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
+        if self._fetches > _WATCHED_FETCHES or self._watch is WatchRng.NOWHERE:
             return fetch(fetcher, indices)
-        if self._watch == "all":
-            return self._watched(RngSources(fetcher.dataset, fetcher.collate_fn), lambda: fetch(fetcher, indices))
+        if self._watch is WatchRng.IN_FETCH:
+            return self._flag_draws(RngSources(fetcher.dataset, fetcher.collate_fn), lambda: fetch(fetcher, indices))
         collate = fetcher.collate_fn
-        fetcher.collate_fn = lambda samples: self._watched(RngSources(collate), lambda: collate(samples))
+        fetcher.collate_fn = lambda samples: self._flag_draws(RngSources(collate), lambda: collate(samples))
         try:
             return fetch(fetcher, indices)
         finally:
             fetcher.collate_fn = collate
 
-    def _watched(self, sources: RngSources, work: Callable[[], Any]) -> Any:
-        result, drew = sources.draws_in(work)
-        self._flags[_DREW] |= drew
+    def _flag_draws(self, sources: RngSources, work: Callable[[], T]) -> T:
+        result, drew = sources.watch(work)
+        if drew:
+            self._drew.value = 1
         return result
 
-    def _discard(self, fetcher: Any, size: int) -> None:
-        worker, done, parent = self._worker, self._done, os.getppid()
-        counts = _count_batches(fetcher, size)
+    def _discard(self, fetcher: Fetcher, batch_size: int) -> None:
+        """Discard this worker's share, which grows whenever another worker runs out."""
+        worker = self._worker
+        discarded = self._discarded
+        parent = os.getppid()
+        counts = _discard_batches(fetcher, batch_size)
         while not self.failed and os.getppid() == parent:
             ended = [other for other in range(self._workers) if self._ended[other]]
-            rounds = whole_rounds(self._batches, self._workers, [done[other] for other in ended])
-            for count in islice(counts, rounds - done[worker]):
-                done[worker] = count
-            if done[worker] < rounds:
+            rounds = whole_rounds(self._batches, self._workers, [discarded[other] for other in ended])
+            for count in islice(counts, rounds - discarded[worker]):
+                discarded[worker] = count
+            if discarded[worker] < rounds:
                 self._ended[worker] = 1
                 return
-            if all(done[other] == rounds for other in range(self._workers) if other not in ended):
+            if all(discarded[other] == rounds for other in range(self._workers) if other not in ended):
                 return
-            time.sleep(0.001)
+            time.sleep(_POLL_INTERVAL)
 
 
-def _count_batches(fetcher: Any, size: int) -> Iterator[int]:
-    """Discard a batch's samples, and yield how many batches that makes. A short last one counts as in torch."""
-    samples, count = loader_control.samples_of(fetcher), 0
-    take = map(next, repeat(samples))
-    while next(take, _END) is not _END:
+def _discard_batches(fetcher: Fetcher, batch_size: int) -> Iterator[int]:
+    """Discard one batch's samples at a time, and yield the count so far. A short last batch counts as in torch."""
+    samples = map(next, repeat(loader_control.samples_of(fetcher)))  # never calls iter(), which could rewind it
+    count = 0
+    while next(samples, _END) is not _END:
         count += 1
-        if size > 1 and next(islice(take, size - 2, None), _END) is _END:
+        rest_of_batch_is_there = batch_size == 1 or next(islice(samples, batch_size - 2, None), _END) is not _END
+        if not rest_of_batch_is_there:
             loader_control.end_stream(fetcher)
             if not fetcher.drop_last:
                 yield count

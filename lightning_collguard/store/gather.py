@@ -35,7 +35,8 @@ STORE_TIMEOUT = 2.0
 """Seconds to wait for a few small store calls."""
 _TRANSFER_GRACE = 1.0
 """Seconds by which a transfer that is under way may overrun a gather's timeout."""
-_FIRST_POLL, _SLOWEST_POLL = 0.001, 0.1
+_FIRST_POLL = 0.001
+_SLOWEST_POLL = 0.1
 _WARNING = "cannot pass loader state between ranks, so checkpoints will resume inexactly"
 
 
