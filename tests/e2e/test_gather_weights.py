@@ -1,3 +1,5 @@
+"""``full_state_dict`` and ``full_tensor`` on real ranks equal the unsharded weights."""
+
 import lightning as L
 import pytest
 import torch
@@ -8,17 +10,10 @@ from torch.distributed.tensor import Partial, Replicate, Shard, distribute_tenso
 
 from harness import Rank, run
 from harness.training import hardware, line_up, make_strategy, shard
+from harness.weights import make_model
 from lightning_collguard import full_state_dict, full_tensor, guard
 
 DETAIL = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
-
-
-def make_model(width=7):
-    """Sizes that do not divide evenly, a buffer, and tied weights."""
-    torch.manual_seed(0)
-    inner = torch.nn.Sequential(torch.nn.Embedding(5, width), torch.nn.BatchNorm1d(width), torch.nn.Linear(width, 5))
-    inner[2].weight = inner[0].weight
-    return torch.nn.Sequential(torch.nn.Linear(width, 3), inner, torch.nn.Linear(3, 1))
 
 
 def assert_gathers(model, expected):
@@ -87,13 +82,3 @@ def measures_memory(kind):
 @pytest.mark.parametrize("kind", ["fsdp", "fsdp2"])
 def test_gpu_memory_grows_by_the_largest_tensor_at_most(kind):
     assert run(measures_memory, kind=kind, gpu=True).finished().result() <= 1.01
-
-
-def test_without_a_process_group():
-    model = make_model()
-    found = full_state_dict(torch.compile(model))
-    torch.testing.assert_close(found, dict(model.state_dict()))
-    assert found["0.weight"].data_ptr() != model[0].weight.data_ptr()
-    assert full_tensor(found["0.weight"]) is found["0.weight"]
-    with pytest.raises(TypeError, match="dict"):
-        full_state_dict(found)
