@@ -1,5 +1,7 @@
 """A resumed Trainer sees the same batches as one that never stopped, and ends with the same weights."""
 
+import functools
+
 import lightning as L
 import pytest
 import torch
@@ -93,6 +95,11 @@ def test_a_resume_of_a_resume(loader, tmp_path):
         at += more
 
 
+@functools.cache
+def unbroken_run(loader):
+    return Run(loader)
+
+
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful, shuffled"])
 @pytest.mark.parametrize("steps", [4, 6, 8])
 @pytest.mark.parametrize("stop", ["max_steps", "should_stop"])
@@ -107,7 +114,7 @@ def test_a_run_that_stopped_goes_on_in_its_epoch(loader, steps, stop, tmp_path):
         if stop == "max_steps"
         else {"callbacks": [LambdaCallback(on_train_batch_end=request_stop)]}
     )
-    whole, stopped = Run(loader), Run(loader, tmp_path, ["epoch_end"], **how)
+    whole, stopped = unbroken_run(loader), Run(loader, tmp_path, ["epoch_end"], **how)
     torch.rand(3)
     stopped.trainer.save_checkpoint(tmp_path / "after.ckpt")
     for path in (list(stopped.saved)[-1], tmp_path / "after.ckpt"):
@@ -135,10 +142,10 @@ def test_a_checkpoint_from_an_exception_repeats_the_step(tmp_path, capfd):
     persistent=st.booleans(),
     accumulate=st.integers(1, 3),
     limit=st.none() | st.integers(1, 4),
-    pick=st.integers(0, 100),
+    data=st.data(),
 )
 def test_any_loader_settings_and_step(
-    tmp_path_factory, stream, size, batch, workers, persistent, accumulate, limit, pick
+    tmp_path_factory, stream, size, batch, workers, persistent, accumulate, limit, data
 ):
     persistent = persistent and workers > 0
 
@@ -148,7 +155,9 @@ def test_any_loader_settings_and_step(
 
     trainer = {"accumulate_grad_batches": accumulate, "limit_train_batches": limit, "max_epochs": 2}
     whole = Run(make, tmp_path_factory.mktemp("run"), EVERYWHERE, **trainer)
-    path, at = list(whole.saved.items())[pick % len(whole.saved)]
+    paths = {path.name: path for path in whole.saved}
+    path = paths[data.draw(st.sampled_from(list(paths)), label="checkpoint")]
+    at = whole.saved[path]
     Run(make, checkpoint=path, **trainer).continues(whole, at)
 
 

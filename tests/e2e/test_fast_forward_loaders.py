@@ -7,9 +7,10 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torch.utils.data import DataLoader
+from torch.utils.data import ChainDataset, DataLoader
+from torch.utils.data.datapipes.iter import IterableWrapper
 
-from harness import Rank, run, train
+from harness import Rank, economy, run, train
 from harness.data import LOADERS, Numbers, Stream, needs, values
 from harness.training import hardware, line_up, make_model, make_strategy
 from lightning_collguard import fast_forward, guard
@@ -20,6 +21,7 @@ SINGLE = [name for name in LOADERS if not name.startswith("cycle") and name != "
 
 def fresh(name):
     needs(name)
+    economy.prepare()
     L.seed_everything(3, verbose=False)
     return LOADERS[name]()
 
@@ -53,14 +55,14 @@ def test_too_many_batches_is_an_error_with_both_numbers(name, epoch):
     st.lists(st.integers(0, 14), min_size=1, max_size=3),
     st.sampled_from([None, 1, 3]),
     st.booleans(),
-    st.integers(0, 50),
+    st.data(),
 )
-def test_workers_discard_uneven_shares(shares, batch_size, drop_last, count):
+def test_workers_discard_uneven_shares(shares, batch_size, drop_last, data):
     def make():
         return DataLoader(Stream(shares), batch_size, num_workers=len(shares), drop_last=drop_last and bool(batch_size))
 
     whole = list(map(values, make()))
-    count %= len(whole) + 1
+    count = data.draw(st.integers(0, len(whole)), label="batches skipped")
     assert list(map(values, fast_forward(make(), count))) == whole[count:]
 
 
@@ -85,7 +87,8 @@ def test_a_workers_error_comes_through(settings):
 
 
 def test_spawned_workers():
-    loader = DataLoader(Stream((9,)), 2, num_workers=1, multiprocessing_context="spawn")
+    stream = ChainDataset([IterableWrapper(range(9))])  # torch's own classes, so the worker imports no Lightning
+    loader = DataLoader(stream, 2, num_workers=1, multiprocessing_context="spawn")
     assert list(map(values, fast_forward(loader, 3))) == [[6, 7], [8]]
 
 

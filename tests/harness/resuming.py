@@ -9,6 +9,7 @@ import torch
 from lightning.pytorch.callbacks import Checkpoint
 from torch.utils.data import DataLoader
 
+from harness import economy
 from harness.data import LOADERS, Numbers, values
 from lightning_collguard import ExactResume, full_state_dict
 
@@ -42,8 +43,9 @@ class Model(L.LightningModule):
         return DataLoader(Numbers(2), 2, **workers)
 
     def training_step(self, batch, index):
-        self.seen.append((self.current_epoch, index, self.global_step, values(batch)))
-        inputs = torch.tensor(values(batch), device=self.device).sin().view(-1, 1)
+        samples = values(batch)
+        self.seen.append((self.current_epoch, index, self.global_step, samples))
+        inputs = torch.tensor(samples, device=self.device).sin().view(-1, 1)
         return (self.net(inputs) - random.random() - np.random.rand()).pow(2).mean()
 
     def validation_step(self, batch, index):
@@ -93,6 +95,7 @@ class Run:
         self, loader, folder=None, hooks=(), *, checkpoint=None, resume=(False,), callbacks=(), model=None, **settings
     ):
         """``resume``: ``replay`` for each ``ExactResume`` to add."""
+        economy.prepare()
         L.seed_everything(7, verbose=False)
         self.model, self.saver = Model(loader, **(model or {})), Saver(folder or ".", hooks)
         if torch.distributed.is_initialized():
@@ -101,7 +104,11 @@ class Run:
         defaults = {"max_epochs": 3, "accelerator": "cpu", "use_distributed_sampler": False, **quiet}
         callbacks = [*(ExactResume(replay=replay) for replay in resume), self.saver, *callbacks]
         self.trainer = L.Trainer(callbacks=callbacks, **{**defaults, **settings})
-        self.trainer.fit(self.model, ckpt_path=checkpoint)
+        try:
+            self.trainer.fit(self.model, ckpt_path=checkpoint)
+        finally:
+            for loop in (self.trainer.fit_loop, self.trainer.fit_loop.epoch_loop.val_loop):
+                economy.stop_workers(getattr(loop._combined_loader, "flattened", ()))
         self.seen, self.saved = self.model.seen, self.saver.saved
         self.weights = [tensor.tolist() for tensor in full_state_dict(self.model, rank0_only=False).values()]
 

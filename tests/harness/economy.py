@@ -1,0 +1,31 @@
+"""Removes costs that thousands of tiny Trainer runs would pay again and again, and that no test is about."""
+
+import functools
+import gc
+import sys
+
+from lightning.fabric.utilities import registry
+from torch.utils.data import DataLoader
+
+_modules_at_freeze = 0
+
+
+def prepare():
+    """Call this before making a Trainer or a loader."""
+    global _modules_at_freeze
+    # Each new Trainer reads the metadata of every installed package, to look for callbacks.
+    if hasattr(registry, "entry_points") and not hasattr(registry.entry_points, "cache_info"):
+        registry.entry_points = functools.cache(registry.entry_points)
+    # A full collection walks all that was imported, and in a forked worker copies those pages. litdata forces many.
+    if len(sys.modules) > _modules_at_freeze + 50:
+        _modules_at_freeze = len(sys.modules)
+        gc.collect()
+        gc.freeze()
+
+
+def stop_workers(loaders):
+    """Stop persistent workers now. The garbage collector may close their queues first, and then waits 5 s for each."""
+    for loader in loaders:
+        if isinstance(loader, DataLoader) and hasattr(loader._iterator, "_shutdown_workers"):
+            loader._iterator._shutdown_workers()
+            loader._iterator = None
