@@ -1,0 +1,144 @@
+"""Iterates over one pass of a Trainer's loader, and records enough about each fetch to make it again."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from lightning_collguard.resume import fingerprint
+from lightning_collguard.resume.index_skip import SkippingSampler
+from lightning_collguard.resume.rng import RngStates
+from lightning_collguard.resume.state import Position
+
+
+class StateSnapshot(NamedTuple):
+    """A copy of a loader's ``state_dict()``, taken when its pass had yielded ``batches`` batches."""
+
+    batches: int
+    state: object
+
+
+@dataclass
+class FetchRecord:
+    """What is known of one fetch. Number 0 stands for the start of the pass."""
+
+    number: int = 0
+    rng_before: RngStates | None = None
+    values: object = None
+    """A few of the batch's values or indices. They are hashed only if a checkpoint needs them."""
+    digest: str | None = None
+    """Their hash, for a fetch that is known from a checkpoint."""
+    state_before: StateSnapshot | None = None
+    state_after: StateSnapshot | None = None
+    """Filled in just before the next fetch. Either snapshot may be an older one, where states are slow to take."""
+
+    @property
+    def fingerprint(self) -> str | None:
+        return self.digest or (None if self.values is None else fingerprint.digest(self.values))
+
+
+class FetchObserver(Protocol):
+    """What an :class:`EpochIterator` asks of its loader's tracker."""
+
+    def rng_before_fetch(self) -> RngStates: ...
+    def snapshot(self, batches: int) -> StateSnapshot | None: ...
+    def after_fetch(self, number: int) -> None: ...
+
+
+class EpochIterator:
+    """What Lightning iterates over in place of ``iter(loader)``. Only its own methods write its fields.
+
+    Args:
+        observer: The loader's tracker.
+        rng_at_worker_start: Given only if persistent workers were started in an earlier pass.
+        rng_at_iter: The generators' states just before ``iter(loader)``.
+        previous_pass_state: The loader's state before the last fetch of the previous pass.
+    """
+
+    def __init__(
+        self,
+        observer: FetchObserver,
+        *,
+        rng_at_worker_start: RngStates | None = None,
+        rng_at_iter: RngStates | None = None,
+        previous_pass_state: StateSnapshot | None = None,
+    ) -> None:
+        self.rng_at_worker_start = rng_at_worker_start
+        self.rng_at_iter = rng_at_iter
+        self.rng_at_first_fetch: RngStates | None = None
+        self.previous_pass_state = previous_pass_state
+        self.last_fetch = FetchRecord()
+        self.ended = False
+        self._observer = observer
+        self._iterator: Iterator[Any] = iter(())
+        self._sampler: SkippingSampler | None = None
+        self._put_back: list[object] = []
+
+    @classmethod
+    def at(cls, position: Position, observer: FetchObserver, snapshot: StateSnapshot | None) -> EpochIterator:
+        """Return a pass whose records are those of ``position``. The caller brings the loader itself there."""
+        resumed = cls(
+            observer,
+            rng_at_worker_start=position.rng_at_worker_start,
+            rng_at_iter=position.rng_at_iter,
+            previous_pass_state=snapshot if position.state_is_from_previous_pass else None,
+        )
+        resumed.rng_at_first_fetch = position.rng_at_first_fetch
+        resumed.ended = position.ended
+        resumed.last_fetch = FetchRecord(
+            position.fetched,
+            position.rng_at_last_fetch,
+            digest=position.fingerprint,
+            state_before=snapshot,
+            state_after=snapshot,
+        )
+        return resumed
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as an empty iterator: a spawned worker may be handed a dataset that refers to the Trainer."""
+        return (iter, ((),))
+
+    def __iter__(self) -> EpochIterator:
+        return self
+
+    def __next__(self) -> Any:
+        if self._put_back:
+            return self._put_back.pop()
+        previous = self.last_fetch
+        rng = self._observer.rng_before_fetch()
+        if not self.ended:
+            snapshot = self._observer.snapshot(previous.number)
+            previous.state_after = snapshot or previous.state_after or previous.state_before
+        if previous.number == 0:
+            self.rng_at_first_fetch = rng
+        try:
+            batch = next(self._iterator)
+        except StopIteration:
+            self.ended = True
+            raise
+        number = previous.number + 1
+        self.last_fetch = FetchRecord(number, rng, self.sample_values(batch, number), state_before=previous.state_after)
+        self._observer.after_fetch(number)
+        return batch
+
+    def attach(self, iterator: Iterator[Any], sampler: SkippingSampler | None) -> None:
+        """Take the batches from ``iterator`` from now on. ``sampler`` knows their indices, if they have any."""
+        self._iterator = iterator
+        self._sampler = sampler
+
+    def put_back(self, batch: object) -> None:
+        """Make ``batch`` the next one. It is the last that was fetched, and has not been trained on."""
+        self._put_back.append(batch)
+
+    def release(self) -> None:
+        """Yield nothing more, and let go of the loader's iterator."""
+        self._iterator = iter(())
+        self._put_back = []
+
+    def sample_values(self, batch: object, number: int) -> object:
+        """Return what identifies batch ``number``: some of its indices, or for a stream some of its values."""
+        try:
+            return fingerprint.sample_values(batch if self._sampler is None else self._sampler.indices_of(number))
+        except Exception:  # an exotic batch goes unrecognised, and training goes on
+            return None
