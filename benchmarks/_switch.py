@@ -2,24 +2,26 @@
 
 from lightning_collguard.compat import hooks
 from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.monitor.strategy_hooks import Timed
+from lightning_collguard.monitor.strategy_hooks import MarksTrainerSteps
 
 
 class Switch:
     """While it is off, the guard's hooks are gone and its threads sleep through their turns."""
 
     def __init__(self, running):
-        self.on, self._guard = True, running
-        for thread in (running.watch, running.watch.link):
-            thread._wake.wait = self._gated(thread._wake.wait)
-        gap, wait = running.step_timer.gap, running.step_timer.gap.wait
+        self.on = True
+        self._monitor = running
+        for wake in (running.runtime.wake_sampling, running.runtime.wake_heartbeat, running._watchdog.wake):
+            wake.wait = self._gated(wake.wait)
+        gate = running.step_timer.backward_gate
+        wait = gate.wait
 
         def wait_until_on(news):
             wait(news)
             while not self.on and not news.is_set():
                 wait(news)
 
-        gap.wait = wait_until_on
+        gate.wait = wait_until_on
 
     def _gated(self, wait):
         def gated(timeout):
@@ -31,10 +33,10 @@ class Switch:
 
     def turn(self, on):
         if on and not self.on:
-            self._guard._install()
-            self._guard._follow(self._guard.leases[-1])
+            self._monitor.patch_torch()
+            self._monitor.follow(self._monitor.sessions[-1])
         elif not on:
-            self._guard._while_attached.close()
+            self._monitor.unpatch_torch()
         self.on = on
 
 
@@ -43,15 +45,16 @@ class TrainerSwitch(Switch):
 
     def __init__(self, running, trainer, callback):
         super().__init__(running)
-        self._trainer, self._callback = trainer, callback
+        self._trainer = trainer
+        self._callback = callback
         self._plain = type(trainer.strategy).__bases__[-1]
 
     def turn(self, on):
         trainer = self._trainer
         if on and not self.on:
             trainer.callbacks.append(self._callback)
-            mix_into(trainer.strategy, Timed)
-            hooks.after_each_batch(trainer, self._guard.stepped, self._guard.activity.ran_out)
+            mix_into(trainer.strategy, MarksTrainerSteps)
+            hooks.after_each_batch(trainer, self._monitor.stepped, self._monitor.activity.ran_out)
         elif self.on and not on:
             trainer.callbacks.remove(self._callback)
             trainer.strategy.__class__ = self._plain

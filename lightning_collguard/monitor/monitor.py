@@ -218,9 +218,7 @@ class Monitor:
         add, timeouts = self.while_attached.add, self.runtime.timeouts
         self.runtime.attached = True
         activity.set_current(self.activity)
-        warning = (
-            "cannot notice new process groups at once, so their first operation keeps its own timeout"
-        )
+        warning = "cannot notice new process groups at once, so their first operation keeps its own timeout"
         add("_register_process_group", warning, lambda: process_groups.on_new_group(timeouts.apply))
         add(
             "_new_process_group_helper",

@@ -117,4 +117,4 @@ class Runtime:
         if hurry:
             self.hurry_until = self.clock() + hurry
         self.wake_sampling.set()
-        self.activity.step_timer.gap.begin()
+        self.activity.step_timer.backward_gate.begin()

@@ -126,7 +126,7 @@ class SamplingThread:
             ticks = activity.ticks
             if runtime.clock() - started >= (intervals.calm if advancing else intervals.heartbeat):
                 if advancing:
-                    activity.step_timer.gap.wait(wake)
+                    activity.step_timer.backward_gate.wait(wake)
                 return
 
     def _sample(self, now: float, control: ControlMessage) -> Heartbeat:

@@ -74,7 +74,7 @@ class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
         proceed = super().backward
         if not is_dynamo_compiling() and (running := monitor.instance) is not None:
             timer = running.step_timer
-            timer.gap.begin()
+            timer.backward_gate.begin()
             if timer.measuring:
                 return step_hooks.backward(timer, closure_loss, timer.section, proceed, closure_loss, *args, **kwargs)
         return proceed(closure_loss, *args, **kwargs)

@@ -6,7 +6,6 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from lightning_collguard.compat import launchers
 from lightning_collguard.store import client
 
 
@@ -26,7 +25,7 @@ class StoreConnection:
     """
 
     def __init__(self, address: str, port: int, purpose: str, timeout: float, *, is_host: bool = False) -> None:
-        self._prefix = (purpose, launchers.restart_count())
+        self._prefix = (purpose,)
         # With no world size, a client does not count as one of the ranks that the store is waiting for.
         self._store = dist.TCPStore(
             address, port, is_master=is_host, timeout=timedelta(seconds=timeout), wait_for_workers=False

@@ -137,7 +137,7 @@ def _fabric_backward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, *
     """Open the backward gate, and time ``Fabric.backward(self, tensor, ...)``."""
     if is_dynamo_compiling() or get_ident() != timer.thread:
         return work(*args, **kwargs)
-    timer.gap.begin()
+    timer.backward_gate.begin()
     if not timer.measuring:
         return work(*args, **kwargs)
     loss = args[1] if len(args) > 1 else kwargs.get("tensor")

@@ -79,7 +79,7 @@ class StepTimer:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         """The training thread."""
-        self.gap = BackwardGate()
+        self.backward_gate = BackwardGate()
         self.section = Section.OUTSIDE
         self.measuring = False
         """This step is sampled, and timing is not suspended. The hooks check this first."""

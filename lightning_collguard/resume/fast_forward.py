@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_collguard.compat import loader_control, process_groups, third_party_loaders
+from lightning_collguard.compat import backends, loader_control, third_party_loaders
 from lightning_collguard.compat.third_party_loaders import StatefulLoader
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
@@ -216,7 +216,7 @@ def _length(loader: Any) -> float:
 
 
 def _barrier() -> None:
-    on_gpu = process_groups.world_uses_nccl()
+    on_gpu = backends.world_is_on_device()
     with track(Task(TASK_NAME, kind=TaskKind.WAIT)):
         dist.barrier(device_ids=[torch.cuda.current_device()] if on_gpu else None)
 

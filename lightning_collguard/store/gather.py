@@ -17,7 +17,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar
+from typing import Protocol, TypeVar, cast
 
 import torch.distributed as dist
 
@@ -79,7 +79,7 @@ def sole_member() -> Member:
 
 
 def _job_store() -> GatherStore | None:
-    return process_groups.default_store() if process_groups.initialized() else None
+    return cast(GatherStore, process_groups.default_store()) if process_groups.initialized() else None
 
 
 class StoreGather:

@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from harness import run, start, train
 from harness.abilities import needs_gloo_recorder
-from harness.overlap import overlapped
 from harness.programs import fit_and_fail
 from harness.twins import DEADLINE, assert_ended_in_time, both_finish
 from lightning_collguard import phase
@@ -35,7 +34,6 @@ def train_around_a_fit(guarded, **settings):
     train(guarded=guarded, guards_the_fit=guarded, after=catches_an_error_from_fit, **settings)
 
 
-@overlapped
 def test_a_rank_may_catch_an_error_from_fit_and_work_on():
     both_finish(train_around_a_fit, timeout=60)
 
@@ -62,13 +60,11 @@ def assert_warned_at_once(job):
 
 
 @needs_gloo_recorder
-@overlapped
 def test_a_cycle_that_a_second_thread_breaks_gets_only_a_warning():
     assert_warned_at_once(both_finish(after=waits_on_a_side_group, joins_after=LATE, side_timeout=60, timeout=60))
 
 
 @needs_gloo_recorder
-@overlapped
 def test_a_cycle_that_the_second_thread_never_breaks_ends_at_the_timeout():
     job = start(train, after=waits_on_a_side_group, joins_after=1000, side_timeout=7, timeout=7, deadline=DEADLINE + 3)
     assert_warned_at_once(assert_ended_in_time(job, 7))
@@ -89,7 +85,6 @@ def probes_a_side_group(rank):
 
 
 @pytest.mark.parametrize("when", ["between steady steps", "after a save", "after a phase"])
-@overlapped
 def test_a_rank_may_probe_a_side_group_and_catch_its_timeout(when):
     both_finish(after=probes_a_side_group, when=when, timeout=60, **STEADY)
 
@@ -103,7 +98,6 @@ def terminates_a_child_at_once(rank):
         child.join()
 
 
-@overlapped
 def test_a_rank_may_terminate_a_child_that_it_has_just_forked():
     both_finish(after=terminates_a_child_at_once, pause=0.1)
 

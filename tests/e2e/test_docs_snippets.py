@@ -12,7 +12,7 @@ from lightning.fabric.strategies import DDPStrategy
 import lightning_collguard
 from harness import run, train
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

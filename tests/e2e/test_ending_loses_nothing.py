@@ -16,14 +16,12 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from harness import run, start, train
 from harness.gallery import is_killed, raises, sleeps
-from harness.jobs import ENV, until
-from harness.overlap import overlapped
+from harness.jobs import until
 from harness.twins import DEADLINE, TIMEOUT, twins
 
 PARTS = 32
 WRITING = 8.0
 """Seconds. Longer than a verdict and the ending that follows it."""
-IMPORTS_THIS_FILE = {"PYTHONPATH": os.pathsep.join([ENV["PYTHONPATH"], str(Path(__file__).parent)])}
 
 
 class SlowFile:
@@ -82,7 +80,6 @@ def assert_complete(job):
 
 @pytest.mark.parametrize("failure", ["dies", "raises"])
 @pytest.mark.parametrize("writer", ["AsyncCheckpointIO", "a plain thread", "rank 1", "a thread of rank 1"])
-@overlapped
 def test_a_checkpoint_is_finished_when_a_peer_fails(writer, failure):
     with twins(train_and_save, writer=writer, failure=failure, deadline=35) as (guarded, unguarded):
         assert_complete(unguarded.wait())
@@ -115,7 +112,6 @@ def live_uploads(job):
 
 
 @pytest.mark.parametrize("fault", [sleeps, is_frozen])
-@overlapped
 def test_a_detached_subprocess_lives_on(fault):
     job = start(train, after=starts_an_upload, step=fault, timeout=TIMEOUT, deadline=DEADLINE)
     try:
@@ -149,7 +145,6 @@ def assert_verdict_is_last(job):
 
 
 @pytest.mark.parametrize("fault", [sleeps, raises, is_killed])
-@overlapped
 def test_the_verdict_is_the_last_thing_on_the_screen(fault):
     hooks = {"before": shares_a_screen, "start": makes_noise, "step": fault}
     assert_verdict_is_last(run(train, **hooks, timeout=TIMEOUT, deadline=DEADLINE))
@@ -165,8 +160,7 @@ def test_the_verdict_is_the_last_thing_on_the_screen_on_nccl(fault):
 @pytest.mark.parametrize(
     ("launcher", "failure"), [("self", "dies"), ([], "raises")], ids=["Lightning, dies", "torchrun, raises"]
 )
-@overlapped
 def test_a_checkpoint_is_finished_under_a_launcher(launcher, failure):
     """There is no unguarded twin: both launchers end the other ranks of such a job, which cuts its checkpoint off."""
-    settings = {"launcher": launcher, "env": IMPORTS_THIS_FILE, "deadline": 120}
+    settings = {"launcher": launcher, "deadline": 120}
     assert_complete(run(train_and_save, writer="AsyncCheckpointIO", failure=failure, **settings))

@@ -1,18 +1,10 @@
 """Each example runs, and run again resumes from its last checkpoint."""
 
-import runpy
-from pathlib import Path
-
 import pytest
 import torch
 
 from harness import run
-
-EXAMPLES = Path(__file__).parents[1] / "examples"
-
-
-def example(name):
-    runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+from harness.examples import example
 
 
 @pytest.mark.parametrize("name", ["trainer.py", "fabric.py"])

@@ -15,7 +15,6 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from harness import containers, start, train
 from harness.gallery import sleeps
-from harness.overlap import overlapped
 from harness.twins import DEADLINE, ENDING, TIMEOUT, assert_ended_in_time, assert_timed_out, both_finish, twins
 
 MOUNT = "dead-mount"
@@ -62,7 +61,6 @@ def saves_to_a_dead_mount(rank):
 
 
 @pytest.mark.parametrize("api", ["fabric", "trainer"])
-@overlapped
 def test_a_save_to_a_dead_mount_ends_at_its_timeout(api):
     with twins(api=api, after=saves_to_a_dead_mount, timeout=TIMEOUT) as (guarded, unguarded):
         assert_timed_out(unguarded, 1)
@@ -113,7 +111,6 @@ BLOCKED = {
 
 
 @pytest.mark.parametrize("output", BLOCKED)
-@overlapped
 def test_a_hang_ends_though_an_output_is_blocked(output):
     job = assert_ended_in_time(start(train, **{"options": TALKATIVE, **HANG, **BLOCKED[output]}))
     if output.startswith("report_dir"):
@@ -127,7 +124,6 @@ def is_late(rank):
 
 
 @pytest.mark.parametrize("output", ["stderr", "report_dir, from the start"])
-@overlapped
 def test_a_healthy_job_finishes_though_an_output_is_blocked(output):
     both_finish(**{"options": TALKATIVE, "step": is_late, **BLOCKED[output]})
 
@@ -156,7 +152,6 @@ def fits_again(rank):
 
 
 @pytest.mark.parametrize("still_refusing", [False, True], ids=["threads start again", "they never do"])
-@overlapped
 def test_a_hang_ends_at_its_timeout_after_a_fit_in_which_threads_could_not_start(still_refusing):
     hooks = {"before": refuse_the_guards_threads, "step": sleeps_in_the_second_fit, "end": fits_again}
     job = start(train, api="trainer", **{**HANG, **hooks}, still_refusing=still_refusing)
@@ -177,11 +172,9 @@ def holds_the_gil(rank):
 
 @pytest.mark.parametrize("first", [0, 1], ids=["rank 0, with the store", "rank 1"])
 @pytest.mark.parametrize("fault", [sleeps, is_frozen, holds_the_gil])
-@overlapped
 def test_a_stuck_rank_that_is_process_1_ends(fault, first):
     assert_ended_in_time(containers.start_in_one_container(first, **{**HANG, "step": fault}, guilty=[first]))
 
 
-@overlapped
 def test_ranks_that_are_each_process_1_end():
     assert all(assert_ended_in_time(containers.start_in_a_container_each(**HANG, guilty=[0])).codes)

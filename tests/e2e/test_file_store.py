@@ -9,7 +9,6 @@ import torch.distributed as dist
 
 from harness import run, train
 from harness.gallery import saves_alone, sleeps
-from harness.overlap import overlapped
 from harness.training import line_up
 from harness.twins import DEADLINE, TIMEOUT, twins
 
@@ -29,7 +28,6 @@ def notes_the_size(rank):
     rank.notes.setdefault("sizes", []).append(os.path.getsize("store"))
 
 
-@overlapped
 def test_heartbeats_do_not_grow_the_store():
     with twins(before=meets_through_a_file, group_timeout=60, after=notes_the_size, steps=30, pause=0.2) as jobs:
         for job in reversed(jobs):
@@ -42,7 +40,6 @@ def test_heartbeats_do_not_grow_the_store():
     [(sleeps, TIMEOUT, "stalled", "time.sleep"), (saves_alone, 600, "diverged", "fabric.save")],
     ids=["stalled", "diverged"],
 )
-@overlapped
 def test_a_verdict_comes_through_the_store(fault, timeout, kind, line):
     job = run(
         train, before=meets_through_a_file, after=fault, group_timeout=timeout, timeout=timeout, deadline=DEADLINE

@@ -3,7 +3,6 @@
 import pytest
 
 from harness import programs
-from harness.overlap import overlapped
 
 LEGAL_SEEDS = [0, 1, 13, 19, 21, 37]
 FAULTY_SEEDS = [3, 6, 7, 8, 20, 22]
@@ -39,13 +38,11 @@ def check_faulty(program):
 
 
 @pytest.mark.parametrize("seed", LEGAL_SEEDS)
-@overlapped
 def test_a_legal_program_finishes(seed):
     check_legal(programs.generate(seed))
 
 
 @pytest.mark.parametrize("seed", FAULTY_SEEDS)
-@overlapped
 def test_a_faulty_program_ends_in_time(seed):
     check_faulty(programs.inject_fault(programs.generate(seed)))
 

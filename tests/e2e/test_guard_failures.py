@@ -1,7 +1,6 @@
 """The guard's own failure never ends or hangs a job. It warns once, and a hang lasts no longer for it."""
 
 import os
-import signal
 import threading
 import time
 
@@ -10,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from harness import run, train
-from lightning_collguard.monitor import exit_hooks, monitor
+from harness import run, start, train
+from lightning_collguard.monitor import monitor
 
 
 def sleeps(rank):
@@ -72,7 +71,7 @@ def test_without_a_channel_a_hang_ends_at_the_unguarded_timeout(cut):
 
 def writes_nonsense(rank):
     store = c10d._get_default_store()
-    for key in ("beat/0", "beat/1", "bulletin", "ledger/1", "dossier/1"):
+    for key in ("heartbeat/0", "heartbeat/1", "control", "timings/1", "evidence/1"):
         store.set(f"collguard/{key}", b'{"rank": [' if rank.step % 2 else b"\x80\x04\x95")
 
 
@@ -99,43 +98,60 @@ def test_a_missing_torch_internal_costs_a_warning(internal):
     job = run(train, before=loses_an_internal, internal=internal, pause=0.1).finished()
     said = ("no flight recorder", 1) if internal == "_dump_fr_trace" else ("The job goes on.", 2)
     assert job.output.count(said[0]) == said[1] and not job.incidents
-    stuck = (
-        run(train, before=loses_an_internal, internal=internal, step=sleeps, timeout=4, deadline=20, pause=0.1)
-        if internal != "_get_default_store"
-        else None
-    )
-    assert stuck is None or stuck.verdict("stalled", [1], "time.sleep(1000)", within=4 + 5)
 
 
-def breaks_the_sampler(rank):
+@pytest.mark.parametrize("internal", ["_dump_fr_trace", "_get_sequence_number_for_group"])
+def test_a_hang_gets_its_verdict_without_a_torch_internal(internal):
+    stuck = run(train, before=loses_an_internal, internal=internal, step=sleeps, timeout=4, deadline=20, pause=0.1)
+    stuck.verdict("stalled", [1], "time.sleep(1000)", within=4 + 5)
+
+
+def test_a_rank_that_cannot_reach_the_store_is_unguarded():
+    settings = {"before": loses_an_internal, "internal": "_get_default_store", "step": sleeps, "timeout": 3}
+    job = run(train, **settings, ranks=[0])
+    assert "Timed out waiting 3000ms" in job.output and not job.incidents
+
+
+def breaks(rank):
+    """Make one of the guard's threads raise in its next round."""
     if rank.at(3):
-        monitor.current().watch._sampler = None
+        running = monitor.current()
+        if rank.thread == "sampling":
+            running._sampling._sampler = None
+        else:
+            running._watchdog._is_steady = None
+        time.sleep(running.runtime.intervals.overdue)
 
 
-def test_a_crash_of_the_guards_thread_gives_the_timeouts_back():
-    run(train, after=breaks_the_sampler, pause=0.1).finished()
-    job = run(train, after=breaks_the_sampler, step=sleeps, timeout=3, pause=0.3, ranks=[0])
-    assert "now unguarded" in job.output and "Timed out waiting 3000ms" in job.output
+@pytest.mark.parametrize(("thread", "said"), [("sampling", "now unguarded"), ("watchdog", "watchdog has failed")])
+def test_a_crash_of_a_thread_gives_the_timeouts_back(thread, said):
+    healthy = start(train, after=breaks, thread=thread, pause=0.1)
+    job = run(train, after=breaks, thread=thread, step=sleeps, timeout=3, pause=0.3, ranks=[0])
+    healthy.wait().finished()
+    assert said in job.output
+    assert "Timed out waiting 3000ms" in job.output or job.incidents[-1]["written"] - job.marked() < 3 + 5
 
 
-def test_an_error_from_a_signal_handler_does_not_bury_the_verdict(monkeypatch):
-    """Trainer's SIGTERM handler raises on a rank that is being ended, once its peer has gone."""
-    handled = []
+def fits_again_and_hangs(rank):
+    rank.hooks = {"step": sleeps}
+    rank.trainer.fit_loop.max_epochs = 2
+    rank.trainer.fit(rank.model)
 
-    def broadcasts(*_):
-        handled.append(True)
-        raise RuntimeError("Connection closed by peer")
 
-    def sleep(seconds, sleep=time.sleep):
-        if not handled and threading.current_thread() is threading.main_thread():
-            signal.raise_signal(signal.SIGUSR2)
-        sleep(seconds)
+def test_the_next_fit_after_a_crash_gets_a_new_guard():
+    job = run(train, api="trainer", after=breaks, thread="sampling", steps=5, timeout=4, end=fits_again_and_hangs)
+    job.verdict("stalled", [1], "time.sleep(1000)", within=4 + 5)
 
-    monkeypatch.setattr(exit_hooks, "_FOR_THE_END", 1.0)
-    monkeypatch.setattr(time, "sleep", sleep)
-    previous = signal.signal(signal.SIGUSR2, broadcasts)
-    try:
-        exit_hooks.await_end()
-    finally:
-        signal.signal(signal.SIGUSR2, previous)
-    assert handled
+
+def blocks_sampling_then_hangs(rank):
+    """The wait begins under extended timeouts, and from then on only the watchdog can see it."""
+    if rank.at(0):
+        monitor.current()._sampling._sampler.sample = lambda *_, **__: threading.Event().wait()
+    if rank.strikes(0):
+        time.sleep(1000)
+
+
+def test_the_watchdog_ends_a_wait_that_a_blocked_sampling_thread_cannot_see():
+    job = run(train, step=blocks_sampling_then_hangs, timeout=3)
+    incident = job.verdict("stalled", [], within=3 + 10)
+    assert "sampling thread" in incident["summary"] and incident["written"] - job.marked() >= 3

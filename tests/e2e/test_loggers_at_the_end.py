@@ -15,7 +15,6 @@ from lightning.pytorch.loggers.logger import DummyLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from harness import run, train
-from harness.overlap import overlapped
 from harness.twins import TIMEOUT, assert_timed_out, twins
 
 VALUES = [1000.25 + step for step in range(20)]
@@ -100,7 +99,6 @@ def assert_kept(name, job):
 
 
 @pytest.mark.parametrize("name", LOGGERS)
-@overlapped
 def test_a_logger_keeps_its_values(name):
     if name in ("wandb", "mlflow") and not find_spec(name):  # only the ranks import it, with telemetry off
         pytest.skip(f"needs {name}")
@@ -112,7 +110,6 @@ def test_a_logger_keeps_its_values(name):
     assert not [*guarded.folder.glob("mlruns/**/collguard"), *guarded.folder.glob("mlruns/**/incident-*")]
 
 
-@overlapped
 def test_a_logger_keeps_its_values_when_its_own_rank_is_the_stuck_one():
     job = run(train_with_logger, name="csv", guilty=[0], deadline=30)
     job.verdict("stalled", [0])
@@ -125,7 +122,6 @@ def train_with_a_fabric_logger(name):
 
 
 @pytest.mark.parametrize("name", ["csv", "tensorboard"])
-@overlapped
 def test_a_logger_given_to_a_guarded_strategy_keeps_its_values(name):
     job = run(train_with_a_fabric_logger, name=name, deadline=30)
     job.verdict("stalled", [1])
@@ -154,7 +150,6 @@ def train_with_tensorboard_after_wandb(api, guarded):
 
 
 @pytest.mark.parametrize("api", ["fabric", "trainer"])
-@overlapped
 def test_a_guarded_strategy_opens_no_tensorboard_writer_before_wandb_starts(api):
     with twins(train_with_tensorboard_after_wandb, api=api, guarded="strategy") as jobs:
         for job in reversed(jobs):

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from harness import run, start, train
-from test_odd_but_legal import CASES as ODD
-from test_slow_jobs import CASES as SLOW
-from test_slow_jobs import forwarded, one_slow_stream
+from harness.legal_jobs import CASES as ODD
+from harness.slow_jobs import CASES as SLOW
+from harness.slow_jobs import forwarded, one_slow_stream
 
 pytestmark = pytest.mark.gpu
 TIMEOUT = 8

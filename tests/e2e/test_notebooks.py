@@ -11,7 +11,7 @@ from harness.jobs import ENV
 
 def execute(name, folder, monkeypatch):
     """The outputs of each code cell."""
-    notebook = nbformat.read(Path(__file__).parents[1] / "notebooks" / name, 4)
+    notebook = nbformat.read(Path(__file__).parents[2] / "notebooks" / name, 4)
     with monkeypatch.context() as patch:
         for variable, value in {**ENV, "GLOO_SOCKET_IFNAME": "lo", "IPYTHONDIR": str(folder)}.items():
             patch.setenv(variable, value)

@@ -20,7 +20,6 @@ from torch.utils.data import DataLoader
 from harness import object_store, run, train
 from harness.abilities import needs_gloo_timeouts
 from harness.gallery import sleeps
-from harness.overlap import overlapped
 from harness.twins import assert_timed_out, twins
 
 TIMEOUT = 3
@@ -72,7 +71,6 @@ def loops(rank):
 
 
 @pytest.mark.parametrize("loop", LOOPS)
-@overlapped
 def test_a_rank_that_loops_over_one_file_ends_at_its_timeout(loop):
     run(train, after=loops, loop=loop, **STUCK).verdict("stalled", [1], within=SOON)
 
@@ -121,7 +119,6 @@ BUSY_THREADS = {
 
 
 @pytest.mark.parametrize("thread", BUSY_THREADS)
-@overlapped
 def test_a_stuck_rank_ends_at_its_timeout_while_another_thread(thread):
     settings = BUSY_THREADS[thread]
     run(train, **settings, **STUCK).verdict("stalled", settings["guilty"], within=SOON)
@@ -144,7 +141,6 @@ def goes_through_shards(rank):
 
 @needs_gloo_timeouts
 @pytest.mark.parametrize("reading", [False, True], ids=["writes", "reads"])
-@overlapped
 def test_a_rank_that_goes_through_many_files_survives(reading):
     hooks = {"start": goes_through_shards, **({"before": make_shards} if reading else {})}
     with twins(**hooks, reading=reading, timeout=TIMEOUT) as (guarded, unguarded):
@@ -186,7 +182,6 @@ def client_of(store, protocol):
 
 @needs_gloo_timeouts
 @pytest.mark.parametrize(("protocol", "api"), [("s3", "trainer"), ("sync", "fabric")])
-@overlapped
 def test_a_slow_save_to_an_object_store_survives(protocol, api):
     with (
         object_store.serve() as store,
@@ -199,7 +194,6 @@ def test_a_slow_save_to_an_object_store_survives(protocol, api):
 
 @needs_gloo_timeouts
 @pytest.mark.parametrize("protocol", ["s3", "sync"])
-@overlapped
 def test_a_slow_load_from_an_object_store_survives(protocol):
     torch.save({"ballast": ballast()}, checkpoint := io.BytesIO())
     with object_store.serve() as store:
@@ -210,7 +204,6 @@ def test_a_slow_load_from_an_object_store_survives(protocol):
 
 
 @pytest.mark.parametrize("protocol", ["s3", "sync"])
-@overlapped
 def test_a_save_to_a_store_that_stops_reading_ends_at_its_timeout(protocol):
     with object_store.serve() as store:
         job = run(train, after=uploads, bucket="stuck", **client_of(store, protocol))

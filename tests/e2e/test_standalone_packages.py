@@ -1,4 +1,4 @@
-"""``pytorch_lightning``, ``lightning_fabric`` and LightningCLI. Import order matters, so each gets a new interpreter."""
+"""The guard works with ``pytorch_lightning`` and ``lightning_fabric``, strategy names, and LightningCLI."""
 
 from pathlib import Path
 

@@ -18,7 +18,7 @@ from harness.abilities import needs_gloo_timeouts
 from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import until
 from lightning_collguard import CollGuard, guard, phase
-from lightning_collguard.compat import process_groups
+from lightning_collguard.compat import backends
 
 
 @pytest.mark.parametrize("make", [CollGuard, lambda **options: guard(DDPStrategy(), **options)])
@@ -34,6 +34,7 @@ from lightning_collguard.compat import process_groups
         ("on_stall", "kill"),
         ("on_incident", "print"),
         ("report_dir", 3),
+        ("stragglers", "no"),
         ("stall_timeut", 5),
     ],
 )
@@ -126,13 +127,14 @@ def test_under_each_launcher(launcher, api, fault, kind, guilty):
 
 
 def timeout_of(group):
-    return process_groups.get_timeout(process_groups.backends(group)[0])
+    return backends.of_group(group)[0].get_timeout()
 
 
 def notes_timeouts(rank):
     if rank.at(1):
         rank.notes["opened"] = timeout_of(dist.group.WORLD)
         rank.short, rank.long = (dist.new_group(timeout=timedelta(seconds=seconds)) for seconds in (5, 500))
+        rank.notes["made"] = timeout_of(rank.short)
     if rank.at(18):
         rank.notes["steady"] = [timeout_of(group) for group in (dist.group.WORLD, rank.short, rank.long)]
         with phase("anything"):
@@ -147,14 +149,21 @@ def notes_what_is_left(rank):
     rank.finish(rank.model)
 
 
+def above(limit):
+    """The backstop that lets the guard give its verdict first."""
+    return pytest.approx(1.05 * limit + 5, abs=0.05 * limit + 4.9)
+
+
 @needs_gloo_timeouts
-@pytest.mark.parametrize(("options", "steady"), [({}, [60, 60, 500]), ({"stall_timeout": 20}, [20, 20, 20])])
+@pytest.mark.parametrize(
+    ("options", "steady"), [({}, [above(60), 5, 500]), ({"stall_timeout": 20}, [above(20), 5, above(20)])]
+)
 def test_timeouts_open_close_and_are_given_back(options, steady):
     settings = {"after": notes_timeouts, "end": notes_what_is_left, "steps": 20, "pause": 0.25}
     job = run(train, api="trainer", timeout=60, options=options, **settings).finished(quiet=True)
     seen = job.result(1)
-    assert min(seen["opened"], seen["in a phase"]) >= 12 * 3600
-    assert all(limit < found < 1.1 * limit + 10 for limit, found in zip(steady, seen["steady"], strict=True))
+    assert min(seen["opened"], seen["made"], seen["in a phase"]) >= 12 * 3600
+    assert seen["steady"] == steady
     assert seen["after"] == [60, 5, 500] and not seen["patched"]
 
 

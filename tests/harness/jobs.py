@@ -23,6 +23,8 @@ import pytest
 from harness.abilities import FSDP2_ON_CPU
 
 HERE = Path(__file__).parent
+IMPORT_FOLDERS = [HERE.parents[1], HERE.parent, HERE.parent / "e2e"]
+"""Where a rank finds the package, the harness, and the test file that holds its hooks."""
 ENV = {
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
@@ -32,7 +34,7 @@ ENV = {
     "PYTHONFAULTHANDLER": "1",
     "COLLGUARD_DEBUG": "1",
     "PYTHONUNBUFFERED": "1",
-    "PYTHONPATH": os.pathsep.join([str(HERE.parents[1]), str(HERE.parent), os.environ.get("PYTHONPATH", "")]),
+    "PYTHONPATH": os.pathsep.join([*map(str, IMPORT_FOLDERS), os.environ.get("PYTHONPATH", "")]),
 }
 
 

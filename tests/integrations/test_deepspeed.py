@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from harness import run, train
+from harness.examples import example
 from harness.gallery import sleeps
-from test_examples import example
 
 pytestmark = pytest.mark.gpu
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from harness import run, start
+from harness.examples import EXAMPLES, example
 from harness.jobs import until
-from test_examples import EXAMPLES, example
 
 pytestmark = pytest.mark.timeout(900)
 

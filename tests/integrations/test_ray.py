@@ -1,7 +1,7 @@
 """Ray Train, through its example."""
 
 from harness import program
-from test_examples import EXAMPLES
+from harness.examples import EXAMPLES
 
 ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DEDUP_LOGS": "0"}
 

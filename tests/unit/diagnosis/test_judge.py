@@ -4,13 +4,15 @@ Each rank runs the same programme of collectives over a mesh. The judge sees eac
 real wire format. Clocks are skewed by construction: a beat holds only ages, and each rank's run at its own rate.
 """
 
+import dataclasses
 import random
-from dataclasses import replace
 
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from lightning_collguard.diagnosis import judge
+from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 from lightning_collguard.options import Options
@@ -19,8 +21,11 @@ from lightning_collguard.protocol.messages import (
     TRAINING,
     Evidence,
     Failure,
+    Fate,
     Heartbeat,
+    ProcessState,
     ProcessStatus,
+    RankState,
     RankView,
     Site,
     Trace,
@@ -35,8 +40,8 @@ STRAY = Site("barrier", key="stray", frames=("/a/train.py:9 in hook",), via="tra
 
 
 class Simulation:
-    def __init__(self, seed, rows, columns, fault=None):
-        self.rng = rng = random.Random(seed)
+    def __init__(self, rng, rows, columns, fault=None):
+        self.rng = rng
         self.world, self.fault = rows * columns, fault
         self.guilty = sorted(rng.sample(range(self.world), rng.randint(1, self.world - 1) if fault == "strays" else 1))
         self.guilty = self.guilty if fault else []
@@ -77,7 +82,7 @@ class Simulation:
         rng, times = self.rng, self.times[rank]
         age = (0.2 if punctual else rng.choice([0.1, 0.1, 0.1, 0.1, 0.5, 1.9, 6.0])) * rng.random()
         then, rate = max(now - age, 0), rng.uniform(0.999, 1.001)
-        if rank == self.unheard:
+        if rank == self.unheard and not punctual:
             return RankView(Heartbeat(rank), now, fresh=False, heard=False)
         index = next((i for i, (_, left) in enumerate(times) if left > then), len(times) - 1)
         waiting, left = times[index][0] <= then, times[index - 1][1] if index else 0.0
@@ -96,7 +101,7 @@ class Simulation:
             step=index // 3,
             idle_seconds=since,
             entered=entered,
-            timeout=TIMEOUT,
+            strategy_timeout=TIMEOUT,
         )
         heartbeat = replace(
             heartbeat, wait=wait if waiting and since > 0.45 else None, frames=self.site(rank, index).frames
@@ -104,11 +109,13 @@ class Simulation:
         process_status = None
         if rank in self.guilty and index == self.strikes_at and self.fault in ("dies", "freezes", "raises"):
             if self.fault == "raises":
-                heartbeat = replace(heartbeat, state="raised", failure=Failure("ValueError: bad"))
+                heartbeat = replace(
+                    heartbeat, state=RankState.RAISED, failure=Failure("ValueError: bad", fate=Fate.UNCAUGHT)
+                )
             else:
                 age, heartbeat = now - left, replace(heartbeat, idle_seconds=0.0)
                 process_status = ProcessStatus(
-                    rank, heartbeat.pid, *(("gone", -9) if self.fault == "dies" else ("stopped",))
+                    rank, heartbeat.pid, *((ProcessState.GONE, -9) if self.fault == "dies" else (ProcessState.STOPPED,))
                 )
         sites = tuple(self.site(rank, i) for i in done)
         traces = {
@@ -127,16 +134,17 @@ class Simulation:
 
     def verdicts(self, now, punctual=False):
         job = [self.view(rank, now, punctual) for rank in range(self.world)]
-        return job, judge.judge(job, find_wait_graphs(job), Policy(Options(), proof=1.25))
+        return job, judge.judge(Job(job, find_wait_graphs(job), Policy(Options(), proof=1.25)))
 
 
+RANDOMS = st.randoms(use_true_random=True)
 SHAPES = st.sampled_from([(1, 2), (1, 3), (2, 2), (2, 2), (2, 4), (3, 5), (8, 8), (16, 20)])
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 10**6), SHAPES)
-def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
-    simulation = Simulation(seed, *shape)
+@given(RANDOMS, SHAPES)
+def test_a_healthy_job_never_gets_a_fatal_verdict(rng, shape):
+    simulation = Simulation(rng, *shape)
     for _ in range(600 // simulation.world + 1):
         assert not [
             each for each in simulation.verdicts(simulation.rng.random() * simulation.times[0][-2][1])[1] if each.fatal
@@ -144,20 +152,22 @@ def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
 
 
 @settings(max_examples=100)
-@given(st.integers(0, 10**6), SHAPES, st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
-def test_a_fault_never_blames_an_innocent_rank(seed, shape, fault):
-    simulation, named = Simulation(seed, *shape, fault), set()
+@given(RANDOMS, SHAPES, st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
+def test_a_fault_never_blames_an_innocent_rank(rng, shape, fault):
+    simulation, named = Simulation(rng, *shape, fault), set()
     kind = {"dies": "dead", "raises": "raised", "strays": "diverged"}.get(fault, "stalled")
     for delay, punctual in ((3, False), (10, False), (40, False), *[(TIMEOUT + 10, False)] * 3, (TIMEOUT + 10, True)):
         for verdict in simulation.verdicts(simulation.end + delay, punctual)[1]:
             assert set(verdict.culprits) <= set(simulation.guilty), verdict
             named |= {verdict.kind} if verdict.fatal else set()
-    assert kind in named or simulation.unheard is not None  # which then keeps its own deadline
+    assert kind in named
 
 
 def test_a_report_for_1024_ranks_fits_on_one_screen():
-    simulation = Simulation(1, 32, 32, "sleeps")
+    simulation = Simulation(random.Random(1), 32, 32, "sleeps")
     job, (verdict, *_) = simulation.verdicts(simulation.end + 100, True)
-    job = [replace(view, heartbeat=replace(view.heartbeat, step=view.rank)) for view in job]  # no two stories alike
+    job = [
+        dataclasses.replace(view, heartbeat=replace(view.heartbeat, step=view.rank)) for view in job
+    ]  # no two stories alike
     lines = console.render_incident(incidents.build(verdict, job), "report.json", 100).plain.splitlines()
     assert len(lines) <= 24 and f"rank {simulation.guilty[0]} " in lines[1]
