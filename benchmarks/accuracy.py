@@ -1,4 +1,4 @@
-"""How often the straggler is named, in seeded simulations of 100 steps: ``python benchmarks/accuracy.py``."""
+"""How often the straggler is named, in seeded simulations of 96 steps: ``python benchmarks/accuracy.py``."""
 
 from _shared import show
 
@@ -6,11 +6,16 @@ from harness.timings import simulate
 from lightning_collguard.diagnosis.stragglers import CAUSES, score
 
 TRIALS = 500
+FIRST_SEED = 1000  # the tests use lower ones
 
 
 def share(ranks, expected, **fault):
-    named = (score(simulate(seed, ranks, **fault)).stragglers for seed in range(1000, 1000 + TRIALS))
-    return f"{sum([(each.rank, each.cause) for each in found] == expected for found in named) / TRIALS:.1%}"
+    """Return the share of trials in which exactly the ``expected`` ranks and causes are named."""
+    correct = 0
+    for seed in range(FIRST_SEED, FIRST_SEED + TRIALS):
+        stragglers = score(simulate(seed, ranks, **fault)).stragglers
+        correct += [(each.rank, each.cause) for each in stragglers] == expected
+    return f"{correct / TRIALS:.1%}"
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ LINES = {
 
 
 def measure(template):
+    """Pipe in 1 GB of such lines and then a real failure. Return the seconds, the peak memory and what was found."""
     block = "".join(template.format(r=n % 3, n=n) for n in range(100_000)).encode()
     started = time.perf_counter()
     command = [sys.executable, "-m", "lightning_collguard", "explain", "--json"]

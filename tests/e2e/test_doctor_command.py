@@ -1,8 +1,7 @@
 """``collguard doctor`` on real ranks of one host."""
 
-import json
 import os
-import subprocess
+import runpy
 import sys
 import time
 
@@ -11,7 +10,6 @@ import torch.distributed as dist
 
 from harness import run
 from harness.doctor import doctor, findings, report
-from harness.jobs import ENV
 
 
 @pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
@@ -81,12 +79,20 @@ def test_with_slurms_variables():
     assert run(doctor, sabotage=as_under_srun).finished().output.count("No fault found.") == 1
 
 
-@pytest.mark.parametrize(
-    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]]
-)
+def runs_module(command):
+    """Act as ``python -m *command > stdout.json`` outside any job, in a process that has already imported torch."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):
+        del os.environ[name]
+    os.dup2(os.open("stdout.json", os.O_WRONLY | os.O_CREAT), 1)
+    sys.argv = command
+    runpy.run_module(command[0], run_name="__main__")
+
+
+TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2", "-m"]
+
+
+@pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["alone", "torchrun"])
 def test_alone_and_under_torchrun(launcher):
-    command = [sys.executable, *launcher, "-m", "lightning_collguard", "doctor", "--json", "--backend=gloo"]
-    done = subprocess.run(
-        command, env={**os.environ, **ENV, "GLOO_SOCKET_IFNAME": "lo"}, capture_output=True, timeout=200
-    )
-    assert done.returncode == 0 and json.loads(done.stdout)["world_size"] == 2, done.stderr.decode()
+    command = [*launcher, "lightning_collguard", "doctor", "--json", "--backend=gloo"]
+    job = run(runs_module, world=1, command=command, deadline=200).finished()
+    assert job.report("stdout.json")["world_size"] == 2

@@ -1,4 +1,7 @@
-"""``pytorch_lightning``, ``lightning_fabric`` and LightningCLI. Import order matters, so each gets a new interpreter."""
+"""``pytorch_lightning``, ``lightning_fabric`` and LightningCLI.
+
+The order of imports matters, so each test gets a new interpreter.
+"""
 
 from pathlib import Path
 

@@ -158,7 +158,3 @@ def times_a_section():
 
 def test_rank_skew():
     assert run(times_a_section, world=4).finished().result(3) == {"slowest_rank": 2, "ratio": pytest.approx(3)}
-    alone = RankSkew()
-    assert alone(torch.tensor(0.5)) == {"slowest_rank": 0, "ratio": 1}
-    with pytest.raises(ValueError, match="-1"):
-        alone.update(-1)

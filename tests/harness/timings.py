@@ -1,4 +1,4 @@
-"""Simulated step times with the noise of real jobs."""
+"""Simulated step times with the noise of real jobs, and the reports that the leader makes of them."""
 
 from base64 import b64encode
 
@@ -8,52 +8,56 @@ from lightning_collguard.coordinator.straggler_scores import StragglerScores
 from lightning_collguard.diagnosis.stragglers import CAUSES
 from lightning_collguard.protocol.messages import Heartbeat, RankTimings, RankView, StepTimes
 
-STEP = 0.1
+STEP_SECONDS = 0.1
+RANKS_PER_HOST = 8
 
 
 def simulate(seed, ranks, steps=96, slow=None, moving=None):
-    """Seconds by rank, step and section. ``slow``: ``(rank, cause)`` of a rank that is 10% slower."""
+    """Return seconds by rank, step and section.
+
+    ``slow`` is the ``(rank, cause)`` of a rank that is 10% slower. ``moving``, which is ``"compute"`` or ``"gc"``, adds
+    slowness that moves between ranks. The numbers in here are shares of a step.
+    """
     rng = np.random.default_rng(seed)
     shape = (ranks, steps)
-    drift = np.zeros(shape)
-    for step in range(1, steps):  # clocks and neighbours change slowly
-        drift[:, step] = 0.9 * drift[:, step - 1] + rng.normal(0, 0.004, ranks)
-    silicon, shared = rng.normal(0, 0.007, (ranks, 1)), rng.normal(0, 0.03, steps)
-    own = np.stack(
-        [
-            0.03 * rng.lognormal(0, 0.5, shape) + (rng.random(shape) < 0.005) * rng.exponential(0.5, shape),
-            0.90 * (1 + silicon + shared + drift + rng.normal(0, 0.02, shape)),
-            0.002 * rng.random(shape) + (rng.random(shape) < 0.005) * 0.4,
-            0.05 * rng.lognormal(0, 0.3, shape),
-        ],
-        axis=2,
-    )
-    own[0, ::50, 3] += 0.2  # rank 0 logs
+    drift = np.zeros((steps, ranks))
+    for step, change in enumerate(rng.normal(0, 0.004, (steps - 1, ranks)), 1):  # clocks and neighbours change slowly
+        drift[step] = 0.9 * drift[step - 1] + change
+    by_device = rng.normal(0, 0.007, (ranks, 1))
+    by_step = rng.normal(0, 0.03, steps)
+    own = {
+        "data": 0.03 * rng.lognormal(0, 0.5, shape) + (rng.random(shape) < 0.005) * rng.exponential(0.5, shape),
+        "compute": 0.90 * (1 + by_device + by_step + drift.T + rng.normal(0, 0.02, shape)),
+        "gc": 0.002 * rng.random(shape) + (rng.random(shape) < 0.005) * 0.4,
+        "host": 0.05 * rng.lognormal(0, 0.3, shape),
+    }
+    own["host"][0, ::50] += 0.2  # rank 0 logs
     if moving == "compute":
-        own[:, :, 1] *= rng.uniform(0.6, 1.4, shape)
+        own["compute"] *= rng.uniform(0.6, 1.4, shape)
     elif moving == "gc":
-        own[:, :, 2] += (np.arange(steps) + rng.integers(0, 20, (ranks, 1))) % 20 == 0
+        own["gc"] += (np.arange(steps) + rng.integers(0, 20, (ranks, 1))) % 20 == 0
     if slow:
         rank, cause = slow
-        pauses = (np.arange(steps) + rng.integers(5)) % 5 == 0
-        own[rank, :, CAUSES.index(cause)] += 0.5 * pauses if cause == "gc" else 0.1 * rng.lognormal(-0.045, 0.3, steps)
-    total = own.sum(axis=2)
-    times = STEP * np.concatenate([own, (total.max(axis=0) - total + 0.05)[:, :, None]], axis=2)
-    return times
+        every_fifth = (np.arange(steps) + rng.integers(5)) % 5 == 0
+        own[cause][rank] += 0.5 * every_fifth if cause == "gc" else 0.1 * rng.lognormal(-0.045, 0.3, steps)
+    total = sum(own.values())
+    wait = total.max(axis=0) - total + 0.05
+    return STEP_SECONDS * np.stack([*(own[cause] for cause in CAUSES), wait], axis=2)
 
 
 def report_for(windows, host=None):
-    """``stragglers.json`` and the heatmap's data, as the judge makes them from these windows. Hosts have 8 ranks."""
-    tally, ranks = StragglerScores(), range(len(windows[0]))
-    for number, times in enumerate(windows, 1):
-        steps = times.shape[1]
-        job = [RankView(Heartbeat(rank, host or f"node-{rank // 8}", step=number * steps)) for rank in ranks]
-        spent = number * float(times[0].sum())
-        rows = [np.column_stack([np.arange(steps, 0, -1), times[rank]]).astype("<f4") for rank in ranks]
-        all_step_times = [
-            StepTimes(number * steps, b64encode(rows[r].tobytes()).decode(), tuple(times[r].mean(axis=0)), spent, spent)
-            for r in ranks
-        ]
-        timings_by_rank = {rank: RankTimings(step_times=all_step_times[rank]) for rank in ranks}
-        tally.update(job, timings_by_rank, final=True)
-    return tally.content(job, timings_by_rank), tally.heat
+    """Return ``stragglers.json`` and the heatmap's data after ``windows``. ``host`` gives all hosts that name."""
+    scores = StragglerScores()
+    for count, times in enumerate(windows, 1):
+        ranks, steps, _ = times.shape
+        step, seconds = count * steps, count * float(times[0].sum())
+        job, timings_by_rank = [], {}
+        for rank in range(ranks):
+            job.append(RankView(Heartbeat(rank=rank, host=host or f"node-{rank // RANKS_PER_HOST}", step=step)))
+            rows = np.column_stack([np.arange(steps, 0, -1), times[rank]]).astype("<f4")
+            means = tuple(times[rank].mean(axis=0))
+            packed = b64encode(rows.tobytes()).decode()
+            step_times = StepTimes(upto=step, rows=packed, means=means, stepping=seconds, wall=seconds)
+            timings_by_rank[rank] = RankTimings(step_times=step_times)
+        scores.update(job, timings_by_rank, final=True)
+    return scores.content(job, timings_by_rank), scores.heat

@@ -7,21 +7,18 @@ import pytest
 from lightning_collguard.diagnosis import environment
 
 HEALTHY = environment.HostInfo(
-    0,
-    "a",
-    "a",
-    "nccl",
-    False,
-    {"torch": "2.9"},
-    "",
-    "eth0",
-    "10.0.0.1",
-    ("lo", "eth0"),
-    "eth0",
-    True,
-    None,
-    2**33,
-    "gpu-0",
+    rank=0,
+    host="a",
+    host_key="a",
+    backend="nccl",
+    settings={"torch": "2.9"},
+    interface="eth0",
+    address="10.0.0.1",
+    interfaces=("lo", "eth0"),
+    route="eth0",
+    infiniband=True,
+    shm=2**33,
+    gpu="gpu-0",
 )
 
 

@@ -1,11 +1,17 @@
 """Logs give the same explanation in each form in which people pass them on."""
 
+import bz2
 import gzip
+import io
+import lzma
 import textwrap
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from harness.logs import EXPECTED, LOGS, explain, gist
+from lightning_collguard.logs import reading
 
 
 def each_line(change):
@@ -33,3 +39,32 @@ FORMS = {
 @pytest.mark.parametrize("name", EXPECTED)
 def test_each_log_in_each_form(name, form):
     assert gist(explain(FORMS[form]((LOGS / f"{name}.log").read_text()))) == EXPECTED[name]
+
+
+LOG = (LOGS / "raised.log").read_text()
+
+
+def read(data):
+    problems = []
+    return b"".join(reading.chunks(io.BytesIO(data), problems)), problems
+
+
+@settings(max_examples=50)
+@given(
+    text=st.text(st.characters(exclude_categories=["C"]), max_size=40),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"]),
+    compress=st.sampled_from([bytes, gzip.compress, bz2.compress, lzma.compress]),
+)
+def test_text_survives_any_encoding_and_compression(text, encoding, compress):
+    data, problems = read(compress((LOG + text).encode(encoding)))
+    assert data.decode("utf-8-sig") == LOG + text and not problems
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, lzma.compress])
+def test_a_compressed_file_that_is_cut_short_gives_what_it_has(compress):
+    data, (problem,) = read(compress(LOG.encode())[:-4])
+    assert data == LOG.encode() and "cut short" in problem
+
+
+def test_utf_16_that_ends_inside_a_character():
+    assert read(LOG.encode("utf-16")[:-1])[0].startswith(LOG[:-1].encode())

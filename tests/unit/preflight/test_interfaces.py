@@ -10,7 +10,5 @@ from lightning_collguard.preflight import interfaces
     [("", "ib0"), ("eth", "eth0"), ("=eth", ""), ("=eth1,ib0", "eth1"), ("^lo,docker,eth", "ib0"), ("^=lo", "docker0")],
 )
 def test_the_interface_that_nccl_would_pick(wanted, picked):
-    assert (
-        interfaces.pick_for_nccl({name: ["x"] for name in ("lo", "docker0", "eth0", "eth1", "ib0")}, wanted)[0]
-        == picked
-    )
+    addresses = {name: ["x"] for name in ("lo", "docker0", "eth0", "eth1", "ib0")}
+    assert interfaces.pick_for_nccl(addresses, wanted).name == picked
