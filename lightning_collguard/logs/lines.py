@@ -60,7 +60,8 @@ class Frame(NamedTuple):
 
 def split(data: bytes) -> list[str]:
     """Decode ``data`` into lines. A lone carriage return ends a line too."""
-    return _LINE_BREAK.split(data.decode(errors="replace").rstrip("\r\n"))
+    text = data.decode(errors="replace").rstrip("\r\n")
+    return _LINE_BREAK.split(text) if "\r" in text else text.split("\n")  # the second is many times quicker
 
 
 def continuation(following: Iterable[str]) -> list[str]:

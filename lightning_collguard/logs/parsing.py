@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from lightning_collguard.diagnosis.known_errors import squeeze
+from lightning_collguard.diagnosis.known_errors import ErrorPattern, squeeze
 from lightning_collguard.logs import lines
 from lightning_collguard.logs.events import Event, ScanResult
 from lightning_collguard.report.console import plain
@@ -17,6 +17,7 @@ LINE_BREAK = re.compile(rb"[\r\n]")
 
 _MAX_EVENTS = 60_000
 _MAX_RANKS = 200_000
+_MAX_HARMLESS_LINES = 2048
 _MAX_QUOTED_CHARS = 400
 _PREFIX_LINES = 5
 """How far above a rewrapped line the rank's prefix may be."""
@@ -30,6 +31,8 @@ class LineParser:
     def __init__(self, result: ScanResult, path: str) -> None:
         self._result = result
         self._path = path
+        self._harmless_lines: set[str] = set()
+        """Recent lines that hold no error. A line is found once for each keyword in it, but is parsed only once."""
         self._file_rank = lines.rank_of_path(path)
         if self._file_rank is not None:
             result.ranks.add(self._file_rank)
@@ -52,15 +55,30 @@ class LineParser:
         begin = max(buffer.rfind(b"\n", earliest, at) + 1, buffer.rfind(b"\r", earliest, at) + 1, earliest)
         if rewrapped:
             line, *following = lines.split(buffer[begin:limit])
+            rest = lines.continuation(following)
         else:
             end = LINE_BREAK.search(buffer, at, limit)
-            line, following = buffer[begin : end.start() if end else limit].decode(errors="replace"), []
-        line = plain(line)
-        rank = lines.rank_of(line)
+            line, rest = buffer[begin : end.start() if end else limit].decode(errors="replace"), []
+        if not rest and line in self._harmless_lines:
+            return False
+
+        text = plain(line)
+        rank = lines.rank_of(text)
         new_rank = self._add_rank(rank)
-        new_size = self._add_world_size(lines.world_size(squeeze(line)))
-        new_event = self._add_event(line, lines.continuation(following), rank, begin, rewrapped=rewrapped)
+        new_size = self._add_world_size(lines.world_size(squeeze(text)))
+        raised = lines.exception_type(text)
+        pattern = lines.known_error(text, rest, is_exception=raised is not None)
+        new_event = False
+        if pattern or raised:
+            new_event = self._add_event(text, rest, pattern, raised, rank, begin, rewrapped=rewrapped)
+        elif not rest:
+            self._remember_harmless(line)
         return new_rank or new_size or new_event
+
+    def _remember_harmless(self, line: str) -> None:
+        if len(self._harmless_lines) >= _MAX_HARMLESS_LINES:
+            self._harmless_lines.clear()
+        self._harmless_lines.add(line)
 
     def _add_rank(self, rank: int | None) -> bool:
         ranks = self._result.ranks
@@ -75,10 +93,18 @@ class LineParser:
         self._result.world_size = size
         return True
 
-    def _add_event(self, line: str, rest: list[str], prefix_rank: int | None, begin: int, *, rewrapped: bool) -> bool:
+    def _add_event(
+        self,
+        line: str,
+        rest: list[str],
+        pattern: ErrorPattern | None,
+        raised: str | None,
+        prefix_rank: int | None,
+        begin: int,
+        *,
+        rewrapped: bool,
+    ) -> bool:
         """Record the error in ``line``, which starts at offset ``begin``, unless its rank has had one of that kind."""
-        raised = lines.exception_type(line)
-        pattern = lines.known_error(line, rest, is_exception=raised is not None)
         kind = pattern.name if pattern else raised
         if kind is None or lines.is_source_code(line) or (pattern is None and lines.is_launcher_exception(line)):
             return False
