@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
 
-from lightning_collguard import __version__
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.preflight import interfaces
 from lightning_collguard.probes.processes import host_key
@@ -84,7 +83,8 @@ def _versions(backend: str) -> dict[str, str]:
     found = {
         "Python": ".".join(platform.python_version_tuple()[:2]),
         "torch": str(torch.__version__),
-        "lightning_collguard": __version__,
+        # Not imported: the package's __init__ names the public modules, which lie above this one.
+        "lightning_collguard": sys.modules["lightning_collguard"].__version__,
     }
     if lightning := sys.modules.get("lightning") or sys.modules.get("pytorch_lightning"):
         found["Lightning"] = lightning.__version__
