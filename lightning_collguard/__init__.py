@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.compat import lightning_packages as _families
+from lightning_collguard.compat import lightning_packages as _lightning_packages
 
 if TYPE_CHECKING:
     from lightning_collguard.callbacks import CollGuard
@@ -42,4 +42,4 @@ def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
 
 
-_families.name_strategies(lambda strategy: __getattr__("guard")(strategy))
+_lightning_packages.register_guarded_strategies(lambda strategy: __getattr__("guard")(strategy))

@@ -18,7 +18,7 @@ _PACKAGE_FOLDER = os.path.join(sys.modules[_PACKAGE].__path__[0], "")
 
 
 @functools.cache
-def pass_over_guard() -> None:
+def skip_guard_frames() -> None:
     """Mark every function of the guard's imported modules as one that Dynamo skips. This cannot be undone.
 
     They then run as plain Python, and what they call is compiled as it would be without them.

@@ -39,7 +39,7 @@ def in_use(packages: PackageNames, module: str) -> ModuleType:
     return importlib.import_module(f"{packages.unified}.{module}")
 
 
-def name_strategies(wrap: Callable[[object], object]) -> None:
+def register_guarded_strategies(wrap: Callable[[object], object]) -> None:
     """Register ``"collguard_ddp"`` as ``wrap`` of the strategy ``"ddp"``, and likewise for the others.
 
     This imports no Lightning. Each package's registry gets the names when the program imports it.

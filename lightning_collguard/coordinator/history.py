@@ -42,7 +42,7 @@ class History:
         return _merge(self._stored.longest, self._this_run.longest)
 
     @property
-    def lone(self) -> dict[str, float]:
+    def partial_phases(self) -> dict[str, float]:
         """The longest run, finished or not, of each phase that only some ranks enter between steps.
 
         The other ranks wait for it under the timeouts of steady steps, which must be widened to cover it.
@@ -86,7 +86,7 @@ class History:
 
     def save(self) -> None:
         """Write the file, if anything has changed. Raises ``OSError``."""
-        content = {"format": files.FORMAT, "longest": self.longest, "lone": self.lone}
+        content = {"format": files.FORMAT, "longest": self.longest, "lone": self.partial_phases}
         if self._path and content != self._saved and (content["longest"] or content["lone"]):
             self._saved = content
             files.write_json(self._path, content)

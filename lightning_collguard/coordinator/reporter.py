@@ -77,7 +77,7 @@ class Reporter:
         """Add the ranks' phase times to the history, and return the policy that follows from it."""
         self._timings = timings
         self._history.update(ranks, timings)
-        return Policy(self.options, self._history.longest, max(self._history.lone.values(), default=0.0))
+        return Policy(self.options, self._history.longest, max(self._history.partial_phases.values(), default=0.0))
 
     def check_setup(self, hosts: Sequence[environment.HostInfo]) -> None:
         """Warn of settings that are likely to break the job."""

@@ -29,9 +29,9 @@ class StragglerScores:
     """The scores of a run so far. Only one thread at a time may use it, on the leader."""
 
     def __init__(self) -> None:
-        self.wanted = 0
+        self.step_times_until = 0
         """Ranks are asked for the window that ends before this step."""
-        self.heat = HeatmapData()
+        self.heatmap = HeatmapData()
         self._interval = _FIRST_INTERVAL
         self._next_request_at = 0.0
         self._answered: int | None = None
@@ -45,11 +45,11 @@ class StragglerScores:
         self._seconds_accounted = 0.0
         """The time in steps that ``_seconds_lost`` covers."""
 
-    def ask(self, job: Sequence[RankView], now: float) -> None:
+    def request_window(self, job: Sequence[RankView], now: float) -> None:
         """Move ``wanted`` on, if a new window is due: often at first, so that a short run gets one, and then less."""
         steps_done = min(view.heartbeat.steps for view in job)
-        if now >= self._next_request_at and steps_done >= self.wanted + _MIN_NEW_STEPS:
-            self.wanted = steps_done
+        if now >= self._next_request_at and steps_done >= self.step_times_until + _MIN_NEW_STEPS:
+            self.step_times_until = steps_done
             self._interval = max(min(_INTERVAL_GROWTH * self._interval, _USUAL_INTERVAL), len(job) / _RANKS_PER_SECOND)
             self._next_request_at = now + self._interval
 
@@ -60,18 +60,18 @@ class StragglerScores:
 
         With ``final``, take whichever window each rank has sent last.
         """
-        if not final and self._answered == self.wanted:
+        if not final and self._answered == self.step_times_until:
             return False
         all_step_times = []
         for view in job:
             timings = timings_by_rank.get(view.rank)
             step_times = timings.step_times if timings else None
-            if step_times is None or not step_times.upto or (not final and step_times.upto != self.wanted):
+            if step_times is None or not step_times.upto or (not final and step_times.upto != self.step_times_until):
                 return False
             all_step_times.append(step_times)
         if all_step_times == self._step_times:
             return False
-        self._answered = self.wanted
+        self._answered = self.step_times_until
         self._step_times = all_step_times
 
         times = _common_steps(all_step_times)
@@ -79,7 +79,7 @@ class StragglerScores:
         if times.shape[1] >= min(MIN_STEPS, self._score.steps if self._score else 1):
             self._score = stragglers.score(times)
             self._add_to_totals(self._score, all_step_times[0].stepping)
-            self.heat.add(max(view.heartbeat.step for view in job), self._score.ratios)
+            self.heatmap.add(max(view.heartbeat.step for view in job), self._score.ratios)
         return True
 
     def content(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings]) -> Json:

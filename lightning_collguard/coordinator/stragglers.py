@@ -51,14 +51,14 @@ class StragglerTracker:
     @property
     def step_times_until(self) -> int:
         """The step before which the ranks are to send their step times."""
-        return self._scores.wanted
+        return self._scores.step_times_until
 
     def follow(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], now: float) -> None:
         """Report a window whose step times are all in, and ask for the next when it is due."""
         with warn_on_error(_WARNING):
             if (self._rendering is None or self._rendering.done()) and self._scores.update(ranks, timings):
                 self._report(self._scores.content(ranks, timings), final=False)
-            self._scores.ask(ranks, now)
+            self._scores.request_window(ranks, now)
 
     def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> None:
         """Report the last window, and print the run's summary if it ended well."""
@@ -93,7 +93,7 @@ class StragglerTracker:
             if content["ranks"]:
                 texts["stragglers"] = tables.ranks_markdown(content)
                 with warn_on_error("cannot draw the heatmap"):
-                    images["ranks_over_time"] = heatmap.draw(self._scores.heat, [rank for rank, _ in named])
+                    images["ranks_over_time"] = heatmap.draw(self._scores.heatmap, [rank for rank, _ in named])
         if content["phases"] not in ({}, self._shown_phases):
             self._shown_phases = content["phases"]
             texts["resume_and_save"] = tables.phases_markdown(content)

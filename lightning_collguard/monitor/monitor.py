@@ -253,10 +253,10 @@ class Monitor:
 
     def _time_steps(self, session: Session) -> None:
         self.while_timing.undo()
-        self.step_timer.trusted = False
+        self.step_timer.hooks_installed = False
         hidden = False
         with warn_on_error("cannot hide the guard from torch.compile, so stragglers will go unreported"):
-            dynamo.pass_over_guard()  # first, since the wrappers that time steps are not safe without it
+            dynamo.skip_guard_frames()  # first, since the wrappers that time steps are not safe without it
             hidden = True
         if self._timing_is_off == session.options.stragglers:
             self._timing_is_off = not self._timing_is_off

@@ -27,7 +27,7 @@ def begin(session: Session) -> Monitor | None:
     runtime = running.runtime
     if runtime.world_size > 1:
         limit = status.describe_limit(Policy(session.options), runtime.timeouts.unguarded(), START_UP)
-        folder = console.near(session.paths.report_dir)
+        folder = console.relative_to_cwd(session.paths.report_dir)
         line = f"guarding {runtime.world_size} ranks; stall timeout {limit}; reports in {folder}"
         log_once(line, line)
         for cause in tuple(runtime.timeouts.left_alone):

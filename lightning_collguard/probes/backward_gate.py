@@ -10,10 +10,10 @@ import threading
 import time
 from contextlib import suppress
 
-_PATIENCE = 0.1
+_MAX_WAIT = 0.1
 """Seconds to wait for a backward pass. In a step that is longer than this, the saving would not show."""
 _HEAD_START = 0.001
-"""Seconds that Lightning and torch need from ``begin`` until the autograd engine releases the GIL."""
+"""Seconds that Lightning and torch need from ``open`` until the autograd engine releases the GIL."""
 
 
 class BackwardGate:
@@ -23,7 +23,7 @@ class BackwardGate:
         self._has_waiter = False
         self._signals: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers
 
-    def begin(self) -> None:
+    def open(self) -> None:
         """Release the waiting thread, if any. Call this before each backward pass, and after setting its ``news``."""
         if self._has_waiter:
             self._has_waiter = False
@@ -34,6 +34,6 @@ class BackwardGate:
         self._has_waiter = True  # before the check, so that news that is set just after it still ends the wait
         with suppress(queue.Empty):
             if not news.is_set():
-                self._signals.get(timeout=_PATIENCE)
+                self._signals.get(timeout=_MAX_WAIT)
                 time.sleep(_HEAD_START)
         self._has_waiter = False

@@ -52,7 +52,7 @@ def install(timer: StepTimer, strategy: object) -> Undo:
             patch(patch_points.fabric_backward(strategy), _fabric_backward)
         gc.callbacks.append(timer.on_gc)
         stack.callback(gc.callbacks.remove, timer.on_gc)
-        timer.trusted = True
+        timer.hooks_installed = True
         return stack.pop_all().close
 
 
@@ -137,7 +137,7 @@ def _fabric_backward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, *
     """Open the backward gate, and time ``Fabric.backward(self, tensor, ...)``."""
     if is_dynamo_compiling() or get_ident() != timer.thread:
         return work(*args, **kwargs)
-    timer.backward_gate.begin()
+    timer.backward_gate.open()
     if not timer.measuring:
         return work(*args, **kwargs)
     loss = args[1] if len(args) > 1 else kwargs.get("tensor")

@@ -87,7 +87,7 @@ class StepTimer:
         """Timing is paused, because a stage other than training is under way."""
         self.in_step = False
         """A Trainer's step is running, which may fetch batches of its own."""
-        self.trusted = False
+        self.hooks_installed = False
         """The hooks on every kind of wait are in place. Without them, no step's sections are kept."""
         self.device: torch.device | None = None
         """The GPU on which steps are timed; ``None`` to time them on the host."""
@@ -165,7 +165,7 @@ class StepTimer:
     def give_up(self) -> None:
         """Stop timing steps, after an error on the device."""
         self.device = self.stream = None
-        self.trusted = False
+        self.hooks_installed = False
 
     def catch_up(self) -> None:
         """Read the steps that the GPU has finished, without waiting. The host may be dozens of steps ahead of it."""
@@ -222,7 +222,7 @@ class StepTimer:
                 self._record_event(self.section)
 
     def _add_row(self, step: int, seconds: list[float]) -> None:
-        if step >= _WARM_UP_STEPS and self.trusted:
+        if step >= _WARM_UP_STEPS and self.hooks_installed:
             self._rows.append((step, *seconds))
             self._totals = [total + more for total, more in zip(self._totals, seconds, strict=True)]
             self._row_count += 1

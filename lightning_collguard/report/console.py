@@ -57,7 +57,7 @@ def render_incident(incident: _Fields, path: str | None, width: int | None = Non
     if incident.get("timeout"):
         lines.append(Text(wrap(f"Timeout: {plain(incident['timeout'])}", width), "dim"))
     if path:
-        lines.append(Text(f"Report: {plain(near(path))}", "dim"))
+        lines.append(Text(f"Report: {plain(relative_to_cwd(path))}", "dim"))
     return Text("\n").join(lines)
 
 
@@ -91,7 +91,7 @@ def wrap(text: str, width: int | None) -> str:
     return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False) if width else text
 
 
-def near(path: str) -> str:
+def relative_to_cwd(path: str) -> str:
     """Make ``path`` relative to the working directory, if it lies inside it."""
     try:
         prefix = os.getcwd().rstrip(os.sep) + os.sep

@@ -1,4 +1,7 @@
-"""The guard works with ``pytorch_lightning`` and ``lightning_fabric``, strategy names, and LightningCLI."""
+"""``pytorch_lightning``, ``lightning_fabric`` and LightningCLI.
+
+The order of imports matters, so each test gets a new interpreter.
+"""
 
 from pathlib import Path
 
