@@ -82,6 +82,11 @@ def _decompress(data: bytes) -> bytearray:
     return text
 
 
+def _holds_only_words(items: tuple[Any, ...]) -> bool:
+    """Whether ``items`` is a long tuple of 32-bit integers."""
+    return len(items) >= _MIN_WORDS and set(map(type, items)) == {int} and min(items) >= 0 and max(items) < 2**32
+
+
 class _Encoder:
     """Turns a value into a tree of JSON's types, and collects its binary parts."""
 
@@ -98,7 +103,7 @@ class _Encoder:
             raise TypeError(f"containers nested more than {MAX_DEPTH} deep")
         if cls is list:
             return [self.encode(item, depth + 1) for item in value]
-        if cls is tuple and len(value) >= _MIN_WORDS and all(type(item) is int and 0 <= item < 2**32 for item in value):
+        if cls is tuple and _holds_only_words(value):
             return {"words": self._add_blob(np.array(value, "<u4").tobytes())}
         if cls in _COLLECTIONS.values():
             return {cls.__name__: self.encode(list(value), depth)}

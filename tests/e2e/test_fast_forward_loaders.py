@@ -1,6 +1,7 @@
 """``fast_forward`` yields what a plain replay would, for every kind of loader and on real ranks."""
 
 import random
+import traceback
 
 import lightning as L
 import pytest
@@ -82,8 +83,9 @@ def breaks_at_start(worker):
     "settings", [{"dataset": Breaks((50, 50))}, {"dataset": Stream((50, 50)), "worker_init_fn": breaks_at_start}]
 )
 def test_a_workers_error_comes_through(settings):
-    with pytest.raises(OSError, match="shard is missing"):
+    with pytest.raises(OSError, match="shard is missing") as caught:
         fast_forward(DataLoader(num_workers=2, **settings), 40)
+    traceback.clear_frames(caught.tb)  # frees the iterator now; the garbage collector would wait 5 s for each worker
 
 
 def test_spawned_workers():

@@ -13,6 +13,8 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils import data
 from torch.utils.data import DataLoader
 
+from harness import economy
+
 SIZE = 22
 
 
@@ -137,6 +139,7 @@ def streaming(**settings):
     import litdata
     from litdata.streaming import Cache
 
+    economy.keep_frozen(litdata.streaming.dataloader)
     folder = Path(tempfile.gettempdir()) / f"collguard-tests-litdata-{os.getuid()}"
     if not folder.exists():
         with tempfile.TemporaryDirectory() as scratch:

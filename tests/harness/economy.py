@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+from types import SimpleNamespace
 
 from lightning.fabric.utilities import registry
 from torch.utils.data import DataLoader
@@ -21,6 +22,12 @@ def prepare():
         _modules_at_freeze = len(sys.modules)
         gc.collect()
         gc.freeze()
+
+
+def keep_frozen(module):
+    """Keep ``module`` from undoing the freeze. litdata would, after each pass with workers."""
+    module.gc = SimpleNamespace(**{**vars(gc), "freeze": lambda: None, "unfreeze": lambda: None})
+    prepare()
 
 
 def stop_workers(loaders):
