@@ -1,8 +1,8 @@
-"""The judge in a large job: ``python benchmarks/scale.py [RANKS...]``.
+"""The leader in a large job: ``python benchmarks/scale.py [RANKS...]``.
 
-Rank 0 has the real link, judge and reports, and a real TCPStore on loopback. A second process plays all other ranks
-through the real channel, over one connection, at the pace that the watch thread would keep. Each sends its own beats.
-Those that beat within 2 ms share a look at the bulletin, since one process cannot wait for 6,400 replies a second.
+Rank 0 has the real heartbeat thread, coordinator and reports, and a real TCPStore on loopback. A second process plays all other ranks
+through the real channel, over one connection, at the pace that the sampling thread would keep. Each sends its own heartbeats.
+Those that beat within 2 ms share a look at the control message, since one process cannot wait for 6,400 replies a second.
 """
 
 import functools
@@ -16,28 +16,31 @@ import tempfile
 import threading
 import time
 from contextlib import redirect_stderr
-from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 
 import numpy as np
 import torch.distributed as dist
 from _shared import show
+from msgspec.structs import replace
 
 from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.diagnosis.environment import HostInfo
-from lightning_collguard.monitor.heartbeat import HeartbeatThread, Outbound, StoreIdentity
+from lightning_collguard.monitor.heartbeat import HeartbeatThread
+from lightning_collguard.monitor.runtime import Runtime, Snapshot
 from lightning_collguard.options import Options
 from lightning_collguard.probes import step_timer
-from lightning_collguard.probes.processes import LocalRanks
-from lightning_collguard.probes.sampler import SUSPECT
 from lightning_collguard.protocol import codec
+from lightning_collguard.protocol.control import ControlMessage
 from lightning_collguard.protocol.messages import (
     TRAINING,
     Evidence,
     Failure,
+    Fate,
     Heartbeat,
+    ProcessState,
     ProcessStatus,
+    RankState,
     RankTimings,
     Site,
     Timing,
@@ -46,8 +49,9 @@ from lightning_collguard.protocol.messages import (
 )
 from lightning_collguard.report import tensorboard
 from lightning_collguard.report.paths import ReportPaths
-from lightning_collguard.store.channel import Channel, ControlMessage
-from lightning_collguard.timing import PEEK, Intervals
+from lightning_collguard.store import client
+from lightning_collguard.store.channel import Channel, Topic
+from lightning_collguard.timing import PROGRESS_CHECK, SUSPICION, Intervals
 from lightning_collguard.utils.text import from_spans
 
 STEP, STALL_TIMEOUT, GUILTY = 0.1, 10.0, 42
@@ -57,41 +61,44 @@ STRAY = Site("barrier", key="stray", frames=("train.py:41 in hook",), via="fabri
 
 
 class Rank:
-    """What a rank's watch thread would send. ``clock``: when training began, and when the fault struck."""
+    """What a rank's sampling thread would send. ``clock``: when training began, and when the fault struck."""
 
     def __init__(self, rank, world, kind, clock):
-        self.rank, self.world, self.kind, self.clock, self.pace = rank, world, kind, clock, Intervals(world)
-        steady = {"phase": TRAINING, "settled": True, "resumed": "step 0", "timeout": 1800.0, "rss": 2**33}
-        self.outbox = Outbound(Heartbeat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, **steady))
-        self.stopped_at, self.beat_at = None, 0.0
+        self.rank, self.world, self.kind, self.clock, self.intervals = rank, world, kind, clock, Intervals(world)
+        steady = {"phase": TRAINING, "steady": True, "resumed": "step 0", "strategy_timeout": 1800.0, "rss": 2**33}
+        self.snapshot = Snapshot(Heartbeat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, **steady))
+        self.stopped_at, self.sent_at = None, 0.0
 
-    def next_beat(self, now, bulletin):
+    def next_heartbeat(self, now, control):
         """A rank notices that its steps have stopped at its second look."""
-        struck, pace = self.clock[1], self.pace
+        struck, intervals = self.clock[1], self.intervals
         if struck and self.rank == GUILTY and self.kind == "raised":
-            return self.beat_at + pace.interval if self.stopped_at else struck
-        if self.stopped_at or bulletin.probing:
-            return self.beat_at + (pace.quick if bulletin.busy else pace.interval)
-        noticed = max(struck + 2 * PEEK, self.beat_at + pace.interval) if struck else float("inf")
-        return min(self.beat_at + pace.calm, noticed)
+            return self.sent_at + intervals.heartbeat if self.stopped_at else struck
+        if self.stopped_at or control.someone_waits:
+            return self.sent_at + (intervals.quick if control.incident_pending else intervals.heartbeat)
+        noticed = max(struck + 2 * PROGRESS_CHECK, self.sent_at + intervals.heartbeat) if struck else float("inf")
+        return min(self.sent_at + intervals.calm, noticed)
 
-    def heartbeat(self, now, bulletin):
-        (began, struck), old, self.beat_at = self.clock, self.outbox, now
+    def heartbeat(self, now, control):
+        (began, struck), old, self.sent_at = self.clock, self.snapshot, now
         steps = int(((struck or now) - began) / STEP) + 200
         heartbeat = replace(old.heartbeat, count=old.heartbeat.count + 1, step=steps, steps=steps, batches=steps)
         if struck:
             self.stopped_at = self.stopped_at or now
             heartbeat = self._stuck(heartbeat, now - self.stopped_at, 3 * steps + 1)
         timings, evidence = old.timings, old.evidence
-        if bulletin.window and bulletin.window != (timings and timings.step_times.upto):
-            timings, heartbeat = ledger_of(bulletin.window, self.rank % 32), replace(heartbeat, timings=bulletin.window)
-        if bulletin.request != heartbeat.answered and self.rank in from_spans(bulletin.asked):
+        if control.step_times_until and control.step_times_until != (timings and timings.step_times.upto):
+            timings, heartbeat = (
+                timings_of(control.step_times_until, self.rank % 32),
+                replace(heartbeat, timings_version=control.step_times_until),
+            )
+        if control.request != heartbeat.answered and self.rank in from_spans(control.asked):
             last = 3 if self.rank == GUILTY else 0
             history = Trace(3 * steps + 1, (0, 1, 2) * min(steps, 666) + (last,))
-            evidence = Evidence(bulletin.request, heartbeat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
-            heartbeat = replace(heartbeat, answered=bulletin.request)
-        self.outbox = Outbound(heartbeat, timings, evidence)
-        return self.outbox
+            evidence = Evidence(control.request, heartbeat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
+            heartbeat = replace(heartbeat, answered=control.request)
+        self.snapshot = Snapshot(heartbeat, timings, evidence)
+        return self.snapshot
 
     def _stuck(self, heartbeat, idle_seconds, seq):
         heartbeat = replace(
@@ -100,11 +107,15 @@ class Rank:
         site = STRAY if self.rank == GUILTY else ROUTINE[0]
         if self.rank == GUILTY and self.kind == "raised":
             return replace(
-                heartbeat, state="raised", failure=Failure("ValueError: bad batch", heartbeat.frames, "Traceback")
+                heartbeat,
+                state=RankState.RAISED,
+                failure=Failure("ValueError: bad batch", heartbeat.frames, "Traceback", Fate.UNCAUGHT),
             )
         if self.rank == GUILTY - 1 and self.kind == "dead":
-            heartbeat = replace(heartbeat, process_statuses=(ProcessStatus(GUILTY, 1000 + GUILTY, "gone", -9),))
-        if idle_seconds < SUSPECT or (self.rank == GUILTY and self.kind == "stalled"):
+            heartbeat = replace(
+                heartbeat, local_processes=(ProcessStatus(GUILTY, 1000 + GUILTY, ProcessState.GONE, -9),)
+            )
+        if idle_seconds < SUSPICION or (self.rank == GUILTY and self.kind == "stalled"):
             return heartbeat
         wait = Wait(
             site.op, "0", ((0, self.world, 1),), idle_seconds, 1800.0, 43206.0, seq, site.shape, site.nbytes, True
@@ -113,7 +124,7 @@ class Rank:
 
 
 @functools.lru_cache(64)
-def ledger_of(upto, variant):
+def timings_of(upto, variant):
     """Ranks share a few of these, since making 10,000 would hold up the one process that plays them all."""
     line = step_timer.StepTimer()
     noise = np.random.default_rng([variant, upto]).normal(1, 0.01, (step_timer.WINDOW, 5))
@@ -125,7 +136,7 @@ def ledger_of(upto, variant):
 
 
 @functools.lru_cache(1)
-def decode_bulletin(data):
+def decode_control(data):
     return codec.decode(ControlMessage, data) or ControlMessage()
 
 
@@ -136,16 +147,18 @@ def play(port, world, kind, clock):
     channels = {rank: Channel(store, rank, f"node-{rank // 8}") for rank in ranks}
     for rank, channel in channels.items():
         channel.join(None)
-        channel.send("facts", codec.encode(HostInfo(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8))))
+        channel.send(
+            Topic.HOST_INFO, codec.encode(HostInfo(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8)))
+        )
     chance, heard, struck = random.Random(0), dict.fromkeys(ranks, ControlMessage()), 0.0
-    bulletin, looked_at = ControlMessage(), 0.0
+    control, looked_at = ControlMessage(), 0.0
     queue = sorted((time.monotonic() + chance.random() * Intervals(world).calm, rank) for rank in ranks)
     while True:
         now = time.monotonic()
         if clock[1] != struck:
             struck = clock[1]
             queue = sorted(
-                (min(due, ranks[rank].next_beat(now, heard[rank]) + chance.random() * PEEK), rank)
+                (min(due, ranks[rank].next_heartbeat(now, heard[rank]) + chance.random() * PROGRESS_CHECK), rank)
                 for due, rank in queue
                 if rank != GUILTY or kind != "dead"
             )
@@ -153,17 +166,17 @@ def play(port, world, kind, clock):
             time.sleep(min(queue[0][0] - now, 0.01))
             continue
         rank = heapq.heappop(queue)[1]
-        channel, old = channels[rank], ranks[rank].outbox
-        outbox = ranks[rank].heartbeat(now, heard[rank])
+        channel, old = channels[rank], ranks[rank].snapshot
+        snapshot = ranks[rank].heartbeat(now, heard[rank])
         for name in ("timings", "evidence"):
-            if getattr(outbox, name) is not getattr(old, name):
-                channel.send(name, codec.encode(getattr(outbox, name)))
-        channel.send_beat(outbox.heartbeat)
+            if getattr(snapshot, name) is not getattr(old, name):
+                channel.send(Topic(name), codec.encode(getattr(snapshot, name)))
+        channel.send_heartbeat(snapshot.heartbeat)
         if now - looked_at > 0.002:
-            bulletin, looked_at = decode_bulletin(channel.news().bulletin), time.monotonic()
-        asked = bulletin.request != heard[rank].request and rank in from_spans(bulletin.asked)
-        heard[rank] = bulletin
-        heapq.heappush(queue, (0.0 if asked else ranks[rank].next_beat(now, bulletin), rank))
+            control, looked_at = decode_control(channel.receive().control), time.monotonic()
+        asked = control.request != heard[rank].request and rank in from_spans(control.asked)
+        heard[rank] = control
+        heapq.heappush(queue, (0.0 if asked else ranks[rank].next_heartbeat(now, control), rank))
 
 
 class Job:
@@ -174,30 +187,39 @@ class Job:
         store = self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
         self.others = context.Process(target=play, args=(store.port, world, kind, self.clock), daemon=True)
         self.others.start()
-        store.wait([f"collguard/beat/{rank}" for rank in range(1, world)])
+        store.wait([client.key("heartbeat", rank) for rank in range(1, world)])
         options = Options.parse(report_dir=self.folder.name, stall_timeout=STALL_TIMEOUT if kind == "stalled" else None)
-        self.clerk, self.own = (
+        self.reporter, self.own = (
             Reporter(options, ReportPaths.find(options, None), dict),
             Rank(0, world, kind, self.clock),
         )
-        self.wake, self.over = threading.Event(), False
-        first = self.own.heartbeat(time.monotonic(), ControlMessage())
-        self.link = HeartbeatThread(store, first, world, StoreIdentity(), LocalRanks(0), self.clerk, self.wake.set)
-        self.watch = threading.Thread(target=self._watch)
-        self.link.start()
-        self.watch.start()
+        self.runtime, self.over = Runtime(0, world), False
+        self.runtime.options = options
+        self.runtime.snapshot = self.own.heartbeat(time.monotonic(), ControlMessage())
+        self.heartbeats = HeartbeatThread(self.runtime, lambda: client.connect(store, world), self.reporter)
+        self.sampling = threading.Thread(target=self._sample)
+        self.heartbeats.thread.start()
+        self.sampling.start()
 
-    def _watch(self):
+    @property
+    def control(self):
+        return self.runtime.connection.control
+
+    def _sample(self):
         while not self.over:
-            woken, now = self.wake.wait(min(PEEK, self.own.pace.interval)), time.monotonic()
-            self.wake.clear()
-            if woken or now >= self.own.next_beat(now, self.link.bulletin):
-                self.link.post(self.own.heartbeat(now, self.link.bulletin))
+            woken, now = (
+                self.runtime.wake_sampling.wait(min(PROGRESS_CHECK, self.own.intervals.heartbeat)),
+                time.monotonic(),
+            )
+            self.runtime.wake_sampling.clear()
+            if woken or now >= self.own.next_heartbeat(now, self.control):
+                self.runtime.snapshot = self.own.heartbeat(now, self.control)
+                self.runtime.wake_heartbeat.set()
 
     def train_until(self, readings, seconds=0.0):
         """Python that never lets go of the GIL by itself. Returns the wall time, and the time that it was blocked."""
         started, (ran, queued) = time.monotonic(), scheduled()
-        while self.link.bulletin.readings < readings or time.monotonic() < started + seconds:
+        while self.control.readings < readings or time.monotonic() < started + seconds:
             for _ in range(10_000):
                 pass
         wall, (ran_now, queued_now) = time.monotonic() - started, scheduled()
@@ -213,10 +235,11 @@ class Job:
 
     def close(self):
         self.over = True
-        self.watch.join()
+        self.sampling.join()
         self.others.kill()
         self.others.join()
-        self.link.stop()
+        self.runtime.shutdown.mark_reported()
+        self.heartbeats.stop()
 
 
 def scheduled():
@@ -228,11 +251,11 @@ def scheduled():
 def routine(world):
     job = Job(world, "diverged")
     job.train_until(2, 20)  # past the start-up checks
-    job.train_until(job.link.bulletin.readings + 1)
-    readings, used = job.link.bulletin.readings, time.clock_gettime(time.pthread_getcpuclockid(job.link.ident))
+    job.train_until(job.control.readings + 1)
+    readings, used = job.control.readings, time.clock_gettime(time.pthread_getcpuclockid(job.heartbeats.thread.ident))
     wall, blocked = job.train_until(readings + 2, 60)
-    used = time.clock_gettime(time.pthread_getcpuclockid(job.link.ident)) - used
-    readings = job.link.bulletin.readings - readings
+    used = time.clock_gettime(time.pthread_getcpuclockid(job.heartbeats.thread.ident)) - used
+    readings = job.control.readings - readings
     job.close()
     each = used / readings
     return [
@@ -245,7 +268,7 @@ def routine(world):
 
 def verdict(world, kind):
     job = Job(world, kind)
-    while not job.link.bulletin.readings:
+    while not job.control.readings:
         time.sleep(0.1)
     time.sleep(3 + random.random() * Intervals(world).calm)
     incident, seconds = job.strike()

@@ -14,7 +14,7 @@ from lightning_collguard.compat import flight_recorder  # noqa: E402
 settings.register_profile(
     "seeded",
     derandomize=True,
-    phases=[Phase.generate],
+    phases=[Phase.generate, Phase.shrink],
     deadline=None,
     database=None,
     suppress_health_check=list(HealthCheck),

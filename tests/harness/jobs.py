@@ -105,7 +105,7 @@ class Job:
             "folder": str(self.folder),
             "env": env,
             "netns": netns,
-            "path": sys.path[:4],
+            "path": sys.path[:2],  # a benchmark's folder
         }
         _zygote().stdin.write(json.dumps(request).encode() + b"\n")
         _zygote().stdin.flush()

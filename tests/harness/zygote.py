@@ -3,7 +3,6 @@
 A forked rank runs to the end of this script and exits as any program does, with its exit hooks.
 """
 
-import gc
 import json
 import os
 import select
@@ -62,12 +61,12 @@ if __name__ == "__main__":
     import torch.utils.tensorboard
 
     import lightning_collguard
-    from harness import rank_main
+    from harness import economy, rank_main
 
     for name in lightning_collguard.__all__:
         getattr(lightning_collguard, name)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1).step()
-    gc.freeze()
+    economy.prepare()
     request = serve()
     become(request)
     torch.distributed.set_debug_level_from_env()

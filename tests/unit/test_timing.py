@@ -6,15 +6,10 @@ from lightning_collguard.timing import CpuBudget, Intervals, ShutdownBudget
 
 
 @pytest.mark.parametrize("world", [2, 64, 1024, 10_000, 100_000])
-def test_a_calm_rank_is_never_silent_and_a_lost_one_is_before_its_peers_error_is_judged(world):
+def test_a_calm_rank_is_never_silent_and_a_lost_one_is_before_an_error_is_judged(world):
     intervals = Intervals(world)
-    assert (
-        intervals.quick
-        <= intervals.heartbeat
-        < intervals.calm
-        < intervals.stale - 1
-        < intervals.grace - intervals.heartbeat - 1
-    )
+    assert intervals.quick <= intervals.heartbeat < intervals.calm < intervals.stale - 1
+    assert intervals.stale < intervals.grace - intervals.heartbeat
 
 
 def test_a_dear_reading_is_put_off_unless_there_is_an_alarm():
