@@ -9,13 +9,16 @@ WORKERS ?= 4
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
 
-.PHONY: demo test test-gpu test-integrations test-versions test-oldest test-newest lint benchmark
+.PHONY: demo test test-unit test-gpu test-integrations test-versions test-oldest test-newest lint benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
 
 test: $(VENV)/.developer
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+test-unit: $(VENV)/.developer
+	$(BIN)/pytest tests/unit $(ARGS)
 
 test-gpu:
 	$(MAKE) test VENV=$(VENV)-gpu TORCH=$(GPU_TORCH) ARGS="-m gpu $(ARGS)"
@@ -38,6 +41,7 @@ lint: $(VENV)/.developer
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # NAME is one of the scripts in benchmarks/, with its arguments: make benchmark NAME="overhead.py cpu"
 benchmark: $(VENV)/.developer

@@ -1,8 +1,9 @@
 """The leader in a large job: ``python benchmarks/scale.py [RANKS...]``.
 
-Rank 0 has the real heartbeat thread, coordinator and reports, and a real TCPStore on loopback. A second process plays all other ranks
-through the real channel, over one connection, at the pace that the sampling thread would keep. Each sends its own heartbeats.
-Those that beat within 2 ms share a look at the control message, since one process cannot wait for 6,400 replies a second.
+Rank 0 has the real heartbeat thread, coordinator and reports, and a real TCPStore on loopback. A second process plays
+all other ranks through the real channel, over one connection, at the pace that the sampling thread would keep. Each
+sends its own heartbeats. Those that send within 2 ms share a look at the control message, since one process cannot
+wait for 6,400 replies a second.
 """
 
 import functools
@@ -238,7 +239,6 @@ class Job:
         self.sampling.join()
         self.others.kill()
         self.others.join()
-        self.runtime.shutdown.mark_reported()
         self.heartbeats.stop()
 
 

@@ -23,7 +23,7 @@ from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, ShutdownCounter, Topic
-from lightning_collguard.store.client import Store
+from lightning_collguard.store.client import Store, count_attempt
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import from_spans
 from lightning_collguard.utils.threads import result_within
@@ -85,7 +85,7 @@ class HeartbeatThread:
         if runtime.identity.attempt is not None:
             channel.join(None)
             return channel
-        runtime.identity.attempt = channel.count_attempt()
+        runtime.identity.attempt = count_attempt(store, runtime.rank)
         channel.join(processes.own_process_id(runtime.rank, self._attempt))
         # Before the first heartbeat, so that the leader never reads the settings of an earlier attempt.
         channel.send(Topic.HOST_INFO, codec.encode(self._host_info) if self._host_info else b"")
@@ -238,12 +238,12 @@ class HeartbeatThread:
             if data:
                 self._reporter.write_incident(name, json.loads(data))
         shutdown.mark_reported(silent, kills_others=first_on_host)
-        while shutdown.stage < Stage.ACKNOWLEDGED:
+        while shutdown.stage < Stage.ACKNOWLEDGED and not self._stopping:
             channel.count(name, ShutdownCounter.SAVING, 1)
             self._pause()
         acknowledged = channel.count(name, ShutdownCounter.ACKNOWLEDGED, int(runtime.rank not in silent))
         saving = channel.count(name, ShutdownCounter.SAVING)
-        while acknowledged < command.listeners:
+        while acknowledged < command.listeners and not self._stopping:
             self._pause()
             acknowledged = channel.count(name, ShutdownCounter.ACKNOWLEDGED)
             if saving != (saving := channel.count(name, ShutdownCounter.SAVING)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import wait
@@ -13,6 +12,7 @@ from typing import TypeVar
 import msgspec
 import torch.distributed as dist
 
+from lightning_collguard.compat import launchers
 from lightning_collguard.preflight.connection import StoreConnection
 from lightning_collguard.preflight.launch import Launch
 from lightning_collguard.preflight.sockets import connection_error
@@ -47,18 +47,18 @@ class DoctorStore:
     def __init__(self, launch: Launch, timeout: float) -> None:
         self._launch = launch
         self._timeout = timeout
-        is_host = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+        is_host = launch.rank == 0 and not launchers.agent_holds_store()
         if not is_host:
             self._wait_for_port()
         self._connection = call_with_deadline(
             lambda: StoreConnection(launch.address, launch.port, _PURPOSE, timeout, is_host=is_host),
             timeout + _CONNECT_MARGIN,
         )
+        call_with_deadline(lambda: self._connection.begin_attempt(launch.rank), timeout)
 
     def store_for_groups(self) -> dist.Store:
         """Return a store for ``init_process_group``, on its own connection, since a group that hangs blocks it."""
-        timeout = _GROUP_TIMEOUT_FACTOR * self._timeout
-        return StoreConnection(self._launch.address, self._launch.port, _PURPOSE, timeout).as_torch_store("groups")
+        return self._connection.as_torch_store("groups", _GROUP_TIMEOUT_FACTOR * self._timeout)
 
     def post(self, step: str, value: object) -> None:
         """Publish this rank's result for ``step``, as JSON."""

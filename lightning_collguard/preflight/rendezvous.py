@@ -106,6 +106,9 @@ def _watch(strategy: ParallelStrategy, warn_after: float, finished: threading.Ev
                     "Check that rank 0 has started, and MASTER_ADDR, MASTER_PORT and the firewall."
                 )
         finished.wait(min(warn_after / 4, _MAX_POLL_INTERVAL))
+    if store is not None and launchers.agent_holds_store():  # it keeps its keys, and a restart would believe this one
+        with suppress(RuntimeError):
+            store.delete(rank)
 
 
 def _log_missing_ranks(store: StoreConnection, rank: int, world_size: int, opening: str) -> None:

@@ -65,10 +65,6 @@ class Channel:
         self._present: set[str] = set()
         self._alarm_cause: object = None
 
-    def count_attempt(self) -> int:
-        """Return how many processes have held this rank, this one included. Under torchrun old keys survive."""
-        return self._store.add(key("attempts", self._rank), 1)
-
     def join(self, process: ProcessId | None) -> None:
         """Create the keys that :meth:`receive` reads, and add ``process`` to this host's list."""
         for name in self._inbound_keys:  # reading a missing key would block

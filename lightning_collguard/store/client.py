@@ -29,6 +29,14 @@ def key(*parts: object) -> str:
     return "/".join([PREFIX, *map(str, parts)])
 
 
+def count_attempt(store: Store | dist.Store, rank: int, purpose: str = "training") -> int:
+    """Return how many processes have held ``rank``, this one included. Call it once in each.
+
+    torchrun's store keeps its keys across restarts, and torchrun's own count of those differs between hosts.
+    """
+    return store.add(key("attempts", purpose, rank), 1)
+
+
 def connect(job_store: dist.Store, world_size: int) -> Store:
     """Open a connection for heartbeats. This may block for ever if the store's host has stopped.
 
