@@ -23,7 +23,7 @@ from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.report.tensorboard import MetricsWriter
 from lightning_collguard.report.terminal import Terminal, progress_table
 from lightning_collguard.timing import WRITE, ShutdownBudget
-from lightning_collguard.utils.log import log, log_once, warn_on_error
+from lightning_collguard.utils.log import log, log_once, warn_on_error, writes_past_sys_stderr
 from lightning_collguard.utils.threads import result_within, run_in_background
 from lightning_collguard.utils.worker import Worker
 
@@ -51,8 +51,8 @@ class Reporter:
         self.terminal = Terminal()
         self.metrics = MetricsWriter(paths.loggers, paths.report_dir)
         self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
-        self.after_fatal_verdict: Callable[[], None] = lambda: None
-        """Called as soon as a fatal verdict is on the screen."""
+        self.divert_output: Callable[[], None] = lambda: None
+        """Takes the process's other output off the screen, so that a fatal verdict is the last thing on it."""
         self._paths = paths
         self._describe_timeouts = describe_timeouts
         self._writer = Worker("writer")
@@ -149,9 +149,13 @@ class Reporter:
         if fatal:
             others_quiet.wait(started + budget.others_quiet - time.monotonic())
         text = console.render_incident(incident, path, self.terminal.width)
-        self.terminal.print(text, logging.ERROR if fatal else logging.WARNING)
-        if fatal:
-            self.after_fatal_verdict()
+        if not fatal:
+            self.terminal.print(text, logging.WARNING)
+        elif writes_past_sys_stderr():
+            self.terminal.print(text, logging.ERROR, before=self.divert_output)
+        else:
+            self.terminal.print(text, logging.ERROR)
+            self.divert_output()
         for future, timeout in zip(pending, (WRITE, WRITE, budget.callback), strict=False):
             result_within(future, called_at + (timeout if fatal else _AFTER_WARNING) - time.monotonic())
 

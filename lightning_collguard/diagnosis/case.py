@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ from lightning_collguard.diagnosis.findings import Certainty
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, overlap, wait_of
 from lightning_collguard.protocol.messages import RankView
+
+_LONGEST_PROBE = 5.0
 
 
 @dataclass(frozen=True)
@@ -58,5 +61,10 @@ class Case:
             return Certainty.SUSPECTED
         if self.failed or any(wait_of(view).error_after is None for view in waiters):
             return Certainty.PROVED
-        soon_over = any((wait_of(view).error_after or 0) < self.job.policy.warn_after for view in waiters)
-        return Certainty.LIKELY if any(wait_of(v).blocked for v in waiters) and not soon_over else Certainty.SUSPECTED
+        blocked = any(wait_of(view).blocked for view in waiters)
+        return Certainty.LIKELY if blocked and not is_probe(waiters) else Certainty.SUSPECTED
+
+
+def is_probe(waiters: Sequence[RankView]) -> bool:
+    """Whether one of these waits has so short a timeout of its own that the program must expect it to fail."""
+    return any((wait_of(view).error_after or math.inf) <= _LONGEST_PROBE for view in waiters)

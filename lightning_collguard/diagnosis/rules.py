@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from lightning_collguard.diagnosis import errors, explain_divergence, explain_failure, explain_stall
-from lightning_collguard.diagnosis.case import Case, Job
+from lightning_collguard.diagnosis.case import Case, Job, is_probe
 from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
 from lightning_collguard.diagnosis.findings import Certainty, Finding
 from lightning_collguard.diagnosis.operations import can_pair, is_point_to_point
@@ -113,14 +113,14 @@ def cycle(case: Case) -> Finding | None:
     waits = [wait_of(view) for view in graph.waiters]
     if not all(wait.blocked for wait in waits) or not case.confirmed(graph.waiters):
         return _diverged(case, first, Certainty.SUSPECTED)
-    if catchable := [wait.error_after for wait in waits if wait.error_after is not None and not case.failed]:
-        soon_over = min(catchable) < case.job.policy.warn_after  # as when a rank probes a group with a short timeout
-        return _diverged(case, first, Certainty.SUSPECTED if soon_over else Certainty.LIKELY)
+    if is_probe(graph.waiters) and not case.failed:
+        return _diverged(case, first, Certainty.SUSPECTED)
     if threaded := [view.rank for view in graph.waiters if view.heartbeat.other_threads and not case.failed]:
         finding = _diverged(case, first, Certainty.LIKELY)
         doubt = f" Another thread of {name_ranks(threaded)} could still join a collective and end the wait."
         return replace(finding, summary=finding.summary + doubt)
-    return _diverged(case, first, Certainty.PROVED)
+    catchable = any(wait.error_after is not None for wait in waits) and not case.failed
+    return _diverged(case, first, Certainty.LIKELY if catchable else Certainty.PROVED)
 
 
 def left_trainer(case: Case) -> Finding | None:

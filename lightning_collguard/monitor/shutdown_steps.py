@@ -47,7 +47,7 @@ class ShutdownSteps:
         self._loggers = loggers
         self._late_output: IO[bytes] | None = None
         self._lock = threading.Lock()
-        reporter.after_fatal_verdict = self.divert_output
+        reporter.divert_output = self.divert_output
 
     def after_decision(self, *, reporting: bool) -> None:
         """Print this rank's own error, which would go with the process, and then fall silent."""

@@ -133,7 +133,7 @@ class IoProbe:
             return moved
         if traffic.read + traffic.written >= _CHECKPOINT_BULK:
             self._unexplained_looks += 1
-            if self._unexplained_looks > _LOOKS_UNTIL_LISTENING:
+            if self._unexplained_looks >= _LOOKS_UNTIL_LISTENING:
                 open_files.listen_for_opens()
         # A checkpoint can pass through a pipe or a device, which has no size to go by.
         streams = {use.path for use in still_open if use.size is None and checkpoint is not None}

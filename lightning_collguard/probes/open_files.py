@@ -23,6 +23,7 @@ _MAX_IN_FOLDER = 256
 
 _opened: deque[tuple[int, object, bool]] = deque(maxlen=64)
 """The latest files opened or renamed to: by which thread, the path, and whether for writing."""
+_watched: Collection[int] = ()
 _listening = False
 
 
@@ -53,6 +54,8 @@ def open_now() -> Iterator[FileUse]:
 
 def recently_opened(threads: Collection[int]) -> Iterator[FileUse]:
     """Yield the files that ``threads`` have opened since the last call, and that still exist."""
+    global _watched
+    _watched = threads
     while _opened:
         thread, name, writing = _opened.popleft()
         if thread in threads and isinstance(name, str | bytes | os.PathLike):
@@ -87,7 +90,7 @@ def listen_to_torch_save() -> Undo:
 
     def around(original: Callable[..., object], target: object, *args: object, **kwargs: object) -> object:
         if isinstance(target, str | os.PathLike):
-            _opened.append((threading.get_ident(), target, True))
+            _note(target, writing=True)
         return original(target, *args, **kwargs)
 
     return wrap(torch.serialization, "_open_zipfile_writer", around)
@@ -95,9 +98,14 @@ def listen_to_torch_save() -> Undo:
 
 def _on_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event == "open" and len(arguments) == 3 and isinstance(arguments[2], int):
-        _opened.append((threading.get_ident(), arguments[0], bool(arguments[2] & (os.O_WRONLY | os.O_RDWR))))
+        _note(arguments[0], writing=bool(arguments[2] & (os.O_WRONLY | os.O_RDWR)))
     elif event == "os.rename" and len(arguments) > 1:
-        _opened.append((threading.get_ident(), arguments[1], True))
+        _note(arguments[1], writing=True)
+
+
+def _note(name: object, *, writing: bool) -> None:
+    if (thread := threading.get_ident()) in _watched:  # the guard's own reading of /proc would crowd the others out
+        _opened.append((thread, name, writing))
 
 
 def _target(descriptor: str) -> str:

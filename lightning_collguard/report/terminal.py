@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 import rich
@@ -79,8 +79,8 @@ class Terminal:
         console = _console()
         return console.width if console.is_terminal else None
 
-    def print(self, text: Text, level: int) -> None:
-        """Log ``text`` in one piece, so that no other rank's output lands in the middle."""
+    def print(self, text: Text, level: int, before: Callable[[], None] = lambda: None) -> None:
+        """Log ``text`` in one piece, so that no other rank's output lands in the middle. Call ``before`` just ahead."""
         if not text:
             return
         console = _console()
@@ -88,6 +88,7 @@ class Terminal:
             console.print(text, soft_wrap=True, end="")
         styled = _ERASE_LINE + capture.get() if console.is_terminal else None  # a progress bar may hold the line
         self._clear()
+        before()
         log_text(text.plain, level, styled)
 
     def show(self, table: ProgressTable | None, now: float) -> None:

@@ -114,6 +114,12 @@ def screen_is_terminal() -> bool:
     return sys.stderr.isatty() if _screen is None else os.isatty(_screen)
 
 
+def writes_past_sys_stderr() -> bool:
+    """Whether messages reach the screen even once descriptor 2 is diverted: no handler or wrapper is in between."""
+    only_ours = not logger.propagate and all(isinstance(handler, _ScreenHandler) for handler in logger.handlers)
+    return only_ours and sys.stderr is sys.__stderr__
+
+
 def keep_screen() -> None:
     """Keep writing to today's standard error, even after file descriptor 2 is pointed elsewhere."""
     global _screen

@@ -80,7 +80,7 @@ def probes_a_side_group(rank):
         with phase("evaluate") as progress:
             progress.advance()
     if rank.at(10, 0):
-        with pytest.raises(RuntimeError, match="Timed out"):
+        with pytest.raises(RuntimeError, match=r"Timed out|timeout caused"):
             dist.all_reduce(torch.ones(1), group=rank.side)
 
 

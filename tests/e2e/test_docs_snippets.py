@@ -32,7 +32,7 @@ def test_the_snippets_run():
     assert run(train, end=runs_the_snippets).finished(quiet=True).result() >= 6
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, _, anchor in re.findall(r"\]\(([^):#]*)(#([^)]*))?\)", page.read_text()):
         path = page.parent / target if target else page

@@ -1,5 +1,7 @@
 """The founding incident on NCCL: an FSDP job resumes with one rank late by three times the timeout."""
 
+import time
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ from harness import run, start, train
 from harness.legal_jobs import CASES as ODD
 from harness.slow_jobs import CASES as SLOW
 from harness.slow_jobs import forwarded, one_slow_stream
+from lightning_collguard.compat import backends
 
 pytestmark = pytest.mark.gpu
 TIMEOUT = 8
@@ -58,3 +61,18 @@ def test_slow_but_healthy(case):
 def test_odd_but_legal(case):
     settings = dict(ODD[case])
     run(train, guarded=settings.pop("guard", True), **settings, **NCCL).finished(quiet=True)
+
+
+def notes_the_timeout(rank):
+    if rank.at(0):
+        rank.notes["timeout"] = backends.of_group(torch.distributed.group.WORLD)[0].get_timeout()
+    if rank.strikes(4) and rank.hangs:
+        time.sleep(1000)
+
+
+def test_under_blocking_wait_the_timeouts_are_left_alone():
+    settings = {**NCCL, "env": {**NCCL["env"], "TORCH_NCCL_BLOCKING_WAIT": "1"}, "after": notes_the_timeout}
+    stuck = start(train, timeout=TIMEOUT, hangs=True, **settings)
+    healthy = run(train, timeout=TIMEOUT, hangs=False, **settings).finished(quiet=True)
+    assert healthy.result()["timeout"] == TIMEOUT and healthy.output.count("TORCH_NCCL_BLOCKING_WAIT removes") == 1
+    assert stuck.wait().ended - stuck.marked() < TIMEOUT + 15 and all(stuck.codes), stuck.gist

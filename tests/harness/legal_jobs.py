@@ -15,8 +15,9 @@ from lightning.pytorch.plugins import AsyncCheckpointIO
 
 from harness.training import Module, hardware, make_strategy
 from lightning_collguard import CollGuard, guard
+from lightning_collguard.timing import Intervals
 
-LATE = 3.0
+LATE = 2 * Intervals(4).proof + 0.5
 """Longer than the guard needs to prove that ranks have diverged."""
 
 

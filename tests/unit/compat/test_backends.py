@@ -82,9 +82,8 @@ def test_the_parts_of_a_finished_batch_are_not_in_flight():
 
 
 def test_a_collective_is_seen_when_its_number_equals_that_of_the_last_send():
-    assert in_flight(NCCL, [*batch(5, over=True), entry("nccl:all_reduce", 5, 5, retired=False)], 5, 5) == [
-        "all_reduce"
-    ]
+    entries = [*batch(5, over=True), entry("nccl:all_reduce", 5, 5, retired=False)]
+    assert in_flight(NCCL, entries, 5, 5) == ["all_reduce"]
 
 
 def test_a_collective_that_was_captured_into_a_graph_is_not_in_flight():
