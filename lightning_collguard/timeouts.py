@@ -75,8 +75,12 @@ class Timeouts:
         try:
             yield
         finally:
-            self._watched = False
-            self.apply()
+            self.release()
+
+    def release(self) -> None:
+        """Restore the user's values for good, whatever policy is given later."""
+        self._watched = False
+        self.apply()
 
     def follow(self, policy: Policy | None) -> None:
         """Set the timeouts by ``policy``, or with ``None`` restore the user's values."""

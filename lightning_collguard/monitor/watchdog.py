@@ -37,14 +37,13 @@ class Watchdog:
     ) -> None:
         self.thread = threading.Thread(target=self._run, name="collguard-watchdog", daemon=True)
         self.watching = threading.Event()
-        self.failed = False
-        """A round has raised. The user's timeouts apply from then on."""
         self.wake = threading.Event()
         self._runtime = runtime
         self._on_timeout = on_timeout
         self._find_wait = find_wait or self._look_at_training_thread
         self._probe: WaitProbe | None = None
         self._stopping = False
+        self._failed = False
         self._last_round = runtime.clock()
         self._last_snapshot: Snapshot | None = None
         self._snapshot_age = 0.0
@@ -71,12 +70,13 @@ class Watchdog:
         now = runtime.clock()
         stale = self._snapshot_is_stale(now)
         # Two separate steps, because operations in flight still need the deadline when the first has failed.
-        failed, self.failed = self.failed, True
-        with warn_on_error("the guard's watchdog has failed, so this rank's timeouts are the user's own again"):
-            self._adapt_timeouts(now, waits_are_seen=not stale and not failed)
-            self.failed = failed
-        if self.failed and not failed:
-            runtime.timeouts.follow(None)
+        if not self._failed:
+            self._failed = True
+            with warn_on_error("the guard's watchdog has failed, so this rank's timeouts are the user's own again"):
+                self._adapt_timeouts(now, waits_are_seen=not stale)
+                self._failed = False
+            if self._failed:
+                runtime.timeouts.release()
         if stale:
             with warn_on_error("cannot see what this rank waits for, so an operation in flight may hang"):
                 self._enforce_own_timeout(now)

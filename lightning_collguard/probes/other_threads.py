@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 from dataclasses import dataclass
@@ -44,7 +45,6 @@ class ThreadView:
 
     ident: int
     native_id: int
-    daemon: bool
     frame: FrameType
 
     @property
@@ -69,7 +69,9 @@ def program_threads() -> dict[int, ThreadView]:
         frame = calls.skip_wrappers(frames.get(thread.ident or 0))
         native = type(thread).__name__ == "_DummyThread"  # autograd's or gloo's, running a Python hook
         if frame is not None and thread.ident and not native and not _is_service(thread, frame):
-            found[thread.ident] = ThreadView(thread.ident, thread.native_id or 0, thread.daemon, frame)
+            # After a fork, the main thread's `native_id` is still the parent's. On Linux it is the process's id.
+            native_id = os.getpid() if thread is threading.main_thread() else thread.native_id or 0
+            found[thread.ident] = ThreadView(thread.ident, native_id, frame)
     return found
 
 

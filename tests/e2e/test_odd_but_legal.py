@@ -11,7 +11,7 @@ def test_finishes_as_it_does_unguarded(case):
     settings = dict(CASES[case])
     how = settings.pop("guard", True)
     guarded, unguarded = (
-        start(train, **settings, guarded=how),
+        start(train, **settings, guarded=how, full_exit="end" in settings),
         start(train, **{**settings, "twice": False}, guarded=False),
     )
     guarded.wait().finished(quiet=case != "os._exit(0)")

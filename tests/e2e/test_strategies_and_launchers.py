@@ -86,7 +86,15 @@ def test_callback_and_strategy_together_run_one_guard():
 
 def test_reports_go_to_the_loggers_folder_and_history_beside_the_versions():
     settings = {"logger": TensorBoardLogger("logs")}
-    job = run(train, api="trainer", trainer=settings, step=sleeps, pause=0.3, options={"stall_timeout": 2})
+    job = run(
+        train,
+        api="trainer",
+        trainer=settings,
+        start=short_phase,
+        seconds=0.1,
+        step=sleeps,
+        options={"stall_timeout": 2},
+    )
     assert list(job.folder.glob("logs/lightning_logs/version_0/collguard/incident-*.json"))
     assert (job.folder / "logs/lightning_logs/collguard/history.json").exists()
 

@@ -43,10 +43,24 @@ def run(function, *, ranks=None, **settings):
     return start(function, **settings).wait(ranks=ranks)
 
 
-def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, folder=None, deadline=90, **arguments):
-    """``launcher``: ``None`` forks the ranks; ``"self"`` leaves it to Lightning; a list is torchrun's flags.
+def start(
+    function,
+    *,
+    world=2,
+    launcher=None,
+    gpu=False,
+    env=None,
+    hosts=None,
+    folder=None,
+    deadline=90,
+    full_exit=False,
+    **arguments,
+):
+    """Start ``function(**arguments)`` on ``world`` ranks, and return the job.
 
+    ``launcher``: ``None`` forks the ranks; ``"self"`` leaves it to Lightning; a list is torchrun's flags.
     ``hosts``: per rank, a network namespace and its settings.
+    ``full_exit``: after its exit hooks, a rank also frees every module, which is most of a short job's CPU time.
     """
     if arguments.get("kind") == "fsdp2" and not gpu and not FSDP2_ON_CPU:
         pytest.skip("this torch has no FSDP2 on CPU")
@@ -58,10 +72,11 @@ def start(function, *, world=2, launcher=None, gpu=False, env=None, hosts=None, 
     (job.folder / "job.pickle").write_bytes(pickle.dumps((function, arguments)))
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     shared.update({"JOB_WORLD": str(world), "JOB_DEVICE": "cuda" if gpu else "cpu", **(env or {})})
+    if full_exit or gpu or launcher == "self":
+        shared["JOB_FULL_EXIT"] = "1"
     if launcher is not None:
-        torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={world}", "--master-addr=127.0.0.1"]
-        flags = [] if launcher == "self" else [*torchrun, f"--master-port={shared['MASTER_PORT']}", *launcher]
-        job.launch([sys.executable, *flags, str(HERE / "rank_main.py"), str(job.folder)], shared)
+        flags = [f"--nproc-per-node={world}", "--master-addr=127.0.0.1", f"--master-port={shared['MASTER_PORT']}"]
+        job.fork(0, shared, None, torchrun=None if launcher == "self" else [*flags, *launcher])
         return job
     for rank in range(world):
         own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world)}
@@ -99,12 +114,13 @@ class Job:
         self._count, self._launcher = 0, None
         self.codes, self.leftovers, self.ended, self.timed_out = [], [], None, False
 
-    def fork(self, index, env, netns):
+    def fork(self, index, env, netns, torchrun=None):
         request = {
             "stem": str(self.folder / f"process-{index}"),
             "folder": str(self.folder),
             "env": env,
             "netns": netns,
+            "torchrun": torchrun,
             "path": sys.path[:2],  # a benchmark's folder
         }
         _zygote().stdin.write(json.dumps(request).encode() + b"\n")

@@ -4,14 +4,12 @@ A :class:`Program` is plain data: a short training run, and actions at given ste
 in the same order, and each action completes by itself, so no mix of them can deadlock.
 """
 
-import atexit
 import ctypes
 import multiprocessing
 import os
 import random
 import signal
 import subprocess
-import sys
 import threading
 import time
 from collections import defaultdict
@@ -136,7 +134,8 @@ def launch(program, *, guarded=True, **settings):
     """Start ``program`` on real ranks, and return its job. ``settings`` go to :func:`harness.start`."""
     patience = (program.timeout + ALLOWED_OVERRUN if program.fault else 25) + (60 if program.gpu else 15)
     return start(
-        _train_and_exit_quickly if program.seed % FULL_EXIT_EVERY else train,
+        train,
+        full_exit=program.seed % FULL_EXIT_EVERY == 0,
         api=program.api,
         world=program.world,
         gpu=program.gpu,
@@ -209,19 +208,6 @@ def _draw(rng, api, world, gpu, step, *, slow):
     if name == "probe":  # its timeout is the pause
         return action
     return replace(action, late=rng.choice(ranks), pause=round(rng.uniform(2, 3) if slow else rng.uniform(0, 0.1), 2))
-
-
-def _train_and_exit_quickly(**settings):
-    """Train, and then end as Python does, with its hooks, but without freeing the objects of every module."""
-    code = 0
-    try:
-        train(**settings)
-    except Exception:
-        code = 1
-        sys.excepthook(*sys.exc_info())
-    threading._shutdown()
-    atexit._run_exitfuncs()
-    os._exit(code)
 
 
 def _on_start(rank):

@@ -1,5 +1,6 @@
 """One rank of a job, or the process that launches its ranks."""
 
+import gc
 import os
 import pickle
 import sys
@@ -16,4 +17,9 @@ def main(folder):
 
 if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
+    gc.disable()  # a third of the time of importing Lightning goes into collections
+    import lightning  # noqa: F401
+
+    gc.freeze()
+    gc.enable()
     main(sys.argv[1])

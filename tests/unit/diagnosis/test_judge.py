@@ -37,20 +37,23 @@ from lightning_collguard.utils.text import to_spans
 NEVER = float("inf")
 TIMEOUT = 60.0
 STRAY = Site("barrier", key="stray", frames=("/a/train.py:9 in hook",), via="trainer.save_checkpoint()")
+ROUTINE = [Site(op, key=op, frames=("/a/train.py:5 in step",)) for op in ("all_reduce", "all_gather", "broadcast")]
 
 
 class Simulation:
-    def __init__(self, rng, rows, columns, fault=None):
-        self.rng = rng
+    def __init__(self, seed, rows, columns, fault=None, guilty=(), strikes_at=None, unheard=None):
+        """``seed`` gives only the ranks' delays. The fault strikes the ``guilty`` ranks at operation ``strikes_at``."""
+        self.rng = rng = random.Random(seed)
         self.world, self.fault = rows * columns, fault
-        self.guilty = sorted(rng.sample(range(self.world), rng.randint(1, self.world - 1) if fault == "strays" else 1))
-        self.guilty = self.guilty if fault else []
-        self.unheard = rng.randrange(self.world) if fault and rng.random() < 0.2 else None
-        self.strikes_at = 3 * rng.randint(3, 5) + (0 if fault == "strays" else rng.randrange(3))
+        self.guilty, self.strikes_at, self.unheard = sorted(guilty), strikes_at, unheard
         self.programme = [
             [("0", list(range(self.world)))],
             [(f"row{r}", list(range(r * columns, (r + 1) * columns))) for r in range(rows)],
             [(f"column{c}", list(range(c, self.world, columns))) for c in range(columns)],
+        ]
+        self.groups = [
+            {rank: (name, to_spans(members)) for name, members in groups for rank in members}
+            for groups in self.programme
         ]
         self.times = [[] for _ in range(self.world)]
         """Per rank and operation: when it entered, and when it left."""
@@ -69,14 +72,12 @@ class Simulation:
         self.end = max(time for times in self.times for pair in times for time in pair if time < NEVER)
 
     def group(self, rank, index):
-        return next(group for group in self.programme[index % 3] if rank in group[1])
+        return self.groups[index % 3][rank]
 
     def site(self, rank, index):
         if self.fault == "strays" and rank in self.guilty and index == self.strikes_at:
             return STRAY
-        return Site(
-            ("all_reduce", "all_gather", "broadcast")[index % 3], key=str(index % 3), frames=("/a/train.py:5 in step",)
-        )
+        return ROUTINE[index % 3]
 
     def view(self, rank, now, punctual):
         rng, times = self.rng, self.times[rank]
@@ -90,9 +91,7 @@ class Simulation:
         name, members = self.group(rank, index)
         done = range(index + waiting)
         entered = {self.group(rank, i)[0]: i // 3 + 1 for i in done}
-        wait = Wait(
-            self.site(rank, index).op, name, to_spans(members), since, TIMEOUT, None, index // 3 + 1, blocked=True
-        )
+        wait = Wait(self.site(rank, index).op, name, members, since, TIMEOUT, None, index // 3 + 1, blocked=True)
         heartbeat = Heartbeat(
             rank,
             f"node-{rank // 8}",
@@ -118,10 +117,7 @@ class Simulation:
                     rank, heartbeat.pid, *((ProcessState.GONE, -9) if self.fault == "dies" else (ProcessState.STOPPED,))
                 )
         sites = tuple(self.site(rank, i) for i in done)
-        traces = {
-            group: Trace(last, tuple(i for i in done if self.group(rank, i)[0] == group))
-            for group, last in entered.items()
-        }
+        traces = {self.group(rank, i)[0]: Trace(len(done[i::3]), tuple(done[i::3])) for i in done[:3]}
         evidence = Evidence(1, sites=sites, traces=traces) if rng.random() < 0.9 and not process_status else None
         return RankView(
             codec.decode(Heartbeat, codec.encode(heartbeat)),
@@ -137,24 +133,36 @@ class Simulation:
         return job, judge.judge(Job(job, find_wait_graphs(job), Policy(Options(), proof=1.25)))
 
 
-RANDOMS = st.randoms(use_true_random=True)
+SEEDS = st.integers(0, 10**6)
 SHAPES = st.sampled_from([(1, 2), (1, 3), (2, 2), (2, 2), (2, 4), (3, 5), (8, 8), (16, 20)])
 
 
 @settings(max_examples=60)
-@given(RANDOMS, SHAPES)
-def test_a_healthy_job_never_gets_a_fatal_verdict(rng, shape):
-    simulation = Simulation(rng, *shape)
+@given(SEEDS, SHAPES)
+def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
+    simulation = Simulation(seed, *shape)
     for _ in range(600 // simulation.world + 1):
         assert not [
             each for each in simulation.verdicts(simulation.rng.random() * simulation.times[0][-2][1])[1] if each.fatal
         ]
 
 
+@st.composite
+def faults(draw):
+    """Draw the settings of a simulation with one fault, so that a failure shrinks to a small and early one."""
+    rows, columns = draw(SHAPES)
+    ranks = st.integers(0, rows * columns - 1)
+    fault = draw(st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
+    guilty = draw(st.sets(ranks, min_size=1, max_size=rows * columns - 1 if fault == "strays" else 1))
+    strikes_at = 3 * draw(st.integers(3, 5)) + (0 if fault == "strays" else draw(st.integers(0, 2)))
+    return draw(SEEDS), rows, columns, fault, guilty, strikes_at, draw(st.none() | ranks)
+
+
 @settings(max_examples=100)
-@given(RANDOMS, SHAPES, st.sampled_from(["sleeps", "dies", "freezes", "raises", "strays"]))
-def test_a_fault_never_blames_an_innocent_rank(rng, shape, fault):
-    simulation, named = Simulation(rng, *shape, fault), set()
+@given(faults())
+def test_a_fault_never_blames_an_innocent_rank(settings):
+    simulation, named = Simulation(*settings), set()
+    fault = simulation.fault
     kind = {"dies": "dead", "raises": "raised", "strays": "diverged"}.get(fault, "stalled")
     for delay, punctual in ((3, False), (10, False), (40, False), *[(TIMEOUT + 10, False)] * 3, (TIMEOUT + 10, True)):
         for verdict in simulation.verdicts(simulation.end + delay, punctual)[1]:
@@ -164,7 +172,7 @@ def test_a_fault_never_blames_an_innocent_rank(rng, shape, fault):
 
 
 def test_a_report_for_1024_ranks_fits_on_one_screen():
-    simulation = Simulation(random.Random(1), 32, 32, "sleeps")
+    simulation = Simulation(1, 32, 32, "sleeps", {137}, 10)
     job, (verdict, *_) = simulation.verdicts(simulation.end + 100, True)
     job = [
         dataclasses.replace(view, heartbeat=replace(view.heartbeat, step=view.rank)) for view in job
