@@ -7,15 +7,18 @@ GPU_TORCH ?= torch==2.11.0
 LIGHTNING ?= lightning
 WORKERS ?= 4
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install -qq --disable-pip-version-check
+PIP := $(BIN)/python -m pip install -qq --no-compile --disable-pip-version-check
 
-.PHONY: demo test test-unit test-gpu test-integrations test-versions test-oldest test-newest lint benchmark
+.PHONY: demo test test-all test-unit test-gpu test-integrations test-versions test-oldest test-newest lint benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
 
 test: $(VENV)/.developer
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+
+test-all:
+	$(MAKE) test ARGS="--all-cases $(ARGS)"
 
 test-unit: $(VENV)/.developer
 	$(BIN)/pytest tests/unit $(ARGS)

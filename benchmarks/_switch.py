@@ -1,6 +1,6 @@
 """Turning a running guard off and on between steps, so that a machine's drift strikes both arms alike."""
 
-from lightning_collguard.compat import hooks
+from lightning_collguard.compat import trainer_steps
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.monitor.strategy_hooks import MarksTrainerSteps
 
@@ -54,7 +54,7 @@ class TrainerSwitch(Switch):
         if on and not self.on:
             trainer.callbacks.append(self._callback)
             mix_into(trainer.strategy, MarksTrainerSteps)
-            hooks.after_each_batch(trainer, self._monitor.stepped, self._monitor.activity.ran_out)
+            trainer_steps.after_each_batch(trainer, self._monitor.stepped, self._monitor.activity.ran_out)
         elif self.on and not on:
             trainer.callbacks.remove(self._callback)
             trainer.strategy.__class__ = self._plain

@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from lightning_collguard.compat import backends, flight_recorder, hooks
+from lightning_collguard.compat import backends, flight_recorder, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.patches import PatchSet, mix_into
 from lightning_collguard.monitor import monitor, startup
@@ -80,7 +80,7 @@ class CollGuard(AnyCallback):
             flight_recorder.switch_on()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**hooks.without_muted(vars(self)), "_run": None}
+        return {**trainer_steps.without_muted(vars(self)), "_run": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._begin(trainer)
@@ -174,9 +174,9 @@ class _Run:
         add(
             "increment_processed",
             "cannot count steps, so timeouts stay extended and stragglers go unreported",
-            lambda: hooks.after_each_batch(trainer, running.stepped, running.activity.ran_out),
+            lambda: trainer_steps.after_each_batch(trainer, running.stepped, running.activity.ran_out),
         )
-        add("unused hooks", "cannot spare Lightning the guard's unused hooks", lambda: hooks.mute(callback))
+        add("unused hooks", "cannot spare Lightning the guard's unused hooks", lambda: trainer_steps.mute(callback))
         save = vars(trainer).get("save_checkpoint")
         inner = save.inner if isinstance(save, _GuardedSave) else save
         vars(trainer)["save_checkpoint"] = _GuardedSave(trainer, session, inner)

@@ -6,7 +6,7 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_collguard.compat import fit_loop, hooks, launchers
+from lightning_collguard.compat import fit_loop, launchers, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
@@ -97,7 +97,7 @@ class ExactResume(AnyCallback):
         self._undo.callback(driver.recorder.release_loaders)
         self._undo.callback(loop.listen(driver))
         own_attributes = set(vars(self))
-        self._undo.callback(hooks.mute(self))
+        self._undo.callback(trainer_steps.mute(self))
         self._muted = tuple(vars(self).keys() - own_attributes)
 
     def _detach(self) -> None:

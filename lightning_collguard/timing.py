@@ -5,8 +5,6 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from lightning_collguard.utils.worker import Worker
-
 PROGRESS_CHECK = 0.5
 """How often a rank whose steps advance checks that they still do."""
 SUSPICION = 0.45
@@ -148,13 +146,13 @@ class CpuBudget:
         self._cost = 0.0
         self._background_then = 0.0
 
-    def allows(self, now: float, share: float) -> bool:
-        """Whether a reading is due. A routine one's cost includes the reports that other threads have written since."""
-        reports = Worker.cpu_seconds - self._background_then if share == self.ROUTINE else 0.0
+    def allows(self, now: float, share: float, background: float = 0.0) -> bool:
+        """Whether a reading is due. A routine one also pays for the rise in ``background``, the reports' CPU time."""
+        reports = background - self._background_then if share == self.ROUTINE else 0.0
         return now - self._spent_at >= min((self._cost + reports) / share, self._longest_gap)
 
-    def spend(self, now: float, cost: float) -> None:
+    def spend(self, now: float, cost: float, background: float = 0.0) -> None:
         """Note a reading that used ``cost`` seconds of processor time."""
         self._spent_at = now
         self._cost = cost
-        self._background_then = Worker.cpu_seconds
+        self._background_then = background

@@ -1,3 +1,4 @@
+import collections
 import logging
 import os
 import threading
@@ -24,7 +25,21 @@ logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 torch.set_num_threads(1)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every case of the tests that are marked `sampled`")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Keep every n-th CPU case of a test marked ``sampled(n)``, and skip the GPU tests without a GPU."""
+    cases, left_out = collections.Counter(), set()
+    for item in items:
+        marker = item.get_closest_marker("sampled")
+        if marker and not item.get_closest_marker("gpu") and not (config.option.all_cases or config.option.keyword):
+            if cases[item.function] % marker.args[0]:
+                left_out.add(item)
+            cases[item.function] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.device_count():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -1,1 +1,1 @@
-"""Every use of a private torch or Lightning name. Where one is missing, the guard does less and says so."""
+"""What depends on the internals of torch, Lightning or CPython, so that a new release has one place to break."""

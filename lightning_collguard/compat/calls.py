@@ -11,6 +11,8 @@ from types import CodeType, FrameType
 
 import torch.distributed as dist
 
+from lightning_collguard.compat.frames import current_frames, variables
+
 _C10D = "torch/distributed/distributed_c10d.py"
 _POINT_TO_POINT = ("send", "recv")
 _BLOCKING = frozenset(
@@ -57,7 +59,7 @@ class Call:
     has_unknown_timeout: bool = False
     """It is a ``work.wait(timeout)``, whose argument cannot be read."""
     endless: bool = False
-    """No timeout that the guard could have changed applies."""
+    """No group's timeout applies, since the call makes a group or uses one of Lightning's that never times out."""
 
     @property
     def is_recorded(self) -> bool:
@@ -79,19 +81,22 @@ def blocking_call(frame: FrameType) -> Call | None:
     if path.endswith("fabric/utilities/distributed.py") and name in ("__call__", "__exit__"):
         return Call(RANK_ZERO_FIRST, endless=True)  # Lightning's _InfiniteBarrier, which prepare_data uses too
     if path.endswith(_C10D) and name in _CONNECTING:
-        return Call(NEW_GROUP, endless=True)
+        # gloo connects under the group's timeout, but a store whose host is frozen never lets that fire.
+        scope = variables(frame)
+        timeout = _seconds(scope.get("timeout")) if scope.get("backend") == "gloo" else None
+        return Call(NEW_GROUP, timeout=timeout, endless=True)
     if path.endswith(_C10D) and name in _BLOCKING:
-        scope = frame.f_locals
+        scope = variables(frame)
         peer = scope.get("dst", scope.get("src")) if name in _POINT_TO_POINT else None
-        timeout, group = scope.get("timeout"), scope.get("group")
+        group = scope.get("group")
         return Call(
             name,
             group if isinstance(group, dist.ProcessGroup) else None,
             peer if isinstance(peer, int) else None,
-            timeout.total_seconds() if isinstance(timeout, timedelta) else None,
+            _seconds(scope.get("timeout")),
         )
     has_arguments = _wait_calls(frame.f_code).get(frame.f_lineno or 0)
-    if has_arguments is not None and any(map(_is_work, list(frame.f_locals.values()))):
+    if has_arguments is not None and any(map(_is_work, list(variables(frame).values()))):
         return Call(WORK_WAIT, has_unknown_timeout=has_arguments)
     return None
 
@@ -104,7 +109,7 @@ def may_wait(frame: FrameType) -> bool:
 
 def innermost_frame(thread: int) -> FrameType | None:
     """Return a thread's innermost frame, less the guard's own wrappers around a wait."""
-    return skip_wrappers(sys._current_frames().get(thread))
+    return skip_wrappers(current_frames().get(thread))
 
 
 def skip_wrappers(frame: FrameType | None) -> FrameType | None:
@@ -133,6 +138,10 @@ def _wait_calls(code: CodeType) -> dict[int, bool]:
         for load, following in zip(instructions, instructions[1:], strict=False)  # noqa: RUF007
         if load.argval == "wait" and load.opname in ("LOAD_METHOD", "LOAD_ATTR")
     }
+
+
+def _seconds(timeout: object) -> float | None:
+    return timeout.total_seconds() if isinstance(timeout, timedelta) else None
 
 
 def _is_work(value: object) -> bool:

@@ -27,6 +27,7 @@ from lightning_collguard.report import incidents
 from lightning_collguard.store.channel import Channel, ShutdownCounter, Topic
 from lightning_collguard.timing import CALL_SITE_DUMP, EVIDENCE_TIMEOUTS, CpuBudget, Intervals
 from lightning_collguard.utils.text import to_spans
+from lightning_collguard.utils.worker import Worker
 
 _MAX_ASKED = 64
 _MAX_WARNED = 64
@@ -109,9 +110,9 @@ class Coordinator:
         if incident and incident.final and (incident.report is not None or not needs_call_sites):
             # Only now that the last message has gone out, so that a leader who has been replaced never reports.
             self._report(incident)
-            if not incident.verdict.fatal and self._budget.allows(now, self._share):
+            if not incident.verdict.fatal and self._budget.allows(now, self._share, Worker.cpu_seconds):
                 self._read(now, own, awake=awake)
-        elif self._budget.allows(now, self._share):
+        elif self._budget.allows(now, self._share, Worker.cpu_seconds):
             self._read(now, own, awake=awake)
         self.control = replace(self.control, nonce=_nonce(), report_dir=self._reporter.report_dir)
         return self.control
@@ -145,7 +146,7 @@ class Coordinator:
             self._judge(job, now)
         self._summarise(job, awake=awake)
         self._reporter.display(job, quiet=self.incident is not None)
-        self._budget.spend(now, time.thread_time() - used)
+        self._budget.spend(now, time.thread_time() - used, Worker.cpu_seconds)
 
     def _summarise(self, job: Job, *, awake: bool) -> None:
         incident, policy = self.incident, job.policy

@@ -1,4 +1,4 @@
-"""Deciding when the straggler reports are written, and to where."""
+"""Reporting stragglers: when the scores of ``straggler_scores.py`` are written, and to where."""
 
 from __future__ import annotations
 

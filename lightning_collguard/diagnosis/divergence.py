@@ -106,7 +106,9 @@ def _find_divergence(graph: WaitGraph, pending: PendingCollective) -> Divergence
         recorded = _choice_at(view.evidence.history(wait.group), wait.seq)
         return recorded or (view.evidence.current_call or Site(wait.op), ())
 
-    involved = [*graph.waiters, *graph.roots] if pending.absent else pending.members
+    involved: Sequence[RankView] = [*graph.waiters, *graph.roots] if pending.absent else pending.members
+    if pending.absent and pending.is_mismatched:  # the others are only held up, on their way here
+        involved = pending.waiters
     branches = _branches(involved, choice)
     if len(branches) < 2:  # there is no evidence, so all that is known is what the heartbeats say
         return Divergence(_branches(involved, _choice_in_heartbeat), ())

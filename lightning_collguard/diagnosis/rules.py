@@ -26,6 +26,7 @@ from lightning_collguard.protocol.messages import (
     Site,
     Wait,
 )
+from lightning_collguard.timing import ShutdownBudget
 from lightning_collguard.utils.text import duration, name_ranks, sentence
 
 SILENCE = 2.0
@@ -63,6 +64,8 @@ def dead(case: Case) -> Finding | None:
         missed = all(view.gone for view in graph.roots) or any(
             view.heard and view.exit_code is None and view.rank in needed for view in gone
         )
+        if any(not pending.wait.members and len(pending.waiters) > 1 for pending in graph.collectives):
+            missed = False  # their peers cannot be seen, so they may be sending to each other
         finding = explain_failure.describe_death(gone, graph.waiters)
         hard = any(wait_of(view).error_after is None for view in graph.waiters)
         if any(view.exit_code for view in gone) or case.failed or (missed and hard):
@@ -81,6 +84,8 @@ def left_early(case: Case) -> Finding | None:
     for pending in case.graph.collectives:
         finished = [view for view in pending.absent if view.finished]
         wait = pending.wait
+        if not wait.members and len(pending.waiters) > 1 and not case.failed:
+            continue  # their peers cannot be seen, so they may be sending to each other
         counted = any(view.state is RankState.EXITED and wait.group in view.heartbeat.entered for view in finished)
         if finished and ((counted and wait.seq is not None) or len(finished) == len(pending.absent) or case.failed):
             # The other threads of a rank run on until its process has gone.
@@ -109,7 +114,7 @@ def cycle(case: Case) -> Finding | None:
         return None
     if all(is_point_to_point(pending.wait.op) for pending in graph.collectives):
         return None  # a send and its receive look like this while the data is on its way
-    first = next((pending for pending in graph.collectives if pending.wait.seq is not None), graph.collectives[0])
+    first = max(graph.collectives, key=lambda pending: (pending.is_mismatched, pending.wait.seq is not None))
     waits = [wait_of(view) for view in graph.waiters]
     if not all(wait.blocked for wait in waits) or not case.confirmed(graph.waiters):
         return _diverged(case, first, Certainty.SUSPECTED)
@@ -224,7 +229,8 @@ def is_cleaning_up(ranks: Sequence[RankView]) -> bool:
         heartbeat = view.heartbeat
         if heartbeat.failure and heartbeat.failure.fate is not Fate.CAUGHT and view.fresh and view.process is None:
             unwinding = view.state is RankState.FAILED or (view.state is RankState.RAISED and not heartbeat.wait)
-            if heartbeat.occupation is Occupation.SAVING or (unwinding and heartbeat.idle_seconds < CLEAN_UP):
+            saving = heartbeat.occupation is Occupation.SAVING and heartbeat.idle_seconds < ShutdownBudget().silent_save
+            if saving or (unwinding and heartbeat.idle_seconds < CLEAN_UP):
                 return True
     return False
 
@@ -260,7 +266,7 @@ def _stranded(waiters: Sequence[RankView], departed: Sequence[RankView]) -> list
 
 
 def _diverged(case: Case, pending: PendingCollective, certainty: Certainty) -> Finding:
-    """Describe how the ranks parted. Ranks that did so while handling an error did so because of it."""
+    """Describe how the ranks parted. If some were handling an error, that error is given as the cause."""
     graph = case.graph
     handling = [view for view in graph.waiters if view.heartbeat.failure and view.state is not RankState.FAILED]
     handling += [view for view in pending.absent if view.finished and _has_raised(view)]

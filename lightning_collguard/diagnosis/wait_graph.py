@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from lightning_collguard.diagnosis.operations import can_pair
 from lightning_collguard.protocol.messages import RankView, Wait
 from lightning_collguard.utils.text import from_spans
 
@@ -27,6 +28,11 @@ class PendingCollective:
     @property
     def wait(self) -> Wait:
         return wait_of(self.waiters[0])
+
+    @property
+    def is_mismatched(self) -> bool:
+        """Whether the ranks that are in it have made calls that cannot pair."""
+        return self.wait.seq is not None and not can_pair(map(wait_of, self.waiters))
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ class WaitGraph:
 
     @cached_property
     def timeout(self) -> float | None:
-        """The first timeout that would fire with no guard. One that the program may outlive is left to torch."""
+        """The first timeout that would fire with no guard, plus time for torch's error where that may be caught."""
         limits = [
             wait.timeout + (0.0 if wait.error_after is None else ERROR_GRACE)
             for wait in map(wait_of, self.waiters)

@@ -143,12 +143,12 @@ class ExitHooks:
                 awaited = control.someone_waits and waited < _BUDGET.while_awaited
                 pending = control.emergency_save or control.incident_pending or awaited
                 over = control.idle or control.verdicts_given != verdicts
-            if over or (waited > patience and not pending):
+            if over or waited > (runtime.shutdown.budget.longest_save if pending else patience):
                 return
             time.sleep(LOCAL_POLL / 2)
 
     def _wait_for_device(self) -> None:
-        """Wait for the collectives still on the device. torch is about to, under timeouts that only the guard keeps."""
+        """Wait for the collectives still on the device, since torch would wait for them after the guard has gone."""
         runtime = self._runtime
         if runtime.snapshot is None or not runtime.snapshot.device_counts:
             return

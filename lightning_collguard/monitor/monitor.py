@@ -31,6 +31,7 @@ from lightning_collguard.protocol.messages import START_UP, Fate, RankState
 from lightning_collguard.store import client
 from lightning_collguard.timing import FIRST_HEARTBEAT, HURRY, LOCAL_POLL, ExitBudget
 from lightning_collguard.utils.log import warn_on_error
+from lightning_collguard.utils.worker import SpareThreads
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
@@ -88,6 +89,9 @@ class Monitor:
         self.while_timing = PatchSet()
         """Patches that time the steps of the latest session."""
         self._timing_is_off = False
+        self._failed_session: Session | None = None
+        """The last session, if an error ended it. Lightning may not get as far as finalising its loggers."""
+        self._spare_threads = SpareThreads()
 
         self._reporter = Reporter(session.options, session.paths, runtime.timeouts.describe)
         fallback = FallbackJudge(runtime, self._reporter)
@@ -110,6 +114,7 @@ class Monitor:
             on_failure.callback(monitor._abandon)
             monitor._watchdog.thread.start()
             monitor._watchdog.watching.wait(FIRST_HEARTBEAT)
+            monitor._spare_threads.start()
             monitor._patch_exits()
             monitor.attach(session)
             monitor._heartbeat.thread.start()
@@ -145,6 +150,7 @@ class Monitor:
             if session not in self.sessions:
                 return
             self.sessions.remove(session)
+            self._failed_session = session if runtime.machine.status.failure else None
             if self.sessions:
                 self.follow(self.sessions[-1])
                 self.activity.enter("between runs")
@@ -199,6 +205,7 @@ class Monitor:
         self._watchdog.stop()
         if self._watchdog.thread.is_alive():
             self._watchdog.thread.join(ExitBudget().for_threads)
+        self._spare_threads.stop()
         with _lock:
             if instance is self:
                 instance = None
@@ -211,7 +218,8 @@ class Monitor:
         self._reporter.move_to(session.options, session.paths)
         self._time_steps(session)
         runtime.timeouts.strategy_timeout = session.strategy_timeout
-        runtime.timeouts.follow(runtime.policy)
+        # A lone rank gets no verdict, so nothing would end a hang in place of torch's timeout.
+        runtime.timeouts.follow(runtime.policy if runtime.world_size > 1 else None)
 
     def patch_torch(self) -> None:
         """Install the patches that last from the first session to the end of the last."""
@@ -266,7 +274,8 @@ class Monitor:
             self.while_timing.add("step timing", warning, lambda: step_hooks.install(self.step_timer, strategy))
 
     def _loggers(self) -> list[Logger]:
-        by_id = {id(logger): logger for session in tuple(self.sessions) for logger in session.loggers()}
+        sessions = [*self.sessions, *filter(None, [self._failed_session])]
+        by_id = {id(logger): logger for session in sessions for logger in session.loggers()}
         return list(by_id.values())
 
     def _read_last_steps(self) -> None:
@@ -293,6 +302,7 @@ class Monitor:
         self._watchdog.stop()
         self._heartbeat.stop()
         self._reporter.close()
+        self._spare_threads.stop()
 
     def _abandon(self) -> None:
         """Undo a start that has failed."""

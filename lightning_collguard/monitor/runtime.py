@@ -1,4 +1,4 @@
-"""The fields that a rank's threads share. Each has one writer, which replaces it whole, so none needs a lock."""
+"""The fields that a rank's threads share. Each is replaced whole, so none needs a lock."""
 
 from __future__ import annotations
 

@@ -12,17 +12,19 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from lightning_collguard.compat import calls
 from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.shutdown import SavingHook
-from lightning_collguard.probes import open_files, other_threads
+from lightning_collguard.probes import open_files, other_threads, stacks
 from lightning_collguard.probes.file_io import IoProbe
+from lightning_collguard.protocol.messages import RankState
 from lightning_collguard.timing import WRITE
 from lightning_collguard.utils.log import log
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
 
-_CHECKPOINT_NAME = re.compile(r"\.(ckpt|pt|pth|safetensors|distcp)(\.|$)")
+_CHECKPOINT_NAME = re.compile(r"\.(ckpt|pt|pth|safetensors|distcp|bin|pkl|pickle|npz|npy|h5|onnx|gguf|tar)(\.|$)")
 _POLL = 0.1
 _ANNOUNCE_AFTER = 1.0
 
@@ -40,6 +42,7 @@ def hooks(runtime: Runtime, loggers: Iterable[Logger]) -> list[SavingHook]:
         SavingHook(
             "cannot wait for checkpoints", lambda progress: _finish_saves(runtime, progress), budget.silent_save
         ),
+        SavingHook("cannot wait for on_exception", lambda _: _finish_unwinding(runtime), budget.silent_save),
         *map(finalise, loggers),
         SavingHook("cannot finish the wandb run", lambda _: _finish_wandb(), budget.loggers),
         SavingHook("cannot end the MLflow run", lambda _: _finish_mlflow(), budget.loggers),
@@ -70,6 +73,16 @@ def _finish_saves(runtime: Runtime, made_progress: Callable[[], None]) -> None:
         if not announced and runtime.clock() - started >= _ANNOUNCE_AFTER:
             announced = True
             log(f"rank {runtime.rank} is finishing a checkpoint before it exits")
+        time.sleep(_POLL)
+
+
+def _finish_unwinding(runtime: Runtime) -> None:
+    """Return once a rank that raised is out of Trainer's ``on_exception`` hooks, or waits in a collective there."""
+    while runtime.machine.state in (RankState.RAISED, RankState.FAILED):
+        frame = calls.innermost_frame(runtime.activity.thread)
+        names = [name for _, _, name in stacks.walk(frame)]
+        if frame is None or "_interrupt" not in names or "wait_for_exit" in names or calls.blocking_call(frame):
+            return
         time.sleep(_POLL)
 
 

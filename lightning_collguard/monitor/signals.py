@@ -40,7 +40,9 @@ def before_sigterm(callback: Callable[[], None]) -> Undo:
             os.write(writer, bytes([signal.SIGTERM]))
 
     def listen() -> None:
-        while received := os.read(reader, 64).rstrip(b"\0"):
+        received = b""
+        while b"\0" not in received:  # which undo() writes
+            received = os.read(reader, 64)
             # If the handler is another one, the program has taken SIGTERM over, and may only be passing it on.
             if signal.SIGTERM in received and signal.getsignal(signal.SIGTERM) is record:
                 with suppress(Exception):

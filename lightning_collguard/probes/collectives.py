@@ -119,13 +119,13 @@ class CollectiveProbe:
         )
 
     def _attribute(self, now: float, live: Mapping[str, Backend], thread: int) -> None:
-        """Find the backends whose latest operations all came from the program's other threads."""
-        others = {ident: view for ident, view in other_threads.program_threads().items() if ident != thread}
+        """Find the backends whose latest operations all came from other threads, which may have ended since."""
+        others = [view for view in other_threads.program_threads().values() if view.ident != thread]
         if not others:
             self._foreign = set()
             return
         started = time.thread_time()
-        callers: dict[str, set[int]] = {}
+        ours: dict[str, bool] = {}
         newest: dict[str, Entry] = {}
         self._operations = read(live, lambda recorder: recorder.entries())
         for each in self._operations:
@@ -134,14 +134,19 @@ class CollectiveProbe:
             self._group_ids[recorder.backend if recorder else "", entry.group_id] = each.key
             newest[each.key] = entry
             if known is not None and (entry.seq > known.seq or (entry.p2p and entry.seq == known.seq)):
-                callers.setdefault(each.key, set()).add(entry.thread)
+                ours[each.key] = ours.get(each.key, False) or _is_ours(entry, thread)
         self._newest = newest
-        foreign = {key for key, entry in newest.items() if callers.get(key, {entry.thread}) <= others.keys()}
-        for view in others.values():  # gloo does not record sends and receives
+        foreign = {key for key, entry in newest.items() if not ours.get(key, _is_ours(entry, thread))}
+        for view in others:  # gloo does not record sends and receives
             if (call := calls.blocking_call(view.frame)) and call.group is not None and not call.is_recorded:
-                foreign.update(key for key, each in live.items() if each.group is call.group and key not in callers)
+                foreign.update(key for key, each in live.items() if each.group is call.group and key not in ours)
         self._foreign = foreign
         self._next_attribution = now + (time.thread_time() - started) / _ATTRIBUTION_SHARE
+
+
+def _is_ours(entry: Entry, thread: int) -> bool:
+    """Whether the training ``thread`` is behind ``entry``. Older releases do not record the thread."""
+    return entry.thread in (thread, 0) or entry.in_backward
 
 
 def live_backends() -> dict[str, Backend]:

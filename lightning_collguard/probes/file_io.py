@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
+from lightning_collguard.compat.frames import variables
 from lightning_collguard.probes import open_files, sockets, stacks
 from lightning_collguard.probes.open_files import FileUse
 from lightning_collguard.probes.other_threads import ThreadView
@@ -183,7 +184,7 @@ def _belongs_to(path: str, checkpoint: str) -> bool:
 def _streams_of(thread: ThreadView) -> Iterator[str]:
     """Yield the names of the files, and of child processes' pipes, that are in the variables of the thread's frames."""
     for frame in stacks.outwards(thread.frame):
-        for value in list(frame.f_locals.values()):
+        for value in list(variables(frame).values()):
             for stream in (value.stdin, value.stdout) if type(value) is subprocess.Popen else (value,):
                 if type(stream) in (io.FileIO, io.BufferedReader, io.BufferedWriter):
                     with suppress(OSError, ValueError):

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-import sys
 import threading
 from dataclasses import dataclass
 from types import FrameType
 
 from lightning_collguard.compat import calls
+from lightning_collguard.compat.frames import current_frames
 from lightning_collguard.probes import stacks
 
 _SERVICE_MODULES = (
@@ -64,7 +64,7 @@ def program_threads() -> dict[int, ThreadView]:
     That leaves out the guard's threads, those of progress bars, loggers and loaders, and idle workers of a pool, which
     get work only from another thread.
     """
-    frames, found = sys._current_frames(), {}
+    frames, found = current_frames(), {}
     for thread in threading.enumerate():
         frame = calls.skip_wrappers(frames.get(thread.ident or 0))
         native = type(thread).__name__ == "_DummyThread"  # autograd's or gloo's, running a Python hook

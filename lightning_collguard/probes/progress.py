@@ -12,6 +12,8 @@ from lightning_collguard.probes.file_io import IoProbe
 from lightning_collguard.utils.threads import run_in_background
 from lightning_collguard.utils.worker import Worker
 
+_LONGEST_ALLOWANCE = 10.0
+
 
 class ProgressProbe:
     """Keeps the time of a rank's last progress. The sampling thread uses it.
@@ -25,6 +27,7 @@ class ProgressProbe:
         self._collectives = collectives
         self._marks: object = None
         self._marked_at = self._io_at = time.monotonic()
+        self._step_seconds = 0.0
         self._io = IoProbe()
         self._io_worker = Worker("files")
 
@@ -38,9 +41,11 @@ class ProgressProbe:
         marks = (self._activity.ticks, sum(task.amount for task in tasks))
         if marks != self._marks:
             self._marks = marks
+            self._step_seconds = min(now - self._marked_at, _LONGEST_ALLOWANCE)
             self._marked_at = now
             self._io = IoProbe()
-        self._collectives.poll(now, self._activity.thread, self._marked_at)
+        # Asking which thread moved a group costs a dump, which a step of the usual length should not pay for.
+        self._collectives.poll(now, self._activity.thread, self._marked_at + self._step_seconds)
 
     def look_at_files(self, checkpoint: Task | None) -> None:
         """Begin a look at the training thread's I/O, during ``checkpoint`` if there is one. This returns at once."""

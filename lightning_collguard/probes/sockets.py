@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from types import FrameType
 
+from lightning_collguard.compat.frames import variables
 from lightning_collguard.probes import stacks
 
 _STORAGE_CLIENTS = (
@@ -73,7 +74,7 @@ def remote_file(frame: FrameType) -> tuple[str, int, int] | None:
     """Return the path, position and size of the fsspec file that a thread is reading or writing, if there is one."""
     for each in stacks.outwards(frame):
         if each.f_globals.get("__name__") == "fsspec.spec":
-            file = each.f_locals.get("self")
+            file = variables(each).get("self")
             position = vars(file).get("loc") if hasattr(file, "__dict__") else None
             if isinstance(position, int):
                 return str(getattr(file, "path", "")), position, max(vars(file).get("size") or 0, position)
@@ -86,11 +87,11 @@ def _descriptors_of(frame: FrameType) -> set[int]:
     for depth, each in enumerate(stacks.outwards(frame)):
         if (each.f_globals.get("__name__"), each.f_code.co_name) == ("fsspec.asyn", "sync"):
             with suppress(AttributeError, KeyError, RuntimeError):  # the loop's thread changes this mapping
-                found.update(each.f_locals["loop"]._transports.keys())
+                found.update(variables(each)["loop"]._transports.keys())
         elif depth < _CLIENT_DEPTH:
-            variables = list(each.f_locals.values())
-            variables += [vars(value)["_sock"] for value in variables if type(value) is socket.SocketIO]
-            found.update(value.fileno() for value in variables if issubclass(type(value), socket.socket))
+            values = list(variables(each).values())
+            values += [vars(value)["_sock"] for value in values if type(value) is socket.SocketIO]
+            found.update(value.fileno() for value in values if issubclass(type(value), socket.socket))
     return found - {-1}
 
 

@@ -138,7 +138,7 @@ class WaitProbe:
         )
 
     def _recorded_timeout(self, operation: Operation, backend: Backend) -> float | None:
-        """Return the operation's timeout, unless the recorder gives the group's first one, as a hook's does."""
+        """Return the operation's timeout, or ``None`` if the recorder gives only the group's first one."""
         timeout, group = operation.entry.timeout, self._timeouts.of_group(operation.key)
         if timeout is None or group is None or not group.recent or backend.records_true_timeout:
             return timeout
@@ -154,7 +154,9 @@ class WaitProbe:
         members = to_spans(process_groups.members(group)) if call.needs_whole_group else ()
         members = members if call.peer is None else to_spans([call.peer])
         if call.endless:
-            return Wait(call.op, "", members, age, None, blocked=call.op == calls.RANK_ZERO_FIRST)
+            timeout = call.timeout and max(call.timeout, self._timeouts.strategy_timeout)
+            blocked = call.op == calls.RANK_ZERO_FIRST
+            return Wait(call.op, "", members, age, timeout, blocked=blocked, error_after=call.timeout)
         # Where the group is unknown no wait is cut short: it gets the longest timeout of any.
         keys = [key for key, each in live.items() if not call.group_is_known or each.group is group]
         known = [self._timeouts.of_group(key) for key in keys]

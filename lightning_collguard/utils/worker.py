@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -10,6 +12,33 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+_SPARES = 6 if sys.version_info[:2] == (3, 12) else 0
+_spare_jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
+
+
+class SpareThreads:
+    """Idle threads for when none can be started. Python 3.12 refuses new ones while a process exits."""
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def start(self) -> None:
+        global _spare_jobs
+        for _ in range(_SPARES):
+            threading.Thread(target=self._serve, name="collguard-spare", daemon=True).start()
+            _spare_jobs = self._jobs
+
+    def stop(self) -> None:
+        global _spare_jobs
+        if _spare_jobs is self._jobs:
+            _spare_jobs = None
+            for _ in range(_SPARES):
+                self._jobs.put(None)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
 
 
 class Worker:
@@ -63,12 +92,16 @@ class Worker:
                 try:
                     self._thread.start()
                 except RuntimeError as error:
-                    self._thread = None
-                    self._jobs.clear()
-                    future.set_exception(error)
+                    if (spare := _spare_jobs) is not None:
+                        spare.put(self._run)
+                    else:
+                        self._thread = None
+                        self._jobs.clear()
+                        future.set_exception(error)
         return future
 
     def _run(self) -> None:
+        self._thread = threading.current_thread()
         while True:
             with self._lock:
                 if not self._jobs:

@@ -8,6 +8,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
+import lightning as L
 import psutil
 import pytest
 import torch
@@ -164,3 +165,19 @@ def test_a_checkpoint_is_finished_under_a_launcher(launcher, failure):
     """There is no unguarded twin: both launchers end the other ranks of such a job, which cuts its checkpoint off."""
     settings = {"launcher": launcher, "deadline": 120}
     assert_complete(run(train_and_save, writer="AsyncCheckpointIO", failure=failure, **settings))
+
+
+class Alerts(L.Callback):
+    def on_exception(self, trainer, module, error):
+        time.sleep(5)
+        Path(f"alerted-{trainer.global_rank}").touch()
+
+
+def adds_the_alert_after_the_guard(rank):
+    rank.trainer.callbacks.append(Alerts())
+
+
+def test_a_rank_that_raised_finishes_its_on_exception_hooks():
+    job = run(train, api="trainer", start=adds_the_alert_after_the_guard, step=raises, guilty=[0])
+    job.verdict("raised", [0])
+    assert (job.folder / "alerted-0").exists()

@@ -5,7 +5,7 @@ import pytest
 from harness import programs
 
 LEGAL_SEEDS = [0, 1, 13, 19, 21, 37]
-FAULTY_SEEDS = [3, 6, 7, 8, 20, 22]
+FAULTY_SEEDS = [3, 6, 7, 8, 20, 22, 30, 91]
 
 
 def test_a_seed_always_gives_the_same_program():

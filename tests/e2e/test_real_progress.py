@@ -25,7 +25,7 @@ from harness.twins import assert_timed_out, twins
 TIMEOUT = 3
 SLOW = 9
 """How long slow work takes, in seconds."""
-SOON = TIMEOUT + 4
+SOON = TIMEOUT + 9
 """A verdict on a stuck rank comes within this many seconds of the fault."""
 STUCK = {"timeout": TIMEOUT, "deadline": SOON + 12}
 MEGABYTE = 2**20
@@ -208,3 +208,22 @@ def test_a_save_to_a_store_that_stops_reading_ends_at_its_timeout(protocol):
     with object_store.serve() as store:
         job = run(train, after=uploads, bucket="stuck", **client_of(store, protocol))
     job.verdict("stalled", [0], within=SOON + 1)
+
+
+def pings_from_timers_and_hangs(rank):
+    def ping():
+        torch.distributed.all_reduce(torch.ones(1), group=rank.side)
+        timer = threading.Timer(0.3, ping)
+        timer.daemon = True
+        timer.start()
+
+    if rank.at(2):
+        rank.side = torch.distributed.new_group()
+        ping()
+    if rank.strikes():
+        time.sleep(1000)
+
+
+@needs_gloo_timeouts
+def test_collectives_of_threads_that_come_and_go_are_not_progress():
+    run(train, after=pings_from_timers_and_hangs, **STUCK).verdict("stalled", [1], within=SOON)

@@ -79,6 +79,7 @@ def named(job):
         ("trainer", "fsdp2", "compute", 2),
     ],
 )
+@pytest.mark.sampled(3)
 def test_on_real_ranks(api, kind, cause, guilty):
     job = run(train, api=api, kind=kind, world=3, guilty=[guilty], **SLOW, **HOOKS[cause]).finished(quiet=True)
     assert named(job) == [(guilty, cause)], job.gist

@@ -85,13 +85,11 @@ def test_callback_and_strategy_together_run_one_guard():
 
 
 def test_reports_go_to_the_loggers_folder_and_history_beside_the_versions():
-    settings = {"logger": TensorBoardLogger("logs")}
+    settings = {"trainer": {"logger": TensorBoardLogger("logs")}, "start": short_phase, "seconds": 0.1}
     job = run(
         train,
         api="trainer",
-        trainer=settings,
-        start=short_phase,
-        seconds=0.1,
+        **settings,
         step=sleeps,
         options={"stall_timeout": 2},
     )
@@ -125,6 +123,7 @@ LAUNCHERS = {
         ("fork", "trainer", raises, "raised", 0),
     ],
 )
+@pytest.mark.sampled(2)
 def test_under_each_launcher(launcher, api, fault, kind, guilty):
     settings = {"step": fault, "options": {"stall_timeout": 4}} if fault else {}
     job = run(train, api=api, guarded="strategy", guilty=[guilty], deadline=150, **LAUNCHERS[launcher], **settings)

@@ -126,7 +126,7 @@ class Job:
         _zygote().stdin.write(json.dumps(request).encode() + b"\n")
         _zygote().stdin.flush()
         self._count += 1
-        until(lambda: (self.folder / f"process-{index}.pid").exists(), 120)
+        until(lambda: (self.folder / f"process-{index}.pid").exists(), 240)
 
     def launch(self, command, env):
         with open(self.folder / "process-0.log", "w") as log:

@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_collguard import CollGuard, guard
 from lightning_collguard.callbacks import options_of
-from lightning_collguard.compat import hooks
+from lightning_collguard.compat import trainer_steps
 
 
 class Subclass(CollGuard):
@@ -32,6 +32,6 @@ def test_the_callbacks_signature_shows_the_real_defaults():
 
 def test_a_copy_keeps_a_subclasss_none_attributes_and_gets_its_hooks_back():
     callback = Subclass()
-    hooks.mute(callback)
+    trainer_steps.mute(callback)
     copied = copy.deepcopy(callback)
     assert copied.channel is None and callable(copied.on_train_batch_end)

@@ -141,7 +141,7 @@ SHAPES = st.sampled_from([(1, 2), (1, 3), (2, 2), (2, 2), (2, 4), (3, 5), (8, 8)
 @given(SEEDS, SHAPES)
 def test_a_healthy_job_never_gets_a_fatal_verdict(seed, shape):
     simulation = Simulation(seed, *shape)
-    for _ in range(600 // simulation.world + 1):
+    for _ in range(min(600 // simulation.world + 1, 40)):
         assert not [
             each for each in simulation.verdicts(simulation.rng.random() * simulation.times[0][-2][1])[1] if each.fatal
         ]

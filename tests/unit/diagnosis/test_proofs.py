@@ -1,6 +1,7 @@
 """A verdict is fatal at once only when every assumption of its proof holds."""
 
 import pytest
+from msgspec.structs import replace
 
 from lightning_collguard.diagnosis import judge
 from lightning_collguard.diagnosis.case import Job
@@ -13,6 +14,7 @@ from lightning_collguard.protocol.messages import (
     Failure,
     Fate,
     Heartbeat,
+    Occupation,
     ProcessState,
     ProcessStatus,
     RankState,
@@ -106,3 +108,16 @@ def test_a_rank_that_left_without_a_word_is_not_blamed_for_a_receive_from_anothe
 def test_a_report_says_why_a_cycle_does_not_end_the_job():
     (verdict,) = judge.judge(job_of(waiting(0, "a"), waiting(1, "b", other_threads=True)))
     assert "Another thread of rank 1 could still join" in verdict.finding.summary
+
+
+def test_a_finished_rank_is_not_blamed_for_a_transfer_between_two_others():
+    transfers = [Heartbeat(rank, wait=Wait("wait", "0", (), 3.0, TIMEOUT), idle_seconds=3.0) for rank in (0, 1)]
+    assert outcome(*transfers, Heartbeat(2, state=RankState.EXITED, idle_seconds=3.0)) == []
+
+
+def test_an_emergency_save_holds_a_verdict_only_while_it_advances():
+    def saving(idle):
+        return replace(errored(Fate.UNCAUGHT, idle), occupation=Occupation.SAVING)
+
+    assert outcome(waiting(0, "a", 20.0), saving(2.0)) == []
+    assert outcome(waiting(0, "a", 20.0), saving(20.0)) == [("raised", True)]
