@@ -12,18 +12,30 @@ if TYPE_CHECKING:
     from lightning_collguard.exact_resume import ExactResume
     from lightning_collguard.gather import full_state_dict, full_tensor
     from lightning_collguard.phases import phase
+    from lightning_collguard.resumable_loader import ResumableLoader
     from lightning_collguard.resume.fast_forward import fast_forward
     from lightning_collguard.skew import RankSkew
     from lightning_collguard.strategy import guard
 
 __version__ = "0.1.0"
-__all__ = ["CollGuard", "ExactResume", "RankSkew", "fast_forward", "full_state_dict", "full_tensor", "guard", "phase"]
+__all__ = [
+    "CollGuard",
+    "ExactResume",
+    "RankSkew",
+    "ResumableLoader",
+    "fast_forward",
+    "full_state_dict",
+    "full_tensor",
+    "guard",
+    "phase",
+]
 
 # Imported on first use, so that the commands that only read reports start without torch.
 _MODULES = {
     "CollGuard": "callbacks",
     "ExactResume": "exact_resume",
     "RankSkew": "skew",
+    "ResumableLoader": "resumable_loader",
     "fast_forward": "resume.fast_forward",
     "full_state_dict": "gather",
     "full_tensor": "gather",

@@ -11,14 +11,13 @@ from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
 from lightning_collguard.resume.driver import ResumeDriver
+from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import warn_on_error
-from lightning_collguard.utils.text import duration, name_ranks
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer
 
-_MAX_GATHER_SECONDS = 10.0
 _SHARE_OF_STRATEGY_TIMEOUT = 0.25
 """Ranks that have sent their state wait in their next collective, whose timeout must outlast rank 0's wait."""
 
@@ -111,15 +110,7 @@ class ExactResume(AnyCallback):
 def _gather_entry(trainer: Trainer, gather: StoreGather, own_state: state.ResumeState) -> dict[str, object]:
     """Return the checkpoint's entry. On rank 0 it holds the state of every rank that joins the save in time."""
     strategy_timeout = launchers.strategy_timeout(trainer.strategy) or math.inf
-    timeout = min(_MAX_GATHER_SECONDS, strategy_timeout * _SHARE_OF_STRATEGY_TIMEOUT)
+    timeout = min(MAX_GATHER_SECONDS, strategy_timeout * _SHARE_OF_STRATEGY_TIMEOUT)
     series = "save" if fit_loop.in_save_checkpoint() else "dump"
     moment = f"{trainer.global_step}/{own_state.counters.epoch}/{own_state.counters.stage.name}"
-    received = gather.collect(series, moment, state.encode(own_state), timeout)
-    missing = [rank for rank in range(gather.world_size) if rank not in received]
-    if gather.rank == 0 and missing:
-        gather.log_once(
-            "late",
-            f"warning: {name_ranks(missing)} did not join the save at step {trainer.global_step} within "
-            f"{duration(timeout)}. It goes ahead, and a resume from it will not be exact.",
-        )
-    return state.make_entry(received, gather.world_size)
+    return gather_entry(gather, series, moment, own_state, timeout, f"at step {trainer.global_step}")

@@ -53,6 +53,14 @@ def will_start_workers(loader: object) -> TypeGuard[DataLoader[Any]]:
     return is_plain(loader) and loader.num_workers > 0 and not has_live_workers(loader)
 
 
+def length(loader: Any) -> int | None:
+    """Return ``len(loader)``, if it has one. Fabric's ``sized_len`` would import Lightning, which takes seconds."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError, RuntimeError):  # the last is a CombinedLoader's, before its first iter()
+        return None
+
+
 def index_source(loader: DataLoader[Any]) -> Any:
     """Return what yields each batch's indices: the batch sampler, or with no batching the sampler."""
     return loader._index_sampler

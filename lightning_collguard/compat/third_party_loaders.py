@@ -10,6 +10,7 @@ from lightning_collguard.compat import lightning_packages
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
+    import torch
     from lightning.fabric.wrappers import _FabricDataLoader
     from lightning.pytorch.utilities import CombinedLoader
 
@@ -99,6 +100,16 @@ def forget_restore(loader: object) -> None:
     """
     if is_litdata(loader):
         loader.restore = False
+
+
+def inside_fabric(loader: Iterable[Any]) -> Iterable[Any]:
+    """Return the loader inside Fabric's wrapper. Any other loader is returned as it is."""
+    return loader._dataloader if _is_fabric(loader) else loader
+
+
+def fabric_device(loader: object) -> torch.device | None:
+    """Return the device to which Fabric's wrapper moves the batches, if ``loader`` is one that does."""
+    return loader._device if _is_fabric(loader) else None
 
 
 def unwrap_fabric(loader: Iterable[Any], epoch: int | None) -> tuple[Iterable[Any], Callable[[Any], Any] | None]:

@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
 from lightning_collguard.compat import fit_loop, loader_control, third_party_loaders
 from lightning_collguard.compat.fit_loop import Counters, EpochEndPart, FitLoopAdapter, Proceed, Stage
-from lightning_collguard.resume import empty_epoch, rescale, serialization
-from lightning_collguard.resume.loader_tracker import ENDED_EARLY, ORDER_CHANGED, shape_of
+from lightning_collguard.resume import empty_epoch, rescale
+from lightning_collguard.resume.loader_tracker import LoaderTracker, shape_of
+from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.recorder import PositionRecorder
 from lightning_collguard.resume.rng import capture_global, restore_global
@@ -28,8 +28,6 @@ T = TypeVar("T")
 
 _NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
 """Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""
-_TOPIC_LENGTH = 40
-"""Reasons that begin alike for this many characters are one topic, so that the ranks give one warning for them."""
 
 
 class ResumeDriver:
@@ -41,7 +39,8 @@ class ResumeDriver:
     """
 
     def __init__(self, trainer: Trainer, loop: FitLoopAdapter, gather: StoreGather, *, replay: bool) -> None:
-        self.recorder = PositionRecorder(trainer, loop, self._warn_inexact)
+        self._notices = Notices(lambda: gather)
+        self.recorder = PositionRecorder(trainer, loop, self._notices)
         self._trainer = trainer
         self._loop = loop
         self._gather = gather
@@ -52,7 +51,6 @@ class ResumeDriver:
         """Where the loop is being taken, from the making of the loaders until it is there."""
         self._validation_workers_due = False
         self._no_batch_since_resume = False
-        self._has_warned = False
 
     def load(self, entry: object) -> None:
         """Resume from a checkpoint when the loop starts. ``entry`` is its ``collguard_resume``, or ``None``."""
@@ -177,9 +175,7 @@ class ResumeDriver:
             target = rescale.from_counters(saved, self._loop.loader_lengths, accumulate)
             if saved.positions:
                 change = f"there were {len(saved.positions)} training loaders, and now there are {len(loaders)}"
-        for reason in (loaded.inexact_reason, change, *target.inexact_reasons):
-            if reason:
-                self._warn_inexact(reason[:_TOPIC_LENGTH], reason)
+        self._notices.all_inexact([loaded.inexact_reason, change, *target.inexact_reasons])
         return target
 
     def _restore_loaders(self, target: ResumeState) -> None:
@@ -191,30 +187,23 @@ class ResumeDriver:
         fallbacks = dict(zip(stateful, lightning_states, strict=True)) if len(lightning_states) == len(stateful) else {}
         for index, (tracker, position) in enumerate(zip(trackers, target.positions, strict=True)):
             third_party_loaders.set_sampler_epoch(tracker.loader, counters.epoch)
-            position, state = self._choose_loader_state(tracker.loader, position, fallbacks.get(tracker), counters)
+            position, state = self._choose_loader_state(tracker, position, fallbacks.get(tracker), counters)
             task_name = f"{TASK_NAME} of loader {index}" if len(trackers) > 1 else TASK_NAME
             tracker.resume(position, state, pass_ended=counters.pass_ended, replay=self._replay, task_name=task_name)
-            if getattr(tracker.loader, "in_order", True) is False:
-                self._warn_inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
 
     def _choose_loader_state(
-        self, loader: Iterable[Any], position: Position, lightning_state: object, counters: Counters
+        self, tracker: LoaderTracker, position: Position, lightning_state: object, counters: Counters
     ) -> tuple[Position, object]:
         """Return the position to go to, and the state to load on the way there, or ``None`` to skip from the start.
 
         ``lightning_state`` is rank 0's, as Lightning saved it. It is used only where this rank's own is missing.
         """
-        if not third_party_loaders.is_stateful(loader) or (self._replay and not counters.pass_ended):
+        loader = tracker.loader
+        state = tracker.saved_state(position, counters, replay=self._replay)
+        if state is not None or not third_party_loaders.is_stateful(loader):
+            return position, state
+        if (self._replay and not counters.pass_ended) or (position.state is not None and not position.state_at):
             return position, None
-        if position.state is not None:
-            # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
-            not_begun = not position.state_at and not position.state_is_from_previous_pass and not counters.epoch
-            if not_begun and inspect.isgeneratorfunction(type(loader).__iter__):
-                return position, None
-            try:
-                return position, serialization.unpack(position.state)
-            except ValueError as error:
-                self._warn_inexact("loader state", f"a loader's saved state cannot be used: {error}")
 
         is_litdata = third_party_loaders.is_litdata(loader)
         holds_for_this_rank = self._gather.world_size == 1 or is_litdata
@@ -260,13 +249,7 @@ class ResumeDriver:
     def _excuse_empty_epoch(self, part: EpochEndPart, error: Exception) -> bool:
         """Whether to go on after ``error`` in the end of an epoch that has run no batch. Either way, say so."""
         if empty_epoch.comes_from_no_batches(error, saves_checkpoints=part.saves_checkpoints):
-            self._warn_inexact(f"hook {part.name}", empty_epoch.describe(part.name, error))
+            self._notices.inexact(f"hook {part.name}", empty_epoch.describe(part.name, error))
             return True
         log(f"note: {part.name} raised at the end of an epoch that has run no batch since the resume.")
         return False
-
-    def _warn_inexact(self, topic: str, reason: str) -> None:
-        if self._has_warned and topic in (ORDER_CHANGED, ENDED_EARLY):
-            return
-        self._has_warned = True
-        self._gather.log_once(topic, f"warning: this resume is not exact: {reason}.")

@@ -32,6 +32,8 @@ class FetchRecord:
     state_before: StateSnapshot | None = None
     state_after: StateSnapshot | None = None
     """Filled in just before the next fetch. Either snapshot may be an older one, where states are slow to take."""
+    is_latest: bool = True
+    """The loader still stands just after this fetch: no other has begun, and the pass is open."""
 
     @property
     def fingerprint(self) -> str | None:
@@ -110,6 +112,7 @@ class EpochIterator:
         if not self.ended:
             snapshot = self._observer.snapshot(previous.number)
             previous.state_after = snapshot or previous.state_after or previous.state_before
+        previous.is_latest = False
         if previous.number == 0:
             self.rng_at_first_fetch = rng
         try:
@@ -133,6 +136,7 @@ class EpochIterator:
 
     def release(self) -> None:
         """Yield nothing more, and let go of the loader's iterator."""
+        self.last_fetch.is_latest = False
         self._iterator = iter(())
         self._put_back = []
 

@@ -208,11 +208,9 @@ def _without_rewind(iterator: Iterator[T]) -> Iterator[T]:
 
 
 def _length(loader: Any) -> float:
-    """Return ``len(loader)``, or infinity. Fabric's ``sized_len`` would import Lightning, which takes seconds."""
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return math.inf
+    """Return ``len(loader)``, or infinity."""
+    length = loader_control.length(loader)
+    return math.inf if length is None else length
 
 
 def _barrier() -> None:

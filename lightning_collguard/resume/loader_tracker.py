@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import inspect
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sized
 from copy import deepcopy
@@ -11,20 +13,15 @@ from types import GeneratorType
 from typing import Any, cast
 
 from lightning_collguard.compat import loader_control, third_party_loaders
+from lightning_collguard.compat.fit_loop import Counters
 from lightning_collguard.compat.third_party_loaders import StatefulLoader
 from lightning_collguard.resume import fingerprint, progress, serialization, skip
 from lightning_collguard.resume.epoch_iterator import EpochIterator, FetchRecord, StateSnapshot
+from lightning_collguard.resume.notices import ENDED_EARLY, ORDER_CHANGED, Notices
 from lightning_collguard.resume.rng import RngSources, RngStates, capture_global, restore_global
 from lightning_collguard.resume.state import LoaderShape, Position
 from lightning_collguard.resume.worker_skip import SkipInWorker
 from lightning_collguard.utils.log import warn_on_error
-
-WarnInexact = Callable[[str, str], None]
-"""Takes a topic, on which the user is warned only once, and the reason why the resume is not exact."""
-
-ORDER_CHANGED = "order"
-ENDED_EARLY = "short"
-"""Two topics that follow from most other causes."""
 
 # A state_dict() that is this slow this many times in a row is called only where a checkpoint is likely to need it.
 _SLOW_SNAPSHOT_SECONDS = 0.001
@@ -33,7 +30,7 @@ _SLOW_SNAPSHOTS_IN_A_ROW = 3
 _END = object()
 _SKIPPED_DRAWS = (
     "the loader's workers draw random numbers, and the skipped batches drew none. The samples are the right ones, but "
-    "their augmentation differs. ExactResume(replay=True) makes every draw"
+    "their augmentation differs. replay=True makes every draw"
 )
 _MISSED_EPOCHS = (
     "the loader's workers draw random numbers, and as persistent workers they had drawn in earlier epochs. The samples "
@@ -64,9 +61,12 @@ class LoaderTracker:
     Only its own methods write its fields.
     """
 
-    def __init__(self, loader: Iterable[Any], warn_inexact: WarnInexact) -> None:
+    def __init__(self, loader: Iterable[Any], notices: Notices) -> None:
         self.loader = loader
-        self._warn_inexact = warn_inexact
+        self._notices = notices
+        self._thread = threading.get_ident()
+        """The one that iterates. No other may call the loader."""
+        self._shape: LoaderShape | None = None
         self._sources = RngSources(loader)
         self._current = EpochIterator(self)
         self._rng_at_worker_start: RngStates | None = None
@@ -92,6 +92,7 @@ class LoaderTracker:
     def __iter__(self) -> EpochIterator:
         if self._resuming:
             return self._current
+        self._note_new_pass()
         if self._state_was_loaded:
             self._state_was_loaded = False
             third_party_loaders.forget_restore(self.loader)
@@ -118,6 +119,10 @@ class LoaderTracker:
         """Let go of the pass's iterator as Lightning does, which is what stops its workers."""
         self._current.release()
         self._suspended = None
+
+    def _note_new_pass(self) -> None:
+        self._thread = threading.get_ident()
+        self._shape = shape_of(self.loader)
 
     # Around each fetch
 
@@ -162,7 +167,7 @@ class LoaderTracker:
 
     def _warn_if_workers_drew(self) -> None:
         if self._watched_workers and self._watched_workers.drew:
-            self._warn_inexact("augmented", self._reason_if_workers_draw)
+            self._notices.inexact("augmented", self._reason_if_workers_draw)
             self._watched_workers = None
 
     # Saving
@@ -172,24 +177,24 @@ class LoaderTracker:
         current = self._current
         return Cursor(self, current, current.last_fetch, current.ended, self._sources.capture_own())
 
-    def position_at(self, cursor: Cursor, *, prefetched: bool, pass_ended: bool) -> tuple[Position, str | None]:
+    def position_at(self, cursor: Cursor, *, prefetched: bool, may_be_last: bool) -> tuple[Position, str | None]:
         """Return what a checkpoint holds for ``cursor``, and the reason if the loader's state had to be left out.
 
         Args:
-            cursor: One of this tracker's, from now or from earlier.
+            cursor: One of this tracker's, from now or from earlier. Another thread may pass it while the loop goes on.
             prefetched: Lightning had fetched a batch ahead.
-            pass_ended: Lightning will ask this pass for no more batches.
+            may_be_last: The pass may be asked for no more batches, or have no more.
         """
         iterator, last_fetch = cursor.epoch_iterator, cursor.last_fetch
         prefetched = prefetched and not cursor.ended
-        snapshot = self._snapshot_at(cursor, repeat_last_fetch=prefetched or pass_ended)
+        snapshot = self._snapshot_at(cursor, repeat_last_fetch=prefetched or may_be_last)
         from_previous_pass = False
         # Before a first fetch, many loaders still show the state at which their previous pass ended.
-        if snapshot is not None and snapshot.batches == 0 and iterator.previous_pass_state is not None:
+        if (snapshot is None or snapshot.batches == 0) and iterator.previous_pass_state is not None:
             snapshot = StateSnapshot(0, iterator.previous_pass_state.state)
             from_previous_pass = True
         state, inexact_reason = (None, None) if snapshot is None else _pack_state(snapshot.state)
-        shape = shape_of(self.loader)
+        shape = self._shape or LoaderShape(None, None, None)
         position = Position(
             fetched=last_fetch.number,
             prefetched=prefetched,
@@ -216,11 +221,27 @@ class LoaderTracker:
             if repeat_last_fetch:
                 # Making the last fetch again leaves the loader just as it was, with its generator suspended.
                 return last_fetch.state_before or last_fetch.state_after
-            if last_fetch is self._current.last_fetch:  # the loader has not moved since
+            if last_fetch.is_latest and threading.get_ident() == self._thread:
                 return self._take_snapshot(last_fetch.number)
         return last_fetch.state_after or last_fetch.state_before
 
     # Resuming
+
+    def saved_state(self, position: Position, counters: Counters, *, replay: bool) -> object:
+        """Return the loader's own state in ``position``; ``None`` if it has none that should be loaded."""
+        if position.state is None or not third_party_loaders.is_stateful(self.loader):
+            return None
+        if replay and not counters.pass_ended:
+            return None
+        # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
+        not_begun = not position.state_at and not position.state_is_from_previous_pass and not counters.epoch
+        if not_begun and inspect.isgeneratorfunction(type(self.loader).__iter__):
+            return None
+        try:
+            return serialization.unpack(position.state)
+        except ValueError as error:
+            self._notices.inexact("loader state", f"a loader's saved state cannot be used: {error}")
+            return None
 
     def resume(self, position: Position, state: object, *, pass_ended: bool, replay: bool, task_name: str) -> None:
         """Bring the loader to ``position``. Until :meth:`end_resume`, ``iter()`` hands out that pass.
@@ -235,7 +256,10 @@ class LoaderTracker:
         loader = self.loader
         has_state = state is not None
         start = position.state_at if has_state else 0
+        if getattr(loader, "in_order", True) is False:
+            self._notices.inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
         self._resuming = True
+        self._note_new_pass()
         self._rng_at_worker_start = position.rng_at_worker_start or position.rng_at_iter
         self._current = EpochIterator.at(position, self, StateSnapshot(start, deepcopy(state)) if has_state else None)
 
@@ -310,11 +334,11 @@ class LoaderTracker:
                 self._current.put_back(batch)
         if ended_early:
             reason = f"the loader ended before batch {position.fetched:,}, so training goes on with the next epoch"
-            self._warn_inexact(ENDED_EARLY, reason)
+            self._notices.inexact(ENDED_EARLY, reason)
         elif position.fingerprint and (refetch_last or strategy.sampler is not None):
             self._warn_if_workers_drew()  # first, since it would explain a different fingerprint
             if fingerprint.digest(self._current.sample_values(batch, position.fetched)) != position.fingerprint:
-                self._warn_inexact(ORDER_CHANGED, _REORDERED.format(position.fetched))
+                self._notices.inexact(ORDER_CHANGED, _REORDERED.format(position.fetched))
         if position.ended:
             next(strategy.iterator, None)  # the fetch that raised StopIteration, in which a loader may reset itself
         if pass_ended:
@@ -328,6 +352,8 @@ def shape_of(loader: Any) -> LoaderShape:
     if batch_size is None:
         batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     try:
+        if third_party_loaders.is_litdata(loader):
+            loader_control.length(loader)  # this tells the dataset the batch size, on which its own length depends
         length = len(getattr(loader, "dataset", loader))
     except Exception:  # not sized_len: Lightning never asks the dataset itself, which may raise anything
         length = None

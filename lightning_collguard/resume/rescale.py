@@ -11,6 +11,10 @@ from lightning_collguard.resume.state import Entry, LoaderShape, Position, Resum
 from lightning_collguard.utils.text import name_ranks
 
 _WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
+_RESEEDED = (
+    "There, the position is taken from another rank and the random generators are reseeded, so dropout and an unseeded "
+    "shuffle will differ"
+)
 _SAME_SAMPLE = "Training goes on from the same number of samples into the epoch"
 
 
@@ -28,24 +32,27 @@ def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
     if content is None:
         return ChosenState(None, world_size, f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}")
     try:
-        return _choose_from(Entry.read(content), rank, world_size)
+        return choose_from(Entry.read(content), rank, world_size)
     except ValueError as error:
         reason = f"the checkpoint's ExactResume state cannot be used: {error}. {_WITHOUT_GENERATORS}"
         return ChosenState(None, world_size, reason)
 
 
-def _choose_from(entry: Entry, rank: int, world_size: int) -> ChosenState:
+def choose_from(entry: Entry, rank: int, world_size: int) -> ChosenState:
+    """Return this rank's state, or one made from the lowest rank's. Raises ``ValueError`` if that is damaged."""
     first = entry.state_of(min(entry.ranks))
     if entry.world_size != world_size:
         reason = f"the checkpoint was saved with a world size of {entry.world_size}, and this job's is {world_size}"
-        return ChosenState(first.for_another_rank(), entry.world_size, f"{reason}. {_SAME_SAMPLE}")
+        return ChosenState(first.for_another_rank(rank), entry.world_size, f"{reason}. {_SAME_SAMPLE}")
     # The ranks must agree on the counters, as they do in Lightning, which keeps rank 0's.
-    own = replace(entry.state_of(rank), counters=first.counters) if rank in entry.ranks else first.for_another_rank()
+    own = (
+        replace(entry.state_of(rank), counters=first.counters) if rank in entry.ranks else first.for_another_rank(rank)
+    )
     missing = [other for other in range(world_size) if other not in entry.ranks]
     if not missing:
         return ChosenState(own, world_size)
     reason = f"{name_ranks(missing)} took no part in the save, or came too late for it"
-    return ChosenState(own, world_size, f"{reason}. There: {_WITHOUT_GENERATORS.lower()}")
+    return ChosenState(own, world_size, f"{reason}. {_RESEEDED}")
 
 
 def from_counters(state: ResumeState, lengths: Sequence[int | None], accumulate: int) -> ResumeState:

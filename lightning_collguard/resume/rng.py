@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import random
 import re
 import types
@@ -22,11 +23,13 @@ RngStates = dict[str, Any]
 """Generators' states, each in its library's own form. The keys are part of the checkpoint format.
 
 A global generator's key is ``torch``, ``python``, ``numpy`` or a device type. Any other's is the path at which it was
-found, such as ``0.sampler.generator``, where 0 is the index of the root.
+found, such as ``0.sampler.generator``, where 0 is the index of the root. ``seed`` stands for all the global
+generators, newly seeded.
 """
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_EPOCH_ATTRIBUTE = re.compile(r"_?(cur(rent)?_)?epoch(_idx|_index|_num|_count|_counter)?")
+_EPOCH_ATTRIBUTE = re.compile(r"_?(cur(rent)?_)?epoch(_idx|_index|_num|_count|_counter)?|_num_iter_calls")
+"""The last is how Fabric's wrapper counts epochs."""
 _NOT_PART_OF_A_LOADER = ("Trainer", "Fabric", "LightningModule", "LightningDataModule", "_BaseDataLoaderIter")
 
 # The search is bounded, because a dataset may hold millions of objects.
@@ -104,13 +107,33 @@ def capture_global(device: torch.device | None = None) -> RngStates:
 
 
 def restore_global(states: RngStates, device: torch.device | None = None) -> None:
-    """Set the global generators, and ``device``'s, where ``states`` has them."""
+    """Set the global generators, and ``device``'s, where ``states`` has them or a seed for them."""
+    if "seed" in states:
+        torch.manual_seed(states["seed"])  # every device's too
+        random.seed(states["seed"])
+        np.random.seed(divmod(states["seed"], 2**32))
     if "torch" in states:
         torch.set_rng_state(_to_tensor(states["torch"]))
         random.setstate(states["python"])
         np.random.set_state(states["numpy"])
     if device is not None and device.type in states:
         getattr(torch, device.type).set_rng_state(_to_tensor(states[device.type]), device)
+
+
+def current_device() -> torch.device | None:
+    """Return the GPU that this process uses, if it has begun to use one."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_initialized() else None
+
+
+def derive_seed(*parts: int | str | bytes) -> int:
+    """Return a 63-bit seed that depends on all of ``parts``, and on nothing else."""
+    return int.from_bytes(hashlib.blake2s(repr(parts).encode(), digest_size=8).digest(), "little") >> 1
+
+
+def reseeded(states: RngStates | None, rank: int) -> RngStates:
+    """Return global states for a rank that has lost its own: a seed of its own, derived from another's ``states``."""
+    states = states or {}
+    return {"seed": derive_seed(states.get("seed", 0), pack(states.get("torch")), rank)}
 
 
 def without_global(states: RngStates | None) -> RngStates | None:

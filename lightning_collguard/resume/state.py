@@ -10,7 +10,7 @@ import torch
 
 from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import serialization
-from lightning_collguard.resume.rng import RngStates, without_global
+from lightning_collguard.resume.rng import RngStates, reseeded, without_global
 
 KEY = "collguard_resume"
 """The checkpoint's entry."""
@@ -135,10 +135,10 @@ class ResumeState:
     inexact_reasons: list[str] = field(default_factory=list)
     """Why a resume from here will not be exact, for the warning that it gives."""
 
-    def for_another_rank(self) -> ResumeState:
+    def for_another_rank(self, rank: int) -> ResumeState:
         """Return what a rank with no state of its own can use: the counts, and the generators of a shared order.
 
-        The global generators are left out, because they would give every rank the same dropout.
+        The global generators get a seed of that rank's own, because a copy would give two ranks the same dropout.
         """
         positions = [
             replace(
@@ -150,7 +150,7 @@ class ResumeState:
             )
             for position in self.positions
         ]
-        return replace(self, positions=positions, rng=None, rng_at_loader_setup=None)
+        return replace(self, positions=positions, rng=reseeded(self.rng, rank))
 
 
 def encode(state: ResumeState) -> bytes:

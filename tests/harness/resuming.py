@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from harness import economy
 from harness.data import LOADERS, Numbers, values
-from lightning_collguard import ExactResume, full_state_dict
+from lightning_collguard import ExactResume, ResumableLoader, full_state_dict
 
 
 class Model(L.LightningModule):
@@ -120,3 +120,79 @@ class Run:
             self.trainer.fit_loop.epoch_loop._batches_that_stepped
             == whole.trainer.fit_loop.epoch_loop._batches_that_stepped
         )
+
+
+class Loop:
+    """A hand-written Fabric loop over a ``ResumableLoader``, which draws random numbers wherever a program might.
+
+    ``saves``: among ``"batch"``, ``"epoch"`` and ``"start"``. ``stop``: the step after which it breaks, and saves.
+    """
+
+    def __init__(
+        self, loader, folder=".", saves=(), *, checkpoint=None, stop=None, epochs=3, fabric=None, hook=None, **options
+    ):
+        economy.prepare()
+        L.seed_everything(7, verbose=False)
+        self.fabric = fabric = fabric or L.Fabric(accelerator="cpu", devices=1)
+        self.folder, self.seen, self.saved = Path(folder), [], {}
+        net = torch.nn.Sequential(torch.nn.Linear(1, 8), torch.nn.Dropout(0.3), torch.nn.Linear(8, 1))
+        self.model = fabric.setup_module(net)
+        self.optimizer = fabric.setup_optimizers(torch.optim.SGD(self.model.parameters(), lr=0.05, momentum=0.5))
+        self.source = LOADERS.get(loader, loader)()
+        self.loader = ResumableLoader(self.set_up(self.source), **options)
+        torch.manual_seed(fabric.global_rank)
+        self.state = {"model": self.model, "optimizer": self.optimizer, "loader": self.loader, "step": 0}
+        if hook:
+            self.loader.before_fetch = lambda: hook(self)
+        if checkpoint:
+            fabric.load(checkpoint, self.state)
+            draw()
+        try:
+            self.train(saves, stop, epochs)
+        finally:
+            economy.stop_workers([self.source, getattr(self.loader.loader, "_dataloader", None)])
+        self.weights = [tensor.tolist() for tensor in full_state_dict(net, rank0_only=False).values()]
+
+    def set_up(self, loader):
+        return self.fabric.setup_dataloaders(loader) if isinstance(loader, DataLoader) else loader
+
+    def train(self, saves, stop, epochs):
+        self.save("start", saves)
+        for epoch in range(self.loader.epoch, epochs):
+            draw()
+            for batch in self.loader:
+                self.step(epoch, batch)
+                self.save("batch", saves)
+                if self.state["step"] == stop:
+                    break
+            if self.state["step"] == stop:
+                draw()
+                self.save("stop", ["stop"])
+                return
+            self.seen.append(("validation", epoch, draw()))
+            self.save("epoch", saves)
+
+    def step(self, epoch, batch):
+        samples = values(batch)
+        self.seen.append((epoch, self.state["step"], samples))
+        inputs = torch.tensor(samples, device=self.fabric.device).sin().view(-1, 1)
+        self.fabric.backward((self.model(inputs) - draw()).pow(2).mean())
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.state["step"] += 1
+
+    def save(self, where, saves):
+        if where in saves:
+            path = self.folder / f"{len(self.saved)}-{where}-{self.state['step']}.ckpt"
+            self.fabric.save(path, self.state)
+            self.saved[path] = len(self.seen)
+
+    def continues(self, whole, at):
+        """Assert that this run is the rest of ``whole``, from its record ``at``."""
+        assert self.seen == whole.seen[at:], (self.seen, whole.seen[at:])
+        assert self.weights == whole.weights, "the weights differ"
+
+
+def draw():
+    """Draw from each global generator."""
+    return (torch.rand(()).item() + random.random() + np.random.rand()) / 3

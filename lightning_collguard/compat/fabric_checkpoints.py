@@ -1,0 +1,49 @@
+"""Handles what is special about ``Fabric.save`` and ``Fabric.load`` for an object that has a ``state_dict()``."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from lightning_collguard.compat import lightning_packages
+from lightning_collguard.compat.imports import when_imported
+from lightning_collguard.compat.patches import wrap
+
+
+def in_fabric_save() -> bool:
+    """Whether the caller is inside ``Fabric.save``, which every rank calls."""
+    return any(
+        frame.f_code.co_name == "save" and frame.f_globals.get("__name__", "").endswith("fabric.fabric")
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
+
+
+@functools.cache
+def load_in_place(cls: type[Any]) -> None:
+    """Make ``Fabric.load`` call ``load_state_dict`` on instances of ``cls``, for every kind of checkpoint.
+
+    From a sharded checkpoint, Fabric puts the saved dict in the object's place in ``state``, and leaves the object as
+    it was. This patch stays for good, and changes nothing for other classes.
+    """
+
+    def load(
+        original: Callable[..., Any], fabric: object, path: object, state: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        ours = {key: value for key, value in state.items() if isinstance(value, cls)} if isinstance(state, dict) else {}
+        remainder = original(fabric, path, state, *args, **kwargs)
+        for key, instance in ours.items():
+            saved = state[key]
+            if saved is not instance:
+                state[key] = instance
+                instance.load_state_dict(saved)
+        return remainder
+
+    def patch(module: ModuleType) -> None:
+        wrap(module.Fabric, "load", load)
+
+    for package in lightning_packages.FABRICS:
+        when_imported(f"{package}.fabric", patch)

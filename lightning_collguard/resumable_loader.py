@@ -1,0 +1,158 @@
+"""Defines ``ResumableLoader``, which gives a hand-written training loop an exact resume."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from functools import partial
+from typing import Any, Generic, TypeVar, cast
+
+from lightning_collguard.compat import fabric_checkpoints
+from lightning_collguard.resume import rescale, state
+from lightning_collguard.resume.loop_position import LoopPosition
+from lightning_collguard.resume.notices import Notices
+from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
+from lightning_collguard.store.gather import StoreGather, this_member
+
+T = TypeVar("T")
+
+
+class ResumableLoader(Generic[T]):
+    """Iterates like ``loader``, and knows its own place, so that ``fabric.save`` and ``fabric.load`` resume exactly.
+
+    Make one on every rank, and put it in the ``state`` that you save and load. That state holds every rank's position
+    and random generators. It adds no collective: in a save, rank 0 waits up to 10 s for the other ranks' state.
+
+    A batch counts as done once it has been yielded, so save after its optimizer step. A checkpoint from after a
+    ``break`` goes on with the next batch of the same epoch.
+
+    Args:
+        loader: Any iterable that can be iterated once in each epoch, usually from ``fabric.setup_dataloaders``.
+        replay: Load every skipped sample, so that random augmentation in loader workers draws the same numbers too.
+    """
+
+    def __init__(self, loader: Iterable[T], *, replay: bool = False) -> None:
+        if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+            raise TypeError(f"ResumableLoader takes a loader or another iterable, got {loader!r}.")
+        if isinstance(loader, ResumableLoader):
+            raise TypeError("This loader is a ResumableLoader already. Wrap it only once.")
+        if not isinstance(replay, bool):
+            raise TypeError(f"replay must be True or False, got {replay!r}.")
+        self.loader = loader
+        self.before_fetch: Callable[[], None] | None = None
+        """For ``recover``: called before each fetch, when the previous batch is done and any resume is complete."""
+        self._options: dict[str, Any] = {"replay": replay}
+        self._gather = StoreGather("loader", this_member())
+        self._notices = Notices(lambda: self._job)
+        self._position = LoopPosition(loader, self._notices, replay=replay)
+        self._pass: object | None = None
+        """Identifies the iterator that may fetch."""
+        fabric_checkpoints.load_in_place(ResumableLoader)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch to run next, counted from 0. In the middle of an epoch, that epoch.
+
+        After a checkpoint from between two epochs is loaded, the first read of this marks where the training loop
+        begins: random numbers that were drawn since the load do not count.
+        """
+        self._position.loop_begins()
+        return self._position.epoch
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self.loader))
+
+    def __bool__(self) -> bool:
+        """Be true without asking for a length, which a stream lacks."""
+        return True
+
+    def __iter__(self) -> Iterator[T]:
+        return _Batches(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Pickle as a new wrapper of the same loader, for ranks that are spawned. Its place is in ``state_dict()``."""
+        return (partial(type(self), **self._options), (self.loader,))
+
+    def state_dict(self) -> dict[str, Any]:
+        """Return the state to save. Every rank must call it, as ``fabric.save`` does; rank 0 gets that of all ranks."""
+        own = self._position.mark()()
+        counters = own.counters
+        if fabric_checkpoints.in_fabric_save():  # the calls match even where the ranks have had unequal batches
+            series, moment = "loader save", ""
+        else:
+            series, moment = "loader dump", f"{counters.epoch}/{counters.batch}"
+        return gather_entry(self._job, series, moment, own, MAX_GATHER_SECONDS, f"in epoch {counters.epoch}")
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from what rank 0's :meth:`state_dict` returned. Batches are skipped when the loop asks for its first.
+
+        Raises:
+            ValueError: It is not a ``ResumableLoader``'s state, is damaged, or is from a later release.
+        """
+        job = self._job
+        try:
+            chosen = rescale.choose_from(state.Entry.read(state_dict), job.rank, job.world_size)
+            if chosen.state is None or len(chosen.state.positions) != 1:
+                raise ValueError("it is not for one loader")
+        except ValueError as error:
+            raise ValueError(
+                f"ResumableLoader cannot use this state: {error}. It takes what a ResumableLoader's state_dict() "
+                "returned. To start the data afresh, leave the loader out of the state that you load."
+            ) from None
+        self._pass = None
+        self._position.load(chosen.state, chosen.saved_world_size, job.world_size, chosen.inexact_reason)
+
+    def mark(self) -> Callable[[], bytes]:
+        """For ``recover``: note this rank's place cheaply. The result encodes it later, on any thread."""
+        to_state = self._position.mark()
+        return lambda: state.encode(to_state())
+
+    def state_from(self, encoded_by_rank: Mapping[int, bytes]) -> dict[str, Any]:
+        """For ``recover``: return what :meth:`state_dict` would have, from the marks of one or more of the ranks."""
+        if not encoded_by_rank:
+            raise ValueError("state_from() needs the state of at least one rank.")
+        return state.make_entry(encoded_by_rank, self._gather.world_size)
+
+    @property
+    def _job(self) -> StoreGather:
+        """The way to the other ranks. They may have met only after this object was made."""
+        if self._gather.world_size == 1 and (member := this_member()).world_size > 1:
+            self._gather = StoreGather("loader", member)
+        return self._gather
+
+
+class _Batches(Iterator[T]):
+    """One epoch of a :class:`ResumableLoader`. Like Fabric's own wrapper, it begins at the first fetch."""
+
+    def __init__(self, owner: ResumableLoader[T]) -> None:
+        self._owner = owner
+        self._token: object | None = None
+        self._thread = 0
+        self._ended = False
+
+    def __next__(self) -> T:
+        owner = self._owner
+        if self._ended:
+            raise StopIteration
+        if self._token is None:
+            owner._position.start_epoch()
+            self._token = owner._pass = object()
+            self._thread = threading.get_ident()
+        elif self._token is not owner._pass:
+            raise RuntimeError(
+                "This iterator is out of date: its ResumableLoader has since loaded a state or begun another epoch. "
+                "Iterate over the loader again."
+            )
+        if owner.before_fetch is not None:
+            owner.before_fetch()
+        try:
+            return cast(T, owner._position.fetch())
+        except StopIteration:
+            self._ended = True
+            raise
+
+    def __del__(self) -> None:
+        """Note that the loop was left early, as by ``break``."""
+        is_current = self._token is not None and self._token is self._owner._pass
+        if is_current and not self._ended and self._thread == threading.get_ident():
+            self._owner._position.leave_epoch()

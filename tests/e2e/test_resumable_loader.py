@@ -1,0 +1,198 @@
+"""A hand-written loop over a ``ResumableLoader`` resumes exactly with plain ``fabric.save`` and ``fabric.load``."""
+
+import copy
+import multiprocessing
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import lightning as L
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from harness import Rank, run
+from harness.data import LOADERS, Numbers, OwnLoader, needs, values
+from harness.resuming import Loop, draw
+from harness.training import hardware, line_up, make_strategy
+from lightning_collguard import ResumableLoader
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+SINGLE = [name for name in LOADERS if not name.startswith(("cycle", "min_size", "max_size"))]
+
+
+@pytest.mark.parametrize("loader", [*SINGLE, "min_size"])
+@pytest.mark.sampled(5)
+def test_every_loader_from_every_save(loader, tmp_path, capfd):
+    needs(loader)
+    slow = any(word in loader for word in ("workers", "persistent", "uneven"))
+    whole = Loop(loader, tmp_path, ("start", "batch", "epoch"), epochs=3 - slow)
+    for path, at in list(whole.saved.items())[:: 1 + slow]:
+        print(path.name)
+        Loop(loader, checkpoint=path, epochs=3 - slow).continues(whole, at)
+    assert "warning" not in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["shuffled", "stream", "own state"])
+def test_it_iterates_like_its_loader(name):
+    def epochs(wrap):
+        L.seed_everything(1, verbose=False)
+        loader = wrap(LOADERS[name]())
+        return [values(next(iter(loader))), *([(values(batch), draw()) for batch in loader] for _ in range(2))]
+
+    assert epochs(ResumableLoader) == epochs(lambda loader: loader)
+
+
+def test_length_and_epoch():
+    loader = ResumableLoader(DataLoader(Numbers(8), 4))
+    assert len(loader) == 2
+    assert [[loader.epoch for _ in loader] for _ in range(2)] == [[0, 0], [1, 1]] and loader.epoch == 2
+    with pytest.raises(TypeError, match="len"):
+        len(ResumableLoader(OwnLoader()))
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "own state", "litdata"])
+@pytest.mark.parametrize("stop", [6, 8])
+def test_a_save_after_a_break_goes_on_in_its_epoch(loader, stop, tmp_path):
+    needs(loader)
+    ((path, at),) = Loop(loader, tmp_path, stop=stop).saved.items()
+    Loop(loader, checkpoint=path).continues(Loop(loader), at)
+
+
+def test_a_break_stops_the_workers():
+    before = set(multiprocessing.active_children())
+    loader = ResumableLoader(DataLoader(Numbers(), 4, num_workers=1))
+    for _ in loader:
+        assert set(multiprocessing.active_children()) - before
+        break
+    assert not set(multiprocessing.active_children()) - before
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "stream", "own state", "stateful stream", "litdata"])
+@pytest.mark.sampled(2)
+def test_a_resume_of_a_resume(loader, tmp_path):
+    needs(loader)
+    whole = Loop(loader, tmp_path / "0", ["batch"])
+    path, at = list(whole.saved.items())[1]
+    for number, choice in enumerate((0, 4, 1, 0, 1, 0, 2), 1):
+        resumed = Loop(loader, tmp_path / str(number), ["start", "batch", "epoch"], checkpoint=path)
+        resumed.continues(whole, at)
+        path, more = list(resumed.saved.items())[choice]
+        at += more
+
+
+@pytest.mark.parametrize("loader", ["shuffled", "own state", "stream", "stateful stream", "litdata"])
+@pytest.mark.sampled(2)
+def test_a_mark_is_encoded_later_on_another_thread(loader, tmp_path):
+    def note(loop):
+        rest = {name: copy.deepcopy(loop.state[name].state_dict()) for name in ("model", "optimizer")}
+        marks.append((loop.loader.mark(), {**rest, "step": loop.state["step"]}, len(loop.seen)))
+
+    needs(loader)
+    marks = []
+    whole = Loop(loader, hook=note, epochs=2)
+    assert len(marks) == 2 * (6 + 1)
+    for encode, rest, at in marks:
+        with ThreadPoolExecutor(1) as other:
+            saved = whole.loader.state_from({0: other.submit(encode).result(30)})
+        torch.save({**rest, "loader": saved}, tmp_path / "marked.ckpt")
+        Loop(loader, checkpoint=tmp_path / "marked.ckpt", epochs=2).continues(whole, at)
+
+
+def test_a_mark_does_not_touch_a_loader_that_hangs_in_a_fetch():
+    class Hangs(OwnLoader):
+        def __iter__(self):
+            for batch in super().__iter__():
+                if self.at == 3:
+                    hanging.set()
+                    released.wait(30)
+                yield batch
+
+    hanging, released, marks = threading.Event(), threading.Event(), []
+    loader = ResumableLoader(Hangs())
+    loader.before_fetch = lambda: marks.append(loader.mark())
+    with ThreadPoolExecutor(1) as training:
+        whole = training.submit(lambda: list(map(values, loader)))
+        assert hanging.wait(30)
+        saved = loader.state_from({0: marks[-1]()})
+        released.set()
+    resumed = ResumableLoader(OwnLoader())
+    resumed.load_state_dict(saved)
+    assert list(map(values, resumed)) == whole.result()[2:]
+
+
+def test_bad_input():
+    with pytest.raises(TypeError, match="got 3"):
+        ResumableLoader(3)
+    with pytest.raises(TypeError, match="only once"):
+        ResumableLoader(ResumableLoader([1]))
+    with pytest.raises(TypeError, match="replay must be"):
+        ResumableLoader([1], replay="yes")
+    loader = ResumableLoader([1, 2, 3])
+    with pytest.raises(ValueError, match="cannot use this state"):
+        loader.load_state_dict({"at": 3})
+    with pytest.raises(ValueError, match="upgrade"):
+        loader.load_state_dict({**loader.state_dict(), "format": 99})
+    old = iter(loader)
+    next(old)
+    loader.load_state_dict(loader.state_dict())
+    with pytest.raises(RuntimeError, match="out of date"):
+        next(old)
+    assert list(loader) == [2, 3]
+
+
+def launched(kind="ddp", **strategy):
+    line_up()
+    fabric = L.Fabric(strategy=make_strategy("fabric", kind, **strategy), **hardware())
+    fabric.launch()
+    return fabric
+
+
+def loops_on_ranks(kind, strategy):
+    fabric = launched(kind, **strategy)
+    whole = Loop("shuffled", ".", ("batch", "epoch"), epochs=2, fabric=fabric)
+    for path, at in list(whole.saved.items())[2:5]:
+        resumed = Loop("shuffled", checkpoint=path, epochs=2, fabric=fabric)
+        resumed.continues(whole, at)
+        assert resumed.state["loader"] is resumed.loader
+    Rank({}, {}).publish(whole.seen)
+
+
+@pytest.mark.parametrize(
+    ("kind", "strategy"),
+    [
+        ("fsdp2", {"save_distributed_checkpoint": True}),
+        ("fsdp2", {"save_distributed_checkpoint": False}),
+        ("ddp", {}),
+    ],
+)
+@pytest.mark.sampled(2)
+def test_each_rank_resumes_its_own_place(kind, strategy):
+    job = run(loops_on_ranks, kind=kind, strategy=strategy).finished(quiet=True)
+    assert job.result(0) != job.result(1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "strategy"), [("ddp", {}), ("fsdp", {}), ("fsdp", {"state_dict_type": "sharded"}), ("fsdp2", {})]
+)
+def test_loops_on_nccl(kind, strategy):
+    run(loops_on_ranks, kind=kind, strategy=strategy, gpu=True, deadline=200).finished(quiet=True)
+
+
+def loses_two_ranks():
+    fabric = launched()
+    whole = Loop("shuffled", ".", ["batch"], epochs=2, fabric=fabric)
+    path, at = list(whole.saved.items())[2]  # after the first of the second epoch's two batches
+    content = torch.load(path, weights_only=True)
+    content["loader"] = whole.loader.state_from({2: content["loader"]["ranks"][2].numpy().tobytes()})
+    torch.save(content, own := f"rescued-{fabric.global_rank}.ckpt")
+    resumed = Loop("shuffled", checkpoint=own, epochs=2, fabric=fabric)
+    assert [record for record in resumed.seen if record[0] == 1] == whole.seen[at:-1]
+    Rank({}, {}).publish((resumed.seen[-1], whole.seen[-1]))
+
+
+def test_ranks_that_are_missing_take_anothers_position_and_are_reseeded():
+    job = run(loses_two_ranks, world=3).finished()
+    resumed, whole = zip(*map(job.result, range(3)), strict=True)
+    assert len(set(resumed)) == 3 and [ours == theirs for ours, theirs in zip(resumed, whole, strict=True)] == [0, 0, 1]
+    assert job.output.count("not exact") == 1 and "ranks 0-1 took no part" in job.output and "reseeded" in job.output
