@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from lightning_collguard.exact_resume import ExactResume
     from lightning_collguard.gather import full_state_dict, full_tensor
     from lightning_collguard.phases import phase
+    from lightning_collguard.recovery.callback import Recovery
+    from lightning_collguard.recovery.fabric import recover
     from lightning_collguard.resumable_loader import ResumableLoader
     from lightning_collguard.resume.fast_forward import fast_forward
     from lightning_collguard.skew import RankSkew
@@ -22,12 +24,14 @@ __all__ = [
     "CollGuard",
     "ExactResume",
     "RankSkew",
+    "Recovery",
     "ResumableLoader",
     "fast_forward",
     "full_state_dict",
     "full_tensor",
     "guard",
     "phase",
+    "recover",
 ]
 
 # Imported on first use, so that the commands that only read reports start without torch.
@@ -35,12 +39,14 @@ _MODULES = {
     "CollGuard": "callbacks",
     "ExactResume": "exact_resume",
     "RankSkew": "skew",
+    "Recovery": "recovery.callback",
     "ResumableLoader": "resumable_loader",
     "fast_forward": "resume.fast_forward",
     "full_state_dict": "gather",
     "full_tensor": "gather",
     "guard": "strategy",
     "phase": "phases",
+    "recover": "recovery.fabric",
 }
 
 

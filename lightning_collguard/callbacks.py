@@ -18,6 +18,7 @@ from lightning_collguard.monitor.monitor import Monitor
 from lightning_collguard.monitor.session import Session, is_parallel
 from lightning_collguard.monitor.strategy_hooks import SAVE, MarksTrainerSteps, checkpoint_path
 from lightning_collguard.options import Options, disabled
+from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.utils.log import warn_on_error
@@ -183,9 +184,10 @@ class _Run:
 
     def follow_global_step(self) -> None:
         """Report the Trainer's own step count. It is five calls deep, so each heartbeat reads it, and not each step."""
-        trainer, activity = self._trainer, self.monitor.activity
-        activity.global_step = lambda: trainer.global_step
-        activity.resumed = f"step {trainer.global_step}"
+        trainer, marks = self._trainer, self.monitor.activity
+        marks.global_step = lambda: trainer.global_step
+        marks.resumed = f"step {trainer.global_step}"
+        marks.note_checkpoint(str(trainer.ckpt_path) if trainer.ckpt_path else None)
         self._follows_trainer = True
 
     def close(self) -> None:
@@ -220,8 +222,10 @@ class _GuardedSave:
                     running.activity.count_from(self._trainer.global_step)
                     stack.callback(running.detach, session)
             try:
-                with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))):
-                    return save(*args, **kwargs)
+                with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))) as task:
+                    save(*args, **kwargs)
+                if marks := activity.current():
+                    marks.note_checkpoint(task.path)
             except Exception as error:
                 if running is not None and backends.is_backend_error(error):
                     with warn_on_error("cannot tell the other ranks of this error"):

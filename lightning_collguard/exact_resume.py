@@ -11,6 +11,7 @@ from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
 from lightning_collguard.resume.driver import ResumeDriver
+from lightning_collguard.resume.recorder import PositionRecorder
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import warn_on_error
@@ -27,6 +28,7 @@ class _Fit(NamedTuple):
 
     driver: ResumeDriver
     gather: StoreGather
+    loop: fit_loop.FitLoopAdapter
 
 
 class ExactResume(AnyCallback):
@@ -86,12 +88,16 @@ class ExactResume(AnyCallback):
             if own_state is not None:
                 checkpoint[state.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
+    def _parts(self) -> tuple[fit_loop.FitLoopAdapter, PositionRecorder] | None:
+        """For ``Recovery``: return what follows the running ``fit``, or ``None`` if this callback does not."""
+        return (self._run.loop, self._run.driver.recorder) if self._run is not None and self._undo is not None else None
+
     def _attach(self, trainer: Trainer) -> None:
         loop = fit_loop.FitLoopAdapter(trainer)
         # Lightning's barrier after the setup hooks is the one that a gather needs before its first use.
         gather = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
         driver = ResumeDriver(trainer, loop, gather, replay=self._replay)
-        self._run = _Fit(driver, gather)
+        self._run = _Fit(driver, gather, loop)
         self._undo = ExitStack()
         self._undo.callback(driver.recorder.release_loaders)
         self._undo.callback(loop.listen(driver))

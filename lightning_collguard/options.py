@@ -50,9 +50,9 @@ class Options:
                 hint = f"Did you mean {close[0]!r}?" if close else f"The options are {', '.join(known)}."
                 raise TypeError(f"Unknown option {name}={value!r}. {hint}")
         for name in given.keys() & {"warn_after", "max_wait"}:
-            given[name] = _seconds(name, given[name])
+            given[name] = parse_seconds(name, given[name])
         if given.get("stall_timeout") not in (None, "auto"):
-            given["stall_timeout"] = _seconds("stall_timeout", given["stall_timeout"], ', None or "auto"')
+            given["stall_timeout"] = parse_seconds("stall_timeout", given["stall_timeout"], ', None or "auto"')
         if given.get("on_stall", "abort") not in ("abort", "warn"):
             raise ValueError(f'on_stall must be "abort" or "warn", got {given["on_stall"]!r}.')
         if given.get("on_incident") is not None and not callable(given["on_incident"]):
@@ -60,7 +60,7 @@ class Options:
         if not isinstance(given.get("stragglers", True), bool):
             raise TypeError(f"stragglers must be True or False, got {given['stragglers']!r}.")
         if given.get("report_dir") is not None:
-            given["report_dir"] = _folder(given["report_dir"])
+            given["report_dir"] = parse_folder("report_dir", given["report_dir"])
         return cls(**given, given=frozenset(given))
 
     def over(self, base: Options) -> Options:
@@ -73,7 +73,8 @@ def disabled() -> bool:
     return os.environ.get("COLLGUARD_DISABLE", "").strip().lower() in ("1", "true", "yes", "on")
 
 
-def _seconds(name: str, value: object, also: str = "") -> float:
+def parse_seconds(name: str, value: object, also: str = "") -> float:
+    """Return the duration that was passed as ``name``, in seconds. ``also`` names the other values that it may have."""
     message = f"{name} must be a positive, finite number of seconds or a timedelta{also}, got {value!r}."
     if isinstance(value, timedelta):
         seconds = value.total_seconds()
@@ -86,10 +87,11 @@ def _seconds(name: str, value: object, also: str = "") -> float:
     return seconds
 
 
-def _folder(value: object) -> str:
+def parse_folder(name: str, value: object) -> str:
+    """Return the path or URL that was passed as ``name``."""
     path = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(path, str):
-        raise TypeError(f"report_dir must be a path or None, got {value!r}.")
+        raise TypeError(f"{name} must be a path or a URL, got {value!r}.")
     if not path or "\0" in path:
-        raise ValueError(f"report_dir must name a folder, got {value!r}.")
+        raise ValueError(f"{name} must name a folder, got {value!r}.")
     return path

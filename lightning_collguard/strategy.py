@@ -8,7 +8,7 @@ import sys
 import weakref
 from abc import ABC
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
 
@@ -34,6 +34,7 @@ from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
+    from lightning.fabric import Fabric
     from lightning.fabric.loggers import Logger
 
 S = TypeVar("S")
@@ -94,6 +95,8 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
 
     _collguard_options: Options
     _collguard_loggers: list[Logger] | None
+    _collguard_saving: str | None = None
+    """The checkpoint of the latest save, until the barrier that shows that rank 0 has written it."""
 
     def _configure_launcher(self) -> None:
         super()._configure_launcher()  # type: ignore[misc]
@@ -109,9 +112,7 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
         with rendezvous.watching(self, self._collguard_options.warn_after):
             super().setup_environment()
         if paths is not None and not disabled():
-            loggers = _loggers_of_calling_fabric(self._collguard_loggers or [])
-            if running := startup.begin(Session.of(self, self._collguard_options, paths, loggers)):
-                running.hold_sigterm()
+            _begin(self, paths, _loggers_of_calling_fabric(self._collguard_loggers or []))
 
     def teardown(self) -> None:
         super().teardown()
@@ -134,8 +135,15 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
         return result
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))):
-            return super().save_checkpoint(*args, **kwargs)
+        with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))) as task:
+            super().save_checkpoint(*args, **kwargs)
+        self._collguard_saving = task.path
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        super().barrier(*args, **kwargs)
+        if self._collguard_saving and (running := monitor.current()):
+            running.activity.note_checkpoint(self._collguard_saving)
+        self._collguard_saving = None
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         remainder = super().load_checkpoint(*args, **kwargs)
@@ -145,7 +153,22 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
             if counters:
                 running.activity.resumed = ", ".join(f"{name} {value}" for name, value in sorted(counters.items()))
                 running.activity.count_from(next((value for name, value in counters.items() if "step" in name), 0))
+            running.activity.note_checkpoint(checkpoint_path(args, kwargs))
         return remainder
+
+
+def guard_launched(fabric: Fabric) -> None:
+    """Start guarding a Fabric whose ranks have already met, unless its strategy is guarded. Every rank calls this."""
+    strategy = fabric.strategy
+    if not isinstance(strategy, _GuardedForFabric) and isinstance(guard(strategy), _GuardedForFabric):
+        with warn_on_error(monitor.UNGUARDED):
+            loggers = list(fabric.loggers)
+            _begin(cast(_GuardedForFabric, strategy), ReportPaths.find(Options(), loggers or None), lambda: loggers)
+
+
+def _begin(strategy: _GuardedForFabric, paths: ReportPaths, loggers: Callable[[], Sequence[Logger]]) -> None:
+    if running := startup.begin(Session.of(strategy, strategy._collguard_options, paths, loggers)):
+        running.hold_sigterm()
 
 
 class _ReportingLauncher(ABC):  # noqa: B024

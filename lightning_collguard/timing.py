@@ -156,3 +156,29 @@ class CpuBudget:
         self._spent_at = now
         self._cost = cost
         self._background_then = background
+
+
+@dataclass(frozen=True)
+class RecoveryBudget:
+    """How long each part of a stop or a rescue may take."""
+
+    round: float = 2.0
+    """For every rank's thread to answer in a round, on top of a few heartbeats."""
+    closing: float = 1.0
+    """For the thread that takes part in the rounds to end."""
+    in_validation: float = 1.0
+    """A stop waits this long for a validation to end, and then rescues the state from before it."""
+    for_boundary: float = 10.0
+    """The same for anything else. Launchers allow 30 s after SIGTERM, and the rest is for writing."""
+    after_sigterm: float = 120.0
+    """A job that can neither reach a boundary nor be rescued ends this long after SIGTERM."""
+    device: float = 1.0
+    """For an update that is under way to finish."""
+    after_error: float = 1.0
+    """A rank that has raised waits this long to see whether all have. If not, its rescue waits for the verdict."""
+    for_offers: float = 3.0
+    """For the next sign of a rank that has yet to say what it holds."""
+    at_exit: float = 10.0
+    """The same at the end of a script, which the ranks need not reach together."""
+    for_writers: float = 6.0
+    """For the next sign of a rank that is writing. It is below ``ShutdownBudget.silent_save``."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -125,6 +125,8 @@ class _ListenerSlot:
 
     def __init__(self, listener: Listener | None = None) -> None:
         self.listener = listener
+        self.inner: Mapping[str, Callable[[Callable[[], Any]], object]] = {}
+        """By event, what runs between the listener and Lightning's own method."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return (_ListenerSlot, ())
@@ -142,7 +144,10 @@ class _Routed:
 
         def route(loop: Any, *args: object, **kwargs: object) -> object:
             proceed = partial(getattr(super(mixin, loop), method), *args, **kwargs)  # type: ignore[arg-type]
-            listener = loop._collguard_listener.listener
+            slot = loop._collguard_listener
+            if (inner := slot.inner.get(event)) is not None:
+                proceed = partial(inner, proceed)
+            listener = slot.listener
             return proceed() if listener is None else getattr(listener, event)(proceed)
 
         setattr(mixin, name, route)
@@ -236,6 +241,11 @@ class FitLoopAdapter:
             undo.callback(mix_into(loop, mixin))
         undo.callback(self._undo_stand_ins.close)
         return undo.close
+
+    def listen_inside(self, handlers: Mapping[str, Callable[[Callable[[], Any]], object]]) -> None:
+        """Call a handler, named as in :class:`Listener`, whenever the listener proceeds with that event."""
+        for loop, _ in self._mixins:
+            loop._collguard_listener.inner = handlers
 
     # Loaders and callbacks
 

@@ -47,8 +47,7 @@ def around_observer_kill(before: Callable[[dict[int, int]], None], survived: Cal
         before: Called first, with the failed children's exit codes by pid.
         survived: Called if this process is still alive afterwards. Process 1 ignores its own SIGKILL.
     """
-    observer: Any = next((t for t in threading.enumerate() if type(t).__name__ == "_ChildProcessObserver"), None)
-    if observer is None:
+    if (observer := _child_observer()) is None:
         return lambda: None
 
     def around(original: Callable[[], None]) -> None:
@@ -59,6 +58,17 @@ def around_observer_kill(before: Callable[[dict[int, int]], None], survived: Cal
             survived()
 
     return wrap(observer, "_terminate_all", around)
+
+
+def dismiss_observer() -> None:
+    """Keep Lightning's launcher from killing every rank when the first exits with a code other than 0."""
+    if (observer := _child_observer()) is not None:
+        observer._finished = True
+        observer._run = lambda: True
+
+
+def _child_observer() -> Any:
+    return next((thread for thread in threading.enumerate() if type(thread).__name__ == "_ChildProcessObserver"), None)
 
 
 def agent_holds_store() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -35,6 +36,10 @@ class FlatPiece:
     start: int
     """The offset of the parameter's first element in the whole flat parameter."""
     shape: torch.Size
+    flat: torch.Tensor
+    """The flat parameter, which is the optimizer's unless ``use_orig_params`` is set."""
+    original: torch.Tensor | None
+    """The optimizer's parameter if it is set. That holds this rank's part of the piece, flattened."""
 
     def gather(self, keep: bool) -> torch.Tensor | None:
         """Return the whole parameter on the CPU, or without ``keep`` only help to send it. Every rank must call this.
@@ -67,17 +72,29 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 def sharded_state_dict(module: Module) -> dict[str, object]:
     """Return the module's state dict, without wrappers in its keys. Its values are still sharded, if they can be."""
     module = _unwrap(module)
-    units = [child for child in module.modules() if _is_fsdp(child)]
-    if not units:
+    if not any(map(_is_fsdp, module.modules())):
         return _without_wrapper_prefixes(module.state_dict(keep_vars=True))
     with warn_on_error("cannot read FSDP's shards, so full_state_dict gathers a whole FSDP unit at a time"):
-        if (state := _flat_state_dict(module, units)) is not None:
+        if (state := local_state_dict(module)) is not None:
             return state
     from torch.distributed import fsdp
 
     config = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=False)
     with fsdp.FullyShardedDataParallel.state_dict_type(module, fsdp.StateDictType.FULL_STATE_DICT, config):
         return _without_wrapper_prefixes(module.state_dict())
+
+
+def local_state_dict(module: Module) -> dict[str, object] | None:
+    """Like :func:`sharded_state_dict`, but never with a collective. ``None`` if only FSDP can read the layout."""
+    module = _unwrap(module)
+    if units := [child for child in module.modules() if _is_fsdp(child)]:
+        return _flat_state_dict(module, units)
+    return _without_wrapper_prefixes(module.state_dict(keep_vars=True))
+
+
+def is_sharded(module: Module) -> bool:
+    """Whether FSDP or ``DTensor`` holds any of the module's parameters."""
+    return any(map(_is_fsdp, module.modules())) or any(map(is_dtensor, module.parameters()))
 
 
 def full_tensor_by_all_gather(tensor: DTensor) -> torch.Tensor:
@@ -159,13 +176,15 @@ def _pieces_of(handle: FlatParamHandle) -> dict[tuple[int, str], FlatPiece]:
         torch.cuda.synchronize(flat.device)  # FSDP may still be writing the shard on a stream of its own
     group = handle.process_group if handle.uses_sharded_strategy else None
     shard = getattr(flat, "_local_shard", flat.data).detach()
-    parameters = zip(flat._param_infos, flat._shapes, strict=True)
+    originals: Sequence[torch.Tensor | None] = flat._params or [None] * len(flat._shapes)
+    parameters = zip(flat._param_infos, flat._shapes, originals, strict=True)
     pieces = {}
     start = 0
     for size, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
         if not is_padding:
-            info, shape = next(parameters)
-            pieces[id(info.module), info.param_name] = FlatPiece(shard, group, handle.device, start, shape)
+            info, shape, original = next(parameters)
+            piece = FlatPiece(shard, group, handle.device, start, shape, flat, original)
+            pieces[id(info.module), info.param_name] = piece
         start += size
     for shared in flat._shared_param_infos:
         pieces[id(shared.module), shared.param_name] = pieces[id(shared.prim_module), shared.prim_param_name]

@@ -227,7 +227,7 @@ class Coordinator:
                 incident.others_quiet.set()
         elif verdict.fatal:
             self._channel.clear_for_restart()
-            self._channel.send(Topic.INCIDENT, incidents.encode(incidents.build(verdict, ranks)))
+            self._channel.send(Topic.INCIDENT, incidents.encode(self._reporter.build_incident(verdict, ranks)))
             self.control = replace(self.control, command=ShutdownCommand(to_spans(silent), listeners))
         else:
             self._standing.add(_subject(verdict))

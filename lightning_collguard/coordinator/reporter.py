@@ -53,6 +53,10 @@ class Reporter:
         self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
         self.divert_output: Callable[[], None] = lambda: None
         """Takes the process's other output off the screen, so that a fatal verdict is the last thing on it."""
+        self.describe_kept: Callable[[], files.Json | None] = lambda: None
+        """Returns a fatal incident's ``kept``."""
+        self._fatal: tuple[str, dict[str, Any]] | None = None
+        """The fatal incident that this rank has written, with its file's name."""
         self._paths = paths
         self._describe_timeouts = describe_timeouts
         self._writer = Worker("writer")
@@ -113,12 +117,28 @@ class Reporter:
             result_within(self._write(self._write_status), WRITE)
         result_within(self.metrics.close(), WRITE)
 
+    def build_incident(self, verdict: Verdict, ranks: Sequence[RankView]) -> dict[str, Any]:
+        """Return the incident. A fatal one says what was kept."""
+        incident = incidents.build(verdict, ranks)
+        if verdict.fatal:
+            with warn_on_error("cannot say which checkpoint was the last"):
+                incident["kept"] = self.describe_kept()
+        return incident
+
+    def amend_kept(self, kept: files.Json) -> None:
+        """Replace ``kept`` in the fatal incident's file, if this rank has written one."""
+        if self._fatal is not None:
+            name, incident = self._fatal
+            self.write_incident(name, {**incident, "kept": kept})
+
     def write_early(self, name: str, verdict: Verdict, ranks: Sequence[RankView]) -> None:
         """Put a verdict on disk before its slow evidence is in."""
-        self._write(lambda: self._write_json(name, incidents.build(verdict, ranks)))
+        self._write(lambda: self._write_json(name, self.build_incident(verdict, ranks)))
 
     def write_incident(self, name: str, incident: dict[str, Any]) -> str | None:
         """Write an incident's file, and return its path; ``None`` if that fails or takes too long."""
+        if incident["fatal"]:
+            self._fatal = (name, incident)
         return result_within(self._write(lambda: self._write_json(name, incident)), WRITE)
 
     def write_output(self, name: str, data: bytes) -> None:
@@ -133,7 +153,7 @@ class Reporter:
         A fatal verdict is printed once ``others_quiet`` is set, or after a short wait for that.
         """
         return run_in_background(
-            "cannot report an incident", lambda: self._announce(name, incidents.build(verdict, ranks), others_quiet)
+            "cannot report an incident", lambda: self._announce(name, self.build_incident(verdict, ranks), others_quiet)
         )
 
     def _announce(self, name: str, incident: dict[str, Any], others_quiet: threading.Event) -> None:

@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from lightning_collguard.compat import backends
 from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.monitor.runtime import Runtime
+from lightning_collguard.monitor.shutdown import STOPPED_CODE
 from lightning_collguard.monitor.state import Status
 from lightning_collguard.probes import stacks
 from lightning_collguard.protocol.messages import Fate, RankState
@@ -65,7 +66,7 @@ class ExitHooks:
             machine.move(Status(RankState.INTERRUPTED))
         elif status.state is RankState.INTERRUPTED:
             return
-        elif not isinstance(error, SystemExit) or error.code not in (0, None):
+        elif not isinstance(error, SystemExit) or error.code not in (0, None, STOPPED_CODE):
             state = RankState.FAILED if backends.is_backend_error(cause) else RankState.RAISED
             machine.move(Status(state, stacks.failure_of(cause, fate), printed))
         runtime.wake(HURRY)

@@ -102,7 +102,7 @@ class HeartbeatThread:
         if control.fatal_incident and runtime.shutdown.quiet and not self._said_quiet:
             self._said_quiet = True
             channel.count(control.fatal_incident, ShutdownCounter.QUIET, 1)
-        if control.command is None:
+        if control.command is None and runtime.shutdown.has_verdict:
             self._lead(channel, last=last)
         runtime.connection.exchanged_at = runtime.clock()
 

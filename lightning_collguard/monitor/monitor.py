@@ -314,6 +314,8 @@ def _forget_in_child() -> None:
     """Drop the monitor in a forked child, which has none of its threads and would corrupt its store client."""
     global instance, _lock
     _lock = threading.RLock()
+    for drop_handlers in signals.dropped_in_child:
+        drop_handlers()
     if instance is not None:
         monitor, instance = instance, None
         _inherited.append(monitor)  # never collected: the store's destructor would wait for threads that are not here

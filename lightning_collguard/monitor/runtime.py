@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.monitor.shutdown import Shutdown
+from lightning_collguard.monitor.shutdown import Rescuer, Shutdown
 from lightning_collguard.monitor.state import StateMachine
 from lightning_collguard.options import Options
 from lightning_collguard.probes.activity import Activity
@@ -93,6 +93,8 @@ class Runtime:
         self.kill_pending = False
         """The launcher is about to kill this rank. Whichever thread hears of that writes this."""
         self.hurry_until = 0.0
+        self.rescuer: Rescuer | None = None
+        """``Recovery`` sets this, on the training thread."""
 
         self.wake_sampling = threading.Event()
         self.wake_heartbeat = threading.Event()

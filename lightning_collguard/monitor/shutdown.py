@@ -18,6 +18,8 @@ from lightning_collguard.timing import ShutdownBudget
 from lightning_collguard.utils.threads import run_in_background
 
 EXIT_CODE = 86
+STOPPED_CODE = 85
+"""The job has saved its state and stopped in order, and the same command will go on from there."""
 
 
 class Stage(IntEnum):
@@ -48,6 +50,13 @@ class SavingHook:
     """How long it may go without calling that."""
 
 
+class Rescuer(Protocol):
+    """Saves the training state from memory while a rank is being ended."""
+
+    def rescue_after_verdict(self, absent: Collection[int], made_progress: Callable[[], None]) -> str:
+        """Take part in the rescue, and return in words what came of it. The ranks in ``absent`` will take no part."""
+
+
 class Steps(Protocol):
     """What the stages do. Each may block, so each is called on a thread of its own."""
 
@@ -56,9 +65,9 @@ class Steps(Protocol):
     def before_exit(self, silent: Collection[int], *, kills_others: bool) -> None: ...
 
 
-def exit_now() -> NoReturn:
+def exit_now(code: int = EXIT_CODE) -> NoReturn:
     """End this process at once. Unlike a signal to itself, this works for process 1 of a container too."""
-    os._exit(EXIT_CODE)
+    os._exit(code)
 
 
 class Shutdown:
@@ -72,7 +81,7 @@ class Shutdown:
         budget: ShutdownBudget,
         clock: Callable[[], float] = time.monotonic,
         start: Callable[[str, Callable[[], object]], Future[object]] = run_in_background,
-        exit_process: Callable[[], object] = exit_now,
+        exit_process: Callable[[int], object] = exit_now,
     ) -> None:
         self.budget = budget
         self.stage = Stage.RUNNING
@@ -84,6 +93,8 @@ class Shutdown:
         """This rank has printed its last line."""
         self.all_acknowledged = False
         self.store_answers = True
+        self.exit_code = EXIT_CODE
+        self.has_verdict = True
         self._clock = clock
         self._start = start
         self._exit_process = exit_process
@@ -110,6 +121,24 @@ class Shutdown:
             self._decided_at = self._clock()
             self.wake()
 
+    def stop_without_verdict(self, code: int) -> None:
+        """End the rank with ``code``, unless a verdict is already ending it. Every rank decides that for itself."""
+        if not self.begun:
+            self.exit_code = code
+            self.has_verdict = self.store_answers = False
+            self.mark_reported()
+            self.decide(reporting=False)
+
+    @property
+    def silent_ranks(self) -> Collection[int]:
+        """The ranks that have not heard of the verdict."""
+        return self._report[0] if self._report else ()
+
+    @property
+    def reporting(self) -> bool:
+        """Whether this rank prints the verdict."""
+        return self._reporting
+
     def mark_reported(self, silent: Collection[int] = (), *, kills_others: bool = False) -> None:
         """Say that the verdict is out.
 
@@ -129,7 +158,7 @@ class Shutdown:
         """Move on through every stage that is finished or out of time."""
         while self._decided_at is not None and self._stage_is_over(self._clock(), self._decided_at):
             if self.stage is Stage.EXIT:
-                self._exit_process()
+                self._exit_process(self.exit_code)
                 return
             self._enter(Stage(self.stage + 1))
 

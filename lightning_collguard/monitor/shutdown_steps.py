@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 import os
 import sys
 import tempfile
@@ -15,9 +17,9 @@ from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.monitor import saving
 from lightning_collguard.monitor.fallback import FallbackJudge
 from lightning_collguard.monitor.runtime import Runtime
-from lightning_collguard.monitor.shutdown import EXIT_CODE, SavingHook
+from lightning_collguard.monitor.shutdown import EXIT_CODE, Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
-from lightning_collguard.report import incidents
+from lightning_collguard.report import incidents, kept
 from lightning_collguard.timing import LOCAL_POLL
 from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, warn_on_error
 from lightning_collguard.utils.threads import run_in_background, run_with_timeout
@@ -48,6 +50,7 @@ class ShutdownSteps:
         self._late_output: IO[bytes] | None = None
         self._lock = threading.Lock()
         reporter.divert_output = self.divert_output
+        reporter.describe_kept = lambda: kept.build(self._kept(), rescuing=runtime.rescuer is not None)
 
     def after_decision(self, *, reporting: bool) -> None:
         """Print this rank's own error, which would go with the process, and then fall silent."""
@@ -65,7 +68,12 @@ class ShutdownSteps:
 
     def saving_hooks(self) -> Sequence[SavingHook]:
         """Return the hooks of the saving stage."""
-        return saving.hooks(self._runtime, self._loggers())
+        runtime = self._runtime
+        hooks = saving.hooks(runtime, self._loggers())
+        if (rescuer := runtime.rescuer) is not None and runtime.shutdown.has_verdict:
+            rescue = functools.partial(self._rescue, rescuer)
+            hooks.append(SavingHook("cannot rescue the state", rescue, runtime.shutdown.budget.silent_save))
+        return hooks
 
     def before_exit(self, silent: Collection[int], *, kills_others: bool) -> None:
         """Kill the silent ranks and this rank's workers. With ``kills_others``, outstay the host's other ranks."""
@@ -93,6 +101,20 @@ class ShutdownSteps:
                 keep_screen()
                 for descriptor in (1, 2):
                     os.dup2(self._late_output.fileno(), descriptor)
+
+    def _kept(self) -> kept.Kept:
+        activity = self._runtime.activity
+        last = activity.last_checkpoint
+        return kept.Kept(last.path, last.step, max(activity.global_step() - last.step, 0), time.monotonic() - last.at)
+
+    def _rescue(self, rescuer: Rescuer, made_progress: Callable[[], None]) -> None:
+        """Take part in the rescue, and add its outcome to the verdict."""
+        runtime = self._runtime
+        not_running = (status.rank for status in runtime.local_ranks.not_running(check_all=True))
+        outcome = rescuer.rescue_after_verdict({*runtime.shutdown.silent_ranks, *not_running}, made_progress)
+        if runtime.shutdown.reporting:
+            log(outcome, logging.ERROR)
+        self._reporter.amend_kept(kept.build(self._kept(), rescue=outcome))
 
     def _keep_late_output(self) -> None:
         _flush()

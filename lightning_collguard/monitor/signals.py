@@ -12,7 +12,10 @@ from contextlib import suppress
 from lightning_collguard.compat.patches import Undo
 from lightning_collguard.probes.processes import INIT_EXIT_SIGNAL, INIT_PID
 
-_listening = False
+listeners: set[object] = set()
+"""One entry for each reader of Python's wake-up pipe."""
+dropped_in_child: list[Callable[[], None]] = []
+"""Functions that give other handlers back in a forked child. They run before the guard gives back its own."""
 _masks: dict[int, set[int | signal.Signals]] = {}
 """The signal mask of each thread that is in the middle of a fork."""
 
@@ -23,7 +26,6 @@ def before_sigterm(callback: Callable[[], None]) -> Undo:
     This does nothing where the program handles SIGTERM itself, or in process 1, which ignores it. A Python handler
     cannot run while the main thread is in a collective, so a thread reads the signal from Python's wake-up pipe.
     """
-    global _listening
     on_main_thread = threading.current_thread() is threading.main_thread()
     if not on_main_thread or signal.getsignal(signal.SIGTERM) != signal.SIG_DFL or os.getpid() == INIT_PID:
         return lambda: None
@@ -51,13 +53,12 @@ def before_sigterm(callback: Callable[[], None]) -> Undo:
                 os.kill(os.getpid(), signal.SIGTERM)
 
     def undo() -> None:
-        global _listening
         with suppress(ValueError):  # off the main thread the handler stays, and goes on working
             if signal.getsignal(signal.SIGTERM) is record:
                 signal.signal(signal.SIGTERM, signal.SIG_DFL)
             if (other := signal.set_wakeup_fd(-1)) != writer:
                 signal.set_wakeup_fd(other)
-            _listening = False
+            listeners.discard(record)
             if owner == os.getpid():
                 os.write(writer, b"\0")
                 listener.join()  # if a signal has come, this ends with the process
@@ -66,7 +67,7 @@ def before_sigterm(callback: Callable[[], None]) -> Undo:
 
     listener = threading.Thread(target=listen, name="collguard-sigterm", daemon=True)
     listener.start()
-    _listening = True
+    listeners.add(record)
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     signal.signal(signal.SIGTERM, record)
     return undo
@@ -77,12 +78,12 @@ def hold_during_fork() -> None:
 
     The child inherits the handler and the pipe. A signal that came before it had dropped them would kill the parent.
     """
-    if _listening:
+    if listeners:
         _masks[threading.get_ident()] = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
 
 
 def release_after_fork() -> None:
-    """Undo :func:`hold_during_fork`: in the parent, and in the child once it has dropped the handler."""
+    """Undo :func:`hold_during_fork`: in the parent, and in the child once it has dropped the handlers."""
     if (mask := _masks.pop(threading.get_ident(), None)) is not None:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 

@@ -68,6 +68,15 @@ class Task:
         return self.kind in (TaskKind.WAIT, TaskKind.BARRIER)
 
 
+@dataclass(frozen=True)
+class LastCheckpoint:
+    """The newest checkpoint that this rank has saved or loaded. With no ``path``, the start of training."""
+
+    path: str | None = None
+    step: int = 0
+    at: float = field(default_factory=time.monotonic)
+
+
 def current() -> Activity | None:
     """Return this process's marks, or ``None`` while no Trainer or Fabric is guarded."""
     return _current
@@ -109,6 +118,7 @@ class Activity:
         """The value of ``steps`` when the ranks could last have drifted apart."""
         self.resumed: str | None = None
         """Where this run started from, in words."""
+        self.last_checkpoint = LastCheckpoint()
         self.fetching: object = None
         """The loader iterator that the training thread is in."""
         self.tasks: tuple[Task, ...] = ()
@@ -154,6 +164,10 @@ class Activity:
         """Say that the user's step count stands at ``step``, and rises with each further step."""
         offset = step - self.steps
         self.global_step = lambda: self.steps + offset
+
+    def note_checkpoint(self, path: str | None, step: int | None = None) -> None:
+        """Say that ``path`` holds the state of ``step``, which is by default the present one."""
+        self.last_checkpoint = LastCheckpoint(path, self.global_step() if step is None else step)
 
     def stepped(self) -> None:
         """Mark the end of a step."""

@@ -54,6 +54,10 @@ def render_incident(incident: _Fields, path: str | None, width: int | None = Non
     lines += render_groups(incident["groups"])
     lines.append(Text(wrap(short(incident["summary"]), width)))
     lines.append(Text(wrap(f"Fix: {short(incident['advice'])}", width), "bold"))
+    if kept := incident.get("kept"):
+        lines.append(Text(wrap(f"Kept: {plain(kept['text'])}", width)))
+        if kept.get("rescue"):
+            lines.append(Text(wrap(f"Rescue: {plain(kept['rescue'])}", width)))
     if incident.get("timeout"):
         lines.append(Text(wrap(f"Timeout: {plain(incident['timeout'])}", width), "dim"))
     if path:

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
 
-from lightning_collguard.compat import launchers, process_groups
 from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.control import ControlMessage
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
-from lightning_collguard.store.client import Store, key
+from lightning_collguard.store.client import Store, clear_for_restart, key
 
 _CONTROL = key("control")
 _ALARM = key("alarm")
-_BACKEND_KEY = re.compile(r"default_pg/+\w+//(cpu|cuda)//")
 
 
 class Topic(str, Enum):
@@ -107,12 +102,8 @@ class Channel:
         return self._store.add(key("shutdown", incident, counter.value), amount)
 
     def clear_for_restart(self) -> None:
-        """Delete the backends' addresses from torchrun's store, where the restarted ranks would find and dial them."""
-        if launchers.agent_holds_store():
-            with suppress(AttributeError, RuntimeError):  # older releases cannot list keys
-                base: Any = process_groups.base_store(self._store)  # type: ignore[arg-type]
-                for name in filter(_BACKEND_KEY.match, base.list_keys()):
-                    base.delete_key(name)
+        """Prepare the store for the job's next attempt."""
+        clear_for_restart(self._store)
 
     def _find_present(self, names: list[str]) -> None:
         """Find out which keys exist, by halving. ``check`` says only whether all of them do."""

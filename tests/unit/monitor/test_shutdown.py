@@ -52,7 +52,7 @@ class Rank:
             future.set_result(None)
         return future
 
-    def _exit(self):
+    def _exit(self, code):
         self.exited_after = self.clock.now - self._decided_at
 
 

@@ -1,0 +1,135 @@
+"""``Recovery``, the callback that saves, stops, rescues and resumes a Trainer."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from datetime import timedelta
+from typing import TYPE_CHECKING, NamedTuple
+
+from lightning_collguard.callbacks import CollGuard
+from lightning_collguard.compat import trainer_checkpoints, trainer_steps
+from lightning_collguard.compat.callback import AnyCallback
+from lightning_collguard.exact_resume import ExactResume
+from lightning_collguard.monitor.shutdown import STOPPED_CODE
+from lightning_collguard.recovery.settings import Settings
+from lightning_collguard.recovery.supervisor import Supervisor
+from lightning_collguard.recovery.trainer_job import TrainerJob
+from lightning_collguard.report import console
+from lightning_collguard.utils.classes import is_a
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Callback, LightningModule, Trainer
+
+
+class _Fit(NamedTuple):
+    """What belongs to one call of ``Trainer.fit``."""
+
+    job: TrainerJob
+    supervisor: Supervisor
+    undo: ExitStack
+
+
+class Recovery(AnyCallback):
+    """Makes ``trainer.fit`` go on from where it was stopped, pre-empted or ended by a fault. Give it to every rank.
+
+    It resumes from the newest whole checkpoint in ``dirpath``. On SIGTERM or SIGUSR1 all ranks save at the same step
+    and exit with code 85. After a fault, a surviving rank writes the last finished step from memory. It adds
+    ``CollGuard()`` and ``ExactResume()``, unless the Trainer has them.
+
+    Args:
+        dirpath: A folder or an fsspec URL that no other job writes to.
+        every: Also save after this many steps, or this ``timedelta``.
+        keep: How many of its checkpoints to keep.
+        stop_after: Save and stop before this many seconds, or this ``timedelta``, have passed since this call.
+        seed_batches: For the ``ExactResume`` that it adds: make random augmentation resume exactly.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str],
+        *,
+        every: int | timedelta | None = None,
+        keep: int = 2,
+        stop_after: float | timedelta | None = None,
+        seed_batches: bool = False,
+    ) -> None:
+        self._settings = Settings.parse(dirpath, every, keep, stop_after)
+        self._companions: tuple[Callback, ...] = (
+            CollGuard(),
+            ExactResume(**{"seed_batches": True} if seed_batches else {}),
+        )
+        self._fit: _Fit | None = None
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**trainer_steps.without_muted(vars(self)), "_fit": None}
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+        if sum(isinstance(callback, Recovery) for callback in callbacks) > 1:
+            raise ValueError("The Trainer has more than one Recovery callback. Give it one: they would resume twice.")
+        guard, exact_resume = self._companions
+        if not any(isinstance(callback, ExactResume) for callback in callbacks):
+            callbacks.insert(callbacks.index(self) + 1, exact_resume)  # Lightning goes on to call its setup()
+        if not any(isinstance(callback, CollGuard) for callback in callbacks):
+            callbacks.insert(callbacks.index(self) + 1, guard)
+        # Now, whatever the order of the callbacks, so that the guard watches the search for the checkpoint.
+        next(callback for callback in callbacks if isinstance(callback, CollGuard)).setup(trainer, pl_module, stage)
+        if stage != "fit" or trainer.fast_dev_run:  # type: ignore[attr-defined]
+            return
+        job = TrainerJob(trainer)
+        supervisor = Supervisor(job, self._settings)
+        undo = ExitStack()
+        self._fit = _Fit(job, supervisor, undo)
+        undo.callback(trainer_checkpoints.choose_checkpoint(trainer, lambda given: _chosen(trainer, supervisor, given)))
+        undo.callback(trainer_checkpoints.keep_signal_handlers(trainer))
+        undo.callback(trainer_steps.mute(self))
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._fit is None:
+            return
+        job, supervisor, _ = self._fit
+        callbacks = trainer.callbacks  # type: ignore[attr-defined]
+        parts = next(callback for callback in callbacks if isinstance(callback, ExactResume))._parts()
+        if parts is None:
+            supervisor.say("warning: Recovery does not know this Lightning's loops, so it will not save or rescue.")
+            supervisor.close_after_training()
+            return
+        job.follow(supervisor, *parts)
+        supervisor.begin_training()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.undo.close()
+            fit.supervisor.close_after_training()
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        fit, self._fit = self._fit, None
+        if fit is not None:
+            fit.undo.close()
+            fit.supervisor.after_error(exception)
+        elif is_a(exception, "ProcessExitedException") and getattr(exception, "exit_code", None) == STOPPED_CODE:
+            sys.exit(STOPPED_CODE)  # this is the process that spawned the ranks
+
+
+@contextmanager
+def _chosen(trainer: Trainer, supervisor: Supervisor, given: object) -> Iterator[str | None]:
+    """Give the path to load in place of the user's ``ckpt_path``, or ``None`` to load theirs. Say which it is."""
+    checkpoint, folder = supervisor.start.checkpoint, supervisor.folder
+    if checkpoint is None:
+        origin = f"ckpt_path {given}" if given else "the beginning"
+        supervisor.say(f"{console.relative_to_cwd(folder.dirpath)} holds no checkpoint; starting from {origin}")
+        yield None
+        return
+    message = f"resuming from {console.relative_to_cwd(folder.path(checkpoint.name))}"
+    if given:
+        message += f", and not from ckpt_path {given}, which counts only while dirpath holds no checkpoint"
+    if checkpoint.stopped_early:
+        trainer.should_stop = True
+        message += ". That run was stopped early, so nothing is left to train; use another dirpath to train on"
+    supervisor.say(message)
+    with supervisor.saver.readable(checkpoint) as path:
+        yield path

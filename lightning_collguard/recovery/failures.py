@@ -1,0 +1,44 @@
+"""Counts how often in a row a job has failed at one step, which shows that restarting it will not help."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+
+from lightning_collguard.recovery.folder import FORMAT, HIDDEN, CheckpointFolder
+from lightning_collguard.report import files
+
+_TOO_OFTEN = 3
+
+
+def record(folder: CheckpointFolder, step: int, batch: str) -> None:
+    """Note a failure in the step that follows the first ``step`` ones. ``batch`` names its batch."""
+    last = _read(folder)
+    times = last.get("times", 0) + 1 if last.get("step") == step else 1
+    files.write_json(_path(folder), {"format": FORMAT, "step": step, "batch": batch, "times": times})
+
+
+def forget(folder: CheckpointFolder, step: int) -> None:
+    """Drop the record if training, which stands at ``step``, has got past the failure."""
+    if _read(folder).get("step", step) < step:
+        folder.remove(_path(folder))
+
+
+def warning(folder: CheckpointFolder) -> str | None:
+    """Return what to tell the user, if the job has failed at one step too often."""
+    last = _read(folder)
+    if last.get("times", 0) < _TOO_OFTEN:
+        return None
+    return (
+        f"this job has failed {last['times']} times in a row at the same step, after step {last['step']:,}, on "
+        f"{last['batch']}. Another restart is unlikely to help: look at that batch, and at the code that runs there."
+    )
+
+
+def _read(folder: CheckpointFolder) -> files.Json:
+    with suppress(OSError, ValueError):
+        return files.read_json(_path(folder))
+    return {}
+
+
+def _path(folder: CheckpointFolder) -> str:
+    return folder.path(HIDDEN, "failures.json")

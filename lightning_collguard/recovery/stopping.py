@@ -1,0 +1,112 @@
+"""The thread that turns signals and time limits into requests to stop, and that sees a stop through."""
+
+from __future__ import annotations
+
+import signal
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from lightning_collguard.recovery import slurm
+from lightning_collguard.recovery.agreement import Agreement, Cause, first_cause
+from lightning_collguard.recovery.clock import Clock
+from lightning_collguard.recovery.job import Job
+from lightning_collguard.recovery.stop_signals import StopSignals
+from lightning_collguard.timing import RecoveryBudget
+from lightning_collguard.utils.log import warn_on_error
+
+_BUDGET = RecoveryBudget()
+_SHORTEST_PAUSE = 0.05
+_PAUSE_WHILE_STOPPING = 0.1
+_LONGEST_PAUSE = 5.0
+
+
+@dataclass(frozen=True)
+class StopActions:
+    """What the thread calls. None of them may block."""
+
+    on_sigterm: Callable[[], None]
+    rescue_alone: Callable[[], None]
+    """No boundary has come, and the ranks cannot agree on anything."""
+    give_up: Callable[[], None]
+    is_busy: Callable[[], bool]
+    """Says whether a save or a rescue is under way."""
+
+
+class StopWatcher:
+    """Installs the signal handlers at once. :meth:`start` adds the thread, which does no I/O."""
+
+    def __init__(self, job: Job, clock: Clock) -> None:
+        self.signalled: Cause | None = None
+        self._job = job
+        self._clock = clock
+        self._agreement: Agreement | None = None
+        self._is_closed = False
+        self._thread: threading.Thread | None = None
+        causes = {int(signal.SIGTERM): Cause.SIGTERM}
+        if hasattr(signal, "SIGUSR1"):
+            causes[signal.SIGUSR1] = Cause.SIGUSR1
+        if number := slurm.requeue_signal(job.strategy):
+            causes[number] = Cause.REQUEUE_SIGNAL
+        self.signals = StopSignals(causes, self._on_signal)
+
+    def start(self, agreement: Agreement, actions: StopActions) -> None:
+        self._agreement = agreement
+        agreement.stop = self.signalled
+        self._thread = threading.Thread(target=self._run, args=(agreement, actions), name="collguard-stop", daemon=True)
+        self._thread.start()
+
+    def close(self, *, ignore_signals: bool = False) -> None:
+        """End the thread, and give the signals back."""
+        if not self._is_closed:
+            self._is_closed = True
+            self.signals.restore(ignore=ignore_signals)
+            self.signals.wake()
+            if self._thread is not None:
+                self._thread.join()
+            self.signals.close()
+
+    def _on_signal(self, cause: Cause) -> None:
+        self.signalled = first_cause([self.signalled, cause])
+        if (agreement := self._agreement) is not None:
+            agreement.stop = first_cause([agreement.stop, cause])
+        self.signals.wake()
+
+    def _run(self, agreement: Agreement, actions: StopActions) -> None:
+        with warn_on_error("Recovery can no longer stop by the clock, or while a rank is in a collective"):
+            while not self._is_closed and agreement.stop is None:
+                now = time.time()
+                if cause := self._clock.due_stop(now):
+                    agreement.stop = cause
+                    break
+                if self._clock.take_due_save(now):
+                    agreement.ask(save=True)
+                self.signals.wait(min(max(self._clock.seconds_to_next(now), _SHORTEST_PAUSE), _LONGEST_PAUSE))
+            if not self._is_closed:
+                agreement.ask()
+                self._see_stop_through(agreement, actions)
+
+    def _see_stop_through(self, agreement: Agreement, actions: StopActions) -> None:
+        """Wait for the training thread to save and stop. If that takes too long, have the state rescued instead."""
+        waiting_since = began = time.monotonic()
+        has_tried = has_seen_sigterm = False
+        while not self._is_closed:
+            now = time.monotonic()
+            if self.signalled is Cause.SIGTERM and not has_seen_sigterm:
+                has_seen_sigterm = True
+                actions.on_sigterm()
+            is_urgent = agreement.stop is Cause.SIGTERM
+            patience = _BUDGET.for_boundary if is_urgent else max(_BUDGET.for_boundary, 2 * self._clock.step_seconds)
+            if self._job.is_validating and not has_tried and not agreement.is_broken:
+                patience = _BUDGET.in_validation
+            if actions.is_busy():
+                waiting_since = now
+            elif is_urgent and now - began >= _BUDGET.after_sigterm:
+                return actions.give_up()
+            elif now - waiting_since >= patience:
+                waiting_since = now
+                has_tried = True
+                actions.rescue_alone() if agreement.is_broken else agreement.ask(at_once=True)
+            self.signals.wait(_PAUSE_WHILE_STOPPING)
+        return None

@@ -1,0 +1,339 @@
+"""A job under ``Recovery`` or ``recover``, which faults and signals strike at chosen points, each of them once."""
+
+import functools
+import os
+import pickle
+import signal
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import lightning as L
+import psutil
+import torch
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import economy, jobs
+from harness.training import hardware, line_up, make_strategy, shard
+from lightning_collguard import CollGuard, Recovery, ResumableLoader, full_state_dict, guard, recover
+
+BATCHES = 6
+"""In an epoch, on each rank."""
+
+
+class Fault(NamedTuple):
+    """``what`` happens to ``rank`` at ``where``, once ``step`` steps have finished. ``rank=None`` is every rank.
+
+    ``where``: ``forward``, ``backward``, ``update`` (inside the optimizer), ``updated`` (before the scheduler),
+    ``after`` (the step is complete, and counted), ``validation`` or ``save``. ``what``: see :meth:`Run.strike`.
+    """
+
+    what: str
+    rank: int | None = 1
+    step: int = 4
+    where: str = "forward"
+    skip: int = 0
+    """How many times the point is passed first, as by the batches of a step that accumulates gradients."""
+    times: int = 1
+    """In how many attempts it strikes."""
+
+
+class Run:
+    """The job's settings, and what one rank has seen of it."""
+
+    kind = "ddp"
+    epochs = 2
+    accumulate = 1
+    optimizers = 1
+    workers = 0
+    dropout = 0.2
+    width = 16
+    validates = False
+    precision = None
+    protected = True
+    faults = ()
+    dirpath = "ckpts"
+    pause = 0.0
+    timeout = 1800
+    stall_timeout = None
+    checkpoint = None
+
+    def __init__(self, settings):
+        self.recovery, self.strategy, self.trainer, self.hooks = {}, {}, {}, {}
+        vars(self).update(settings)
+        self.rank, self.step, self.owner, self.passed, self.trained = 0, 0, None, {}, []
+
+    def at(self, where):
+        if where in self.hooks:
+            self.hooks[where](self)
+        for index, fault in enumerate(self.faults):
+            if (fault.where, fault.step) == (where, self.step) and fault.rank in (None, self.rank):
+                self.passed[index] = self.passed.get(index, 0) + 1
+                record = Path(f"struck-{index}-{self.rank}")
+                if self.passed[index] == fault.skip + 1 and (
+                    not record.exists() or record.stat().st_size < fault.times
+                ):
+                    with record.open("a") as file:
+                        file.write("x")
+                    Path(f"mark-fault-{self.rank}").touch()
+                    self.strike(fault.what)
+
+    def strike(self, what):
+        if what == "raise":
+            raise ValueError("bad batch")
+        if what == "hang":
+            time.sleep(1000)
+        elif what == "diverge":
+            self.owner.strategy.barrier()
+        elif what == "twice":
+            self.strike("SIGTERM")
+            self.strike("SIGTERM")
+        elif what == "group":
+            for process in [*psutil.Process().children(), psutil.Process()]:
+                process.terminate()
+        elif what == "SIGTERM, then slow":
+            self.strike("SIGTERM")
+            time.sleep(1000)
+        else:
+            os.kill(os.getpid(), getattr(signal, what))
+
+    def make_model(self):
+        torch.manual_seed(0)
+        norm = torch.nn.BatchNorm1d if self.kind == "ddp" else torch.nn.LayerNorm
+        layers = [torch.nn.Linear(8, self.width), norm(self.width), torch.nn.Dropout(self.dropout)]
+        return torch.nn.Sequential(*layers, torch.nn.Linear(self.width, 1))
+
+    def make_optimizers(self, model):
+        parameters = list(model.parameters())
+        parts = [parameters[index :: self.optimizers] for index in range(self.optimizers)]
+        optimizers = [torch.optim.Adam(part, lr=0.01) for part in parts]
+        optimizers[0].register_step_post_hook(lambda *_: self.at("update"))  # before Recovery's own hook
+        return optimizers, torch.optim.lr_scheduler.StepLR(optimizers[0], 2, 0.9)
+
+    def make_loader(self):
+        size = BATCHES * self.accumulate * 4 * int(os.environ["JOB_WORLD"])
+        data = torch.randn(size, 8, generator=torch.Generator().manual_seed(1))
+        return DataLoader(TensorDataset(data), batch_size=4, shuffle=True, num_workers=self.workers)
+
+    def loss(self, model, batch):
+        self.at("forward")
+        time.sleep(self.pause)
+        output = model(batch[0])
+        output.register_hook(lambda _: self.at("backward"))
+        return (output.float() - batch[0][:, :1]).pow(2).mean()
+
+    def stepped(self):
+        self.step += 1
+        self.trained.append(self.step)
+
+    def finish(self, model, optimizer):
+        weights = full_state_dict(model, rank0_only=False)
+        names = [name for name in weights if "running" not in name]  # each rank has BatchNorm statistics of its own
+        result = {"weights": [weights[name].tolist() for name in names], "lr": optimizer.param_groups[0]["lr"]}
+        result["buffers"] = [weights[name].tolist() for name in weights if name not in names]
+        result.update(step=self.step, trained=self.trained)
+        Path(f"result-{self.rank}").write_bytes(pickle.dumps(result))
+
+
+def train(api="trainer", **settings):
+    """Run on each rank. ``settings`` override the attributes of :class:`Run`."""
+    run = Run(settings)
+    torch.set_num_threads(1)
+    economy.prepare()
+    run.at("before")
+    if run.kind == "fsdp" and os.environ["JOB_DEVICE"] == "cpu":
+        _allow_fsdp_on_cpu()
+    strategy = make_strategy(api, run.kind, run.timeout, **run.strategy)
+    line_up()
+    if api == "fabric":
+        if run.protected and run.stall_timeout:
+            strategy = guard(strategy, stall_timeout=run.stall_timeout)
+        L.Fabric(strategy=strategy, precision=run.precision, **hardware()).launch(_fabric_loop, run)
+        return
+    settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, **run.trainer}
+    callbacks = [Counter(), *settings.pop("callbacks", ())]
+    if run.protected:
+        callbacks += [CollGuard(stall_timeout=run.stall_timeout)] * bool(run.stall_timeout)
+        callbacks += [Recovery(run.dirpath, **run.recovery)]
+    if run.optimizers == 1:
+        settings["accumulate_grad_batches"] = run.accumulate
+    settings.update(hardware(), num_sanity_val_steps=0, limit_val_batches=None if run.validates else 0)
+    settings.update(strategy=strategy, precision=run.precision, max_epochs=run.epochs, enable_model_summary=False)
+    L.Trainer(callbacks=callbacks, **settings).fit(Module(run), ckpt_path=run.checkpoint)
+
+
+def _allow_fsdp_on_cpu():
+    """Lightning gives FSDP the index of its device, and a CPU has none."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+
+    original = FullyShardedDataParallel.__init__
+
+    def on_cpu(self, *arguments, **keywords):
+        original(self, *arguments, **{**keywords, "device_id": torch.device("cpu")})
+
+    FullyShardedDataParallel.__init__ = on_cpu
+
+
+def _fabric_loop(fabric, run):
+    run.owner, run.rank = fabric, fabric.global_rank
+    model = fabric.setup_module(run.make_model())
+    optimizers, schedule = run.make_optimizers(model)
+    optimizers = [fabric.setup_optimizers(optimizer) for optimizer in optimizers]
+    loader = fabric.setup_dataloaders(run.make_loader())
+    loader = ResumableLoader(loader) if run.protected else loader
+    torch.manual_seed(run.rank)
+    state = {"model": model, "schedule": schedule, "loader": loader, "step": 0, "batches": 0}
+    state.update({f"optimizer {index}": optimizer for index, optimizer in enumerate(optimizers)})
+    if run.protected:
+        run.handle = recover(fabric, state, run.dirpath, **run.recovery)
+        save = fabric.strategy.save_checkpoint
+        fabric.strategy.save_checkpoint = lambda *arguments, **keywords: (run.at("save"), save(*arguments, **keywords))
+    run.step, run.state = state["step"], state
+    for _ in range(loader.epoch if run.protected else 0, run.epochs):
+        for batch in loader:
+            fabric.backward(run.loss(model, batch))
+            state["batches"] += 1
+            if state["batches"] % run.accumulate:
+                continue
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+                run.at("updated")
+            schedule.step()
+            state["step"] += 1
+            run.stepped()
+            run.at("after")
+        if run.validates:
+            run.at("validation")
+            fabric.all_reduce(torch.rand(1))
+    run.finish(model, optimizers[0])
+
+
+class Counter(L.Callback):
+    """Has a state that changes in each batch."""
+
+    batches = 0
+
+    def on_train_batch_end(self, *_):
+        self.batches += 1
+
+    def state_dict(self):
+        return {"batches": self.batches}
+
+    def load_state_dict(self, state):
+        self.batches = state["batches"]
+
+    def on_train_end(self, trainer, module):
+        assert self.batches == module.run.step * module.run.accumulate, (self.batches, module.run.step)
+
+
+class Module(L.LightningModule):
+    def __init__(self, run=None):
+        super().__init__()
+        self.run = run = run or Run({})
+        self.net = run.make_model()
+        self.automatic_optimization = run.optimizers == 1
+
+    def setup(self, stage):
+        self.run.owner, self.run.rank = self.trainer, self.global_rank
+        torch.manual_seed(self.global_rank)
+
+    def configure_model(self):
+        if self.run.kind == "fsdp2" and not hasattr(self.net, "unshard"):
+            shard(self.net, self.device_mesh)
+
+    def configure_optimizers(self):
+        optimizers, schedule = self.run.make_optimizers(self.trainer.model)
+        return optimizers, [{"scheduler": schedule, "interval": "step"}]
+
+    def train_dataloader(self):
+        return self.run.make_loader()
+
+    def val_dataloader(self):
+        return DataLoader(TensorDataset(torch.ones(8 * self.trainer.world_size, 8)), batch_size=4)
+
+    def on_train_start(self):
+        self.run.step = self.global_step // self.run.optimizers
+
+    def training_step(self, batch, index):
+        loss = self.run.loss(self.net, batch)
+        if self.automatic_optimization:
+            return loss
+        self.manual_backward(loss)
+        for optimizer in self.optimizers():
+            optimizer.step()
+            optimizer.zero_grad()
+            self.run.at("updated")
+        self.lr_schedulers().step()
+
+    def lr_scheduler_step(self, scheduler, metric):
+        self.run.at("updated")
+        scheduler.step()
+
+    def on_train_batch_end(self, outputs, batch, index):
+        if (index + 1) % self.run.accumulate == 0:
+            self.run.stepped()
+            self.run.at("after")
+
+    def validation_step(self, batch, index):
+        self.run.at("validation")
+        self.log("checked", self.net(batch[0]).mean() + torch.rand((), device=self.device), sync_dist=True)
+
+    def on_save_checkpoint(self, checkpoint):
+        self.run.at("save")
+
+    def on_train_end(self):
+        self.run.finish(self.net, self.trainer.optimizers[0])
+
+
+_SHAPE_THE_RESULT = (
+    "api",
+    "world",
+    "gpu",
+    "kind",
+    "epochs",
+    "accumulate",
+    "optimizers",
+    "dropout",
+    "validates",
+    "precision",
+)
+
+
+@functools.cache
+def _unbroken(**settings):
+    return jobs.run(train, protected=False, **settings).finished().result()
+
+
+class Attempts:
+    """Starts the same command again and again, in one folder."""
+
+    def __init__(self, folder, **settings):
+        self.folder, self.settings = folder, {"api": "trainer", "world": 2, **settings}
+
+    def start(self, **changes):
+        for incident in self.folder.rglob("incident-*.json"):
+            incident.unlink()
+        return jobs.start(train, folder=self.folder, **{**self.settings, **changes})
+
+    def run(self, **changes):
+        return self.start(**changes).wait()
+
+    def checkpoints(self, dirpath="ckpts"):
+        """Return the names in ``dirpath``, as ``4-stop``."""
+        names = sorted(path.stem.split("-", 2) for path in (self.folder / dirpath).glob("*.ckpt"))
+        return [f"{int(step)}-{kind}" for _, step, kind in names]
+
+    def unbroken(self):
+        """Return the result of the same job without this package, and with no fault."""
+        names = [name for name in _SHAPE_THE_RESULT if name in self.settings]
+        return _unbroken(**{name: self.settings[name] for name in names})
+
+    def goes_on_from(self, step, *, buffers=True, **changes):
+        """Assert that the next attempt trains the steps after ``step``, and ends as the unbroken run does."""
+        job = self.run(**changes).finished()
+        result, expected = job.result(), self.unbroken()
+        assert result["trained"] == expected["trained"][step:], job.gist
+        assert (result["weights"], result["lr"]) == (expected["weights"], expected["lr"]), job.gist
+        assert not buffers or result["buffers"] == expected["buffers"], job.gist
+        return job
