@@ -1,16 +1,17 @@
+"""torch is imported only inside functions here, because the process that directs pytest's workers has no use for it."""
+
 import collections
+import gc
 import logging
 import os
+import shutil
+import tempfile
 import threading
 
 import pytest
-import torch
 from hypothesis import HealthCheck, Phase, settings
 
 pytest.register_assert_rewrite("harness")
-
-from harness.jobs import until  # noqa: E402
-from lightning_collguard.compat import flight_recorder  # noqa: E402
 
 settings.register_profile(
     "seeded",
@@ -21,16 +22,44 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-torch.set_num_threads(1)
 
 
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="run every case of the tests that are marked `sampled`")
 
 
+def pytest_configure(config):
+    """Let all workers share one zygote, which lives as long as this process."""
+    if not hasattr(config, "workerinput"):
+        folder = tempfile.mkdtemp(prefix="zygote-")
+        os.environ.update(ZYGOTE_FOLDER=folder, ZYGOTE_OWNER=str(os.getpid()))
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection(session):
+    """Import everything with the garbage collector off, and keep it from walking all of that later."""
+    if session.config.pluginmanager.has_plugin("dsession"):  # the workers collect
+        return (yield)
+    gc.disable()
+    try:
+        import lightning  # noqa: F401  (it sets its loggers' levels)
+        import torch
+
+        logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+        torch.set_num_threads(1)
+        return (yield)
+    finally:
+        gc.enable()
+        from harness import economy
+
+        economy.prepare()
+
+
 def pytest_collection_modifyitems(config, items):
     """Keep every n-th CPU case of a test marked ``sampled(n)``, and skip the GPU tests without a GPU."""
+    import torch
+
     cases, left_out = collections.Counter(), set()
     for item in items:
         marker = item.get_closest_marker("sampled")
@@ -48,6 +77,11 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def no_leaks():
     """A test leaves none of the guard's threads, and no process group or setting."""
+    import torch
+
+    from harness.jobs import until
+    from lightning_collguard.compat import flight_recorder
+
     environment = dict(os.environ)
     yield
     changed = {name for name in os.environ if os.environ[name] != environment.get(name)}

@@ -125,7 +125,7 @@ LAUNCHERS = {
 )
 @pytest.mark.sampled(2)
 def test_under_each_launcher(launcher, api, fault, kind, guilty):
-    settings = {"step": fault, "options": {"stall_timeout": 4}} if fault else {}
+    settings = {"step": fault, "options": {"stall_timeout": 4}} if fault else {"new_interpreters": True}
     job = run(train, api=api, guarded="strategy", guilty=[guilty], deadline=150, **LAUNCHERS[launcher], **settings)
     if fault:
         job.verdict(kind, [guilty])

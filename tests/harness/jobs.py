@@ -1,6 +1,7 @@
 """Starting a job, and reading what it left behind."""
 
 import atexit
+import fcntl
 import functools
 import json
 import linecache
@@ -20,6 +21,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from harness import launched_ranks
 from harness.abilities import FSDP2_ON_CPU
 
 HERE = Path(__file__).parent
@@ -36,6 +38,8 @@ ENV = {
     "PYTHONUNBUFFERED": "1",
     "PYTHONPATH": os.pathsep.join([*map(str, IMPORT_FOLDERS), os.environ.get("PYTHONPATH", "")]),
 }
+_ENVIRONMENT_AT_IMPORT = dict(os.environ)
+"""What the zygote inherits, so that nothing set by the first test reaches the jobs of all the others."""
 
 
 def run(function, *, ranks=None, **settings):
@@ -54,11 +58,13 @@ def start(
     folder=None,
     deadline=90,
     full_exit=False,
+    new_interpreters=False,
     **arguments,
 ):
     """Start ``function(**arguments)`` on ``world`` ranks, and return the job.
 
     ``launcher``: ``None`` forks the ranks; ``"self"`` leaves it to Lightning; a list is torchrun's flags.
+    ``new_interpreters``: a launcher's ranks import everything anew, which takes seconds. By default they are forked.
     ``hosts``: per rank, a network namespace and its settings.
     ``full_exit``: after its exit hooks, a rank also frees every module, which is most of a short job's CPU time.
     """
@@ -76,7 +82,8 @@ def start(
         shared["JOB_FULL_EXIT"] = "1"
     if launcher is not None:
         flags = [f"--nproc-per-node={world}", "--master-addr=127.0.0.1", f"--master-port={shared['MASTER_PORT']}"]
-        job.fork(0, shared, None, torchrun=None if launcher == "self" else [*flags, *launcher])
+        torchrun = None if launcher == "self" else [*flags, *launcher]
+        job.fork(0, shared, None, torchrun, forks_ranks=launched_ranks.AVAILABLE and not new_interpreters)
         return job
     for rank in range(world):
         own = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": str(world)}
@@ -114,19 +121,18 @@ class Job:
         self._count, self._launcher = 0, None
         self.codes, self.leftovers, self.ended, self.timed_out = [], [], None, False
 
-    def fork(self, index, env, netns, torchrun=None):
+    def fork(self, index, env, netns, torchrun=None, forks_ranks=False):
         request = {
             "stem": str(self.folder / f"process-{index}"),
             "folder": str(self.folder),
             "env": env,
             "netns": netns,
             "torchrun": torchrun,
+            "forks_ranks": forks_ranks,
             "path": sys.path[:2],  # a benchmark's folder
         }
-        _zygote().stdin.write(json.dumps(request).encode() + b"\n")
-        _zygote().stdin.flush()
+        _ask_zygote(request)
         self._count += 1
-        until(lambda: (self.folder / f"process-{index}.pid").exists(), 240)
 
     def launch(self, command, env):
         with open(self.folder / "process-0.log", "w") as log:
@@ -250,13 +256,35 @@ def until(condition, seconds, *, required=True):
     return met
 
 
+def _ask_zygote(request):
+    """Return once the process exists."""
+    with socket.socket(socket.AF_UNIX) as zygote:
+        zygote.settimeout(240)
+        zygote.connect(_zygote_address())
+        zygote.sendall(json.dumps(request).encode() + b"\n")
+        assert zygote.recv(1), "the zygote could not fork"
+
+
 @functools.cache
-def _zygote():
-    process = subprocess.Popen(
-        [sys.executable, str(HERE / "zygote.py")], stdin=subprocess.PIPE, env={**os.environ, **ENV}
-    )
-    _at_own_exit(process.communicate)
-    return process
+def _zygote_address():
+    """Start the zygote, unless another of pytest's workers has. conftest.py gives those one folder to meet in."""
+    folder, owner = os.environ.get("ZYGOTE_FOLDER"), os.environ.get("ZYGOTE_OWNER", str(os.getpid()))
+    if folder is None:
+        folder = tempfile.mkdtemp(prefix="zygote-")
+        _at_own_exit(lambda: shutil.rmtree(folder, ignore_errors=True))
+    address = os.path.join(folder, "socket")
+    with open(os.path.join(folder, "lock"), "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not os.path.exists(address):
+            with socket.socket(socket.AF_UNIX) as listener:
+                listener.bind(address)
+                listener.listen()
+                command = [sys.executable, str(HERE / "zygote.py"), owner]
+                _zygotes.append(subprocess.Popen(command, stdin=listener, env={**_ENVIRONMENT_AT_IMPORT, **ENV}))
+    return address
+
+
+_zygotes = []  # Python warns of a process that is still running when the last reference to it goes
 
 
 @functools.cache

@@ -8,27 +8,42 @@ import gc
 import json
 import os
 import select
+import socket
 import sys
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 
-def serve():
-    """Returns only in a child, with its request."""
-    children, pending = {}, b""
-    while True:
-        if select.select([0], [], [], 0.05)[0]:
-            data = os.read(0, 1 << 16)
-            if not data:
-                os._exit(0)
-            *lines, pending = (pending + data).split(b"\n")
-            for request in map(json.loads, lines):
-                if (pid := os.fork()) == 0:
-                    return request
-                children[pid] = request["stem"]
-                publish(f"{request['stem']}.pid", pid)
-        for pid in list(children):
-            if (found := os.waitpid(pid, os.WNOHANG))[0]:
-                publish(f"{children.pop(pid)}.exit", os.waitstatus_to_exitcode(found[1]))
+
+def serve(owner):
+    """Take requests from the listening socket that is standard input, for as long as the process ``owner`` lives.
+
+    Returns only in a child, with its request.
+    """
+    children = {}
+    with socket.socket(fileno=os.dup(0)) as listener:
+        while lives(owner):
+            if select.select([listener], [], [], 0.05)[0]:
+                with listener.accept()[0] as client, suppress(OSError, ValueError):  # a test can time out halfway
+                    with client.makefile() as lines:
+                        request = json.loads(lines.readline())
+                    if (pid := os.fork()) == 0:
+                        return request
+                    children[pid] = request["stem"]
+                    publish(f"{request['stem']}.pid", pid)
+                    client.sendall(b"\n")
+            for pid in list(children):
+                if (found := os.waitpid(pid, os.WNOHANG))[0]:
+                    publish(f"{children.pop(pid)}.exit", os.waitstatus_to_exitcode(found[1]))
+    os._exit(0)
+
+
+def lives(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def publish(path, value):
@@ -58,8 +73,11 @@ def run(request):
     """Be the rank or the launcher, and note the code that Python is going to exit with."""
     global exit_code
     sys.argv = [rank_main.__file__, request["folder"]]  # Lightning's launcher starts this again for the other ranks
+    launched = request["forks_ranks"] and launched_ranks.fork_instead_of(rank_main.__file__)
+    if launched:
+        os.environ["JOB_FULL_EXIT"] = "1"  # as the interpreter that it stands for would
     try:
-        if request["torchrun"] is None:
+        if launched or request["torchrun"] is None:
             rank_main.main(request["folder"])
         else:
             torch.distributed.run.main([*request["torchrun"], *sys.argv])
@@ -91,14 +109,14 @@ if __name__ == "__main__":
     import torch.utils.tensorboard
 
     import lightning_collguard
-    from harness import economy, rank_main
+    from harness import economy, launched_ranks, rank_main
 
     for name in lightning_collguard.__all__:
         getattr(lightning_collguard, name)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1).step()
     economy.prepare()
     gc.enable()
-    request = serve()
+    request = serve(owner=int(sys.argv[1]))
     become(request)
     torch.distributed.set_debug_level_from_env()
     run(request)
