@@ -8,19 +8,23 @@ LIGHTNING ?= lightning
 WORKERS ?= 4
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install -qq --no-compile --disable-pip-version-check
+# uv takes seconds where pip takes minutes. It does not read pip's settings, such as a mirror, so pip is the fallback.
+install = $(BIN)/uv pip install --quiet --python $(BIN)/python $(1) || $(PIP) $(1)
+# Nothing is compiled when it is installed, so with this set every new interpreter would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-unit test-gpu test-integrations test-versions test-oldest test-newest lint benchmark
+.PHONY: demo test test-all test-unit test-gpu test-integrations test-versions test-oldest test-newest lint bytecode benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
 
-test: $(VENV)/.developer
+test: bytecode
 	$(BIN)/pytest -n $(WORKERS) $(ARGS)
 
 test-all:
 	$(MAKE) test ARGS="--all-cases $(ARGS)"
 
-test-unit: $(VENV)/.developer
+test-unit: bytecode
 	$(BIN)/pytest tests/unit $(ARGS)
 
 test-gpu:
@@ -46,22 +50,30 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+bytecode: $(VENV)/.compiled
+
 # NAME is one of the scripts in benchmarks/, with its arguments: make benchmark NAME="overhead.py cpu"
 benchmark: $(VENV)/.developer
-	@$(PIP) accelerate
+	@$(call install,"$(TORCH)" accelerate)
 	$(BIN)/python benchmarks/$(NAME)
 
+# torch comes through pip, whose settings may point to a build for this machine. Naming it again keeps that build.
 $(VENV)/.installed: pyproject.toml
-	@echo "Installing into $(VENV), which takes a few minutes the first time."
+	@echo "Installing into $(VENV), which can take a few minutes the first time."
 	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	@$(PIP) "$(TORCH)"
-	@$(PIP) "$(LIGHTNING)" --editable .
+	@$(PIP) --no-deps "$(TORCH)" uv
+	@$(call install,"$(TORCH)" "$(LIGHTNING)" --editable .)
 	@touch $@
 
 # litdata requires torchvision, which it needs only for images, and which would replace the torch chosen above.
 $(VENV)/.developer: $(VENV)/.installed
-	$(PIP) --editable ".[dev]"
-	$(PIP) --no-deps litdata
+	@$(call install,"$(TORCH)" "$(LIGHTNING)" --editable ".[dev]")
+	@$(call install,--no-deps litdata)
+	@touch $@
+
+# Compiles what the tests import once, before all workers would at the same time. The tests report any error themselves.
+$(VENV)/.compiled: $(VENV)/.developer
+	@$(BIN)/pytest --collect-only > /dev/null || true
 	@touch $@
 
 $(VENV)/.integrations: $(VENV)/.developer

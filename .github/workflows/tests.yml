@@ -35,3 +35,4 @@ jobs:
       - run: make ${{ matrix.targets }}
         env:
           PIP_NO_CACHE_DIR: "1" # torch with CUDA would fill the runner's disk twice
+          UV_NO_CACHE: "1"
