@@ -6,12 +6,12 @@ import signal
 import time
 
 import pytest
-import torch
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 
 from harness import Rank, run, start, train
 from harness.doctor import doctor, findings
 from harness.gallery import is_killed, sleeps
+from harness.jobs import restarting
 from harness.network import two_hosts
 from harness.resuming import Run
 from harness.training import hardware, make_strategy
@@ -122,12 +122,7 @@ def restarts(hang):
 
 
 def test_torchrun_restarts_a_job_that_the_guard_ended_and_it_resumes_exactly():
-    # Where the guard cannot list the store's keys, gloo's stale ones break the restart, as they do unguarded.
-    flags, env = ["--max-restarts=1"], {}
-    if not hasattr(torch.distributed.Store, "list_keys"):
-        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-    job = run(restarts, hang=True, launcher=flags, env=env, deadline=200)
+    job = run(restarts, hang=True, **restarting(1), deadline=200)
     assert job.codes == [0] and [(each["kind"], each["culprits"]) for each in job.incidents] == [("stalled", [1])], (
         job.gist
     )

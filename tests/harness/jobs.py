@@ -20,6 +20,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from harness import launched_ranks
 from harness.abilities import FSDP2_ON_CPU
@@ -94,6 +95,16 @@ def start(
         netns, settings = hosts[rank] if hosts else (None, {})
         job.fork(rank, {**own, **shared, **settings}, netns)
     return job
+
+
+def restarting(times):
+    """Return the settings of a job that torchrun restarts up to ``times`` times."""
+    flags, env = [f"--max-restarts={times}"], {}
+    # Where the guard cannot list the store's keys, gloo's stale ones break the restart, as they do unguarded.
+    if not hasattr(torch.distributed.Store, "list_keys"):
+        flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+        env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+    return {"launcher": flags, "env": env}
 
 
 def program(*arguments, python=sys.executable, env=None, folder=None, deadline=150):
