@@ -1,9 +1,8 @@
 """After a fault, a surviving rank writes the last finished step, or says why it cannot."""
 
 import pytest
-import torch
 
-from harness.recovering import Attempts, Fault, Module
+from harness.recovering import Attempts, Fault
 
 RESCUES = {
     "raised": (Fault("raise"), "raised", {}),
