@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness import run, train
+from harness.gallery import is_killed
 from harness.recovering import Attempts, Fault
 
 RESCUES = {
@@ -23,6 +25,7 @@ RESCUES = {
 }
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", RESCUES)
 def test_a_fault_costs_no_finished_step(api, tmp_path, name):
     fault, kind, settings = RESCUES[name]
@@ -36,3 +39,80 @@ def test_a_fault_costs_no_finished_step(api, tmp_path, name):
     is_lost = fault.what in ("SIGKILL", "SIGSTOP")
     resumed = attempts.goes_on_from(fault.step, buffers=not (is_lost and fault.rank == 0))
     assert ("reseeded" in resumed.output) == is_lost, resumed.gist
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("where", ["update", "updated"])
+def test_a_rank_that_dies_in_its_update_is_made_up_for_by_the_others(api, tmp_path, rank, where):
+    attempts = Attempts(tmp_path, api=api, world=3, dropout=0.0, faults=[Fault("SIGKILL", rank, where=where)])
+    job = attempts.run()
+    job.verdict("dead", [rank])
+    assert attempts.checkpoints() == ["5-rescue"], job.gist
+    attempts.goes_on_from(5, buffers=rank != 0)
+
+
+@pytest.mark.sampled(2)
+def test_an_error_on_every_rank_is_rescued_and_raised(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("raise", rank=None)])
+    job = attempts.run()
+    assert all(job.codes) and "ValueError: bad batch" in job.output
+    assert job.output.count("rescued step 4") == 1, job.gist
+    attempts.goes_on_from(4)
+
+
+def spoils_a_weight(run):
+    if run.step == 2:
+        next(run.model.parameters()).data[0, 0] = float("nan")
+
+
+def moves_its_weights(run):
+    if (run.step, run.rank) == (3, 1):
+        next(run.model.parameters()).data.add_(1)
+
+
+REFUSALS = {
+    "half an update": ({"faults": [Fault("raise", None, 3, "update")]}, "in the middle of an optimizer's update"),
+    "one of two optimizers": (
+        {"faults": [Fault("raise", None, 3, "updated")], "optimizers": 2},
+        "only some of a step's optimizer updates",
+    ),
+    "a scheduler that is behind": ({"faults": [Fault("raise", None, 3, "updated")]}, "had yet to advance"),
+    "not finite": ({"faults": [Fault("raise", step=3)], "hooks": {"forward": spoils_a_weight}}, "not finite"),
+    "drifted": ({"faults": [Fault("raise", step=3)], "hooks": {"after": moves_its_weights}}, "have drifted"),
+    "a lost shard": ({"faults": [Fault("SIGKILL", step=3)], "kind": "fsdp2"}, "the shards of rank 1 are gone"),
+}
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("name", REFUSALS)
+def test_a_state_in_doubt_is_refused_and_the_periodic_checkpoint_stays(api, tmp_path, name):
+    settings, reason = REFUSALS[name]
+    every = 2 * (settings.get("optimizers", 1) if api == "trainer" else 1)
+    attempts = Attempts(tmp_path, api=api, recovery={"every": every, "keep": 1}, **settings)
+    job = attempts.run()
+    assert all(job.codes) and "nothing was rescued, because" in job.output, job.gist
+    assert reason in " ".join(job.output.split()), job.gist
+    assert attempts.checkpoints() == [f"{every}-periodic"]
+
+
+@pytest.mark.sampled(2)
+def test_a_job_that_fails_three_times_at_one_step_is_told_so(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, world=1, faults=[Fault("raise", rank=0, times=3)])
+    outputs = [attempts.run().output for _ in range(3)]
+    assert ["3 times in a row" in output for output in outputs] == [False, False, True]
+    assert "batch 4 of epoch 0" in outputs[-1]
+    attempts.goes_on_from(4)
+
+
+def saves_at_step_2(rank):
+    if rank.at(2):
+        rank.save()
+
+
+@pytest.mark.sampled(2)
+def test_without_recovery_a_verdict_says_what_is_lost(api):
+    job = run(train, api=api, after=saves_at_step_2, step=is_killed)
+    kept = job.verdict("dead", [1])["kept"]
+    assert (kept["checkpoint"].endswith("model.ckpt"), kept["step"], kept["steps_lost"]) == (True, 2, 2), kept
+    assert "The 2 steps" in job.output and list(job.folder.rglob("*.ckpt")) == [job.folder / "model.ckpt"]

@@ -1,5 +1,8 @@
 """A signal or a time limit costs no step: all ranks save at one boundary, and exit with code 85."""
 
+import os
+import time
+
 import pytest
 
 from harness.recovering import Attempts, Fault
@@ -16,6 +19,7 @@ def stop(attempts, **changes):
     return int(attempts.checkpoints()[-1].partition("-")[0])
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize(
     ("fault", "settings"),
     [
@@ -43,3 +47,38 @@ def test_without_recovery_a_signal_leaves_no_checkpoint(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM")], protected=False)
     assert STOPPED not in attempts.run().codes
     assert not list(tmp_path.rglob("*.ckpt"))
+
+
+@pytest.mark.sampled(2)
+def test_a_step_that_outlasts_the_notice_is_given_up_for_the_one_before(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM, then slow")])
+    assert stop(attempts) == 4
+    attempts.goes_on_from(4)
+
+
+@pytest.mark.sampled(2)
+def test_stop_after_ends_the_job_in_order(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api)
+    attempts.goes_on_from(stop(attempts, pause=0.2, recovery={"stop_after": 1}))
+
+
+def under_slurm(run):
+    rank = os.environ["RANK"]
+    os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, SLURM_NODEID="0", SLURM_JOB_NAME="train")
+    os.environ.update(SLURM_NTASKS="2", SLURM_NTASKS_PER_NODE="2", SLURM_JOB_ID="4242", SLURM_NODELIST="127.0.0.1")
+    os.environ["PATH"] = f"{os.getcwd()}{os.pathsep}{os.environ['PATH']}"
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("cause", ["the time limit", "SIGUSR1", "SIGTERM"])
+def test_slurm_is_asked_to_requeue_unless_it_has_cancelled_the_job(api, tmp_path, cause):
+    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
+    (tmp_path / "scontrol").chmod(0o755)
+    attempts = Attempts(tmp_path, api=api, hooks={"before": under_slurm})
+    if cause == "the time limit":
+        saved = stop(attempts, pause=0.2, env={"SLURM_JOB_END_TIME": str(int(time.time()) + 1)})
+    else:
+        saved = stop(attempts, faults=[Fault(cause, rank=None)])
+    requeued = [path.read_text() for path in tmp_path.glob("requeued")]
+    assert requeued == ["requeue 4242\n"] * (cause != "SIGTERM") and not list(tmp_path.rglob("hpc_ckpt*"))
+    attempts.goes_on_from(saved)

@@ -8,9 +8,11 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
+import fsspec
 import lightning as L
 import psutil
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import economy, jobs
@@ -53,6 +55,7 @@ class Run:
     protected = True
     faults = ()
     dirpath = "ckpts"
+    """``{rank}`` in it gives each rank a disk of its own."""
     pause = 0.0
     timeout = 1800
     stall_timeout = None
@@ -101,7 +104,8 @@ class Run:
         torch.manual_seed(0)
         norm = torch.nn.BatchNorm1d if self.kind == "ddp" else torch.nn.LayerNorm
         layers = [torch.nn.Linear(8, self.width), norm(self.width), torch.nn.Dropout(self.dropout)]
-        return torch.nn.Sequential(*layers, torch.nn.Linear(self.width, 1))
+        self.model = torch.nn.Sequential(*layers, torch.nn.Linear(self.width, 1))
+        return self.model
 
     def make_optimizers(self, model):
         parameters = list(model.parameters())
@@ -135,11 +139,30 @@ class Run:
         Path(f"result-{self.rank}").write_bytes(pickle.dumps(result))
 
 
+class Bucket(LocalFileSystem):
+    """Serves ``bucket://name`` from the job's folder. Like an object store, it cannot rename."""
+
+    protocol = "bucket"
+    local_file = False
+
+    def __init__(self, **settings):
+        super().__init__(auto_mkdir=True)
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return super()._strip_protocol(str(path).removeprefix("bucket://"))
+
+    def mv(self, *arguments, **keywords):
+        raise NotImplementedError
+
+
 def train(api="trainer", **settings):
     """Run on each rank. ``settings`` override the attributes of :class:`Run`."""
     run = Run(settings)
     torch.set_num_threads(1)
     economy.prepare()
+    fsspec.register_implementation(Bucket.protocol, Bucket)
+    run.dirpath = run.dirpath.format(rank=os.environ.get("RANK"))
     run.at("before")
     if run.kind == "fsdp" and os.environ["JOB_DEVICE"] == "cpu":
         _allow_fsdp_on_cpu()
@@ -297,6 +320,7 @@ _SHAPE_THE_RESULT = (
     "dropout",
     "validates",
     "precision",
+    "width",
 )
 
 
