@@ -17,6 +17,7 @@ from lightning_collguard.compat import flight_recorder, launchers
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.monitor import monitor, session, startup
 from lightning_collguard.monitor.session import Session
+from lightning_collguard.monitor.shutdown import STOPPED_CODE
 from lightning_collguard.monitor.strategy_hooks import (
     SAVE,
     FabricStrategy,
@@ -175,7 +176,12 @@ class _ReportingLauncher(ABC):  # noqa: B024
     """Sees Ctrl-C in a spawned rank. torch swallows that, so the rank would seem to have left its loop early."""
 
     def launch(self, function: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        return super().launch(functools.partial(_run_reporting, function), *args, **kwargs)  # type: ignore[misc]
+        try:
+            return super().launch(functools.partial(_run_reporting, function), *args, **kwargs)  # type: ignore[misc]
+        except Exception as error:
+            if launchers.worker_exit_code(error) == STOPPED_CODE:  # the ranks have stopped in order
+                sys.exit(STOPPED_CODE)
+            raise
 
 
 def _run_reporting(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:

@@ -20,6 +20,11 @@ def starts_workers(launcher: object) -> bool:
     return is_a(launcher, "_MultiProcessingLauncher")
 
 
+def worker_exit_code(error: BaseException) -> int | None:
+    """Return the exit code of the spawned rank that ``error`` reports to its parent; ``None`` for any other error."""
+    return getattr(error, "exit_code", None) if is_a(error, "ProcessExitedException") else None
+
+
 def on_worker_error(callback: Callable[[BaseException], None]) -> Undo:
     """In a spawned or forked rank, call ``callback`` with the error that torch catches for the parent.
 

@@ -105,7 +105,8 @@ class ShutdownSteps:
     def _kept(self) -> kept.Kept:
         activity = self._runtime.activity
         last = activity.last_checkpoint
-        return kept.Kept(last.path, last.step, max(activity.global_step() - last.step, 0), time.monotonic() - last.at)
+        steps_lost = max(activity.global_step() - last.counted, 0)
+        return kept.Kept(last.path, last.step, steps_lost, time.monotonic() - last.at)
 
     def _rescue(self, rescuer: Rescuer, made_progress: Callable[[], None]) -> None:
         """Take part in the rescue, and add its outcome to the verdict."""

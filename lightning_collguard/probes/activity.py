@@ -74,6 +74,8 @@ class LastCheckpoint:
 
     path: str | None = None
     step: int = 0
+    counted: int = 0
+    """That step as the guard counts. It counts each optimizer of a Fabric loop, and ``Recovery`` does not."""
     at: float = field(default_factory=time.monotonic)
 
 
@@ -165,9 +167,10 @@ class Activity:
         offset = step - self.steps
         self.global_step = lambda: self.steps + offset
 
-    def note_checkpoint(self, path: str | None, step: int | None = None) -> None:
-        """Say that ``path`` holds the state of ``step``, which is by default the present one."""
-        self.last_checkpoint = LastCheckpoint(path, self.global_step() if step is None else step)
+    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0) -> None:
+        """Say that ``path`` holds the state from ``behind`` steps ago. ``step`` is what its name calls that step."""
+        counted = self.global_step() - max(behind, 0)
+        self.last_checkpoint = LastCheckpoint(path, counted if step is None else step, counted)
 
     def stepped(self) -> None:
         """Mark the end of a step."""

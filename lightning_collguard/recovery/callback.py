@@ -10,7 +10,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, NamedTuple
 
 from lightning_collguard.callbacks import CollGuard
-from lightning_collguard.compat import trainer_checkpoints, trainer_steps
+from lightning_collguard.compat import launchers, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.exact_resume import ExactResume
 from lightning_collguard.monitor.shutdown import STOPPED_CODE
@@ -18,7 +18,6 @@ from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer_job import TrainerJob
 from lightning_collguard.report import console
-from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, LightningModule, Trainer
@@ -111,7 +110,7 @@ class Recovery(AnyCallback):
         if fit is not None:
             fit.undo.close()
             fit.supervisor.after_error(exception)
-        elif is_a(exception, "ProcessExitedException") and getattr(exception, "exit_code", None) == STOPPED_CODE:
+        elif launchers.worker_exit_code(exception) == STOPPED_CODE:
             sys.exit(STOPPED_CODE)  # this is the process that spawned the ranks
 
 

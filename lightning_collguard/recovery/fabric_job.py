@@ -126,6 +126,9 @@ class FabricJob:
     def modules(self) -> Mapping[str, Module]:
         return self._modules
 
+    def wrapped_modules(self) -> Sequence[Module]:
+        return [self._state[name] for name in self._modules]
+
     def optimizers(self) -> Mapping[str, Optimizer]:
         self._sort_state()
         return self._optimizers

@@ -9,8 +9,9 @@ import os
 import re
 import secrets
 import zipfile
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 
 import fsspec
@@ -47,6 +48,8 @@ class Checkpoint:
     """Equal on two disks only if their checkpoints hold the same state."""
     stopped_early: bool = False
     """Training was ended by ``should_stop``, which a checkpoint does not remember."""
+    gradient_orders: list[list[int]] = field(default_factory=list)
+    """For each DDP model, the order in which its parameters get their gradients."""
     is_own: bool = False
     """It has a manifest. Only then is it ever pruned."""
     is_folder: bool = False
@@ -109,7 +112,15 @@ class CheckpointFolder:
         found = [self._inspect(match, match[0] in present, match[0] in claimed) for match in matches]
         return sorted(found, key=lambda checkpoint: checkpoint.order, reverse=True)
 
-    def claim(self, step: int, kind: Kind, *, identity: str = "", stopped_early: bool = False) -> Checkpoint:
+    def claim(
+        self,
+        step: int,
+        kind: Kind,
+        *,
+        identity: str = "",
+        stopped_early: bool = False,
+        gradient_orders: Iterable[list[int]] = (),
+    ) -> Checkpoint:
         """Choose a free name for a new checkpoint, and mark it as one that is being written."""
         existing = self.checkpoints()
         taken = {checkpoint.name for checkpoint in existing}
@@ -122,6 +133,7 @@ class CheckpointFolder:
             number=1 + max((checkpoint.number for checkpoint in existing), default=0),
             identity=identity or secrets.token_hex(8),
             stopped_early=stopped_early,
+            gradient_orders=list(gradient_orders),
         )
         self._write_manifest(checkpoint, None)
         return checkpoint
@@ -168,6 +180,7 @@ class CheckpointFolder:
             "number": checkpoint.number,
             "identity": checkpoint.identity,
             "stopped_early": checkpoint.stopped_early,
+            "gradient_orders": checkpoint.gradient_orders,
             "files": sizes,
         }
         files.write_json(self._manifest_path(checkpoint.name), manifest)
@@ -190,6 +203,7 @@ class CheckpointFolder:
             number=manifest.get("number", int(name[3] or 0)),
             identity=manifest.get("identity", ""),
             stopped_early=manifest.get("stopped_early", False),
+            gradient_orders=manifest.get("gradient_orders", []),
             is_own=is_claimed,
             is_folder=is_present and "" not in sizes,
             exists=exists,

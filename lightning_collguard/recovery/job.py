@@ -67,6 +67,9 @@ class Job(Protocol):
 
     def modules(self) -> Mapping[str, Module]: ...
 
+    def wrapped_modules(self) -> Sequence[Module]:
+        """Return the modules as the strategy has wrapped them."""
+
     def optimizers(self) -> Mapping[str, Optimizer]: ...
 
     def module_state(self, module: Module) -> StateDict:

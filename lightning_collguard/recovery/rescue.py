@@ -17,6 +17,7 @@ from lightning_collguard.compat import strategies
 from lightning_collguard.compat.sharded_format import Item
 from lightning_collguard.recovery import failures, plan, writing
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Kind
+from lightning_collguard.recovery.gradient_order import GradientOrder
 from lightning_collguard.recovery.job import Contents, Job, Ranks
 from lightning_collguard.recovery.mailbox import Mailbox
 from lightning_collguard.recovery.memory import Snapshot
@@ -76,6 +77,7 @@ class Context:
     folder: CheckpointFolder
     start: Start
     reader: HostReader
+    gradient_order: GradientOrder
     keep: int
 
 
@@ -224,7 +226,8 @@ class Rescue:
             chosen = plan.choose(offers, context.ranks.size, self._saved_updates)
             # Hosts that share no disk each write a rescue. Equal weights make those count as the same checkpoint.
             identity = f"{context.start.run}-{chosen.boundary}-{chosen.checksum}"
-            checkpoint = context.folder.claim(chosen.step, Kind.RESCUE if failed else self._kind, identity=identity)
+            kind, orders = Kind.RESCUE if failed else self._kind, context.gradient_order.orders
+            checkpoint = context.folder.claim(chosen.step, kind, identity=identity, gradient_orders=orders)
         except NothingNewError:
             self._post(Outcome(warning=warning))
         except Exception as error:

@@ -55,7 +55,8 @@ class Saver:
             error = self._find_bad_weight()
             with self._noting_errors() as errors:
                 if ranks.rank == 0:
-                    checkpoint = folder.claim(step, kind, stopped_early=stopped_early)
+                    orders = context.gradient_order.orders
+                    checkpoint = folder.claim(step, kind, stopped_early=stopped_early, gradient_orders=orders)
             answers = ranks.gather((checkpoint, error or next(iter(errors), None)))
             self.is_saving = True
             try:

@@ -57,7 +57,7 @@ class StopSignals:
         """Sleep until a signal or :meth:`wake` comes. Python writes to its wake-up pipe before any handler can run."""
         if select.select([self._reader], [], [], timeout)[0]:
             numbers = os.read(self._reader, 64).replace(b"\0", b"")
-            if numbers and self._previous_pipe != -1:
+            if numbers and self._previous_pipe != -1 and not _is_guards_own(self._previous[signal.SIGTERM]):
                 with suppress(OSError):
                     os.write(self._previous_pipe, numbers)
             for number in numbers:
@@ -75,6 +75,9 @@ class StopSignals:
         _installed.remove(self)
         signals.listeners.discard(self)
         self._unshield()
+        guards = self._previous[signal.SIGTERM]
+        if _is_guards_own(guards) and guards not in signals.listeners:  # the guard has ended, and closed its pipe
+            self._previous[signal.SIGTERM], self._previous_pipe = signal.SIG_DFL, -1
         with suppress(ValueError):  # not the main thread
             for number, previous in self._previous.items():
                 if signal.getsignal(number) == self._handle:
@@ -96,9 +99,16 @@ class StopSignals:
         previous = self._previous[number]
         if cause := self._cause(number):
             self._on_signal(cause)
-        is_guards_own = getattr(previous, "__module__", None) == signals.__name__
-        if callable(previous) and not is_guards_own and not (cause and previous is signal.default_int_handler):
+        if (
+            callable(previous)
+            and not _is_guards_own(previous)
+            and not (cause and previous is signal.default_int_handler)
+        ):
             previous(number, frame)
+
+
+def _is_guards_own(handler: object) -> bool:
+    return getattr(handler, "__module__", None) == signals.__name__
 
 
 def _forget_in_child() -> None:

@@ -17,6 +17,7 @@ from lightning_collguard.recovery import slurm, start
 from lightning_collguard.recovery.agreement import Agreement, Cause, Request
 from lightning_collguard.recovery.clock import Clock
 from lightning_collguard.recovery.folder import CheckpointFolder, Kind
+from lightning_collguard.recovery.gradient_order import GradientOrder
 from lightning_collguard.recovery.job import Job, Place, Ranks
 from lightning_collguard.recovery.memory import Snapshot, StepMemory
 from lightning_collguard.recovery.rescue import Context, Outcome, Rescue
@@ -73,7 +74,8 @@ class Supervisor:
             self.folder = CheckpointFolder(settings.dirpath)
             self.start = start.begin(ranks, self.folder, saves_shards=strategies.saves_shards(job.strategy))
             self.memory = StepMemory(job)
-            self._context = Context(job, ranks, self.folder, self.start, self.memory.reader, settings.keep)
+            order = GradientOrder(job, ranks)
+            self._context = Context(job, ranks, self.folder, self.start, self.memory.reader, order, settings.keep)
             self.saver = Saver(self._context)
             store = process_groups.default_store() if ranks.size > 1 else None
             self._agreement = Agreement(self.start.run, ranks.size, store, self._on_decision)
@@ -99,6 +101,7 @@ class Supervisor:
         self._saved_step = job.step
         if (checkpoint := self.start.checkpoint) and (running := monitor.current()):
             running.activity.note_checkpoint(self.folder.path(checkpoint.name), checkpoint.step)
+        self._context.gradient_order.begin(checkpoint.gradient_orders if checkpoint else [])
         optimizers = job.optimizers().values()
         self._unrescuable = strategies.why_not_rescuable(job.strategy, optimizers)
         if not optimizers:
@@ -124,6 +127,7 @@ class Supervisor:
             may_save: A save by steps can be made here. If not, one that is due waits for the next boundary.
         """
         number = self._boundaries = self._boundaries + 1
+        self._context.gradient_order.at_boundary()
         if self._unrescuable is None:
             try:
                 self.memory.note_boundary(number, place(), look_again=not is_routine or not number % _LOOK_AGAIN_EVERY)
@@ -370,7 +374,7 @@ class Supervisor:
 
     def _note(self, outcome: Outcome) -> None:
         if outcome.path and (running := monitor.instance) is not None:
-            running.activity.note_checkpoint(outcome.path, outcome.step)
+            running.activity.note_checkpoint(outcome.path, outcome.step, behind=self._job.step - outcome.step)
 
     def _wait_for(self, rescue: Rescue, work: Callable[[], object], patience: float = 0.0) -> None:
         """Run ``work`` on another thread, and wait for as long as ``rescue`` shows progress, up to the cap."""

@@ -166,6 +166,9 @@ class TrainerJob:
     def modules(self) -> Mapping[str, Module]:
         return {_MODEL: self._trainer.lightning_module}
 
+    def wrapped_modules(self) -> Sequence[Module]:
+        return [self.strategy.model or self._trainer.lightning_module]
+
     def optimizers(self) -> Mapping[str, Optimizer]:
         if list(self._optimizers.values()) != self._trainer.optimizers:
             self._find_sources()

@@ -4,6 +4,7 @@ import pytest
 
 from harness import run, train
 from harness.gallery import is_killed
+from harness.network import two_hosts
 from harness.recovering import Attempts, Fault
 
 RESCUES = {
@@ -21,15 +22,33 @@ RESCUES = {
     "mixed precision": (Fault("raise"), "raised", {"precision": "bf16-mixed"}),
     "fsdp2 raised": (Fault("raise"), "raised", {"kind": "fsdp2"}),
     "fsdp2 stalled": (Fault("hang", rank=0, where="backward"), "stalled", {"kind": "fsdp2", "stall_timeout": 2}),
-    "fsdp raised": (Fault("raise"), "raised", {"kind": "fsdp"}),
+    "fsdp raised": (Fault("raise"), "raised", {"kind": "fsdp", "strategy": {"state_dict_type": "sharded"}}),
+}
+
+ON_NCCL = {
+    **{
+        name: RESCUES[name] for name in ("raised", "rank 0 dead", "stalled", "diverged", "fsdp2 stalled", "fsdp raised")
+    },
+    "fp16": (Fault("hang", skip=1), "stalled", {"precision": "16-mixed", "accumulate": 2, "stall_timeout": 5}),
+    "fsdp in one file": (Fault("hang"), "stalled", {"kind": "fsdp", "stall_timeout": 5}),
 }
 
 
 @pytest.mark.sampled(4)
 @pytest.mark.parametrize("name", RESCUES)
 def test_a_fault_costs_no_finished_step(api, tmp_path, name):
-    fault, kind, settings = RESCUES[name]
-    attempts = Attempts(tmp_path, api=api, faults=[fault], **settings)
+    check_rescue(api, tmp_path, *RESCUES[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ON_NCCL)
+def test_a_fault_on_nccl_costs_no_finished_step(api, tmp_path, name):
+    fault, kind, settings = ON_NCCL[name]
+    check_rescue(api, tmp_path, fault, kind, {**settings, "gpu": True})
+
+
+def check_rescue(api, folder, fault, kind, settings):
+    attempts = Attempts(folder, api=api, faults=[fault], **settings)
     job = attempts.run()
     kept = job.verdict(kind, [fault.rank])["kept"]
     step = fault.step * (settings.get("optimizers", 1) if api == "trainer" else 1)
@@ -50,6 +69,20 @@ def test_a_rank_that_dies_in_its_update_is_made_up_for_by_the_others(api, tmp_pa
     job.verdict("dead", [rank])
     assert attempts.checkpoints() == ["5-rescue"], job.gist
     attempts.goes_on_from(5, buffers=rank != 0)
+
+
+@pytest.mark.sampled(2)
+def test_a_broken_network_costs_no_finished_step(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("pause")])
+    with two_hosts() as hosts:
+        job = attempts.start(hosts=hosts.place(), timeout=5)
+        job.await_mark()
+        hosts.partition()
+        (tmp_path / "go-on").touch()
+        job.wait()
+    assert {each["kind"] for each in job.incidents if each["fatal"]} == {"transport"}, job.gist
+    assert attempts.checkpoints() == ["4-rescue"], job.gist
+    attempts.goes_on_from(4)
 
 
 @pytest.mark.sampled(2)

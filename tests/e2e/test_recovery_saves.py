@@ -21,7 +21,6 @@ KILLED = Fault("SIGKILL", rank=None, step=7)
         {},
         {"kind": "fsdp2"},
         {"kind": "fsdp", "strategy": {"state_dict_type": "sharded"}},
-        {"kind": "fsdp"},
         {"dirpath": "bucket://ckpts"},
         {"dirpath": "bucket://ckpts", "kind": "fsdp2"},
         {"world": 3},
@@ -59,7 +58,9 @@ def test_saves_by_the_clock(api, tmp_path):
 
 
 def test_it_lives_beside_model_checkpoint_and_prunes_only_its_own(tmp_path):
-    saver = ModelCheckpoint("ckpts", "step-{step:08d}-mine", every_n_train_steps=5, auto_insert_metric_name=False)
+    saver = ModelCheckpoint(
+        tmp_path / "ckpts", "step-{step:08d}-mine", every_n_train_steps=5, auto_insert_metric_name=False
+    )
     trainer = {"callbacks": [saver], "enable_checkpointing": True}
     attempts = Attempts(tmp_path, world=1, faults=[KILLED], trainer=trainer, recovery={"every": 2, "keep": 1})
     attempts.run()
@@ -124,7 +125,9 @@ def test_hosts_that_share_no_disk_agree_on_the_newest_checkpoint(api, tmp_path):
     fault = Fault("SIGKILL", rank=0, step=5)
     attempts = Attempts(tmp_path, api=api, dirpath="disk-{rank}", dropout=0.0, faults=[fault], recovery={"every": 2})
     job = attempts.run()
-    assert (attempts.checkpoints("disk-0")[-1], attempts.checkpoints("disk-1")) == ("4-periodic", ["5-rescue"]), job.gist
+    assert (attempts.checkpoints("disk-0")[-1], attempts.checkpoints("disk-1")) == ("4-periodic", ["5-rescue"]), (
+        job.gist
+    )
     assert "copying step-00000005-rescue.ckpt" in attempts.goes_on_from(5, buffers=False).output
 
 

@@ -33,6 +33,7 @@ def stop(attempts, **changes):
         (Fault("SIGTERM", step=6, where="validation"), {"validates": True}),
         (Fault("SIGTERM", rank=0, where="save"), {"recovery": {"every": 4}}),
         (Fault("SIGTERM"), {"kind": "fsdp2"}),
+        pytest.param(Fault("SIGTERM"), {"gpu": True}, marks=pytest.mark.gpu),
     ],
     ids=str,
 )
@@ -44,7 +45,7 @@ def test_a_signal_costs_no_step(api, tmp_path, fault, settings):
 
 
 def test_without_recovery_a_signal_leaves_no_checkpoint(api, tmp_path):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM")], protected=False)
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM", rank=None)], protected=False)
     assert STOPPED not in attempts.run().codes
     assert not list(tmp_path.rglob("*.ckpt"))
 

@@ -86,6 +86,8 @@ class Run:
             raise ValueError("bad batch")
         if what == "hang":
             time.sleep(1000)
+        elif what == "pause":
+            jobs.until(Path("go-on").exists, 60)
         elif what == "diverge":
             self.owner.strategy.barrier()
         elif what == "twice":
@@ -164,12 +166,12 @@ def train(api="trainer", **settings):
     fsspec.register_implementation(Bucket.protocol, Bucket)
     run.dirpath = run.dirpath.format(rank=os.environ.get("RANK"))
     run.at("before")
-    if run.kind == "fsdp" and os.environ["JOB_DEVICE"] == "cpu":
-        _allow_fsdp_on_cpu()
     strategy = make_strategy(api, run.kind, run.timeout, **run.strategy)
+    if run.kind == "fsdp" and os.environ["JOB_DEVICE"] == "cpu":
+        _allow_on_cpu(strategy)
     line_up()
     if api == "fabric":
-        if run.protected and run.stall_timeout:
+        if run.protected and (run.stall_timeout or run.strategy.get("start_method")):
             strategy = guard(strategy, stall_timeout=run.stall_timeout)
         L.Fabric(strategy=strategy, precision=run.precision, **hardware()).launch(_fabric_loop, run)
         return
@@ -185,10 +187,11 @@ def train(api="trainer", **settings):
     L.Trainer(callbacks=callbacks, **settings).fit(Module(run), ckpt_path=run.checkpoint)
 
 
-def _allow_fsdp_on_cpu():
-    """Lightning gives FSDP the index of its device, and a CPU has none."""
+def _allow_on_cpu(strategy):
+    """Lightning refuses its own FSDP class on CPU. It also gives FSDP its device's index, and a CPU has none."""
     from torch.distributed.fsdp import FullyShardedDataParallel
 
+    strategy.__class__ = type("OnCpu", (type(strategy),), {})
     original = FullyShardedDataParallel.__init__
 
     def on_cpu(self, *arguments, **keywords):
@@ -357,6 +360,7 @@ class Attempts:
         """Assert that the next attempt trains the steps after ``step``, and ends as the unbroken run does."""
         job = self.run(**changes).finished()
         result, expected = job.result(), self.unbroken()
+        assert "Traceback" not in job.output, job.gist
         assert result["trained"] == expected["trained"][step:], job.gist
         assert (result["weights"], result["lr"]) == (expected["weights"], expected["lr"]), job.gist
         assert not buffers or result["buffers"] == expected["buffers"], job.gist

@@ -1,0 +1,239 @@
+"""One job under torchrun, struck by seeded faults at random instants: ``python benchmarks/chaos.py [--faults 100]``.
+
+In each attempt one rank sets a timer, whose handler runs wherever the training thread happens to be. Every rank logs a
+checksum of its weights and optimizer state after each step, and after each load. Those of an unbroken run are the
+reference. The ranks are forked, so the seconds from a fault to the next step hold no imports.
+"""
+
+import argparse
+import collections
+import json
+import os
+import random
+import re
+import signal
+import statistics
+import time
+import traceback
+import zlib
+from pathlib import Path
+
+import lightning as L
+import torch
+from _shared import show
+from lightning.pytorch.callbacks import ModelCheckpoint
+from torch.utils.data import DataLoader, TensorDataset
+
+from harness import economy, jobs
+from harness.training import hardware, make_strategy
+from lightning_collguard import Recovery, ResumableLoader, recover
+
+SIGNALS = ("SIGTERM", "SIGUSR1")
+FAULTS = ("raise", "SIGKILL", "hang", "extra collective")
+EVERY = 20
+BATCHES = 50
+STEPS_PER_FAULT = 25
+QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+class Attempt:
+    """One rank's log, and the fault that is drawn for this attempt."""
+
+    def __init__(self, settings, faults):
+        self.number, self.rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
+        self.settings, self.steps, self.barrier = settings, 0, None
+        chance = random.Random(f"{settings.seed}-{self.number}")
+        kinds = [kind for kind in SIGNALS + FAULTS if kind != "SIGKILL" or not settings.dropout]
+        self.kind, victim = chance.choice(kinds), chance.randrange(settings.ranks)
+        self.after = chance.randint(3, 30) if self.number < faults and victim == self.rank else None
+        self.share = chance.random()
+        self.times = collections.deque([time.monotonic()], maxlen=3)
+
+    def log(self, event, **fields):
+        with open(f"log-{self.rank}.jsonl", "a") as file:
+            file.write(json.dumps({"attempt": self.number, "event": event, "time": time.time(), **fields}) + "\n")
+
+    def note(self, event, step, model, optimizer):
+        tensors = [*model.parameters(), *(value for state in optimizer.state.values() for value in state.values())]
+        checksum = zlib.crc32(repr(optimizer.param_groups[0]["lr"]).encode())
+        for tensor in tensors:
+            checksum = zlib.crc32(tensor.detach().cpu().numpy().tobytes(), checksum)
+        self.log(event, step=step, checksum=checksum)
+        self.steps += event == "step"
+        self.times.append(time.monotonic())
+        if self.steps == self.after:
+            signal.signal(signal.SIGALRM, self.strike)
+            signal.setitimer(signal.ITIMER_REAL, 1e-4 + self.share * 2 * (self.times[-1] - self.times[0]))
+
+    def strike(self, _, frame):
+        names = [each.name for each in traceback.extract_stack(frame)]
+        where = "a save" if {"save", "save_checkpoint"} & set(names) else "an update" if "adam" in names else "a step"
+        self.log("fault", kind=self.kind, where=where)
+        if self.kind == "raise":
+            raise ValueError("a bad batch")
+        if self.kind == "hang":
+            time.sleep(1000)
+        elif self.kind == "extra collective":
+            self.barrier()
+        else:
+            os.kill(os.getpid(), getattr(signal, self.kind))
+
+
+def make_model(settings):
+    torch.manual_seed(0)
+    layers = [torch.nn.Linear(32, 256), torch.nn.LayerNorm(256), torch.nn.Dropout(settings.dropout)]
+    layers += [torch.nn.Linear(256, 256), torch.nn.ReLU(), torch.nn.Linear(256, 1)]
+    return torch.nn.Sequential(*layers)
+
+
+def make_optimizer(model):
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-3)
+    return optimizer, torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+
+
+def make_loader(settings):
+    inputs = torch.randn(BATCHES * 8 * settings.ranks, 32, generator=torch.Generator().manual_seed(1))
+    return DataLoader(TensorDataset(inputs, inputs.sin().sum(1, keepdim=True)), batch_size=8, shuffle=True)
+
+
+class Module(L.LightningModule):
+    def __init__(self, attempt):
+        super().__init__()
+        self.attempt, self.net = attempt, make_model(attempt.settings)
+
+    def configure_optimizers(self):
+        optimizer, schedule = make_optimizer(self)
+        return [optimizer], [{"scheduler": schedule, "interval": "step"}]
+
+    def training_step(self, batch, index):
+        return torch.nn.functional.mse_loss(self.net(batch[0]), batch[1])
+
+    def on_train_start(self):
+        self.attempt.barrier = self.trainer.strategy.barrier
+        self.attempt.note("start", self.global_step, self, self.trainer.optimizers[0])
+
+    def on_train_batch_end(self, *_):
+        self.attempt.note("step", self.global_step, self, self.trainer.optimizers[0])
+
+
+def train(settings, arm, faults):
+    attempt = Attempt(settings, faults)
+    torch.set_num_threads(1)
+    economy.prepare()
+    if settings.gpu:  # every rank is a node of its own, which lets NCCL put several on one device
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(attempt.rank), NCCL_IB_DISABLE="1")
+        os.environ.update(NCCL_HOSTID=f"host-{attempt.rank}", NCCL_SOCKET_IFNAME="lo", JOB_NODES=str(settings.ranks))
+    strategy = make_strategy(settings.api, timeout=settings.timeout if faults else 600)
+    epochs = -(-settings.faults * STEPS_PER_FAULT // BATCHES) + 1
+    if settings.api == "fabric":
+        fabric = L.Fabric(strategy=strategy, **hardware())
+        fabric.launch()
+        train_by_hand(fabric, attempt, epochs, protected=arm == "Recovery")
+        return
+    saver = ModelCheckpoint("ckpts", "last", every_n_train_steps=EVERY, enable_version_counter=False)
+    callbacks = {"Recovery": [Recovery("ckpts", every=EVERY)], "stock": [saver], "unbroken": []}[arm]
+    trainer = L.Trainer(
+        strategy=strategy,
+        callbacks=callbacks,
+        enable_checkpointing=arm == "stock",
+        max_epochs=epochs,
+        **hardware(),
+        **QUIET,
+    )
+    last = "ckpts/last.ckpt"
+    trainer.fit(Module(attempt), make_loader(settings), ckpt_path=last if os.path.exists(last) else None)
+
+
+def train_by_hand(fabric, attempt, epochs, protected):
+    model = make_model(attempt.settings)
+    optimizer, schedule = make_optimizer(model)
+    model, optimizer = fabric.setup(model, optimizer)
+    loader = fabric.setup_dataloaders(make_loader(attempt.settings))
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "step": 0}
+    if protected:
+        loader = state["loader"] = ResumableLoader(loader)
+        recover(fabric, state, "ckpts", every=EVERY)
+    attempt.barrier = fabric.barrier
+    attempt.note("start", state["step"], model, optimizer)
+    for _ in range(loader.epoch if protected else 0, epochs):
+        for inputs, targets in loader:
+            fabric.backward(torch.nn.functional.mse_loss(model(inputs), targets))
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            state["step"] += 1
+            attempt.note("step", state["step"], model, optimizer)
+
+
+def run(settings, arm):
+    """Return the job, and its ranks' events by attempt."""
+    import chaos
+
+    faults = 0 if arm == "unbroken" else settings.faults
+    job = jobs.start(
+        chaos.train,
+        settings=settings,
+        arm=arm,
+        faults=faults,
+        world=settings.ranks,
+        gpu=settings.gpu,
+        deadline=120 + 60 * settings.faults,
+        **jobs.restarting(faults + 5),
+    ).wait(may_hang=True)
+    attempts = collections.defaultdict(list)
+    for path in job.folder.glob("log-*.jsonl"):
+        for event in map(json.loads, path.read_text().splitlines()):
+            attempts[event["attempt"]].append(event)
+    return job, [sorted(attempts[number], key=lambda event: event["time"]) for number in sorted(attempts)]
+
+
+def summarise(job, attempts, reference):
+    """Return the table's column for one job."""
+    redone, seconds, places = {"signal": [], "fault": []}, [], collections.Counter()
+    for events, following in zip(attempts, attempts[1:], strict=False):
+        fault = next((event for event in events if event["event"] == "fault"), None)
+        first_step = next((event for event in following if event["event"] == "step"), None)
+        if fault and first_step:
+            reached = max(event.get("step", 0) for event in events)
+            redone["signal" if fault["kind"] in SIGNALS else "fault"].append(reached - following[0]["step"])
+            seconds.append(first_step["time"] - fault["time"])
+            places[fault["where"]] += 1
+    starts = [events[0] for events in attempts[1:]]
+    last = attempts[-1][-1]
+    signals, faults = redone["signal"] or [0], redone["fault"] or [0]
+    return {
+        "struck in": ", ".join(f"{where} {count}" for where, count in places.most_common()),
+        "signals, faults": f"{len(redone['signal'])}, {len(redone['fault'])}",
+        "steps redone per signal: mean, most": f"{statistics.mean(signals):.2f}, {max(signals)}",
+        "steps redone per fault: mean, most": f"{statistics.mean(faults):.2f}, {max(faults)}",
+        "faults that cost at most 1 step": f"{statistics.mean(count <= 1 for count in faults):.0%}",
+        "seconds to the next step: median, most": f"{statistics.median(seconds):.1f}, {max(seconds):.1f}",
+        "loads that differ from the unbroken run": sum(each["checksum"] != reference[each["step"]] for each in starts),
+        "damaged checkpoints": job.output.count("is damaged"),
+        "ends with the unbroken run's weights": job.codes == [0] and last.get("checksum") == reference[max(reference)],
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--timeout", type=float, default=8, help="the process group's, in seconds")
+    parser.add_argument("--api", choices=["trainer", "fabric"], default="trainer")
+    parser.add_argument("--dropout", type=float, default=0.0, help="with it no rank is killed, so no generator is lost")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--no-stock", action="store_true", help="leave out stock Lightning, as --api fabric does")
+    settings = parser.parse_args()
+    _, (events,) = run(settings, "unbroken")
+    reference = {event["step"]: event["checksum"] for event in events}
+    arms = ["Recovery"] if settings.no_stock or settings.api == "fabric" else ["Recovery", "stock"]
+    for arm in arms:
+        job, attempts = run(settings, arm)
+        show([f"a save every {EVERY} steps", arm], summarise(job, attempts, reference).items())
+        if refusals := collections.Counter(re.findall(r"nothing was rescued, because (.*)", job.output)):
+            show(["rescues refused, because", "times"], refusals.most_common())
+
+
+if __name__ == "__main__":
+    main()

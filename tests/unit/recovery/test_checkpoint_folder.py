@@ -1,0 +1,102 @@
+"""Finding and pruning checkpoints, on a disk and in an object store."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_collguard.recovery import failures
+from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Kind, outdated
+from lightning_collguard.report.files import NewerFormatError
+
+
+@pytest.fixture(params=["disk", "object store"])
+def folder(request, tmp_path):
+    return CheckpointFolder(str(tmp_path) if request.param == "disk" else f"memory://{tmp_path.name}")
+
+
+def write(folder, step, kind=Kind.PERIODIC, *, commit=True, **fields):
+    checkpoint = folder.claim(step, kind, **fields)
+    folder.filesystem.makedirs(folder.work_path("run"), exist_ok=True)
+    with folder.filesystem.open(folder.partial_path("run", checkpoint.name), "wb") as file:
+        torch.save({"step": step}, file)
+    if commit:
+        folder.commit("run", checkpoint)
+    return checkpoint
+
+
+def whole(folder):
+    return [(each.step, each.kind.value) for each in folder.checkpoints() if each.is_whole]
+
+
+def test_a_checkpoint_counts_only_once_it_is_committed(folder):
+    write(folder, 2, gradient_orders=[[1, 0]])
+    write(folder, 4, commit=False)
+    assert whole(folder) == [(2, "periodic")]
+    assert folder.checkpoints()[1].gradient_orders == [[1, 0]]
+
+
+def test_a_second_checkpoint_of_one_step_replaces_no_file(folder):
+    assert [write(folder, 2).name for _ in range(2)] == [
+        "step-00000002-periodic.ckpt",
+        "step-00000002-periodic-v1.ckpt",
+    ]
+    assert folder.checkpoints()[0].name.endswith("-v1.ckpt")
+
+
+def test_a_truncated_checkpoint_is_damaged(folder):
+    folder.filesystem.pipe_file(folder.path(write(folder, 2).name), b"PK")
+    assert "it has 2 bytes, and had" in folder.checkpoints()[0].damage and not whole(folder)
+
+
+def test_a_rescue_leaves_the_last_periodic_checkpoint(folder):
+    for step, kind in [(2, Kind.PERIODIC), (3, Kind.RESCUE), (4, Kind.RESCUE), (5, Kind.RESCUE)]:
+        write(folder, step, kind)
+        folder.prune("run", keep=1)
+    assert whole(folder) == [(5, "rescue"), (2, "periodic")]
+
+
+def test_a_checkpoint_that_was_copied_in_is_used_and_never_pruned(folder):
+    with folder.filesystem.open(folder.path("step-00000001-stop.ckpt"), "wb") as file:
+        torch.save({}, file)
+    assert whole(folder) == [(1, "stop")]
+    for step in (2, 4):
+        write(folder, step)
+        folder.prune("run", keep=1)
+    assert whole(folder) == [(4, "periodic"), (1, "stop")]
+
+
+def test_a_manifest_from_a_later_release_is_refused(tmp_path):
+    folder = CheckpointFolder(str(tmp_path))
+    Path(tmp_path, ".collguard", f"{write(folder, 2).name}.json").write_text(json.dumps({"format": 2}))
+    with pytest.raises(NewerFormatError):
+        folder.checkpoints()
+
+
+@settings(max_examples=100)
+@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(Kind), st.booleans(), st.booleans())), st.integers(1, 3))
+def test_pruning_keeps_the_newest_whole_checkpoint_and_all_that_are_not_its_own(drawn, keep):
+    checkpoints = [
+        Checkpoint(str(number), step, kind, number, is_own=is_own, exists=exists)
+        for number, (step, kind, is_own, exists) in enumerate(drawn)
+    ]
+    checkpoints.sort(key=lambda each: each.order, reverse=True)
+    pruned = outdated(checkpoints, keep)
+    finished = [each for each in checkpoints if each.is_whole]
+    assert all(each.is_own for each in pruned) and not [each for each in finished[:1] if each in pruned]
+    if finished and finished[0].kind is Kind.RESCUE:
+        assert all(each.kind is Kind.RESCUE for each in pruned if each.exists)
+
+
+def test_three_failures_at_one_step_give_a_warning_until_training_gets_past_it(folder):
+    for step in (3, 4, 4):
+        failures.record(folder, step, "batch 4")
+    assert failures.warning(folder) is None
+    failures.record(folder, 4, "batch 4")
+    failures.forget(folder, 4)
+    assert "3 times in a row" in failures.warning(folder)
+    failures.forget(folder, 5)
+    assert failures.warning(folder) is None
