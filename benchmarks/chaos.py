@@ -1,12 +1,14 @@
 """One job under torchrun, struck by seeded faults at random instants: ``python benchmarks/chaos.py [--faults 100]``.
 
-In each attempt one rank sets a timer, whose handler runs wherever the training thread happens to be. Every rank logs a
-checksum of its weights and optimizer state after each step, and after each load. Those of an unbroken run are the
-reference. The ranks are forked, so the seconds from a fault to the next step hold no imports.
+In each attempt one rank sets a timer, whose handler runs wherever the training thread happens to be. Half of the timers
+are set just before an update or a save, which few would hit otherwise. Every rank logs a checksum of its weights and
+optimizer state after each step and each load, and those of an unbroken run are the reference. The ranks are forked, so
+the seconds from a fault to the next step hold no imports.
 """
 
 import argparse
 import collections
+import itertools
 import json
 import os
 import random
@@ -16,7 +18,6 @@ import statistics
 import time
 import traceback
 import zlib
-from pathlib import Path
 
 import lightning as L
 import torch
@@ -32,7 +33,7 @@ SIGNALS = ("SIGTERM", "SIGUSR1")
 FAULTS = ("raise", "SIGKILL", "hang", "extra collective")
 EVERY = 20
 BATCHES = 50
-STEPS_PER_FAULT = 25
+STEPS_PER_FAULT = 30
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -46,8 +47,7 @@ class Attempt:
         kinds = [kind for kind in SIGNALS + FAULTS if kind != "SIGKILL" or not settings.dropout]
         self.kind, victim = chance.choice(kinds), chance.randrange(settings.ranks)
         self.after = chance.randint(3, 30) if self.number < faults and victim == self.rank else None
-        self.share = chance.random()
-        self.times = collections.deque([time.monotonic()], maxlen=3)
+        self.aim, self.share = chance.choice(["any", "any", "update", "save"]), chance.random()
 
     def log(self, event, **fields):
         with open(f"log-{self.rank}.jsonl", "a") as file:
@@ -60,10 +60,18 @@ class Attempt:
             checksum = zlib.crc32(tensor.detach().cpu().numpy().tobytes(), checksum)
         self.log(event, step=step, checksum=checksum)
         self.steps += event == "step"
-        self.times.append(time.monotonic())
-        if self.steps == self.after:
+        if self.aim == "any" or (self.aim == "save" and step % EVERY == 0):
+            self.set_timer(0.03)
+
+    def before_update(self):
+        if self.aim == "update":
+            self.set_timer(0.001)
+
+    def set_timer(self, longest):
+        if self.after is not None and self.steps >= self.after:
+            self.after = self.steps + 200  # a library may swallow the error, and then there is another
             signal.signal(signal.SIGALRM, self.strike)
-            signal.setitimer(signal.ITIMER_REAL, 1e-4 + self.share * 2 * (self.times[-1] - self.times[0]))
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + self.share * longest)
 
     def strike(self, _, frame):
         names = [each.name for each in traceback.extract_stack(frame)]
@@ -112,6 +120,9 @@ class Module(L.LightningModule):
         self.attempt.barrier = self.trainer.strategy.barrier
         self.attempt.note("start", self.global_step, self, self.trainer.optimizers[0])
 
+    def on_before_optimizer_step(self, optimizer):
+        self.attempt.before_update()
+
     def on_train_batch_end(self, *_):
         self.attempt.note("step", self.global_step, self, self.trainer.optimizers[0])
 
@@ -158,6 +169,7 @@ def train_by_hand(fabric, attempt, epochs, protected):
     for _ in range(loader.epoch if protected else 0, epochs):
         for inputs, targets in loader:
             fabric.backward(torch.nn.functional.mse_loss(model(inputs), targets))
+            attempt.before_update()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -190,8 +202,8 @@ def run(settings, arm):
 def summarise(job, attempts, reference):
     """Return the table's column for one job."""
     redone, seconds, places = {"signal": [], "fault": []}, [], collections.Counter()
-    for events, following in zip(attempts, attempts[1:], strict=False):
-        fault = next((event for event in events if event["event"] == "fault"), None)
+    for events, following in itertools.pairwise(attempts):
+        fault = next((event for event in reversed(events) if event["event"] == "fault"), None)
         first_step = next((event for event in following if event["event"] == "step"), None)
         if fault and first_step:
             reached = max(event.get("step", 0) for event in events)

@@ -1,13 +1,11 @@
-"""A guarded Fabric loop that resumes exactly. Run it, interrupt it, and run it again: ``python examples/fabric.py``."""
-
-import os
+"""A Fabric loop that goes on where it stopped: ``python examples/fabric.py``. Kill one of its ranks, and run it again."""
 
 import lightning as L
 import torch
 from lightning.fabric.strategies import DDPStrategy
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_collguard import fast_forward, full_state_dict, guard, phase
+from lightning_collguard import ResumableLoader, full_state_dict, guard, phase, recover
 
 if __name__ == "__main__":
     fabric = L.Fabric(accelerator="cpu", devices=2, strategy=guard(DDPStrategy()))
@@ -15,25 +13,18 @@ if __name__ == "__main__":
     fabric.seed_everything(0)
     inputs = torch.randn(8000, 16)
     loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8, shuffle=True)
-    loader = fabric.setup_dataloaders(loader)
+    loader = ResumableLoader(fabric.setup_dataloaders(loader))
     model = torch.nn.Sequential(torch.nn.Linear(16, 64), torch.nn.Dropout(0.1), torch.nn.Linear(64, 1))
     model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
 
-    state = {"model": model, "optimizer": optimizer, "step": 0}
-    saved = fabric.load("state.ckpt", state) if os.path.exists("state.ckpt") else None
-    first_epoch, done = divmod(state["step"], len(loader))
-    for epoch in range(first_epoch, 3):
-        batches = loader
-        if saved and epoch == first_epoch:
-            batches = fast_forward(loader, done, epoch=epoch)
-            torch.set_rng_state(saved["rng"][fabric.global_rank].clone())
-        for inputs, targets in batches:
+    state = {"model": model, "optimizer": optimizer, "loader": loader, "step": 0}
+    recover(fabric, state, "checkpoints", every=400)
+    for _ in range(loader.epoch, 3):
+        for inputs, targets in loader:
             fabric.backward(torch.nn.functional.mse_loss(model(inputs), targets))
             optimizer.step()
             optimizer.zero_grad()
             state["step"] += 1
-            if state["step"] % 400 == 0:
-                fabric.save("state.ckpt", {**state, "rng": fabric.all_gather(torch.get_rng_state())})
 
     with phase("export"):  # every rank enters, and rank 0 does the work
         weights = full_state_dict(model)

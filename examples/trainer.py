@@ -1,13 +1,10 @@
-"""A guarded Trainer that resumes exactly. Run it, interrupt it, and run it again: ``python examples/trainer.py``."""
-
-import os
+"""A Trainer that goes on where it stopped: ``python examples/trainer.py``. Kill one of its ranks, and run it again."""
 
 import lightning as L
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
-from lightning_collguard import CollGuard, ExactResume
+from lightning_collguard import Recovery
 
 
 class Regressor(L.LightningModule):
@@ -29,9 +26,6 @@ if __name__ == "__main__":
     L.seed_everything(0)
     inputs = torch.randn(8000, 16)
     loader = DataLoader(TensorDataset(inputs, inputs.sum(1, keepdim=True)), batch_size=8, shuffle=True)
-    saver = ModelCheckpoint("checkpoints", "latest", every_n_train_steps=200, enable_version_counter=False)
-    trainer = L.Trainer(
-        accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[CollGuard(), ExactResume(), saver]
-    )
-    latest = "checkpoints/latest.ckpt"
-    trainer.fit(Regressor(), loader, ckpt_path=latest if os.path.exists(latest) else None)
+    recovery = Recovery("checkpoints", every=400)  # it adds CollGuard() and ExactResume()
+    trainer = L.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=3, callbacks=[recovery])
+    trainer.fit(Regressor(), loader)

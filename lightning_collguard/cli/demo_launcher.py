@@ -9,6 +9,7 @@ import re
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
@@ -23,23 +24,26 @@ _OUTER_JOB_VARIABLES = ("SLURM_", "TORCHELASTIC_", "COLLGUARD_", "GROUP_RANK", "
 """Prefixes of the variables that the ranks drop: the demo is a job of its own, wherever it is started."""
 
 
-def launch(folder: Path, *, guarded: bool, stuck: bool) -> list[int | None]:
-    """Run the job in ``folder``, and return each rank's exit code; ``None`` for a rank that had to be killed."""
+def launch(folder: Path, train: Callable[[], None], *, guarded: bool = True) -> list[int | None]:
+    """Run ``train`` in ``folder``, and return each rank's exit code; ``None`` for a rank that had to be killed."""
+    folder.mkdir(exist_ok=True)
     # A fork spares each rank the seconds that importing takes, but is not safe on macOS and Windows.
     on_linux = Path("/proc/self").exists()
     context = multiprocessing.get_context("fork") if on_linux else multiprocessing.get_context("spawn")
     port = free_port()
     ready = context.Barrier(job.RANKS)
     processes = [
-        context.Process(target=_run_rank, args=(rank, port, folder, ready, guarded, stuck)) for rank in range(job.RANKS)
+        context.Process(target=_run_rank, args=(rank, port, folder, ready, train, guarded)) for rank in range(job.RANKS)
     ]
     try:
         for process in processes:
             process.start()
         deadline = time.monotonic() + _DEADLINE_SECONDS
         # An unguarded job relies on its launcher to kill the other ranks when one fails.
-        for process in processes if guarded else processes[:1]:
+        for process in processes:
             process.join(max(deadline - time.monotonic(), 0))
+            if process.exitcode and not guarded:
+                break
         return [process.exitcode for process in processes]
     finally:
         for process in processes:
@@ -48,7 +52,7 @@ def launch(folder: Path, *, guarded: bool, stuck: bool) -> list[int | None]:
                 process.join()
 
 
-def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, guarded: bool, stuck: bool) -> None:
+def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, train: Callable[[], None], guarded: bool) -> None:
     _set_environment(rank, port)
     os.chdir(folder)
     warnings.simplefilter("ignore")
@@ -59,7 +63,7 @@ def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, guarded: bool,
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     ready.wait()
     try:
-        job.train(guarded=guarded, stuck=stuck)
+        train()
     except RuntimeError as error:
         if guarded:  # the guard learns of a script's error from this hook, which multiprocessing does not call
             sys.excepthook(type(error), error, error.__traceback__)

@@ -25,7 +25,7 @@ SLOW_REPLAY = 3 * TIMEOUT
 BATCHES_DONE = 300
 STEPS = 40
 _CONTEXT = 32
-_BATCH = 8
+BATCH = 8
 
 
 class Text(IterableDataset[torch.Tensor]):
@@ -42,7 +42,7 @@ class Text(IterableDataset[torch.Tensor]):
         for batch in range(BATCHES_DONE + STEPS):
             if batch < BATCHES_DONE:
                 time.sleep(self.delay / BATCHES_DONE)
-            for start in torch.randint(len(self.tokens) - _CONTEXT, (_BATCH,), generator=starts).tolist():
+            for start in torch.randint(len(self.tokens) - _CONTEXT, (BATCH,), generator=starts).tolist():
                 yield self.tokens[start : start + _CONTEXT + 1]
 
 
@@ -74,7 +74,7 @@ def train(*, guarded: bool, stuck: bool) -> None:
     model = LanguageModel()
     network, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
     text = Text(fabric.global_rank, SLOW_REPLAY if fabric.global_rank == 1 and not stuck else 0)
-    loader = DataLoader(text, _BATCH)
+    loader = DataLoader(text, BATCH)
 
     if guarded:
         batches = fast_forward(loader, BATCHES_DONE)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
@@ -21,6 +22,7 @@ def runs_the_snippets(rank):
     given = {name: getattr(lightning_collguard, name) for name in lightning_collguard.__all__}
     given |= {"L": L, "torch": torch, "time": time, "FSDPStrategy": DDPStrategy}  # FSDP needs a GPU
     given |= {"fabric": rank.fabric, "loader": rank.loader, "batch": None, "decode": id, "evaluate": id}
+    given |= {"timedelta": timedelta}
     given |= {"step": 13, "epoch": 1, "batches_done": 3, "prompts": "abc", "saved_rng": torch.get_rng_state()}
     snippets = [found for page in PAGES for found in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)]
     for snippet in snippets:

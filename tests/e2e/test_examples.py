@@ -1,4 +1,4 @@
-"""Each example runs, and run again resumes from its last checkpoint."""
+"""Each example runs, and run again goes on from its newest checkpoint to the same weights."""
 
 import pytest
 import torch
@@ -7,11 +7,13 @@ from harness import run
 from harness.examples import example
 
 
-@pytest.mark.parametrize("name", ["trainer.py", "fabric.py"])
-def test_an_example_runs_and_resumes(name):
+@pytest.mark.parametrize(("name", "key"), [("trainer.py", "state_dict"), ("fabric.py", "model")])
+def test_an_example_runs_and_resumes(name, key):
     first = run(example, name=name, deadline=200).finished()
-    weights = torch.load(first.folder / "weights.pt") if name == "fabric.py" else None
+    final = first.folder / "checkpoints/step-00001500-final.ckpt"
+    weights = torch.load(final)[key]
+    final.unlink()
     second = run(example, name=name, folder=first.folder).finished()
     assert "batches skipped by index" in second.output and "not exact" not in second.output
-    if weights:
-        torch.testing.assert_close(torch.load(first.folder / "weights.pt"), weights, rtol=0, atol=0)
+    (final,) = first.folder.glob("checkpoints/*-final*.ckpt")
+    torch.testing.assert_close(torch.load(final)[key], weights, rtol=0, atol=0)

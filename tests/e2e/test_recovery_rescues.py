@@ -15,6 +15,7 @@ RESCUES = {
     "stalled": (Fault("hang"), "stalled", {"stall_timeout": 2}),
     "frozen": (Fault("SIGSTOP"), "stalled", {"stall_timeout": 2, "dropout": 0.0}),
     "diverged": (Fault("diverge"), "diverged", {}),
+    "transport": (Fault("mismatch", rank=None), "transport", {"stall_timeout": 2}),
     "accumulating": (Fault("raise", skip=1), "raised", {"accumulate": 3}),
     "two optimizers": (Fault("raise"), "raised", {"optimizers": 2}),
     "an epoch's first step": (Fault("raise", step=6), "raised", {"validates": True}),
@@ -50,7 +51,7 @@ def test_a_fault_on_nccl_costs_no_finished_step(api, tmp_path, name):
 def check_rescue(api, folder, fault, kind, settings):
     attempts = Attempts(folder, api=api, faults=[fault], **settings)
     job = attempts.run()
-    kept = job.verdict(kind, [fault.rank])["kept"]
+    kept = job.verdict(kind, [] if fault.rank is None else [fault.rank])["kept"]
     step = fault.step * (settings.get("optimizers", 1) if api == "trainer" else 1)
     assert attempts.checkpoints() == [f"{step}-rescue"], job.gist
     assert (kept["step"], kept["steps_lost"]) == (step, 0), kept
@@ -73,15 +74,14 @@ def test_a_rank_that_dies_in_its_update_is_made_up_for_by_the_others(api, tmp_pa
 
 @pytest.mark.sampled(2)
 def test_a_broken_network_costs_no_finished_step(api, tmp_path):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("pause")])
+    attempts = Attempts(tmp_path, api=api, dropout=0.0, faults=[Fault("pause")])
     with two_hosts() as hosts:
         job = attempts.start(hosts=hosts.place(), timeout=5)
         job.await_mark()
         hosts.partition()
         (tmp_path / "go-on").touch()
         job.wait()
-    assert {each["kind"] for each in job.incidents if each["fatal"]} == {"transport"}, job.gist
-    assert attempts.checkpoints() == ["4-rescue"], job.gist
+    assert attempts.checkpoints() == ["4-rescue"] and all(job.codes), job.gist
     attempts.goes_on_from(4)
 
 

@@ -66,4 +66,5 @@ def test_the_demo(tmp_path):
         timeout=280,
     )
     assert done.returncode == 0, done.stdout + done.stderr
+    assert "rescued step 24" in done.stderr and "bit for bit" in done.stdout
     assert "in upload_metrics" in done.stderr and "Traceback" not in done.stderr

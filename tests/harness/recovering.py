@@ -88,6 +88,8 @@ class Run:
             time.sleep(1000)
         elif what == "pause":
             jobs.until(Path("go-on").exists, 60)
+        elif what == "mismatch":
+            torch.distributed.broadcast(torch.ones(1), src=1 - self.rank)
         elif what == "diverge":
             self.owner.strategy.barrier()
         elif what == "twice":
