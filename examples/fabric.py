@@ -1,4 +1,4 @@
-"""A Fabric loop that goes on where it stopped: ``python examples/fabric.py``. Kill one of its ranks, and run it again."""
+"""A Fabric loop that goes on where it stopped: ``python examples/fabric.py``. Kill a rank, and run it again."""
 
 import lightning as L
 import torch

@@ -64,7 +64,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     codes += demo_launcher.launch(folder / "recovered", lost_rank.train)
     codes += demo_launcher.launch(folder / "unbroken", partial(lost_rank.train, protected=False), guarded=False)
     recovered = all(codes[: job.RANKS]) and not any(codes[job.RANKS :])
-    recovered = recovered and lost_rank.have_same_weights(folder / "recovered", folder / "unbroken")
+    recovered = recovered and lost_rank.lost_nothing(folder / "recovered", folder / "unbroken")
     _conclude(
         console, recovered, codes, "No step was done twice, and the weights equal an unbroken run's, bit for bit."
     )

@@ -14,7 +14,6 @@ from multiprocessing.synchronize import Barrier
 from pathlib import Path
 
 import torch
-from rich.console import Console
 
 from lightning_collguard.demo import job
 from lightning_collguard.preflight.sockets import LOCALHOST, free_port
@@ -33,7 +32,7 @@ def launch(folder: Path, train: Callable[[], None], *, guarded: bool = True) -> 
     port = free_port()
     ready = context.Barrier(job.RANKS)
     processes = [
-        context.Process(target=_run_rank, args=(rank, port, folder, ready, train, guarded)) for rank in range(job.RANKS)
+        context.Process(target=_run_rank, args=(rank, port, folder, ready, train)) for rank in range(job.RANKS)
     ]
     try:
         for process in processes:
@@ -52,7 +51,7 @@ def launch(folder: Path, train: Callable[[], None], *, guarded: bool = True) -> 
                 process.join()
 
 
-def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, train: Callable[[], None], guarded: bool) -> None:
+def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, train: Callable[[], None]) -> None:
     _set_environment(rank, port)
     os.chdir(folder)
     warnings.simplefilter("ignore")
@@ -62,15 +61,19 @@ def _run_rank(rank: int, port: int, folder: Path, ready: Barrier, train: Callabl
     # The first optimizer that is made imports for seconds, which would outlast the job's short timeout.
     torch.optim.Adam([torch.zeros(1, requires_grad=True)])
     ready.wait()
+    sys.excepthook = lambda kind, error, traceback: _print_error(error)
     try:
         train()
     except RuntimeError as error:
-        if guarded:  # the guard learns of a script's error from this hook, which multiprocessing does not call
-            sys.excepthook(type(error), error, error.__traceback__)
-        first_line = str(error).partition("\n")[0]
-        message = re.sub(r"^\[[^]]*\] ", "", first_line)  # without gloo's source location
-        Console(stderr=True, highlight=False, markup=False).print(f"[rank{rank}] RuntimeError: {message}", style="red")
-        os._exit(1)
+        # The guard learns of a script's error from this hook, which multiprocessing does not call.
+        sys.excepthook(type(error), error, error.__traceback__)
+        sys.exit(1)
+
+
+def _print_error(error: BaseException) -> None:
+    """Print the first sentence of an error, without gloo's source location. torch puts the rank before it."""
+    message = re.sub(r"^\[[^]]*\] ", "", str(error)).partition("\n")[0].partition(". ")[0]
+    print(f"{type(error).__name__}: {message}", file=sys.stderr)
 
 
 def _set_environment(rank: int, port: int) -> None:

@@ -15,7 +15,7 @@ from lightning_collguard import ResumableLoader, recover
 from lightning_collguard.demo.job import BATCH, RANKS, STEPS, LanguageModel, Text
 
 KILLED_IN = 25
-_WEIGHTS = "weights.pt"
+_RESULT = "result.pt"
 
 
 def train(*, protected: bool = True, kill: bool = False) -> None:
@@ -30,6 +30,7 @@ def train(*, protected: bool = True, kill: bool = False) -> None:
         state["loader"] = ResumableLoader(loader)
         recover(fabric, state, "checkpoints")
 
+    first_step = state["step"] + 1
     for tokens in state["loader"]:
         if state["step"] == STEPS:
             break
@@ -41,10 +42,10 @@ def train(*, protected: bool = True, kill: bool = False) -> None:
         optimizer.zero_grad()
         state["step"] += 1
     if fabric.is_global_zero:
-        torch.save(model.state_dict(), _WEIGHTS)
+        torch.save((first_step, model.state_dict()), _RESULT)
 
 
-def have_same_weights(one: Path, other: Path) -> bool:
-    """Whether the jobs that ran in two folders ended with equal weights."""
-    first, second = torch.load(one / _WEIGHTS), torch.load(other / _WEIGHTS)
-    return all(torch.equal(first[name], second[name]) for name in first)
+def lost_nothing(recovered: Path, unbroken: Path) -> bool:
+    """Whether the job in one folder went on with the step that it died in, and ended with the other's weights."""
+    (first_step, weights), (_, expected) = torch.load(recovered / _RESULT), torch.load(unbroken / _RESULT)
+    return first_step == KILLED_IN and all(torch.equal(weights[name], expected[name]) for name in expected)
