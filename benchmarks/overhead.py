@@ -23,7 +23,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from harness import Rank, run
 from harness.training import hardware, line_up, make_strategy
-from lightning_collguard import CollGuard, ExactResume, guard
+from lightning_collguard import CollGuard, ExactResume, ResumableLoader, guard, recover
 from lightning_collguard.monitor import monitor
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -120,10 +120,11 @@ def transformer(seconds, on_gpu):
     plain.launch()
     model = plain.setup_module(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
     bare = torch.optim.AdamW(model.parameters())
-    batches = iter(plain.setup_dataloaders(DataLoader(Endless(torch.randn(width // 8, width)), 4)))
+    loader = plain.setup_dataloaders(DataLoader(Endless(torch.randn(width // 8, width)), 4))
+    plain_batches = iter(loader)
     unguarded = plain.setup_optimizers(bare)
 
-    def stretch(steps, optimizer=unguarded, section=nullcontext):
+    def stretch(steps, optimizer=unguarded, batches=plain_batches, section=nullcontext):
         started = time.perf_counter()
         for _ in range(steps):
             batch = next(batches)
@@ -143,9 +144,9 @@ def transformer(seconds, on_gpu):
             pairs.append((times[on], times[off]))
         found[name] = pairs
 
-    def switched(on):
+    def switched(on, *arguments):
         switch.turn(on)
-        return stretch(3, guarded if on else unguarded)
+        return stretch(3, *arguments)
 
     def detector(interval):
         from nvidia_resiliency_ext.attribution.straggler.straggler import Detector
@@ -160,13 +161,24 @@ def transformer(seconds, on_gpu):
     stretch(50)
     gc.freeze()
     found, chance = {}, random.Random(0)
-    compare("nothing", 0.15, lambda: stretch(3), lambda: stretch(3))
+    compare("nothing", 0.1, lambda: stretch(1), lambda: stretch(1))
     fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
     fabric.launch()
     guarded = fabric.setup_optimizers(bare)
     stretch(200, guarded)  # past the guard's own start
     switch = Switch(monitor.current())
-    compare("the guard", 0.6, lambda: switched(True), lambda: switched(False))
+    compare("the guard", 0.3, lambda: switched(True, guarded), lambda: switched(False))
+    # Recovery hooks an optimizer of its own. Its twin has as much state, and is used as often.
+    hooked, twin = torch.optim.AdamW(model.parameters()), plain.setup_optimizers(torch.optim.AdamW(model.parameters()))
+    state = {"model": model, "optimizer": fabric.setup_optimizers(hooked), "loader": ResumableLoader(loader), "step": 0}
+    state["schedule"] = torch.optim.lr_scheduler.StepLR(hooked, 1000)
+    switch.turn(True)
+    recover(fabric, state, "checkpoints")
+    resumable, alone = iter(state["loader"]), plain.setup_optimizers(hooked)
+    stretch(10, state["optimizer"], resumable), stretch(10, twin)
+    compare("both", 0.3, lambda: switched(True, state["optimizer"], resumable), lambda: switched(False, twin))
+    switch.turn(False)
+    compare("Recovery", 0.3, lambda: stretch(1, alone, resumable), lambda: stretch(1, twin))
     switch.turn(True)
     fabric.strategy.teardown()
     if on_gpu and importlib.util.find_spec("nvidia_resiliency_ext"):  # last, since CUPTI stays attached
@@ -217,7 +229,7 @@ if __name__ == "__main__":
             [[step, f"{plain[step]:.1f}", f"{guarded[step] - plain[step]:.1f}"] for step in plain],
         )
     else:
-        gpu, seconds = torch.cuda.device_count() > 0, 20 * rounds
+        gpu, seconds = torch.cuda.device_count() > 0, 10 * rounds
         job = run(overhead.quietly, what=mode, seconds=seconds, on_gpu=gpu, world=1, gpu=gpu, deadline=seconds + 90)
         found, device = job.finished().result()
         show(
