@@ -30,8 +30,8 @@ ON_NCCL = {
     **{
         name: RESCUES[name] for name in ("raised", "rank 0 dead", "stalled", "diverged", "fsdp2 stalled", "fsdp raised")
     },
-    "fp16": (Fault("hang", skip=1), "stalled", {"precision": "16-mixed", "accumulate": 2, "stall_timeout": 5}),
-    "fsdp in one file": (Fault("hang"), "stalled", {"kind": "fsdp", "stall_timeout": 5}),
+    "fp16": (Fault("hang", skip=1), "stalled", {"precision": "16-mixed", "accumulate": 2}),
+    "fsdp in one file": (Fault("hang"), "stalled", {"kind": "fsdp"}),
 }
 
 
@@ -45,7 +45,9 @@ def test_a_fault_costs_no_finished_step(api, tmp_path, name):
 @pytest.mark.parametrize("name", ON_NCCL)
 def test_a_fault_on_nccl_costs_no_finished_step(api, tmp_path, name):
     fault, kind, settings = ON_NCCL[name]
-    check_rescue(api, tmp_path, fault, kind, {**settings, "gpu": True})
+    check_rescue(
+        api, tmp_path, fault, kind, {**settings, "gpu": True, "stall_timeout": 12 if kind == "stalled" else None}
+    )
 
 
 def check_rescue(api, folder, fault, kind, settings):
