@@ -30,6 +30,8 @@ class Event:
     collective: Collective | None = None
     input_size: str = ""
     """The number of elements that the rank passed to ``collective``, where the log gives it."""
+    detail: str = ""
+    """A sentence with what the message adds to its pattern's cause, such as a peer's address."""
 
     @property
     def kind(self) -> str:
@@ -45,6 +47,11 @@ class Event:
     def vague(self) -> bool:
         """Whether any specific cause should take its place."""
         return self.pattern is not None and self.pattern.vague
+
+    @property
+    def may_be_remote(self) -> bool:
+        """Whether another rank's end would explain it."""
+        return self.pattern is not None and self.pattern.may_be_remote
 
 
 @dataclass

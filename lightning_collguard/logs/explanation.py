@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
-from lightning_collguard.diagnosis.known_errors import Role
+from lightning_collguard.diagnosis.known_errors import PATTERNS, Role
 from lightning_collguard.logs.events import Collective, Event, ScanResult
 from lightning_collguard.utils.text import name_ranks, sentence
 
@@ -15,8 +15,8 @@ _SAME_FAILURE_LINES = 200
 """A rank's timeout within this many lines of its error is part of the same failure. A later one shows it went on."""
 _MAX_OTHER_ERRORS = 5
 _MAX_COLLECTIVES = 4
-_MAY_FOLLOW_A_TIMEOUT = ("killed", "nccl-system", "nccl-failed")
-"""After a rank has timed out, its launcher kills it, or NCCL fails while it shuts down."""
+_SAME_SIZE = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
+"""The collectives to which every rank must pass the same number of elements."""
 
 
 class QuotedError(TypedDict):
@@ -65,14 +65,21 @@ _NOTHING_FOUND = _Conclusion(
 
 def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     """Explain a finished scan. ``problems`` are the files that could not be read in full, each with the reason."""
-    events = list(result.events.values())
+    events = [event for event in result.events.values() if event.role is not Role.HINT]
+    # The table lists the hints from the most telling to the least.
+    hints = [
+        event
+        for pattern in PATTERNS
+        for event in result.events.values()
+        if event.pattern is pattern and event.role is Role.HINT
+    ]
     waits = [event for event in events if event.role is Role.WAIT]
     causes = _causes(events, waits)
-    first = next(iter(causes or waits or [event for event in events if event.pattern]), None)
+    first = next(iter(causes or waits or [event for event in events if event.pattern] or hints), None)
 
     culprits = _culprits(first, causes) if first else set()
     # A vague error that has given way to another shows that its rank was only a victim.
-    victims = _ranks(event for event in events if event.vague) - _ranks(causes)
+    victims = _ranks(event for event in events if event.vague or event.may_be_remote) - _ranks(causes)
     waited = _ranks(event for event in events if event.role is not Role.CAUSE and event.kind != "terminated")
     waited = (waited | victims) - culprits
     silent: list[int] = []
@@ -84,7 +91,7 @@ def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     conclusion = _conclude(first, waits, silent, culprits) if first else _NOTHING_FOUND
     return {
         "format": 1,
-        "known": first is not None,
+        "known": first is not None and not (first.role is Role.HINT and first.vague),
         "only_symptoms": not causes,
         "kind": conclusion.kind,
         "cause": conclusion.cause,
@@ -110,18 +117,33 @@ def _causes(events: Sequence[Event], waits: Sequence[Event]) -> list[Event]:
     ]
     if any(event.pattern and not event.vague for event in causes):
         causes = [event for event in causes if not event.vague]
+    local = [event for event in causes if not event.vague and not event.may_be_remote]
+    causes = [event for event in causes if not (event.may_be_remote and _explains_lost_peer(local, event))]
     out_of_memory = any(event.kind == "host-memory" for event in causes)
 
     def priority(event: Event) -> int:
         if event.kind == "guard":
             return -1
-        return 1 if event.vague or (event.kind == "killed" and out_of_memory) else 0
+        if event.vague:
+            return 1 if event.detail else 2
+        return 1 if event.kind == "killed" and out_of_memory else 0
 
     causes.sort(key=priority)
     killed = next((event for event in causes if event.kind == "killed"), None)
     if killed and causes[0].kind == "host-memory" and causes[0].rank is None:
         causes[0] = replace(causes[0], rank=killed.rank)  # the kernel says why, and the launcher says who
     return causes
+
+
+def _explains_lost_peer(causes: Sequence[Event], event: Event) -> bool:
+    """Whether one of ``causes`` ended another rank, and is not only the launcher's answer to ``event``."""
+    return any(
+        cause.rank is not None
+        and cause.rank != event.rank
+        and not (cause.kind == "killed" and cause.path == event.path and cause.line > event.line)
+        and (cause.pattern is not None or event.rank is not None or cause.path != event.path or cause.line < event.line)
+        for cause in causes
+    )
 
 
 def _was_survived(event: Event, last_waits: dict[int, Event]) -> bool:
@@ -132,7 +154,7 @@ def _was_survived(event: Event, last_waits: dict[int, Event]) -> bool:
 
 def _follows_timeout(event: Event, waits: Sequence[Event]) -> bool:
     """Whether this error only results from its rank's earlier timeout, which may be raised again by another name."""
-    if event.pattern and (event.rank is None or event.kind not in _MAY_FOLLOW_A_TIMEOUT):
+    if event.pattern and (event.rank is None or not event.pattern.may_follow_timeout):
         return False
     return any(wait.rank == event.rank and wait.path == event.path and wait.line < event.line for wait in waits)
 
@@ -163,8 +185,8 @@ def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits:
             f"{who} raised {_error_name(first)}{where}. collguard does not know why.",
             "Fix that error. Other ranks' errors follow from it.",
         )
-    cause, advice = first.pattern.cause, first.pattern.advice
-    if first.pattern.explains_itself:
+    cause, advice = f"{first.pattern.cause} {first.detail}".strip(), first.pattern.advice
+    if first.pattern.explains_itself or first.role is Role.HINT:
         return _Conclusion(first.kind, cause, advice)
 
     stuck_in: dict[tuple[Collective, str], set[int]] = defaultdict(set)
@@ -182,6 +204,15 @@ def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits:
             "Unless those are of different groups, they had diverged.",
             "Make every rank call the same collectives in the same order: "
             "look for a save, a synced log or an early exit on only some.",
+        )
+    sizes = {size: ranks for (collective, size), ranks in stuck_in.items() if size and collective.op in _SAME_SIZE}
+    if len(sizes) > 1:
+        parts = "; ".join(f"{size} on {name_ranks(ranks)}" for size, ranks in list(sizes.items())[:_MAX_COLLECTIVES])
+        return _Conclusion(
+            "size-mismatch",
+            f"{cause} They had passed different numbers of elements to it: {parts}. "
+            "Unless those are of different groups, they had diverged.",
+            "Make every rank call the same collectives in the same order, with the same shapes.",
         )
     if silent:
         suspects = "is the suspect" if len(silent) == 1 else "are the suspects"

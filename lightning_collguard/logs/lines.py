@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.diagnosis.known_errors import ErrorPattern
+from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role
 from lightning_collguard.logs.events import Collective
 from lightning_collguard.report.console import plain
 
@@ -30,7 +30,8 @@ _OTHER_RANK = re.compile(
 )
 _PATH_RANK = re.compile(r"rank[-_.]?(\d{1,6})(?!\d)[^/\\]*$|attempt_\d+[/\\](\d{1,3})[/\\]", re.IGNORECASE)
 _SUMMARY_RANK = re.compile(r"rank\s*: (\d+) \(local_rank")
-_EXCEPTION = re.compile(r"(?:^|[\]):] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|KeyboardInterrupt))(?::\s|$)")
+_EXCEPTION = re.compile(r"(?:^[\s>`]*|[\]):] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|KeyboardInterrupt))(?::\s|\s*$)")
+_UNCAUGHT = re.compile(r"\[rank\d+\]: (?:\w+\.)*\w*(?:Error|Exception): ")
 _LAUNCHER_EXCEPTION = re.compile(
     r"ChildFailedError|ProcessRaisedException|ProcessExitedException|SignalException|CalledProcessError"
 )
@@ -102,6 +103,11 @@ def exception_type(line: str) -> str | None:
     return match[1] if match else None
 
 
+def is_uncaught(line: str) -> bool:
+    """Whether torch's exception hook printed this error, which then needs no traceback above it to count."""
+    return bool(_UNCAUGHT.search(line))
+
+
 def is_launcher_exception(line: str) -> bool:
     """Whether the line is about a launcher's exception, which only repeats that a rank has failed."""
     return bool(_LAUNCHER_EXCEPTION.search(line))
@@ -125,7 +131,7 @@ def known_error(line: str, rest: Sequence[str], *, is_exception: bool) -> ErrorP
         if match := known.regex.search(record):
             if match.start() < own_length:
                 return known
-            if is_exception and in_message is None and match.start() < message_length:
+            if is_exception and in_message is None and match.start() < message_length and known.role is not Role.HINT:
                 in_message = known
     return in_message
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import re
+from dataclasses import replace
 
-from lightning_collguard.diagnosis.known_errors import ErrorPattern, squeeze
+from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role, squeeze
 from lightning_collguard.logs import lines
 from lightning_collguard.logs.events import Event, ScanResult
 from lightning_collguard.report.console import plain
@@ -21,7 +22,7 @@ _MAX_HARMLESS_LINES = 2048
 _MAX_QUOTED_CHARS = 400
 _PREFIX_LINES = 5
 """How far above a rewrapped line the rank's prefix may be."""
-_REPORTED_BY_LAUNCHER = ("killed", "crashed", "host-memory")
+_REPORTED_BY_LAUNCHER = ("killed", "crashed", "host-memory", "aborted", "rank-failed")
 """Errors that the rank itself cannot print, so that the line's own prefix may be another process's."""
 
 
@@ -68,6 +69,8 @@ class LineParser:
         new_size = self._add_world_size(lines.world_size(squeeze(text)))
         raised = lines.exception_type(text)
         pattern = lines.known_error(text, rest, is_exception=raised is not None)
+        if pattern and pattern.role is Role.HINT and raised and not lines.is_launcher_exception(text):
+            pattern = None  # an exception that quotes a retry is still an exception
         new_event = False
         if pattern or raised:
             new_event = self._add_event(text, rest, pattern, raised, rank, begin, rewrapped=rewrapped)
@@ -119,16 +122,19 @@ class LineParser:
         rank = next((each for each in candidates if each is not None), self._file_rank)
 
         events = self._result.events
+        collective, input_size = lines.timed_out_collective(line, record) if kind == "watchdog" else (None, "")
+        if collective and (known := events.get((kind, rank))) and known.collective is None:
+            events[kind, rank] = replace(known, collective=collective, input_size=input_size)
+            return True
         if (kind, rank) in events or len(events) >= _MAX_EVENTS:
             return False
         frames = lines.traceback_above(earlier, prefix_rank) if raised else None
-        if pattern is None and frames is None:
+        if pattern is None and frames is None and not lines.is_uncaught(line):
             return False  # a message that only mentions an exception
 
         quoted = [line[max(line.find("[rank"), 0) :]]
         if pattern is not None and not pattern.regex.search(own):
             quoted += rest[: lines.MESSAGE_LINES]
-        collective, input_size = lines.timed_out_collective(line, record) if kind == "watchdog" else (None, "")
         events[kind, rank] = Event(
             pattern,
             rank,
@@ -138,6 +144,7 @@ class LineParser:
             frame=lines.users_frame(frames or []),
             collective=collective,
             input_size=input_size,
+            detail=pattern.detail_in(record) if pattern else "",
         )
         return True
 

@@ -9,12 +9,15 @@ import numpy as np
 from lightning_collguard.logs.events import ScanResult
 from lightning_collguard.logs.floods import FloodFilter, line_without_digits
 from lightning_collguard.logs.parsing import LINE_BREAK, LINE_REACH, TRACEBACK_REACH, LineParser
+from lightning_collguard.logs.pasted import restore_line_breaks
 
 # Every known error, and every line that gives the world size, must hold one of these. Some lack their first letter,
 # to match it in either case.
 _KEYWORDS = (
     b"rror|xception|Interrupt|imeout|imed out|NCCL WARN|ailed|Kill|-kill|_kill|OOM|exitcode|erminated|SIGTERM|by peer|"
     b"DUE TO|CANCELLED|n fault|Xid|f memory|d memory|f Memory|called by all|collguard:|"
+    b"death signal|SIGHUP|SIGABRT|got stuck|etrying|open files|GPU is lost|truncated|Cuda failure|"
+    b"checked in|rank count|peer access|dump signal|by watchdog|CUDA driver|is too old|"
     b"Duplicate GPU|no socket|MEMBER|Starting with|orld_size|nranks"
 ).split(b"|")
 _BYTE_PAIRS = {
@@ -60,16 +63,19 @@ class Scanner:
                 dropped_lines += buffer.count(b"\n", 0, dropped)
                 buffer, start = buffer[dropped:], stop - dropped
             buffer += chunk
-        self._parser.load(buffer, lines_before=dropped_lines)
         if start == 0 and len(buffer) <= _SMALL_LOG:
-            self._scan_every_line(buffer)
+            self._scan_every_line(restore_line_breaks(buffer))
         else:
+            self._parser.load(buffer, lines_before=dropped_lines)
             self._scan_for_keywords(buffer, start, len(buffer))
         self._result.lines += dropped_lines + buffer.count(b"\n")
 
     def _scan_every_line(self, buffer: bytes) -> None:
-        for offset in [0, *(match.end() for match in LINE_BREAK.finditer(buffer))]:
-            self._parser.parse(offset, rewrapped=True)
+        self._parser.load(buffer, lines_before=0)
+        starts = [0, *(match.end() for match in LINE_BREAK.finditer(buffer))]
+        for start, end in zip(starts, [*starts[1:], len(buffer)], strict=True):
+            for offset in range(start, end, LINE_REACH):  # a long line takes several looks
+                self._parser.parse(offset, rewrapped=True)
 
     def _scan_for_keywords(self, buffer: bytes, start: int, stop: int) -> None:
         events = self._result.events

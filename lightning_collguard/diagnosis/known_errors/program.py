@@ -1,0 +1,127 @@
+"""Known errors whose cause lies in the program, or in how it was started."""
+
+from __future__ import annotations
+
+from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, Role
+
+PATTERNS = (
+    ErrorPattern(
+        "guard",
+        Role.CAUSE,
+        r"collguard: .{5,80}; ending the job",
+        "The guard ended the job.",
+        "Read its report: `collguard show` on the job's log folder.",
+    ),
+    ErrorPattern(
+        "detail-debug",
+        Role.CAUSE,
+        r"does not support allgather_into_tensor_coalesced|Backend nccl is missing implementation of split",
+        "TORCH_DISTRIBUTED_DEBUG=DETAIL wraps NCCL in a backend that cannot do "
+        "what sharded tensors need, such as full_tensor().",
+        "Unset TORCH_DISTRIBUTED_DEBUG, or gather with lightning_collguard.full_tensor, which works under it.",
+    ),
+    ErrorPattern(
+        "duplicate-gpu",
+        Role.CAUSE,
+        r"Duplicate GPU detected",
+        "Two ranks use the same GPU, which NCCL does not allow.",
+        "Start one rank per GPU, and select the device by the local rank before the first collective.",
+    ),
+    ErrorPattern(
+        "no-such-gpu",
+        Role.CAUSE,
+        r"CUDA error: invalid device ordinal|ProcessGroupNCCL is only supported with GPUs",
+        "A rank asked for a GPU that it cannot see.",
+        "Start no more ranks on a host than it has GPUs, select the device by the local rank, "
+        "and check CUDA_VISIBLE_DEVICES.",
+    ),
+    ErrorPattern(
+        "no-nccl",
+        Role.CAUSE,
+        r"Distributed package doesn't have NCCL built in",
+        "This build of torch has no NCCL, as on Windows, macOS and in CPU builds.",
+        "Use the gloo backend, or install a CUDA build on Linux.",
+    ),
+    ErrorPattern(
+        "cpu-tensor",
+        Role.CAUSE,
+        r"No backend type associated with device type cpu|Tensors must be CUDA and dense",
+        "A tensor on the CPU was passed to a collective of NCCL, which works only on the GPU.",
+        "Move it to the rank's device. A metric's state moves with the model only if the metric is a submodule.",
+    ),
+    ErrorPattern(
+        "not-launched",
+        Role.CAUSE,
+        r"Default process group has not been initialized|environment variable \w+ expected, but not set",
+        "torch.distributed was used before the ranks had met, or the script was started without a launcher.",
+        "Call collectives after fabric.launch(), or from setup() on in a Trainer. Start plain torch with torchrun.",
+    ),
+    ErrorPattern(
+        "rank-clash",
+        Role.CAUSE,
+        r"ranks has already checked in|mismatch in rank count from procs",
+        "Two processes claim the same rank, or the ranks disagree on how many there are.",
+        "Give each node its own NODE_RANK and the same num_nodes and devices. "
+        "Under SLURM, --ntasks-per-node must equal devices.",
+    ),
+    ErrorPattern(
+        "cuda-after-fork",
+        Role.CAUSE,
+        r"Cannot re-initialize CUDA in forked subprocess",
+        "A forked process, such as a loader worker or a notebook's rank, used CUDA after its parent had.",
+        "Keep datasets on the CPU. In a notebook, leave CUDA alone until the ranks have started.",
+    ),
+    ErrorPattern(
+        "different-models",
+        Role.CAUSE,
+        r"DDP expects same model across all ranks|appears not to match (sizes|strides) of the same param",
+        "DDP found other parameters on one rank than on another. A count of 0, or an absurd one, "
+        "means instead that its check timed out or paired with another collective.",
+        "Build the same model on every rank, with no size taken from a rank's own data, and wrap it on all at once.",
+    ),
+    ErrorPattern(
+        "size-mismatch",
+        Role.CAUSE,
+        r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|inconsistent \d+ params|"
+        r"Message truncated : received \d+ bytes|message truncated : receiving \d+ bytes|collective mismatch error",
+        "Ranks passed different shapes to one collective, or were in different collectives. "
+        "While NCCL starts, it means that their versions or settings differ.",
+        "Make every rank call the same collectives in the same order, with the same shapes.",
+    ),
+    ErrorPattern(
+        "garbled",
+        Role.CAUSE,
+        r"Tried to allocate more than 1EB",
+        "An exchange of objects read garbage as a size, so it had paired with another collective.",
+        "Look for a save, gather or broadcast that only some ranks call.",
+    ),
+    ErrorPattern(
+        "unused-parameters",
+        Role.CAUSE,
+        r"Expected to have finished reduction|parameters that were not used in producing the loss",
+        "Some parameters got no gradient in a step, and DDP was still waiting for them.",
+        "Use them in the loss on every rank, freeze them, or pass find_unused_parameters=True.",
+    ),
+    ErrorPattern(
+        "reused-parameters",
+        Role.CAUSE,
+        r"Expected to mark a variable ready only once",
+        "DDP got a parameter's gradient twice in one step, as with reentrant activation checkpointing, "
+        "or a parameter that is used outside forward().",
+        "Pass use_reentrant=False to checkpoint(), or static_graph=True to DDP.",
+    ),
+    ErrorPattern(
+        "worker-timeout",
+        Role.CAUSE,
+        r"DataLoader timed out after",
+        "A loader worker gave no batch within the loader's own timeout.",
+        "Look for a slow or hung read in the dataset. CollGuard or guard() would name the line inside the worker.",
+    ),
+    ErrorPattern(
+        "ray-report",
+        Role.CAUSE,
+        r"(ray\.train\.report|SynchronizationActor).{0,120}?has not been called by all",
+        "Only some workers called ray.train.report, which waits for all.",
+        "Call it on every worker, unconditionally.",
+    ),
+)
