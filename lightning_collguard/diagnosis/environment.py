@@ -52,6 +52,12 @@ class HostInfo:
     """Free bytes in /dev/shm; ``None`` if it does not exist."""
     gpu: str = ""
     """Equal for ranks that share a GPU; empty if unknown."""
+    files: Mapping[str, str] = field(default_factory=dict)
+    """For each setting that comes from one of NCCL's files, such as /etc/nccl.conf, that file."""
+
+    def origin(self, name: str) -> str:
+        """Return the words that say which file sets the variable ``name``, if one does."""
+        return f" (set in {self.files[name]})" if name in self.files else ""
 
     @property
     def variable(self) -> str:
@@ -110,8 +116,8 @@ def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
     if ranks := [info for info in job if info.wanted and not info.interface]:
         first = ranks[0]
         problem = (
-            f"{first.variable}={first.wanted} matches no interface that is up and has an address, "
-            f"for {ranks_and_hosts(ranks)}."
+            f"{first.variable}={first.wanted}{first.origin(first.variable)} matches no interface that is up "
+            f"and has an address, for {ranks_and_hosts(ranks)}."
         )
         yield _finding("interface", ranks, problem, interface_fix(job, first))
 
@@ -120,7 +126,7 @@ def loopback_finding(job: Sequence[HostInfo], ranks: Sequence[HostInfo]) -> Find
     """Describe ``ranks`` that would use the loopback interface in a job of several hosts."""
     first = ranks[0]
     if first.wanted:
-        reason = f"{first.variable}={first.wanted}"
+        reason = f"{first.variable}={first.wanted}{first.origin(first.variable)}"
     elif first.backend == "gloo":
         reason = "the host's name resolves to it"
     else:
@@ -158,7 +164,10 @@ def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
             by_value[info.settings.get(name, "unset")].append(info)
         if len(by_value) > 1:
             values = sorted(by_value, key=lambda value: len(by_value[value]))  # the rarest is the suspect
-            parts = [f"{value} for {ranks_and_hosts(by_value[value])}" for value in values[:_MAX_VALUES_NAMED]]
+            parts = [
+                f"{value}{by_value[value][0].origin(name)} for {ranks_and_hosts(by_value[value])}"
+                for value in values[:_MAX_VALUES_NAMED]
+            ]
             yield _finding(
                 f"differs: {name}",
                 by_value[values[0]],

@@ -135,10 +135,9 @@ def _group_failure(
     if known and known.role is Role.CAUSE:
         fix = known.explanation
     else:
-        fix = (
-            f"Check the links between these hosts, and {affected[0].variable}. NCCL_DEBUG=INFO shows what NCCL "
-            "tried; NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 may narrow it down."
-        )
+        fix = f"Check the links between these hosts, and {affected[0].variable}."
+        if affected[0].backend == "nccl":
+            fix += " NCCL_DEBUG=INFO shows what NCCL tried; NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 may narrow it down."
     return Finding("group", tuple(ranks), problem, fix)
 
 

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, TypeAlias, cast
 import torch
 
 from lightning_collguard.diagnosis.environment import HostInfo
-from lightning_collguard.preflight import interfaces
+from lightning_collguard.preflight import interfaces, nccl_conf
 from lightning_collguard.probes.processes import host_key
 
 if TYPE_CHECKING:
@@ -56,10 +56,12 @@ def of_strategy(strategy: object) -> HostInfo:
 def collect(rank: int, backend: str, device: torch.device, store_host: str, *, sharded: bool = False) -> HostInfo:
     """Describe this process as ``rank`` of a job. This may block while it resolves host names."""
     addresses = interfaces.addresses_by_interface()
-    wanted = os.environ.get(f"{backend.upper()}_SOCKET_IFNAME", "")
+    settings = nccl_conf.settings(with_files=backend == "nccl")
+    unset = nccl_conf.Setting("")
+    wanted = settings.get(f"{backend.upper()}_SOCKET_IFNAME", unset)
     pick = interfaces.pick_for_nccl if backend == "nccl" else interfaces.pick_for_gloo
-    interface = pick(addresses, wanted)
-    variables = {name: os.environ[name][:_MAX_VALUE_CHARS] for name in SETTINGS if name in os.environ}
+    interface = pick(addresses, wanted.value)
+    variables = {name: settings[name].value[:_MAX_VALUE_CHARS] for name in SETTINGS if name in settings}
     return HostInfo(
         rank=rank,
         host=socket.gethostname(),
@@ -67,15 +69,18 @@ def collect(rank: int, backend: str, device: torch.device, store_host: str, *, s
         backend=backend,
         sharded=sharded,
         settings={**_versions(backend), **variables},
-        wanted=wanted[:_MAX_VALUE_CHARS],
+        wanted=wanted.value[:_MAX_VALUE_CHARS],
         interface=interface.name,
         address=interface.address,
         interfaces=tuple(addresses)[:_MAX_INTERFACES],
         route=interfaces.route_to(addresses, store_host),
-        infiniband=backend == "nccl" and os.environ.get("NCCL_IB_DISABLE") != "1" and _has_infiniband(),
+        infiniband=backend == "nccl" and variables.get("NCCL_IB_DISABLE") != "1" and _has_infiniband(),
         memlock=_memlock_limit(),
         shm=shutil.disk_usage("/dev/shm").free if os.path.isdir("/dev/shm") else None,
-        gpu=_gpu_id(device),
+        gpu=_gpu_id(device, settings.get("NCCL_HOSTID", unset).value),
+        files={
+            name: settings[name].file for name in (*variables, "NCCL_SOCKET_IFNAME") if settings.get(name, unset).file
+        },
     )
 
 
@@ -111,11 +116,11 @@ def _memlock_limit() -> int | None:
     return None
 
 
-def _gpu_id(device: torch.device) -> str:
+def _gpu_id(device: torch.device, host_id: str) -> str:
     """Identify the GPU as NCCL does, for which ``NCCL_HOSTID`` can make one device count as several.
 
     Empty if CUDA is not initialised yet, since asking would initialise it.
     """
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return ""
-    return f"{os.environ.get('NCCL_HOSTID', '')}/{torch.cuda.get_device_properties(device).uuid}"
+    return f"{host_id}/{torch.cuda.get_device_properties(device).uuid}"
