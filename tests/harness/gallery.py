@@ -25,6 +25,17 @@ class Fault:
     settings: dict = field(default_factory=dict)
     proved: bool = True
     """The verdict comes at once, on default options."""
+    says: tuple = ()
+    """Texts that the summary and the advice hold between them."""
+    never: tuple = ()
+    """Texts that would be a false cause, or advice that does not fit."""
+    source: str = ""
+    """The public bug report that it is rebuilt from."""
+
+    def wrong_words(self, incident):
+        """Return what the verdict should say and does not, and what it says and should not."""
+        text = f"{incident['summary']} {incident['advice']}"
+        return [each for each in self.says if each not in text] + [each for each in self.never if each in text]
 
     def job(self, **more):
         options = {} if self.proved else {"options": {"stall_timeout": 4}}

@@ -118,7 +118,8 @@ def train(api="fabric", *, kind="ddp", guarded=True, timeout=1800, options=None,
     """Callables among ``rest`` are hooks, and the others become attributes of the :class:`Rank`.
 
     The hooks, in order: ``before``, ``data``, ``start``, ``step`` (before backward; ``False`` skips that), ``after``
-    (each step; ``False`` leaves the loop), ``epoch_end`` and ``end``.
+    (each step; ``False`` leaves the loop), ``epoch_end`` and ``end``. ``make_module`` returns another model, and
+    ``configure`` more arguments for the Trainer.
     """
     hooks = {name: value for name, value in rest.items() if callable(value)}
     defaults = {
@@ -141,9 +142,10 @@ def train(api="fabric", *, kind="ddp", guarded=True, timeout=1800, options=None,
         L.Fabric(strategy=chosen, **hardware()).launch(_fabric_loop, rank)
         return
     settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, **(trainer or {})}
+    settings.update(rank.call("configure") or {})
     settings["callbacks"] = [*settings.get("callbacks", []), *[CollGuard(**options)] * (guarded in (True, "both"))]
     fitter = L.Trainer(strategy=chosen, max_epochs=rank.epochs, enable_model_summary=False, **hardware(), **settings)
-    fitter.fit(Module(rank), ckpt_path=rank.checkpoint)
+    fitter.fit(rank.call("make_module") or Module(rank), ckpt_path=rank.checkpoint)
     if rank.trainer is not None:  # not in a process that only launched the ranks
         rank.call("end")
 
@@ -153,7 +155,7 @@ def _fabric_loop(fabric, rank):
     if rank.kind == "deepspeed":  # it takes the two only together
         rank.model, optimizer = fabric.setup(model := make_model(), torch.optim.Adam(model.parameters()))
     else:
-        rank.model = fabric.setup_module(make_model())
+        rank.model = fabric.setup_module(rank.call("make_module") or make_model())
         optimizer = fabric.setup_optimizers(torch.optim.SGD(rank.model.parameters(), lr=0.01))
     rank.optimizer = optimizer
     rank.loader = fabric.setup_dataloaders(make_loader(rank), use_distributed_sampler=not rank.own_sampler)
