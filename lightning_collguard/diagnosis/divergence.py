@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import pairwise
 
+from lightning_collguard.diagnosis.branches import Branch, Divergence
 from lightning_collguard.diagnosis.operations import can_pair
 from lightning_collguard.diagnosis.wait_graph import PendingCollective, WaitGraph
 from lightning_collguard.protocol.messages import RankState, RankView, Site
@@ -21,46 +22,11 @@ _Choice = tuple[Site | None, tuple[Site, ...]]
 _LOOK_BACK = 200
 
 
-@dataclass(frozen=True)
-class Branch:
-    """The ranks that did the same thing where the histories part."""
-
-    ranks: tuple[RankView, ...]
-    site: Site | None
-    """``None``: they have stopped calling collectives."""
-    before: tuple[Site, ...] = ()
-    """What one of them called up to there."""
-
-    @property
-    def step(self) -> int:
-        return max(view.heartbeat.step for view in self.ranks)
-
-    @property
-    def called_by_user(self) -> bool:
-        """Whether the user's code asked for this collective, which is then not part of a step's routine."""
-        return self.site is not None and bool(self.site.via)
-
-    @property
-    def under_rank_test(self) -> bool:
-        return self.site is not None and self.site.conditional
-
-
-@dataclass(frozen=True)
-class Divergence:
-    """The branches that the ranks took."""
-
-    branches: tuple[Branch, ...]
-    guilty: tuple[Branch, ...]
-    """Empty when the evidence does not say."""
-    earlier: int = 0
-    """How many collectives before the hang the histories first differ."""
-
-
 def find_divergence(graph: WaitGraph, pending: PendingCollective) -> Divergence:
     """Find where the members of ``pending`` parted. No branch is guilty while some rank's call sites are missing."""
     divergence = _find_divergence(graph, pending)
     unsure = any(view.evidence and view.evidence.partial for view in pending.members)
-    return replace(divergence, guilty=()) if unsure else divergence
+    return replace(divergence, guilty=(), incomplete=True) if unsure else divergence
 
 
 def first_clash(pending: PendingCollective) -> int | None:
@@ -149,18 +115,27 @@ def _first_stray(histories: Sequence[History], stuck_at: int | None) -> int | No
 
 
 def _start_of_shift(ours: History, theirs: History, stuck_at: int) -> int | None:
-    our_calls, their_calls = set(map(_call, ours.values())), set(map(_call, theirs.values()))
+    """Return the collective since which one history has repeated the other's calls some places later."""
+    our_last, their_last = ({_call(site): seq for seq, site in sorted(each.items())} for each in (ours, theirs))
     start: int | None = None
     in_step: set[object] = set()
+    out_of_step: set[object] = set()
     for seq in sorted(ours.keys() & theirs.keys()):
         if seq >= stuck_at:
             break
         one, other = _call(ours[seq]), _call(theirs[seq])
         if one == other:
             in_step.add(one)
-            if len(in_step) > 1:  # two different calls in a row agree, so whatever differed before did no harm
+            # Shifted histories agree only within a run of one call, which the rank that is ahead began earlier.
+            if len(in_step) > 1 or one not in out_of_step:
                 start = None
-        elif one in their_calls or other in our_calls:  # otherwise they are the two arms of an `if`, which is legal
+                out_of_step.clear()
+            continue
+        out_of_step.update((one, other))
+        # The two arms of an `if` are legal. A call that was pushed back shows up in the other history, and where both
+        # are the user's own, as with two ways to call a barrier, it must do so later on.
+        since = seq if ours[seq].via and theirs[seq].via else -1
+        if their_last.get(one, -1) > since or our_last.get(other, -1) > since:
             start = seq if start is None else start
             in_step.clear()
     return start

@@ -33,7 +33,7 @@ class HostInfo:
     sharded: bool = False
     """The job shards its weights."""
     settings: Mapping[str, str] = field(default_factory=dict)
-    """Versions and environment variables that should be the same on all ranks."""
+    """Versions, environment variables and arguments of the Trainer or of DDP that should be the same on all ranks."""
     wanted: str = ""
     """The value of the backend's ``*_SOCKET_IFNAME``."""
     interface: str = ""
@@ -171,7 +171,7 @@ def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
             yield _finding(
                 f"differs: {name}",
                 by_value[values[0]],
-                f"{name} differs between ranks: {'; '.join(parts)}.",
+                f"{sentence(name) if ' ' in name else name} differs between ranks: {'; '.join(parts)}.",
                 "Make it the same everywhere.",
                 serious=name in _MUST_MATCH,
             )

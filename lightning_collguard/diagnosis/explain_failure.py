@@ -38,7 +38,7 @@ def describe_death(gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -
     if first.heard:
         summary += f" It was last seen in {heartbeat.phase}, using {heartbeat.rss / 2**20:,.0f} MB of memory."
     advice = "Look at that rank's own output, and at its host's system log (dmesg) and your scheduler's records."
-    wait = next((wait for view in waiters if (wait := wait_of(view)).shape), None)
+    wait = next((wait for view in waiters if (wait := wait_of(view)).shape and not wait.on_device), None)
     if first.process and first.process.oom_kills:
         summary += " The kernel has killed a process there for lack of memory since the job began."
         advice = "Give the job more host memory, or use less: fewer loader workers, sharded checkpoints."
@@ -62,10 +62,11 @@ def describe_transport(case: Case) -> Finding:
     operation = label(wait.op)
     group = f"group {wait.group!r} ({name_ranks(from_spans(wait.members))})" if wait.members else "its group"
     summary = f"Every rank that {operation} on {group} needs is in it, and it has not completed."
-    advice = (
-        "Test the links between these ranks' hosts, and their GPUs (dmesg, nvidia-smi); rerun with NCCL_DEBUG=INFO. "
-        "If the call takes a source or destination rank, check that all ranks pass the same one."
-    )
+    advice = "If the call takes a source or destination rank, check that all ranks pass the same one."
+    if wait.on_device:
+        advice = f"Test these ranks' links, and their GPUs (dmesg, nvidia-smi); rerun with NCCL_DEBUG=INFO. {advice}"
+    elif len({view.heartbeat.host for view in pending.members}) > 1 or case.job.without_store or case.failed:
+        advice = f"Test the links between these ranks' hosts with `collguard doctor`. {advice}"
     failure = next((view.heartbeat.failure for view in case.failed if view.heartbeat.failure), None)
     if failure and not errors.is_timeout(failure.summary):
         who = _who(pending.waiters)

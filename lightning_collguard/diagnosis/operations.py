@@ -20,12 +20,16 @@ def is_point_to_point(op: str) -> bool:
     return op.startswith(("send", "recv", "coalesced", "wait"))
 
 
-def can_pair(operations: Iterable[Wait | Site]) -> bool:
-    """Whether these calls can be one collective. ``False`` is certain: an unknown name pairs with anything."""
+def can_pair(operations: Iterable[Wait | Site], *, even_gathers: bool = False) -> bool:
+    """Whether these calls can be one collective. ``False`` is certain: an unknown name pairs with anything.
+
+    ``even_gathers`` is for gloo, whose ``all_gather`` takes one size only. NCCL's takes any.
+    """
+    same_size = (*_SAME_SIZE, "all_gather") if even_gathers else _SAME_SIZE
     families, sizes = set(), set()
     for operation in operations:
         families.add(_family(operation.op))
-        sizes.add(operation.nbytes if operation.op in _SAME_SIZE else None)
+        sizes.add(operation.nbytes if operation.op in same_size else None)
     return len(families - {None}) <= 1 and len(sizes - {None}) <= 1
 
 

@@ -6,6 +6,7 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.monitor import monitor
 from lightning_collguard.monitor.monitor import Monitor
 from lightning_collguard.monitor.session import Session
+from lightning_collguard.probes import evidence
 from lightning_collguard.protocol.messages import START_UP
 from lightning_collguard.report import console, status, tensorboard
 from lightning_collguard.utils.log import log_once, warn_on_error
@@ -13,6 +14,7 @@ from lightning_collguard.utils.log import log_once, warn_on_error
 
 def begin(session: Session) -> Monitor | None:
     """Attach ``session`` to the monitor, on the training thread. Return ``None`` if the rank stays unguarded."""
+    evidence.follow(session.strategy)
     running = monitor.attach(session)
     if running is None or running.runtime.rank != 0:
         return running

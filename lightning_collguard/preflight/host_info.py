@@ -8,10 +8,12 @@ import shutil
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeAlias, cast
 
 import torch
 
+from lightning_collguard.compat import lightning_state
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.preflight import interfaces, nccl_conf
 from lightning_collguard.probes.processes import host_key
@@ -50,7 +52,8 @@ def of_strategy(strategy: object) -> HostInfo:
     uses_nccl = "nccl" in str(configured) if configured else device.type == "cuda"
     sharded = any("FSDP" in cls.__name__ or "ModelParallel" in cls.__name__ for cls in type(strategy).__mro__)
     store_host = parallel.cluster_environment.main_address
-    return collect(parallel.global_rank, "nccl" if uses_nccl else "gloo", device, store_host, sharded=sharded)
+    info = collect(parallel.global_rank, "nccl" if uses_nccl else "gloo", device, store_host, sharded=sharded)
+    return replace(info, settings={**info.settings, **lightning_state.setup(strategy)})
 
 
 def collect(rank: int, backend: str, device: torch.device, store_host: str, *, sharded: bool = False) -> HostInfo:

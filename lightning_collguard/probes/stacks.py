@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ast
 import functools
-import hashlib
-import linecache
 import os
 import re
 import sysconfig
@@ -16,7 +13,7 @@ from types import FrameType
 
 from lightning_collguard.compat import backends
 from lightning_collguard.compat.flight_recorder import Frame
-from lightning_collguard.protocol.messages import SIGNAL, Failure, Fate, Site
+from lightning_collguard.protocol.messages import Failure, Fate
 
 _MAX_FRAMES = 200
 _MAX_TRACEBACK = 16000
@@ -25,22 +22,6 @@ _FRAMEWORKS = re.compile(
 )
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)).replace("\\", "/")
 _STDLIB = sysconfig.get_paths()["stdlib"].replace("\\", "/")
-_RANK_TEST = re.compile(
-    r"\b(_?((global|local|node|get|world|dp|tp)_)*rank|\w*(global|rank)_?(zero|0)\w*|is_(main|master)\w*)\b(?!\.)",
-    re.IGNORECASE,
-)
-_STEP_ROUTINE = re.compile(r"trainer/trainer\.py:_run$|:_engine_run_backward$|nn/modules/module\.py:_call_impl$")
-_DECORATORS = frozenset({"wrapper", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "__call__", "__exit__"})
-_KNOWN_CALLS = (
-    ("connectors/signal_connector.py", "", SIGNAL),
-    ("logger_connector/result.py", "", "self.log(..., sync_dist=True)"),
-    ("torchmetrics/metric.py", "", "a metric's compute()"),
-    ("trainer/trainer.py", "save_checkpoint", "trainer.save_checkpoint()"),
-    ("trainer/trainer.py", "log_dir", "trainer.log_dir"),
-    ("fabric/fabric.py", "save", "fabric.save()"),
-    ("fabric/fabric.py", "load", "fabric.load()"),
-)
-"""The end of a path, a function in it ("" for any), and the name by which users know that call."""
 
 
 class Owner(Enum):
@@ -112,25 +93,6 @@ def failure_of(error: BaseException, fate: Fate = Fate.PENDING, *, with_source: 
     return Failure(summary[:400], user_frames(frames[::-1]), text, fate, backends.is_backend_error(error))
 
 
-def site(op: str, frames: Sequence[Frame], shape: str = "", nbytes: int | None = None) -> Site:
-    """Describe a collective by the stack that called it. This reads the user's source files, which may block."""
-    if not frames:
-        return Site(op, shape, nbytes)
-    places = ";".join(f"{os.path.basename(path)}:{line}" for path, line, _ in frames if not _is_own_wrapper(path))
-    users = [frame for frame in frames if owner(frame[0]) is not Owner.FRAMEWORK]
-    called = frames[: frames.index(users[0])] if users else frames
-    return Site(
-        op=op,
-        shape=shape,
-        nbytes=nbytes,
-        key=hashlib.blake2s(places.encode(errors="replace"), digest_size=5).hexdigest(),
-        frames=user_frames(frames),
-        via=_name_of_call(called),
-        conditional=any(_under_rank_test(path, line) for path, line, _ in users)
-        or any(path.endswith("rank_zero.py") for path, _, _ in frames),
-    )
-
-
 @functools.lru_cache(maxsize=4096)
 def owner(path: str) -> Owner:
     """Return whose code the file at ``path`` is."""
@@ -142,39 +104,7 @@ def owner(path: str) -> Owner:
     return Owner.FRAMEWORK if path.startswith((_STDLIB + "/", "<frozen", "<string>")) else Owner.USER
 
 
-def _is_own_wrapper(path: str) -> bool:
-    """Whether this is one of the guard's frames that only some steps have, and that so must not tell calls apart."""
-    return path.replace("\\", "/").endswith(("/compat/patches.py", "/probes/step_hooks.py"))
-
-
-def _name_of_call(called: Sequence[Frame]) -> str:
-    """Return the name of what the user's innermost frame called; "" for the routine of a step."""
-    paths = [(path.replace("\\", "/"), name) for path, _, name in called]
-    routine = any(_STEP_ROUTINE.search(f"{path}:{name}") for path, name in paths)
-    for suffix, function, known_as in _KNOWN_CALLS:
-        if (not function or not routine) and any(p.endswith(suffix) and function in ("", n) for p, n in paths):
-            return known_as
-    names = [name for _, name in paths if name not in _DECORATORS]
-    return "" if routine or not names else f"{names[-1]}()"
-
-
 def _runs_the_training(frames: Sequence[Frame], outermost_installed: Frame) -> bool:
     """Whether an installed program calls Lightning, so that the user's script only starts it."""
     inner = frames[: frames.index(outermost_installed)]
     return any("lightning" in path and owner(path) is Owner.FRAMEWORK for path, _, _ in inner)
-
-
-@functools.lru_cache(maxsize=1024)
-def _under_rank_test(path: str, line: int) -> bool:
-    return any(first <= line <= last for first, last in _rank_branches(path))
-
-
-@functools.lru_cache(maxsize=64)
-def _rank_branches(path: str) -> list[tuple[int, int]]:
-    """Return the first and last line of each ``if`` in the file whose test mentions the rank."""
-    try:
-        tree = ast.parse("".join(linecache.getlines(path)))
-    except (SyntaxError, ValueError):
-        return []
-    tests = (node for node in ast.walk(tree) if isinstance(node, ast.If) and _RANK_TEST.search(ast.unparse(node.test)))
-    return [(node.body[0].lineno, node.end_lineno or 0) for node in tests]

@@ -71,7 +71,7 @@ class WaitProbe:
         if not ours:
             return Wait(calls.UNKNOWN_COLLECTIVE, "", (), 0.0, self._timeouts.unguarded())
         wait = self._from_recorder(self.collectives.moved_at, ours[-1], live, None, blocked=False, passive=False)
-        return replace(wait, torch_timeout=None)
+        return replace(wait, torch_timeout=None, failed=True)
 
     def time_out(self, wait: Wait) -> None:
         """Make ``wait`` fail with torch's own timeout error, if its backend can do that."""
@@ -135,6 +135,7 @@ class WaitProbe:
             nbytes=entry.nbytes,
             blocked=blocked,
             error_after=error_after,
+            on_device=backend.on_device,
         )
 
     def _recorded_timeout(self, operation: Operation, backend: Backend) -> float | None:
@@ -161,11 +162,13 @@ class WaitProbe:
         keys = [key for key, each in live.items() if not call.group_is_known or each.group is group]
         known = [self._timeouts.of_group(key) for key in keys]
         name = keys[0] if call.group_is_known and len(keys) == 1 else group.group_name
+        on_device = any(live[key].on_device for key in keys)
         if call.has_unknown_timeout or None in known:
-            return Wait(call.op, name, members, age, None)
+            return Wait(call.op, name, members, age, None, on_device=on_device)
         timeout = max([call.timeout or 0.0, self._timeouts.unguarded(), *map(self._timeouts.unguarded, keys)])
         explicit = [each.own for each in known if each and each.explicit and call.group_is_known]
-        return Wait(call.op, name, members, age, timeout, error_after=call.timeout or min(explicit, default=None))
+        error_after = call.timeout or min(explicit, default=None)
+        return Wait(call.op, name, members, age, timeout, error_after=error_after, on_device=on_device)
 
     def _is_asleep(self, now: float) -> bool:
         then, used, asleep = self._cpu

@@ -91,6 +91,10 @@ class Wait(Message, frozen=True):
     That is so for a timeout given to ``new_group`` or to the call, and for an operation that is in flight while the
     training thread does something else.
     """
+    on_device: bool = False
+    """It runs on a GPU."""
+    failed: bool = False
+    """It has raised."""
 
 
 class Progress(Message, frozen=True):
@@ -212,6 +216,17 @@ class Site(Message, frozen=True):
     """What the user's code called. Empty for the routine collectives of DDP, FSDP and the Trainer."""
     conditional: bool = False
     """The call sits under a test of the rank."""
+    routine: str = ""
+    """Which of the routine collectives it is, if that is known."""
+    by_trainer: bool = False
+    """The Trainer's loop made the call, so that the user's innermost line is only that of ``fit()``."""
+    second_thread: bool = False
+    """A thread other than the training thread made the call."""
+
+    @property
+    def name(self) -> str:
+        """What users know the call as; empty if there is only the operation."""
+        return self.via or self.routine
 
 
 class Trace(Message, frozen=True):
@@ -220,6 +235,15 @@ class Trace(Message, frozen=True):
     last: int
     sites: tuple[int, ...]
     """Indices into the evidence's sites; the final one is collective number ``last``."""
+
+
+class TrainerState(Message, frozen=True):
+    """The part of a rank's :class:`Evidence` that says where its Trainer stands."""
+
+    epoch: int = 0
+    should_stop: bool = False
+    synced_keys: tuple[str, ...] = ()
+    """In words, each key that it has logged so far and that is reduced across ranks."""
 
 
 class Evidence(Message, frozen=True):
@@ -236,6 +260,13 @@ class Evidence(Message, frozen=True):
     traces: dict[str, Trace] = {}
     partial: bool = False
     """Call sites that take seconds to read were left out."""
+    setup: dict[str, str] = {}
+    """The settings and loader lengths that decide which collectives this rank calls."""
+    trainer: TrainerState | None = None
+    logged_key: str = ""
+    """The key of ``self.log`` that ``current_call`` reduces."""
+    list_states: dict[str, int] = {}
+    """The lengths of the lists of a metric that ``current_call`` gathers one tensor at a time."""
 
     def history(self, group: str) -> dict[int, Site]:
         """Return the rank's latest collectives on ``group``, by sequence number."""

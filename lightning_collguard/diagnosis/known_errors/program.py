@@ -111,6 +111,21 @@ PATTERNS = (
         "Pass use_reentrant=False to checkpoint(), or static_graph=True to DDP.",
     ),
     ErrorPattern(
+        "skipped-step",
+        Role.CAUSE,
+        r"Skipping the `training_step` by returning None in distributed training",
+        "One rank cannot skip a step, since the others wait for its gradients.",
+        "To drop a batch, multiply its loss by 0 and return that.",
+    ),
+    ErrorPattern(
+        "monitor-missing",
+        Role.CAUSE,
+        r"could not find the monitored key in the returned metrics|"
+        r"Early stopping conditioned on metric `[^`]+` which is not",
+        "ModelCheckpoint and EarlyStopping run on every rank, and this one has not logged the key that they monitor.",
+        "Log that key on every rank, with sync_dist=True and without rank_zero_only.",
+    ),
+    ErrorPattern(
         "worker-timeout",
         Role.CAUSE,
         r"DataLoader timed out after",
