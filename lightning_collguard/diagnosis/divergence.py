@@ -37,7 +37,10 @@ def first_clash(pending: PendingCollective) -> int | None:
     wait = pending.wait
     histories = [view.evidence.history(wait.group) for view in pending.members if view.evidence]
     recent = range(wait.seq - _LOOK_BACK, wait.seq + 1) if wait.seq is not None else ()
-    return next((seq for seq in recent if not can_pair(each[seq] for each in histories if seq in each)), None)
+    for seq in recent:
+        if not can_pair((each[seq] for each in histories if seq in each), even_gathers=not wait.on_device):
+            return seq
+    return None
 
 
 def group_key(view: RankView) -> tuple[object, ...]:

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from lightning_collguard.diagnosis import aborts, errors, explain_divergence, explain_failure, explain_stall
+from lightning_collguard.diagnosis import errors, explain_divergence, explain_failure, explain_stall
 from lightning_collguard.diagnosis.case import Case, Job, is_probe
 from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
 from lightning_collguard.diagnosis.findings import Certainty, Finding
@@ -59,10 +59,6 @@ def dead(case: Case) -> Finding | None:
     if any(view.finished for view in graph.roots):  # then ranks that went unheard, with no error, may have finished too
         gone = [view for view in gone if view.heard or view.exit_code]
     if gone:
-        if mismatch := aborts.explain(gone, graph.waiters):
-            return mismatch
-        if aborts.awaits_survivors(gone, case.job.ranks):
-            return explain_failure.describe_death(gone, graph.waiters)
         # A rank that called os._exit(0) may have done its part. Its end proves something only if it is waited for.
         needed = {view.rank for view in graph.certain_roots}
         missed = all(view.gone for view in graph.roots) or any(
@@ -106,7 +102,7 @@ def mismatch(case: Case) -> Finding | None:
             continue
         calls: list[Wait | Site | None] = [*map(wait_of, pending.waiters)]
         calls += [view.evidence.history(wait.group).get(wait.seq) for view in pending.members if view.evidence]
-        if not can_pair(call for call in calls if call) or first_clash(pending) is not None:
+        if not can_pair(filter(None, calls), even_gathers=not wait.on_device) or first_clash(pending) is not None:
             return _diverged(case, pending, case.certainty_of_hang(pending.waiters))
     return None
 
@@ -180,7 +176,7 @@ def unawaited_death(job: Job) -> Finding | None:
         return None
     waiters = [view for view in ranks if view.wait]
     # gloo aborts a rank on a size mismatch, and the survivors are about to show the other half of it.
-    aborted = -signal.SIGABRT in codes and (aborts.awaits_survivors(gone, ranks) or aborts.explain(gone, waiters))
+    aborted = -signal.SIGABRT in codes and min(view.age for view in gone) < CLEAN_UP and not waiters
     if aborted or is_cleaning_up(ranks):
         return None
     saving = any(view.fresh and not view.gone and view.heartbeat.occupation is Occupation.SAVING for view in ranks)

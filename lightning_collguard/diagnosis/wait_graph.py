@@ -32,7 +32,9 @@ class PendingCollective:
     @property
     def is_mismatched(self) -> bool:
         """Whether the ranks that are in it have made calls that cannot pair."""
-        return self.wait.seq is not None and not can_pair(map(wait_of, self.waiters))
+        return self.wait.seq is not None and not can_pair(
+            map(wait_of, self.waiters), even_gathers=not self.wait.on_device
+        )
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.monitor import monitor
+from lightning_collguard.monitor import monitor, size_mismatch
 from lightning_collguard.monitor.monitor import Monitor
 from lightning_collguard.monitor.session import Session
 from lightning_collguard.probes import evidence
@@ -16,6 +16,8 @@ def begin(session: Session) -> Monitor | None:
     """Attach ``session`` to the monitor, on the training thread. Return ``None`` if the rank stays unguarded."""
     evidence.follow(session.strategy)
     running = monitor.attach(session)
+    if running is not None:
+        size_mismatch.delay_abort(running)
     if running is None or running.runtime.rank != 0:
         return running
     with warn_on_error("cannot write to TensorBoard"):

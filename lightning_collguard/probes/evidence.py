@@ -39,8 +39,7 @@ def gather(activity: Activity, wait: Wait | None, level: EvidenceLevel, request:
             worker=worker,
             worker_frames=worker_frames,
         )
-        # When gloo has aborted a rank, only the survivors' histories say why.
-        if level >= EvidenceLevel.HISTORIES or (wait is not None and wait.failed and not wait.on_device):
+        if level >= EvidenceLevel.HISTORIES:
             evidence = _with_histories(evidence, activity.thread, stack, all_sites=level >= EvidenceLevel.CALL_SITES)
             with warn_on_error("cannot read the Trainer's state, so verdicts will not name keys or settings"):
                 evidence = _with_lightning_state(evidence, activity.thread)

@@ -71,7 +71,7 @@ class WaitProbe:
         if not ours:
             return Wait(calls.UNKNOWN_COLLECTIVE, "", (), 0.0, self._timeouts.unguarded())
         wait = self._from_recorder(self.collectives.moved_at, ours[-1], live, None, blocked=False, passive=False)
-        return replace(wait, torch_timeout=None, failed=True)
+        return replace(wait, torch_timeout=None)
 
     def time_out(self, wait: Wait) -> None:
         """Make ``wait`` fail with torch's own timeout error, if its backend can do that."""

@@ -93,8 +93,6 @@ class Wait(Message, frozen=True):
     """
     on_device: bool = False
     """It runs on a GPU."""
-    failed: bool = False
-    """It has raised."""
 
 
 class Progress(Message, frozen=True):
