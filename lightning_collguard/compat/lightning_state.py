@@ -90,6 +90,13 @@ def synced_keys(trainer: Any) -> tuple[str, ...]:
     return tuple(keys[:_MAX_KEYS])
 
 
+def missing_monitors(trainer: Any) -> tuple[str, ...]:
+    """Return the keys that the Trainer's callbacks monitor, and that this rank has not logged."""
+    logged = trainer._logger_connector._callback_metrics  # the public property would reduce them first
+    monitors = [getattr(callback, "monitor", None) for callback in trainer.callbacks]
+    return tuple(key[:_MAX_CHARS] for key in monitors if isinstance(key, str) and key not in logged)
+
+
 def logged_key(stack: Iterable[FrameType]) -> str:
     """Return the key of ``self.log`` that a thread with this stack is reducing, or ``""``."""
     for frame in stack:

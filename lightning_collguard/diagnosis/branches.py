@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -10,6 +11,11 @@ from lightning_collguard.diagnosis.callers import Caller
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.protocol.messages import Evidence, RankView, Site, TrainerState
 from lightning_collguard.utils.text import name_ranks
+
+MAX_NAMED = 4
+"""How many branches, keys or values a verdict lists."""
+LOADER_LENGTH = "the number of"
+"""How the name of a loader's length begins, among a rank's settings."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +61,17 @@ class Branch:
         return self.site is not None and bool(alike) and all(site.key != self.site.key for site in alike)
 
     @property
+    def is_repeat(self) -> bool:
+        """Whether these ranks have made this call before, from the same place."""
+        return self.site is not None and any(site.key and site.key == self.site.key for site in self.before)
+
+    def loop_left(self, other: Branch) -> str:
+        """Return where a loop begins that these ranks have come out of and ``other`` is still in, or ``""``."""
+        if self.site is None or other.site is None:
+            return ""
+        return next((loop for loop in other.site.blocks if loop in self.site.passed_loops), "")
+
+    @property
     def name(self) -> str:
         return self.site.name if self.site else ""
 
@@ -66,6 +83,11 @@ class Branch:
     def trainers(self) -> list[TrainerState]:
         """The state of the Trainer, from each rank that has sent it."""
         return [view.evidence.trainer for view in self.ranks if view.evidence and view.evidence.trainer]
+
+    @property
+    def epoch(self) -> int:
+        """The Trainer's epoch; 0 under Fabric."""
+        return max((state.epoch for state in self.trainers), default=0)
 
     @property
     def setup(self) -> Mapping[str, str]:
@@ -85,12 +107,19 @@ class Branch:
 
     @property
     def where(self) -> str:
-        """The user's line, after " at ". The line of ``trainer.fit()`` would say nothing."""
-        return f" at {self.site.frames[0]}" if self.site and self.site.frames and not self.site.by_trainer else ""
+        """The user's line, after " at ". In the Trainer's loop that is the line of ``fit()``, which says nothing."""
+        if self.site is None or not self.site.frames:
+            return ""
+        return "" if self.site.by_trainer and self.caller is not callers.TRAINER_CALL else f" at {self.site.frames[0]}"
 
     @property
     def doing(self) -> str:
         return f"{self.name or label(self.site.op)}{self.where}" if self.site else "no more collectives"
+
+    @property
+    def doing_with_key(self) -> str:
+        """As ``doing``, with the key that a synced ``self.log`` is reducing."""
+        return f"{self.name} of {self.logged_key!r}{self.where}" if self.logged_key else self.doing
 
     @property
     def counts(self) -> str:
@@ -135,6 +164,21 @@ class Divergence:
         """Return the branches that pass ``test``, and those that do not."""
         passed = [branch for branch in self.branches if test(branch)]
         return passed, [branch for branch in self.branches if branch not in passed]
+
+    def different_settings(self) -> dict[str, str]:
+        """Describe each setting that is not the same on all ranks that sent theirs, by its name."""
+        views = [view for branch in self.branches for view in branch.ranks]
+        setups = {view.rank: view.evidence.setup for view in views if view.evidence and view.evidence.setup}
+        differences = {}
+        for name in dict.fromkeys(name for setup in setups.values() for name in setup):
+            by_value: dict[str, list[int]] = defaultdict(list)
+            for rank, setup in sorted(setups.items()):
+                if name in setup or not name.startswith(LOADER_LENGTH):  # a rank may not have got to that loader yet
+                    by_value[setup.get(name, "unset")].append(rank)
+            if len(by_value) > 1:
+                values = [f"{value} on {name_ranks(ranks)}" for value, ranks in by_value.items()]
+                differences[name] = f"{name} is {' and '.join(values[:MAX_NAMED])}"
+        return differences
 
     def outliers(self) -> list[Branch]:
         """Return all but the branch that most ranks took; none if there is no such branch.

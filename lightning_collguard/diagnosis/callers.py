@@ -28,8 +28,6 @@ class Caller:
     """It is part of every rank's training loop, even where the user's own line starts it."""
     deferred: bool = False
     """The user asked for it, even where the Trainer's loop starts it."""
-    hidden: bool = True
-    """Its name does not give the collective away, so a program never pairs it with another call on purpose."""
     direct: bool = False
     """It counts only where the user's own code calls it, and not where Lightning does."""
 
@@ -76,6 +74,33 @@ DDP_FORWARD = Caller(
     "broadcasts its buffers, such as BatchNorm's statistics",
     routine=True,
 )
+SHARDED_FORWARD = Caller(
+    "a forward of the sharded model",
+    (r"fsdp/.*\.py:_?(root_)?pre_forward",),
+    "Run the same modules, in the same order and equally often, on all ranks, with a dummy input if need be.",
+    "gathers its parameters",
+    routine=True,
+)
+TRAINER_CALL = Caller(
+    "the start of a Trainer call",
+    (r"trainer/call\.py:_call_setup_hook|trainer/trainer\.py:__setup_profiler|checkpoint_connector\.py:resume_end",),
+    "Call fit(), validate(), test() and predict() on all ranks. For one rank alone, make a Trainer with devices=1.",
+    routine=True,
+)
+NEXT_BATCH = Caller(
+    "the start of the next batch", (r"training_epoch_loop\.py:_broadcast_sigterm_tensor",), routine=True
+)
+PREPARE_DATA = Caller(
+    "the end of prepare_data()",
+    (r"connectors/data_connector\.py:prepare_data",),
+    "Move that call to setup(), which runs on every rank.",
+    routine=True,
+)
+RANK_ZERO_FIRST = Caller(
+    "fabric.rank_zero_first()",
+    (r"fabric/fabric\.py:rank_zero_first",),
+    "Enter it on all ranks, and call no collective inside it, since the ranks run it one after another.",
+)
 ASYNC_SAVE = Caller(
     "dcp.async_save()",
     (r"distributed/checkpoint/_async_thread_executor\.py:\w+",),
@@ -85,7 +110,6 @@ NEW_GROUP = Caller(
     "new_group()",
     (r"distributed_c10d\.py:new_group",),
     "Every rank must make every group, in the same order, even those that are not members of it.",
-    hidden=False,
 )
 
 
@@ -101,10 +125,6 @@ def _logged_values(name: str) -> Caller:
         "first reduces the epoch's values that were logged with sync_dist=True",
         direct=True,
     )
-
-
-def _explicit(name: str, frame: str, fix: str = Caller.fix) -> Caller:
-    return Caller(name, (frame,), fix, hidden=False)
 
 
 # The first that matches wins, so a place comes before those that it calls.
@@ -139,20 +159,15 @@ CALLERS = (
         "Read it on all ranks.",
         "sets up the training loader behind a barrier",
     ),
-    Caller(
-        "the start of a Trainer call",
-        (r"trainer/call\.py:_call_setup_hook|connectors/checkpoint_connector\.py:resume_end",),
-        "Call fit(), validate(), test() and predict() on all ranks. For one rank alone, make a Trainer with devices=1.",
-        routine=True,
-    ),
+    TRAINER_CALL,
     Caller(
         "trainer.log_dir",
         (r"trainer/trainer\.py:log_dir",),
         "It broadcasts. Read it on all ranks, or use trainer.logger.log_dir.",
     ),
-    Caller("the start of the next batch", (r"training_epoch_loop\.py:_broadcast_sigterm_tensor",), routine=True),
+    NEXT_BATCH,
     Caller("the set-up of a loader", (r"loops/\w+_loop\.py:setup_data",), routine=True),
-    Caller("the end of prepare_data()", (r"connectors/data_connector\.py:prepare_data",), routine=True),
+    PREPARE_DATA,
     Caller(
         "fabric.save()",
         (r"fabric/fabric\.py:save",),
@@ -161,11 +176,7 @@ CALLERS = (
     Caller(
         "fabric.load()", (r"fabric/fabric\.py:load",), "Call it on all ranks. For one rank alone, use torch.load()."
     ),
-    Caller(
-        "fabric.rank_zero_first()",
-        (r"fabric/fabric\.py:rank_zero_first",),
-        "Enter it on all ranks, and call no collective inside it, since the ranks run it one after another.",
-    ),
+    RANK_ZERO_FIRST,
     Caller(
         "DDP's constructor",
         (rf"{_DDP}:__init__",),
@@ -188,13 +199,7 @@ CALLERS = (
         "gathers every rank's statistics",
         routine=True,
     ),
-    Caller(
-        "a forward of the sharded model",
-        (r"fsdp/.*\.py:_?(root_)?pre_forward",),
-        "Run the same modules equally often on all ranks, with a dummy batch if need be.",
-        "gathers its parameters",
-        routine=True,
-    ),
+    SHARDED_FORWARD,
     Caller("FSDP's clip_grad_norm_()", (r"fsdp/\w+\.py:clip_grad_norm_",), effect="adds up every shard's norm"),
     Caller("consolidate_state_dict()", (r"zero_redundancy_optimizer\.py:consolidate_state_dict",), _GATHER),
     Caller("ZeroRedundancyOptimizer's step", (r"zero_redundancy_optimizer\.py:step",), routine=True),
@@ -209,9 +214,9 @@ CALLERS = (
         (r"distributed/checkpoint/state_dict_loader\.py:\w+",),
         "Call it on all ranks, or pass no_dist=True.",
     ),
-    _explicit("self.all_gather()", r"core/module\.py:all_gather", _GATHER),
-    _explicit("fabric.all_gather()", r"fabric/fabric\.py:all_gather", _GATHER),
-    _explicit("init_device_mesh()", r"device_mesh\.py:init_device_mesh", NEW_GROUP.fix),
+    Caller("self.all_gather()", (r"core/module\.py:all_gather",), _GATHER),
+    Caller("fabric.all_gather()", (r"fabric/fabric\.py:all_gather",), _GATHER),
+    Caller("init_device_mesh()", (r"device_mesh\.py:init_device_mesh",), NEW_GROUP.fix),
     NEW_GROUP,
 )
 _BY_NAME = {caller.name: caller for caller in CALLERS}
@@ -237,4 +242,4 @@ def named(name: str) -> Caller:
         return Caller(name, (), "Gather on all ranks, and use the result only where you need it.")
     if "state_dict" in name:
         return Caller(name, (), f"A sharded state_dict() gathers. {_GATHER}")
-    return Caller(name, (), hidden=False)
+    return Caller(name, ())

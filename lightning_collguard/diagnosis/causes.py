@@ -5,17 +5,21 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from itertools import permutations
 from typing import NamedTuple
 
 from lightning_collguard.diagnosis import callers
-from lightning_collguard.diagnosis.branches import Branch, Divergence
+from lightning_collguard.diagnosis.branches import LOADER_LENGTH, MAX_NAMED, Branch, Divergence
 from lightning_collguard.diagnosis.operations import label
-from lightning_collguard.protocol.messages import SIGNAL, TRAINING
+from lightning_collguard.diagnosis.wait_graph import wait_of
+from lightning_collguard.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, RankView
 from lightning_collguard.utils.text import counted, name_ranks, sentence
 
-_MAX_NAMED = 4
 _LOGGING = (callers.SYNCED_LOG, callers.LOGGED_METRIC)
+_TRAINING_BATCHES = f"{LOADER_LENGTH} training batches"
+_AGREE_TO_STOP = "Have all ranks agree on when to stop (strategy.reduce_boolean_decision), and stop together."
 _SAME_BATCHES = (
     "Give every rank the same number of batches: seed any split or filter alike on all ranks, and pad or trim the data "
     "(DistributedSampler, limit_train_batches, limit_val_batches)."
@@ -87,6 +91,49 @@ def callback_on_some(divergence: Divergence) -> Cause | None:
     return None
 
 
+def monitored_on_some(divergence: Divergence) -> Cause | None:
+    """A callback acts on the ranks that have logged the key that it monitors, and passes over the others."""
+    acting, rest = divergence.split(lambda branch: branch.name in ("EarlyStopping", "ModelCheckpoint"))
+    if len(acting) != 1 or not rest or not all(branch.trainers for branch in divergence.branches):
+        return None
+    (branch,) = acting
+    for key in rest[0].trainers[0].missing_monitors:
+        has_it = all(key not in state.missing_monitors for state in branch.trainers)
+        if has_it and all(_is_past(other, branch) for other in rest):
+            summary = (
+                f"Only {branch.who} logged the monitored key {key!r}, and so went into {branch.name}, "
+                "which waits for every rank."
+            )
+            return Cause(acting, summary, "Log that key on every rank, with sync_dist=True and without rank_zero_only.")
+    return None
+
+
+def inside_one_rank_block(divergence: Divergence) -> Cause | None:
+    """Some ranks called a collective in a block that the others wait outside of, until those ranks are through."""
+    outside, inside = divergence.split(lambda branch: branch.caller in (callers.PREPARE_DATA, callers.RANK_ZERO_FIRST))
+    if len(outside) != 1 or len(inside) != 1 or not (site := inside[0].site) or not (waiting := outside[0].site):
+        return None
+    caller = outside[0].caller
+    if caller is callers.PREPARE_DATA and any(frame.endswith(" in prepare_data") for frame in site.frames):
+        block = "prepare_data(), which Lightning runs on one rank of a host while the others wait"
+    elif waiting.frames and waiting.frames[0] in site.blocks:
+        block = f"{caller.name}, where {outside[0].who} cannot be at the same time"
+    else:
+        return None
+    return Cause(inside, f"{sentence(inside[0].who)} called {inside[0].doing}, inside {block}.", caller.fix)
+
+
+def different_setup(divergence: Divergence) -> Cause | None:
+    """The ranks parted in the routine of their loops, and were set up to run those differently."""
+    differences = {name: text for name, text in divergence.different_settings().items() if LOADER_LENGTH not in name}
+    if not differences or any(branch.called_by_user or branch.under_rank_test for branch in divergence.branches):
+        return None
+    settings = "; ".join(list(differences.values())[:MAX_NAMED])
+    calls = "; ".join(f"{branch.who}: {branch.doing}" for branch in divergence.branches[:MAX_NAMED])
+    advice = "Make that the same on every rank, and derive none of these settings from the rank or from its own data."
+    return Cause(divergence.guilty, f"The ranks' set-up differs: {settings}. {sentence(calls)}.", advice)
+
+
 def progress_bar(divergence: Divergence) -> Cause | None:
     """The progress bar, which only one rank has, reduced the epoch's values before the module's hook ran."""
     bars, rest = divergence.split(lambda branch: branch.caller is callers.PROGRESS_BAR and len(branch.ranks) == 1)
@@ -102,19 +149,40 @@ def progress_bar(divergence: Divergence) -> Cause | None:
     return Cause(bars, summary, callers.PROGRESS_BAR.fix)
 
 
+def cut_epoch_short(divergence: Divergence) -> Cause | None:
+    """Some ranks ended an epoch in which the others have batches left, although their loaders are equally long."""
+    if len(divergence.branches) != 2 or not all(branch.trainers for branch in divergence.branches):
+        return None
+    behind, ahead = sorted(divergence.branches, key=lambda branch: (branch.epoch, branch.steps))
+    length = behind.setup.get(_TRAINING_BATCHES)
+    if length is None or length != ahead.setup.get(_TRAINING_BATCHES) or behind.under_rank_test:
+        return None
+    ended = ahead.epoch > behind.epoch or (ahead.exhausted and ahead.steps > behind.steps)
+    if not ended or behind.site is None or any(state.last_batch for state in behind.trainers):
+        return None
+    summary = (
+        f"{sentence(ahead.who)} ended epoch {behind.epoch} before the last of its {length} batches, while {behind.who} "
+        f"went on to {behind.doing}."
+    )
+    advice = (
+        "A loader that yields less than its len() does that, and so does returning -1 from on_train_batch_start. "
+        f"{_AGREE_TO_STOP}"
+    )
+    return Cause([ahead], summary, advice)
+
+
 def ended_epoch_early(divergence: Divergence) -> Cause | None:
     """Some ranks began the next epoch while the others, after as many steps, still had batches in this one."""
     if len(divergence.branches) != 2 or not all(branch.trainers for branch in divergence.branches):
         return None
-    behind, ahead = sorted(divergence.branches, key=lambda branch: branch.trainers[0].epoch)
-    epochs = [{state.epoch for state in branch.trainers} for branch in (behind, ahead)]
-    if max(epochs[0]) >= min(epochs[1]) or ahead.site is None or not ahead.site.by_trainer:
+    behind, ahead = sorted(divergence.branches, key=lambda branch: branch.epoch)
+    if behind.epoch == ahead.epoch or ahead.site is None or not ahead.site.by_trainer:
         return None
     if behind.under_rank_test or behind.exhausted or ahead.steps > behind.steps:
         return None
     summary = (
         f"{sentence(ahead.who)} ran out of batches or ended an epoch early: at step {behind.step}, {ahead.who} had got "
-        f"to epoch {min(epochs[1])}, and {behind.who} to epoch {max(epochs[0])}. So {ahead.doing} met {behind.doing}."
+        f"to epoch {ahead.epoch}, and {behind.who} to epoch {behind.epoch}. So {ahead.doing} met {behind.doing}."
     )
     return Cause([ahead], summary, _SAME_BATCHES)
 
@@ -147,12 +215,38 @@ def different_shapes(divergence: Divergence) -> Cause | None:
     if len({(label(site.op), site.key) for site in sites}) > 1:
         return None
     first = divergence.branches[0]
-    sizes = "; ".join(f"{b.site.shape} on {b.who}" for b in divergence.branches[:_MAX_NAMED] if b.site)
+    sizes = "; ".join(f"{b.site.shape} on {b.who}" for b in divergence.branches[:MAX_NAMED] if b.site)
     summary = f"The ranks passed different sizes to {first.doing if sites[0].key else label(sites[0].op)}: {sizes}."
-    if not first.called_by_user:
+    if first.caller in (callers.METRIC, callers.LOGGED_METRIC):
+        advice = (
+            "Update the metric on every rank before it is computed, with tensors of one dtype and as many dimensions. "
+            "A rank that has had no update sends an empty state, of another shape."
+        )
+    elif first.caller is callers.SYNCED_LOG:
+        advice = "Log the same keys in the same order on every rank, each with one dtype."
+    elif first.caller is callers.DDP_FORWARD:
+        advice = "Keep the model's buffers the same size on every rank, or pass broadcast_buffers=False."
+    elif not first.called_by_user:
         return Cause(divergence.guilty, summary, "Run the same modules, in the same order, on every rank.")
-    advice = "Pad the tensors to one shape, or exchange them with torch.distributed.all_gather_object."
+    elif len({site.shape.partition("[")[2] for site in sites}) == 1:
+        advice = "Cast the tensor to one dtype on every rank."
+    elif label(sites[0].op) == "all_gather":
+        advice = "Pad the tensors to one shape, or exchange them with torch.distributed.all_gather_object."
+    else:
+        advice = "Pass a tensor of one shape on every rank, also on those that only receive. Send the shape first."
     return Cause(divergence.guilty or divergence.outliers(), summary, advice)
+
+
+def different_modules(divergence: Divergence) -> Cause | None:
+    """All ranks are gathering parameters for a forward, and not those of the same module."""
+    branches = divergence.branches
+    if len(branches) < 2 or any(branch.caller is not callers.SHARDED_FORWARD for branch in branches):
+        return None
+    if len({(branch.steps, branch.batches) for branch in branches}) > 1:
+        return None
+    calls = "; ".join(f"{branch.who}{branch.where}" for branch in branches[:MAX_NAMED])
+    summary = f"The ranks ran different modules of the sharded model, each of which gathers from every rank: {calls}."
+    return Cause(divergence.guilty, summary, callers.SHARDED_FORWARD.fix)
 
 
 def out_of_batches(divergence: Divergence) -> Cause | None:
@@ -160,9 +254,7 @@ def out_of_batches(divergence: Divergence) -> Cause | None:
     guilty, innocent = divergence.guilty, divergence.innocent
     if innocent is None or innocent.site is None or any(b.under_rank_test or not b.exhausted for b in guilty):
         return None
-    # A rank in a backward pass has fetched that batch, so equal counts there mean that the others had it too.
-    fetched_more = innocent.batches > max(branch.batches for branch in guilty)
-    if not fetched_more and (innocent.exhausted or (innocent.caller is callers.BACKWARD and innocent.batches)):
+    if not all(_has_more_batches(innocent, branch) for branch in guilty):
         return None
     stage = innocent.ranks[0].heartbeat.phase
     where = f" in {stage}" if stage in ("validation", "test", "predict") else ""
@@ -175,8 +267,8 @@ def skipped_backward(divergence: Divergence) -> Cause | None:
     if innocent is None or innocent.caller is not callers.BACKWARD or any(b.under_rank_test for b in guilty):
         return None
     for branch in guilty:
-        went_past = branch.batches > innocent.batches or branch.steps > innocent.steps or branch.exhausted
-        if not went_past:
+        at_the_end = branch.exhausted and not innocent.exhausted
+        if not (at_the_end or branch.batches > innocent.batches or branch.steps > innocent.steps):
             return None
     what = "skipped a backward pass, or left some parameters without a gradient"
     return Cause(guilty, _compare(guilty, what, innocent), _KEEP_BACKWARD)
@@ -189,18 +281,61 @@ def logged_on_some(divergence: Divergence) -> Cause | None:
         return None
     (branch,) = logging
     # Otherwise the rest may only be held up on their way to logging the same.
-    if not divergence.blames_only(branch) and (
-        divergence.guilty or any(b.called_by_user or b.under_rank_test for b in rest)
-    ):
+    if not divergence.blames_only(branch) and not all(_is_past(other, branch) for other in rest):
         return None
     theirs = {key for other in rest for state in other.trainers for key in state.synced_keys}
     keys = [key for key in branch.trainers[0].synced_keys if key not in theirs]
     if not keys:
         return None
-    more = f" and {len(keys) - _MAX_NAMED} more" if len(keys) > _MAX_NAMED else ""
-    logged = f"{', '.join(keys[:_MAX_NAMED])}{more}{branch.where}"
+    more = f" and {len(keys) - MAX_NAMED} more" if len(keys) > MAX_NAMED else ""
+    logged = f"{', '.join(keys[:MAX_NAMED])}{more}{branch.where}"
     summary = f"Only {branch.who} logged {logged}. Reducing that waits for every rank."
     return Cause(logging, summary, branch.caller.fix)
+
+
+def left_a_loop(divergence: Divergence) -> Cause | None:
+    """Some ranks are at the first collective after a loop of the user's, and the others are still in that loop."""
+    if len(divergence.branches) != 2 or any(branch.under_rank_test for branch in divergence.branches):
+        return None
+    for out, inside in permutations(divergence.branches):
+        # A rank that has had all of the same batches did not leave early: it left out a collective on the way.
+        same_data = out.exhausted and not inside.exhausted and out.batches == inside.batches
+        if (loop := out.loop_left(inside)) and not same_data:
+            summary = (
+                f"{sentence(out.who)} left the loop at {loop} and went on to {out.doing}, "
+                f"while {inside.who} stayed in it, and went on to {inside.doing}."
+            )
+            advice = (
+                "Go round that loop equally often on every rank: agree on when to leave it "
+                "(strategy.reduce_boolean_decision), or let the ranks that are done go on with a dummy input."
+            )
+            return Cause([out], summary, advice)
+    return None
+
+
+def skipped_call(divergence: Divergence) -> Cause | None:
+    """Some ranks have gone past a call that all ranks made earlier, and that the others are in."""
+    calling, rest = divergence.split(lambda branch: branch.called_by_user)
+    if len(calling) != 1 or not rest or any(branch.under_rank_test for branch in rest):
+        return None
+    (waiting,) = calling
+    if waiting in divergence.guilty or not waiting.is_repeat:
+        return None
+    for branch in rest:
+        at_the_end = branch.exhausted and not waiting.exhausted and branch.batches == waiting.batches
+        if not at_the_end and not (branch.site and _is_past(branch, waiting)):
+            return None
+    summary = (
+        f"{sentence(_who(rest))} left out {waiting.doing_with_key}, which {waiting.who} called, "
+        f"and which {waiting.caller.effect}."
+    )
+    advice = (
+        "Make that call on every rank or on none. Pass a neutral value where a rank has none, "
+        "or agree on the decision first (strategy.reduce_boolean_decision)."
+    )
+    if waiting.caller is callers.METRIC:
+        advice = "Call update() and compute() on every rank. With no new update, compute() returns its cached value."
+    return Cause(divergence.guilty, summary, advice)
 
 
 def lone_call(divergence: Divergence) -> Cause | None:
@@ -209,14 +344,14 @@ def lone_call(divergence: Divergence) -> Cause | None:
         return None
     (branch,) = divergence.guilty
     chosen = branch.under_rank_test and not innocent.under_rank_test
-    new_forward = branch.caller is callers.DDP_FORWARD and branch.is_first_of_its_kind
-    if not branch.name or not (branch.called_by_user or chosen or new_forward):
+    new_forward = branch.caller in (callers.DDP_FORWARD, callers.SHARDED_FORWARD) and branch.is_first_of_its_kind
+    if not branch.site or not branch.name or not (branch.called_by_user or chosen or new_forward):
         return None
     verb = "called" if branch.called_by_user else "went into"
     summary = f"Only {branch.who} {verb} {branch.name}{_key(branch)}{branch.where}, which {branch.caller.effect}."
     advice = branch.caller.fix
-    if not branch.under_rank_test and innocent.ranks[0].heartbeat.phase == TRAINING and not innocent.exhausted:
-        advice += " If all ranks were meant to get here, these left the loop early or skipped a step."
+    if not chosen and not branch.exhausted and innocent.site and set(innocent.site.blocks) - set(branch.site.blocks):
+        advice += " If all ranks were meant to get here, these left the loop early."
     return Cause([branch], summary, advice)
 
 
@@ -226,8 +361,25 @@ def left_the_loop(divergence: Divergence) -> Cause | None:
     if innocent is None or any(branch.site for branch in guilty):
         return None
     what = "finished" if all(branch.exhausted for branch in guilty) else "left the loop early"
-    advice = "Have all ranks agree on when to stop (strategy.reduce_boolean_decision), and stop together."
-    return Cause(guilty, _compare(guilty, what, innocent), advice)
+    return Cause(guilty, _compare(guilty, what, innocent), _AGREE_TO_STOP)
+
+
+def different_groups(divergence: Divergence) -> Cause | None:
+    """Nobody is to blame, and the ranks wait for each other on different process groups."""
+    by_group: dict[str, list[RankView]] = defaultdict(list)
+    for view in (view for branch in divergence.branches for view in branch.ranks):
+        if view.wait is None or view.wait.seq is None:
+            return None
+        by_group[view.wait.group].append(view)
+    if len(by_group) < 2 or divergence.guilty or divergence.earlier:
+        return None
+    waits = []
+    for group, views in list(by_group.items())[:MAX_NAMED]:
+        where = "".join(f" at {frame}" for frame in views[0].heartbeat.frames[:1])
+        who = name_ranks(view.rank for view in views)
+        waits.append(f"{who} in {label(wait_of(views[0]).op)} on group {group!r}{where}")
+    summary = f"The ranks wait for each other on different process groups: {'; '.join(waits)}."
+    return Cause((), summary, "Make every rank call the same collectives, and use its groups in the same order.")
 
 
 _CAUSES: tuple[Callable[[Divergence], Cause | None], ...] = (
@@ -235,21 +387,50 @@ _CAUSES: tuple[Callable[[Divergence], Cause | None], ...] = (
     two_threads,
     told_to_stop,
     callback_on_some,
+    monitored_on_some,
+    inside_one_rank_block,
     progress_bar,
     uneven_list_state,
     different_shapes,
+    different_setup,
+    cut_epoch_short,
     out_of_batches,
     skipped_backward,
     ended_epoch_early,
     logged_on_some,
+    left_a_loop,
+    different_modules,
+    skipped_call,
     lone_call,
     left_the_loop,
+    different_groups,
 )
 
 
 def find(divergence: Divergence) -> Cause | None:
     """Return the first cause that applies."""
     return next((cause for rule in _CAUSES if (cause := rule(divergence))), None)
+
+
+def _has_more_batches(branch: Branch, exhausted: Branch) -> bool:
+    """Whether ``branch`` has batches left in the pass over the data that ``exhausted`` has got to the end of."""
+    if branch.epoch > exhausted.epoch:
+        return False
+    if not branch.exhausted:
+        if branch.trainers and branch.caller is callers.NEXT_BATCH:  # a Trainer may fetch only after that broadcast
+            return True
+        return branch.batches > exhausted.batches or not branch.batches  # only torch's loaders are counted
+    # Both have ended a pass since their last step. So this is a validation, or else the first step of the next epoch.
+    if branch.batches <= exhausted.batches or branch.caller is callers.BACKWARD:
+        return False
+    return bool(branch.trainers) or not exhausted.called_by_user or bool(exhausted.loop_left(branch))
+
+
+def _is_past(branch: Branch, other: Branch) -> bool:
+    """Whether ``branch`` has surely gone beyond the point of the loop at which ``other`` is."""
+    here, there = ((each.epoch, each.steps, each.batches) for each in (branch, other))
+    in_same_step = branch.caller is callers.BACKWARD and other.ranks[0].heartbeat.phase in (TRAINING, FIRST_STEP)
+    return here > there or (here == there and (in_same_step or branch.site is None))
 
 
 def _has_second_thread(branch: Branch) -> bool:

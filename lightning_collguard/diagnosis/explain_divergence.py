@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from lightning_collguard.diagnosis import causes
-from lightning_collguard.diagnosis.branches import Divergence
+from lightning_collguard.diagnosis.branches import MAX_NAMED, Divergence
 from lightning_collguard.diagnosis.causes import Cause
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.utils.text import counted, name_ranks, sentence
 
-_MAX_NAMED = 4
 _SAME_BRANCH = (
     "Make every rank take the same branch. Where it depends on a value, such as a loss or a monitored metric, "
     "reduce that first (sync_dist=True, or strategy.reduce_boolean_decision)."
@@ -25,8 +23,8 @@ def describe(divergence: Divergence) -> Finding:
     if divergence.earlier:
         count = counted(divergence.earlier, "collective")
         summary += f" That was {count} before the hang: it paired with another call, and the ranks ran on out of step."
-    if differences := [each for name, each in _setup_differences(divergence).items() if name not in summary]:
-        summary += f" The ranks' set-up differs: {'; '.join(differences[:_MAX_NAMED])}."
+    if differences := [each for name, each in divergence.different_settings().items() if name not in summary]:
+        summary += f" The ranks' set-up differs: {'; '.join(differences[:MAX_NAMED])}."
     step = min((view.heartbeat.step for branch in divergence.branches for view in branch.ranks), default=0)
     return Finding(
         kind=Kind.DIVERGED,
@@ -52,11 +50,11 @@ def describe_resumed_apart(starts: Mapping[str, Sequence[int]]) -> Finding:
 
 def _describe_branches(divergence: Divergence) -> Cause:
     """Say what each branch did, where the evidence does not show why."""
-    branches, innocent = divergence.branches[:_MAX_NAMED], divergence.innocent
+    branches, innocent = divergence.branches[:MAX_NAMED], divergence.innocent
     same_op = len({branch.site and label(branch.site.op) for branch in branches}) == 1
     with_shapes = same_op and len({branch.site and branch.site.shape for branch in branches}) > 1
     parts = "; ".join(
-        f"{branch.who}: {branch.doing}{f', with {branch.site.shape}' if with_shapes and branch.site else ''}"
+        f"{branch.who}: {branch.doing_with_key}{f', with {branch.site.shape}' if with_shapes and branch.site else ''}"
         for branch in branches
     )
     if innocent is None:
@@ -65,19 +63,3 @@ def _describe_branches(divergence: Divergence) -> Cause:
     who = name_ranks(view.rank for branch in divergence.guilty for view in branch.ranks)
     summary = f"{sentence(who)} left the path that {innocent.who} kept to. {sentence(parts)}."
     return Cause(divergence.guilty, summary, _SAME_BRANCH)
-
-
-def _setup_differences(divergence: Divergence) -> dict[str, str]:
-    """Describe each setting that is not the same on all ranks that sent theirs, by its name."""
-    views = [view for branch in divergence.branches for view in branch.ranks]
-    setups = {view.rank: view.evidence.setup for view in views if view.evidence and view.evidence.setup}
-    differences = {}
-    for name in dict.fromkeys(name for setup in setups.values() for name in setup):
-        by_value: dict[str, list[int]] = defaultdict(list)
-        for rank, setup in sorted(setups.items()):
-            if name in setup or not name.startswith("the number of"):  # a rank may not have got to that loader yet
-                by_value[setup.get(name, "unset")].append(rank)
-        if len(by_value) > 1:
-            values = [f"{value} on {name_ranks(ranks)}" for value, ranks in by_value.items()]
-            differences[name] = f"{name} is {' and '.join(values[:_MAX_NAMED])}"
-    return differences

@@ -5,7 +5,7 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from lightning_collguard.diagnosis import errors
+from lightning_collguard.diagnosis import callers, errors
 from lightning_collguard.diagnosis.case import Case
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
@@ -19,7 +19,7 @@ def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> 
     failure, who = guilty[0].heartbeat.failure, _who(guilty)
     assert failure is not None
     where = f" at {failure.frames[0]}" if failure.frames else ""
-    summary = f"{sentence(who)} raised {failure.summary}{where}, and left {_who(victims)} waiting."
+    summary = f"{sentence(who)} raised {failure.summary.rstrip('. ')}{where}, and left {_who(victims)} waiting."
     if failure.fate is Fate.CAUGHT:
         summary += " The program caught that error."
     advice = errors.advice_for(failure.traceback) or "Fix that error; the other ranks' errors only follow from it."
@@ -63,6 +63,11 @@ def describe_transport(case: Case) -> Finding:
     group = f"group {wait.group!r} ({name_ranks(from_spans(wait.members))})" if wait.members else "its group"
     summary = f"Every rank that {operation} on {group} needs is in it, and it has not completed."
     advice = "If the call takes a source or destination rank, check that all ranks pass the same one."
+    if wait.op == "new_group":
+        summary = (
+            "Every rank is making a process group, and they have not connected. They may be making different ones."
+        )
+        advice = callers.NEW_GROUP.fix
     if wait.on_device:
         advice = f"Test these ranks' links, and their GPUs (dmesg, nvidia-smi); rerun with NCCL_DEBUG=INFO. {advice}"
     elif len({view.heartbeat.host for view in pending.members}) > 1 or case.job.without_store or case.failed:

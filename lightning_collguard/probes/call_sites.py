@@ -5,7 +5,8 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from lightning_collguard.compat.flight_recorder import Frame
 from lightning_collguard.diagnosis import callers
@@ -17,6 +18,7 @@ _STEP_ROUTINE = re.compile(r"trainer/trainer\.py:_run$|:_engine_run_backward$|nn
 _DECORATORS = frozenset({"wrapper", "wrapped_fn", "wrapped_func", "inner", "decorate_context", "__call__", "__exit__"})
 _OWN_WRAPPERS = ("/compat/patches.py", "/probes/step_hooks.py")
 """The guard's frames that only some steps have, and that so must not tell calls apart."""
+_MAX_BLOCKS = 4
 _LOGGED_VALUES = "logger_connector/result.py"
 
 
@@ -43,11 +45,26 @@ def site(op: str, frames: Sequence[Frame], shape: str = "", nbytes: int | None =
         key=_digest(_up_to_logged_values(frames) if by_trainer else frames),
         frames=stacks.user_frames(frames),
         via=via,
-        conditional=any(source.under_rank_test(path, line) for path, line, _ in users)
+        conditional=any(source.surroundings(path, line).under_rank_test for path, line, _ in users)
         or any(path.endswith("rank_zero.py") for path, _, _ in frames),
         routine=routine,
         by_trainer=by_trainer,
+        blocks=tuple(islice(_blocks(users), _MAX_BLOCKS)),
+        passed_loops=tuple(islice(_passed_loops(users), _MAX_BLOCKS)),
     )
+
+
+def _blocks(frames: Sequence[Frame]) -> Iterator[str]:
+    for path, line, function in frames:
+        yield from (stacks.show((path, start, function)) for start in source.surroundings(path, line).blocks)
+
+
+def _passed_loops(frames: Sequence[Frame]) -> Iterator[str]:
+    for path, line, function in frames:
+        around = source.surroundings(path, line)
+        yield from (stacks.show((path, start, function)) for start in around.passed_loops)
+        if around.under_test:  # so a rank that comes out of a caller's loop need not get to this call
+            return
 
 
 def _up_to_logged_values(frames: Sequence[Frame]) -> Sequence[Frame]:

@@ -91,7 +91,13 @@ def _with_lightning_state(evidence: Evidence, thread: int) -> Evidence:
     setup, state = lightning_state.setup(strategy), None
     if (trainer := lightning_state.trainer_of(strategy)) is not None:
         setup.update(lightning_state.loader_lengths(trainer))
-        state = TrainerState(trainer.current_epoch, bool(trainer.should_stop), lightning_state.synced_keys(trainer))
+        state = TrainerState(
+            epoch=trainer.current_epoch,
+            should_stop=bool(trainer.should_stop),
+            synced_keys=lightning_state.synced_keys(trainer),
+            last_batch=bool(trainer.is_last_batch),
+            missing_monitors=lightning_state.missing_monitors(trainer),
+        )
     return replace(
         evidence,
         setup=setup,

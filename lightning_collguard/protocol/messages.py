@@ -220,6 +220,10 @@ class Site(Message, frozen=True):
     """The Trainer's loop made the call, so that the user's innermost line is only that of ``fit()``."""
     second_thread: bool = False
     """A thread other than the training thread made the call."""
+    blocks: tuple[str, ...] = ()
+    """Where each of the user's loops and ``with`` blocks around the call begins, innermost first."""
+    passed_loops: tuple[str, ...] = ()
+    """Where each loop begins that leads to the call: a rank that leaves one of them gets here."""
 
     @property
     def name(self) -> str:
@@ -242,6 +246,10 @@ class TrainerState(Message, frozen=True):
     should_stop: bool = False
     synced_keys: tuple[str, ...] = ()
     """In words, each key that it has logged so far and that is reduced across ranks."""
+    last_batch: bool = False
+    """It has fetched the last batch of the epoch."""
+    missing_monitors: tuple[str, ...] = ()
+    """The keys that its callbacks monitor, and that it has not logged."""
 
 
 class Evidence(Message, frozen=True):

@@ -15,9 +15,9 @@ def test_on_gloo(name):
     fault = GALLERY[name]
     if fault.kind in ("diverged", "transport") and not GLOO_RECORDER:
         pytest.skip("this torch has no flight recorder for gloo")
-    run(train, deadline=40, **fault.job()).verdict(
-        fault.kind, fault.culprits, fault.line, within=5 if fault.proved else 4 + 5
-    )
+    job = run(train, deadline=40, **fault.job())
+    incident = job.verdict(fault.kind, fault.culprits, fault.line, within=5 if fault.proved else 4 + 5)
+    assert not fault.wrong_words(incident), job.gist
 
 
 @pytest.mark.parametrize(

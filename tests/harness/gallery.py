@@ -253,12 +253,21 @@ GALLERY = {
     ),
     "skipped backward": Fault("diverged", [1], None, {"step": skips_backward, "epoch_end": barrier_at_end}),
     "leaves the loop and exits": Fault("diverged", [1], None, {"after": leaves_early}),
-    "leaves the loop, trainer": Fault("diverged", [0], None, {"after": leaves_early, "guilty": [0], **TRAINER}),
+    "leaves the loop, trainer": Fault(
+        "diverged",
+        [0],
+        None,
+        {"after": leaves_early, "guilty": [0], **TRAINER},
+        says=("returning -1",),
+        never=("skipped",),
+    ),
     "branches on a value": Fault("diverged", [], "dist.all_", {"after": branches}),
     "branches, three ranks": Fault("diverged", [], "dist.all_", {"after": branches, "world": 3, **TRAINER}),
     "unsynced monitor": Fault("diverged", [], None, {"after": logs_unsynced_monitor, **TRAINER}),
     "module on some ranks": Fault("diverged", [0, 2], "all_gather", {"step": module_on_some, **MAJORITY}),
-    "groups in opposite order": Fault("diverged", [], "dist.barrier", {"after": groups_in_opposite_order}),
+    "groups in opposite order": Fault(
+        "diverged", [], "dist.barrier", {"after": groups_in_opposite_order}, says=("different process groups",)
+    ),
     "sleeper in a 2x2 mesh": Fault(
         "stalled", [3], "time.sleep", {"after": sleeps_in_a_mesh, "world": 4, "guilty": [3]}, False
     ),
@@ -268,5 +277,7 @@ GALLERY = {
     ),
     "raises": Fault("raised", [1], "bad batch", {"step": raises}),
     "killed": Fault("dead", [1], None, {"step": is_killed, **TRAINER}),
-    "operation never completes": Fault("transport", [], "dist.broadcast", {"after": disagree_on_the_source}, False),
+    "operation never completes": Fault(
+        "transport", [], "dist.broadcast", {"after": disagree_on_the_source}, False, never=("nvidia-smi", "NCCL")
+    ),
 }

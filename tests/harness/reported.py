@@ -265,7 +265,69 @@ def makes_only_its_own_group(rank):
         rank.mark()
         if rank.rank < 2:
             dist.new_group([0, 1])
+        rank.fabric.barrier()
         dist.new_group([0, 1, 2])
+
+
+class Multimodal(torch.nn.Sequential):
+    """Runs its first layer only while ``has_image`` is set."""
+
+    has_image = True
+
+    def forward(self, inputs):
+        if self.has_image:
+            inputs = self[0](inputs)
+        return self[-1](inputs)
+
+
+def multimodal(rank):
+    rank.net = Multimodal(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+    return rank.net
+
+
+def gets_no_image(rank):
+    rank.net.has_image = not rank.strikes()
+
+
+def generates_then_scores(rank):
+    if rank.at(4):
+        rank.mark()
+        with torch.no_grad():
+            for _ in range(2 if rank.strikes() else 4):
+                rank.model(ones(rank, (2, 8)))
+            rank.model(ones(rank, (2, 8)))
+
+
+def breaks_on_its_own_clock(rank):
+    for index in range(8):
+        rank.fabric.all_reduce(ones(rank))
+        if index == 4 and rank.strikes(6):
+            break
+    rank.fabric.broadcast("done")
+
+
+def computes_unless_empty(rank):
+    metric = torchmetrics.MeanMetric()
+    found_objects = not rank.strikes(12)
+    if found_objects:
+        metric.update(1.0)
+        metric.compute()
+
+
+def builds_a_cache_that_the_others_find(rank):
+    cached = rank.rank != 0
+    rank.mark()
+    if not cached:
+        rank.fabric.barrier()
+
+
+def runs_out_of_patience(rank):
+    for _ in range(3):
+        loss = rank.model(ones(rank, (2, 8))).sum()
+        rank.fabric.backward(loss)
+        if rank.strikes(6):
+            break
+    rank.fabric.save("last.ckpt", {"model": rank.model})
 
 
 def fault(kind, culprits, line, says, source, /, *, never=(), proved=True, **settings):
@@ -280,7 +342,7 @@ OWN_SAMPLER = {"num_sanity_val_steps": 0, "use_distributed_sampler": False}
 COUNTS = ["number of batches", "ran out", "skipped a"]
 """The false cause that is easiest to give."""
 
-HIDDEN_CALLS = {
+REPORTED = {
     "synced log on rank 0 after validation": fault(
         "diverged",
         [0],
@@ -342,9 +404,6 @@ HIDDEN_CALLS = {
         epoch_end=gathers,
         **TRAINER,
     ),
-}
-
-REPORTED = {
     "progress bar before a metric": fault(
         "diverged",
         [0],
@@ -533,13 +592,80 @@ REPORTED = {
         epoch_end=barrier,
     ),
     "new_group on its members only": fault(
-        "diverged",
-        [0, 1],
+        "transport",
+        [],
         "new_group",
-        ["new_group", "not members"],
+        ["different ones", "not members"],
         f"{TORCH}25390",
         never=COUNTS,
         proved=False,
         after=makes_only_its_own_group,
+    ),
+    "a batch with no image under FSDP": fault(
+        "diverged",
+        [1],
+        None,
+        ["different modules", "dummy input"],
+        "https://github.com/radixark/miles/issues/2406",
+        never=COUNTS,
+        kind="fsdp2",
+        make_module=multimodal,
+        after=gets_no_image,
+    ),
+    "a batch with no objects under DDP": fault(
+        "raised",
+        [1],
+        None,
+        ["find_unused_parameters=True"],
+        "https://github.com/Gorilla-Lab-SCUT/PaDT/issues/21",
+        make_module=multimodal,
+        after=gets_no_image,
+    ),
+    "generation of different lengths": fault(
+        "diverged",
+        [1],
+        None,
+        ["left the loop at", "in generates_then_scores"],
+        "https://github.com/deepspeedai/DeepSpeed/issues/8262",
+        never=COUNTS,
+        kind="fsdp2",
+        after=generates_then_scores,
+    ),
+    "a break on a rank's own clock": fault(
+        "diverged",
+        [1],
+        None,
+        ["left the loop at", "in breaks_on_its_own_clock"],
+        f"{TORCH}22834",
+        never=COUNTS,
+        epoch_end=breaks_on_its_own_clock,
+    ),
+    "compute() only with objects": fault(
+        "diverged",
+        [],
+        None,
+        ["Rank 1 left out a metric's compute()"],
+        "https://github.com/weecology/DeepForest/issues/1407",
+        never=COUNTS,
+        validation_end=computes_unless_empty,
+        **{**VALIDATES, "epochs": 3},
+    ),
+    "a barrier only where the cache is built": fault(
+        "diverged",
+        [0],
+        "barrier",
+        ["Only rank 0 called barrier()"],
+        "https://github.com/hao-ai-lab/FastVideo/pull/598",
+        never=[*COUNTS, "left the loop"],
+        start=builds_a_cache_that_the_others_find,
+    ),
+    "early stop on a local score, then a save": fault(
+        "diverged",
+        [1],
+        None,
+        ["left the loop at", "fabric.save()"],
+        "https://github.com/speechbrain/speechbrain/issues/1939",
+        never=COUNTS,
+        epoch_end=runs_out_of_patience,
     ),
 }
