@@ -52,6 +52,21 @@ PATTERNS = (
         "Update the driver, or install a torch that was built for the CUDA version that nvidia-smi shows.",
     ),
     ErrorPattern(
+        "driver-mismatch",
+        Role.CAUSE,
+        r"Driver/library version mismatch",
+        "The host's NVIDIA kernel module and its libraries are of different versions, as after an update.",
+        "Reboot that host, or reload the driver.",
+    ),
+    ErrorPattern(
+        "topology",
+        Role.CAUSE,
+        r"NCCL WARN Could not find (real path of|NET with id)",
+        "NCCL could not work out how the host's GPUs and network adapters are connected.",
+        "In a container or a virtual machine, check that /sys shows the PCI devices, and try a newer NCCL. "
+        "On several hosts, check that all have the same adapters (NCCL_IB_HCA, NCCL_SOCKET_IFNAME).",
+    ),
+    ErrorPattern(
         "peer-access",
         Role.CAUSE,
         r"peer access is not supported between|failed to open CUDA IPC handle",
@@ -128,9 +143,9 @@ PATTERNS = (
     ErrorPattern(
         "crashed",
         Role.CAUSE,
-        r"exitcode: -(11|7)\D|terminated with (code -11|signal SIG(SEGV|BUS))|Segmentation fault",
+        r"exitcode: -(11|7)\D|terminated with (code -11|signal SIG(SEGV|BUS))|Segmentation fault|Bus error \(core",
         "A rank crashed in native code.",
-        "Rerun with PYTHONFAULTHANDLER=1 to get its Python stack.",
+        "Rerun with PYTHONFAULTHANDLER=1 to get its Python stack. After a bus error, check that /dev/shm has room.",
     ),
     ErrorPattern(
         "watchdog-stuck",

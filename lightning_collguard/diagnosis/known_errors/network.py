@@ -48,6 +48,21 @@ PATTERNS = (
         "Choose adapters that reach each other with NCCL_IB_HCA, and on RoCE check NCCL_IB_GID_INDEX with show_gids.",
     ),
     ErrorPattern(
+        "fabric-transfer",
+        Role.CAUSE,
+        r"NET/OFI Request \w+? completed with error",
+        "A transfer over libfabric, as on EFA or Slingshot, failed. That also happens when the peer has died.",
+        "Read the peer's own log first. If it was running, rerun with FI_LOG_LEVEL=warn for libfabric's reason.",
+        may_be_remote=True,
+    ),
+    ErrorPattern(
+        "address-family",
+        Role.CAUSE,
+        r"ss1\.ss_family == ss2\.ss_family",
+        "gloo chose an IPv4 address on one host, and an IPv6 address on another.",
+        _SET_INTERFACE,
+    ),
+    ErrorPattern(
         "no-interface",
         Role.CAUSE,
         r"no socket interface found|Unable to find (address|interface) for",

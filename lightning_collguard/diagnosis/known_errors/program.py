@@ -30,7 +30,7 @@ PATTERNS = (
     ErrorPattern(
         "no-such-gpu",
         Role.CAUSE,
-        r"CUDA error: invalid device ordinal|ProcessGroupNCCL is only supported with GPUs",
+        r"(CUDA error:|Cuda failure.{0,6}) invalid device ordinal|ProcessGroupNCCL is only supported with GPUs",
         "A rank asked for a GPU that it cannot see.",
         "Start no more ranks on a host than it has GPUs, select the device by the local rank, "
         "and check CUDA_VISIBLE_DEVICES.",
@@ -59,15 +59,16 @@ PATTERNS = (
     ErrorPattern(
         "rank-clash",
         Role.CAUSE,
-        r"ranks has already checked in|mismatch in rank count from procs",
-        "Two processes claim the same rank, or the ranks disagree on how many there are.",
+        r"ranks has already checked in|mismatch in rank count from procs|"
+        r"in Lightning, but the (number of|product)",
+        "Two processes claim the same rank, or the ranks and their launcher disagree on how many there are.",
         "Give each node its own NODE_RANK and the same num_nodes and devices. "
         "Under SLURM, --ntasks-per-node must equal devices.",
     ),
     ErrorPattern(
         "cuda-after-fork",
         Role.CAUSE,
-        r"Cannot re-initialize CUDA in forked subprocess",
+        r"Cannot re-initialize CUDA in forked subprocess|create new processes if CUDA is already initialized",
         "A forked process, such as a loader worker or a notebook's rank, used CUDA after its parent had.",
         "Keep datasets on the CPU. In a notebook, leave CUDA alone until the ranks have started.",
     ),

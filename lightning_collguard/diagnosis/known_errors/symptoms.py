@@ -41,6 +41,13 @@ PATTERNS = (
         may_follow_timeout=True,
     ),
     ErrorPattern(
+        "launcher-lost",
+        Role.CONSEQUENCE,
+        r"RendezvousClosedError|failed to send a keep-alive heartbeat",
+        "This node's torchrun lost the rendezvous, because the launcher on another node had ended or was cut off.",
+        "Read the log of the node that ended first. If this node came late, check --nnodes and --rdzv-id.",
+    ),
+    ErrorPattern(
         "rendezvous",
         Role.WAIT,
         r"waiting for clients\. \d+/\d+ clients joined|client socket has (timed out|"
@@ -73,7 +80,8 @@ PATTERNS = (
         "gloo-timeout",
         Role.WAIT,
         r"Timed out waiting \d+ms for (send|recv)|"
-        r"failed to pass monitoredBarrier|Application timeout caused pair closure",
+        r"failed to pass monitoredBarrier|successfully reached monitoredBarrier|"
+        r"Application timeout caused pair closure",
         "gloo timed out on ranks that waited in a collective. It fires on those that waited, not on the one at fault.",
         _FIND_LATE_RANK,
     ),
@@ -148,10 +156,19 @@ PATTERNS = (
     ErrorPattern(
         "rank-failed",
         Role.HINT,
-        r"failed \(exitcode: [1-9]|ChildFailedError",
+        r"failed \(exitcode: [1-9]|ChildFailedError|Child process with PID \d+ terminated with code [1-9]",
         "The launcher says only that a rank failed. That rank's own error is not in this part of the log.",
         "Pass the whole log of every rank. The error comes before the launcher's summary.",
         vague=True,
+    ),
+    ErrorPattern(
+        "unresolved-host",
+        Role.HINT,
+        r"network addresses of \((?P<host>[^,]{1,80}),\d+\) cannot be retrieved",
+        "A rank could not resolve the name of the store's host. That is harmless if it concerns only IPv6, "
+        "and the job got further.",
+        f"Set MASTER_ADDR to an address, or to a name that every host resolves. {RUN_DOCTOR}.",
+        detail="The name is {host}.",
     ),
     ErrorPattern(
         "connect-retries",

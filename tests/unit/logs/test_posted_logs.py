@@ -17,6 +17,7 @@ RETRY = (
 GLOO_RETRY = (
     "[gloo/transport/tcp/debug_logger.cc:9] ERROR failed to connect, willRetry=1, error=SO_ERROR: Connection refused\n"
 )
+UNRESOLVED = "[c10d] The IPv6 network addresses of (node-a, 29500) cannot be retrieved (gai error: -2).\n"
 COMPLETION = f"{NCCL}NET/IB: Got completion from peer 198.51.100.7<40112> with "
 DUMP_SIGNAL = (
     "[rank{}]:[E302 04:10:11.0 ProcessGroupNCCL.cpp:1858] Received a dump signal due to a collective timeout from "
@@ -59,6 +60,19 @@ MESSAGES = [
     ("rendezvous", "RuntimeError: connect() timed out. Original timeout was 1800000 ms."),
     ("store-timeout", "RuntimeError: [1] is setting up NCCL, but store->get('0') got error: Socket Timeout"),
     ("peer-gone", "RuntimeError: [1] is setting up NCCL, but store->get('0') got error: Connection reset by peer"),
+    ("topology", f"{NCCL}Could not find real path of /sys/class/pci_bus/0000:3b\nncclSystemError: System call failed"),
+    ("topology", f"{NCCL}Could not find NET with id 0\nncclInternalError: Internal check failed."),
+    ("driver-mismatch", f"{NCCL}nvmlInit_v2() failed: Driver/library version mismatch"),
+    ("fabric-transfer", f"{NCCL}NET/OFI Request 0x7f00 completed with error. RC: 5."),
+    ("address-family", "RuntimeError: [enforce fail at device.cc:276] ss1.ss_family == ss2.ss_family. 2 vs 10"),
+    ("no-such-gpu", f"{NCCL}Cuda failure 101 'invalid device ordinal'"),
+    ("cuda-after-fork", "RuntimeError: Lightning can't create new processes if CUDA is already initialized."),
+    ("rank-clash", "ValueError: You set `devices=4` in Lightning, but the number of tasks per node configured in"),
+    ("crashed", "Bus error (core dumped)"),
+    ("gloo-timeout", "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received errors while waiting"),
+    ("launcher-lost", "torch.distributed.elastic.rendezvous.api.RendezvousClosedError"),
+    ("launcher-lost", "The node 'b' has failed to send a keep-alive heartbeat due to RendezvousConnectionError."),
+    ("unresolved-host", UNRESOLVED),
     ("connect-retries", RETRY),
     ("connect-retries", GLOO_RETRY),
 ]
@@ -103,7 +117,7 @@ def test_a_whole_log_without_its_line_breaks(name, form):
     assert gist(found) == EXPECTED[name] and found["first_error"]["line"] == 1
 
 
-@pytest.mark.parametrize("retry", [RETRY, GLOO_RETRY, f"{NCCL}Net : Connection refused, retrying\n"])
+@pytest.mark.parametrize("retry", [RETRY, GLOO_RETRY, UNRESOLVED, f"{NCCL}Net : Connection refused, retrying\n"])
 @pytest.mark.parametrize("name", ["raised", "watchdog", "killed-lightning"])
 def test_a_retry_never_outranks_a_later_failure(name, retry):
     assert gist(explain(retry * 3 + (LOGS / f"{name}.log").read_text())) == EXPECTED[name]
@@ -119,6 +133,7 @@ def test_an_error_counts_when_its_traceback_was_cut_off():
     [
         ("E0302 18:22:07.4 api.py:869] failed (exitcode: 1) local_rank: 3 (pid: 7) of binary: python", "rank-failed"),
         ("E0302 18:22:07.4 api.py:869] failed (exitcode: -6) local_rank: 3 (pid: 7) of binary: python", "aborted"),
+        ("[rank: 1] Child process with PID 7 terminated with code 1. Forcefully terminating", "rank-failed"),
         ("[Rank 3] Some NCCL operations have failed or timed out.", "watchdog-ended"),
     ],
 )
