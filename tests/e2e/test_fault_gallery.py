@@ -58,9 +58,8 @@ def sizes_differ(rank):
 
 @needs_gloo_recorder
 def test_a_size_mismatch_that_aborts_a_process_is_explained():
-    (incident,) = run(train, after=sizes_differ).incidents
-    assert incident["kind"] in ("diverged", "dead") and incident["fatal"]
-    assert "float[2000]" in incident["summary"] or "float[1000]" in incident["summary"]
+    incident = run(train, after=sizes_differ).verdict("diverged", [], "dist.all_reduce")
+    assert "float[1000] on rank 0; float[2000] on rank 1" in incident["summary"]
 
 
 def saves(rank):

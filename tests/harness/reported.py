@@ -12,7 +12,6 @@ import torch.distributed.checkpoint as dcp
 import torchmetrics
 from lightning.pytorch.callbacks import ModelCheckpoint, TQDMProgressBar
 from lightning.pytorch.utilities import rank_zero_only
-from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 from harness.gallery import Fault, ones
@@ -245,6 +244,8 @@ def validates_on_rank_0(rank):
 
 
 def consolidates_on_rank_0(rank):
+    from torch.distributed.optim import ZeroRedundancyOptimizer  # slow, and it warns
+
     optimizer = ZeroRedundancyOptimizer(rank.model.parameters(), torch.optim.SGD, lr=0.1)
     rank.mark()
     if rank.fabric.is_global_zero:
