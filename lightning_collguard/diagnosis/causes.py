@@ -18,6 +18,7 @@ from lightning_collguard.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, 
 from lightning_collguard.utils.text import counted, name_ranks, sentence
 
 _LOGGING = (callers.SYNCED_LOG, callers.LOGGED_METRIC)
+_IN_A_STEP = (callers.BACKWARD, callers.DDP_FORWARD, callers.SHARDED_FORWARD)
 _TRAINING_BATCHES = f"{LOADER_LENGTH} training batches"
 _AGREE_TO_STOP = "Have all ranks agree on when to stop (strategy.reduce_boolean_decision), and stop together."
 _SAME_BATCHES = (
@@ -156,6 +157,9 @@ def cut_epoch_short(divergence: Divergence) -> Cause | None:
     behind, ahead = sorted(divergence.branches, key=lambda branch: (branch.epoch, branch.steps))
     length = behind.setup.get(_TRAINING_BATCHES)
     if length is None or length != ahead.setup.get(_TRAINING_BATCHES) or behind.under_rank_test:
+        return None
+    # After a stray call, or where the host runs ahead of a GPU, the counts are not those of the point of parting.
+    if divergence.earlier or ahead.caller in _IN_A_STEP or (behind.called_by_user and not behind.is_repeat):
         return None
     ended = ahead.epoch > behind.epoch or (ahead.exhausted and ahead.steps > behind.steps)
     if not ended or behind.site is None or any(state.last_batch for state in behind.trainers):
