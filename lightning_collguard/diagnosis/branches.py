@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 
 from lightning_collguard.diagnosis import callers
 from lightning_collguard.diagnosis.callers import Caller
@@ -51,6 +52,11 @@ class Branch:
         return self.site is not None and bool(self.site.via)
 
     @property
+    def from_own_line(self) -> bool:
+        """Whether a line of the user's made the call, and not the Trainer on the user's behalf."""
+        return self.called_by_user and self.site is not None and not self.site.by_trainer
+
+    @property
     def under_rank_test(self) -> bool:
         return self.site is not None and self.site.conditional
 
@@ -64,6 +70,13 @@ class Branch:
     def is_repeat(self) -> bool:
         """Whether these ranks have made this call before, from the same place."""
         return self.site is not None and any(site.key and site.key == self.site.key for site in self.before)
+
+    def has_followed(self, other: Branch) -> bool:
+        """Whether these ranks have made their call before, straight after that of ``other``."""
+        if self.site is None or other.site is None or not self.site.key:
+            return False
+        call = (other.site.via, other.site.frames)
+        return any((one.via, one.frames) == call and two.key == self.site.key for one, two in pairwise(self.before))
 
     def loop_left(self, other: Branch) -> str:
         """Return where a loop begins that these ranks have come out of and ``other`` is still in, or ``""``."""

@@ -18,6 +18,7 @@ from lightning_collguard.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, 
 from lightning_collguard.utils.text import counted, name_ranks, sentence
 
 _LOGGING = (callers.SYNCED_LOG, callers.LOGGED_METRIC)
+_MONITORING = ("EarlyStopping", "ModelCheckpoint")
 _IN_A_STEP = (callers.BACKWARD, callers.DDP_FORWARD, callers.SHARDED_FORWARD)
 _TRAINING_BATCHES = f"{LOADER_LENGTH} training batches"
 _AGREE_TO_STOP = "Have all ranks agree on when to stop (strategy.reduce_boolean_decision), and stop together."
@@ -94,18 +95,17 @@ def callback_on_some(divergence: Divergence) -> Cause | None:
 
 def monitored_on_some(divergence: Divergence) -> Cause | None:
     """A callback acts on the ranks that have logged the key that it monitors, and passes over the others."""
-    acting, rest = divergence.split(lambda branch: branch.name in ("EarlyStopping", "ModelCheckpoint"))
-    if len(acting) != 1 or not rest or not all(branch.trainers for branch in divergence.branches):
+    if len(divergence.branches) != 2 or not all(branch.trainers for branch in divergence.branches):
         return None
-    (branch,) = acting
-    for key in rest[0].trainers[0].missing_monitors:
-        has_it = all(key not in state.missing_monitors for state in branch.trainers)
-        if has_it and all(_is_past(other, branch) for other in rest):
+    for acting, other in permutations(divergence.branches):
+        keys = [key for key in other.trainers[0].missing_monitors if key not in acting.trainers[0].missing_monitors]
+        if keys and acting.name in _MONITORING and (other.name in _MONITORING or _is_past(other, acting)):
             summary = (
-                f"Only {branch.who} logged the monitored key {key!r}, and so went into {branch.name}, "
+                f"Only {acting.who} logged the monitored key {keys[0]!r}, and so went into {acting.name}, "
                 "which waits for every rank."
             )
-            return Cause(acting, summary, "Log that key on every rank, with sync_dist=True and without rank_zero_only.")
+            advice = "Log that key on every rank, with sync_dist=True and without rank_zero_only."
+            return Cause([acting], summary, advice)
     return None
 
 
@@ -127,12 +127,14 @@ def inside_one_rank_block(divergence: Divergence) -> Cause | None:
 def different_setup(divergence: Divergence) -> Cause | None:
     """The ranks parted in the routine of their loops, and were set up to run those differently."""
     differences = {name: text for name, text in divergence.different_settings().items() if LOADER_LENGTH not in name}
-    if not differences or any(branch.called_by_user or branch.under_rank_test for branch in divergence.branches):
+    if not differences or any(branch.from_own_line or branch.under_rank_test for branch in divergence.branches):
         return None
     settings = "; ".join(list(differences.values())[:MAX_NAMED])
     calls = "; ".join(f"{branch.who}: {branch.doing}" for branch in divergence.branches[:MAX_NAMED])
     advice = "Make that the same on every rank, and derive none of these settings from the rank or from its own data."
-    return Cause(divergence.guilty, f"The ranks' set-up differs: {settings}. {sentence(calls)}.", advice)
+    # Nothing says which value was meant, so ranks are named only if they both left the path and are the odd ones out.
+    guilty = divergence.guilty if list(divergence.guilty) == divergence.outliers() else ()
+    return Cause(guilty, f"The ranks' set-up differs: {settings}. {sentence(calls)}.", advice)
 
 
 def progress_bar(divergence: Divergence) -> Cause | None:
@@ -284,12 +286,14 @@ def logged_on_some(divergence: Divergence) -> Cause | None:
     if len(logging) != 1 or not rest or not all(branch.trainers for branch in divergence.branches):
         return None
     (branch,) = logging
-    # Otherwise the rest may only be held up on their way to logging the same.
-    if not divergence.blames_only(branch) and not all(_is_past(other, branch) for other in rest):
-        return None
     theirs = {key for other in rest for state in other.trainers for key in state.synced_keys}
     keys = [key for key in branch.trainers[0].synced_keys if key not in theirs]
     if not keys:
+        return None
+    # The rest may only be held up on their way to logging the same, unless they have been through that hook.
+    hooks = {key.rpartition(" in ")[2] for key in theirs}
+    through = keys[0].rpartition(" in ")[2] in hooks and not any(other.from_own_line for other in rest)
+    if not (through or divergence.blames_only(branch) or all(_is_past(other, branch) for other in rest)):
         return None
     more = f" and {len(keys) - MAX_NAMED} more" if len(keys) > MAX_NAMED else ""
     logged = f"{', '.join(keys[:MAX_NAMED])}{more}{branch.where}"
@@ -327,7 +331,7 @@ def skipped_call(divergence: Divergence) -> Cause | None:
         return None
     for branch in rest:
         at_the_end = branch.exhausted and not waiting.exhausted and branch.batches == waiting.batches
-        if not at_the_end and not (branch.site and _is_past(branch, waiting)):
+        if not at_the_end and not (branch.site and _is_past(branch, waiting)) and not branch.has_followed(waiting):
             return None
     summary = (
         f"{sentence(_who(rest))} left out {waiting.doing_with_key}, which {waiting.who} called, "

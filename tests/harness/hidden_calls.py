@@ -19,6 +19,7 @@ from harness.reported import (
     VALIDATES,
     barrier,
     batches,
+    computes_unless_empty,
     fault,
     fewer_validation_batches,
     gathers,
@@ -239,6 +240,7 @@ def case(culprits, line, says, /, never=COUNTS, **settings):
 
 
 FSDP = {"kind": "fsdp2"}
+DEFAULTS = {**VALIDATES, "trainer": {"enable_checkpointing": True, "enable_progress_bar": True}}
 HIDDEN_CALLS = {
     "a break, then a save": case([1], None, ["loop at"], after=leaves, epoch_end=saves_at_the_end),
     "on_train_batch_start returns -1": case([1], None, ["returning -1"], after=leaves, **TRAINER),
@@ -263,7 +265,7 @@ HIDDEN_CALLS = {
         [1], None, ["every_n_train_steps"], configure=saves_at_its_own_pace, start=marks, **TRAINER
     ),
     "max_time on rank 0": case([0], None, ["Timer"], configure=limits_time_on_rank_0, prepare=marks, **TRAINER),
-    "max_steps differs": case([1, 2], None, ["max_steps"], configure=trains_longer_on_rank_0, start=marks, **TRAINER),
+    "max_steps differs": case([], None, ["max_steps"], configure=trains_longer_on_rank_0, start=marks, **TRAINER),
     "accumulation differs": case(
         [],
         None,
@@ -328,5 +330,28 @@ HIDDEN_CALLS = {
     "a flag that holds a test of the rank": case([0], "all_gather", ["Only rank 0"], epoch_end=gathers_if_verbose),
     "-1, then a barrier at the epoch's end": case(
         [1], None, ["returning -1"], after=leaves, epoch_end=barrier, **TRAINER
+    ),
+    "EarlyStopping's key on rank 0, beside checkpoints": case(
+        [0],
+        None,
+        ["EarlyStopping", "'val_auc'"],
+        configure=stops_early_on_rank_0,
+        validation_end=logs_score_on_rank_0,
+        **DEFAULTS,
+    ),
+    "one key less, in the sanity check": case(
+        [0, 2], None, ["logged 'loss_c'"], validation_step=logs_fewer_keys, **DEFAULTS
+    ),
+    "a compute() left out before a checkpoint": case(
+        [1], None, ["left out a metric's compute()"], validation_end=computes_unless_empty, **{**DEFAULTS, "epochs": 3}
+    ),
+    "a synced validation at different epochs": case(
+        [],
+        None,
+        ["check_val_every_n_epoch", "Make that the same"],
+        configure=validates_less_on_rank_1,
+        start=marks,
+        validation_step=logs_validation_loss,
+        **DEFAULTS,
     ),
 }
