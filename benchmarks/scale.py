@@ -48,7 +48,7 @@ from lightning_collguard.protocol.messages import (
     Trace,
     Wait,
 )
-from lightning_collguard.report import tensorboard
+from lightning_collguard.report.loggers import writer
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.store import client
 from lightning_collguard.store.channel import Channel, Topic
@@ -278,7 +278,7 @@ def verdict(world, kind):
 
 
 if __name__ == "__main__":
-    tensorboard.import_writers(None)
+    writer.import_writers(None)
     rows = []
     for world in map(int, sys.argv[1:] or (64, 1024, 10_000)):
         with redirect_stderr(io.StringIO()):

@@ -18,9 +18,10 @@ from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.options import Options
 from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
-from lightning_collguard.report import console, files, incidents, markdown, status
+from lightning_collguard.report import console, files, incidents, status
+from lightning_collguard.report.loggers.verdicts import VerdictLog
+from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.paths import ReportPaths
-from lightning_collguard.report.tensorboard import MetricsWriter
 from lightning_collguard.report.terminal import Terminal, progress_table
 from lightning_collguard.timing import WRITE, ShutdownBudget
 from lightning_collguard.utils.log import log, log_once, warn_on_error, writes_past_sys_stderr
@@ -31,7 +32,7 @@ T = TypeVar("T")
 
 _STATUS_EVERY = 2.0
 _AFTER_WARNING = 0.5
-"""How long a warning waits for ``on_incident`` and TensorBoard, before the leader goes on without them."""
+"""How long a warning waits for ``on_incident`` and the loggers, before the leader goes on without them."""
 
 
 class Reporter:
@@ -60,6 +61,7 @@ class Reporter:
         self._paths = paths
         self._describe_timeouts = describe_timeouts
         self._writer = Worker("writer")
+        self._verdicts = VerdictLog()
         self._history = History()
         self._history_loaded: tuple[str, Future[None]] | None = None
         self._status_due = 0.0
@@ -98,6 +100,7 @@ class Reporter:
             self._print_notes(job.ranks, final=False)
         if self.options.stragglers:
             self.stragglers.follow(job.ranks, self._timings, now)
+        self.metrics.before_finish(self._before_logger_finishes)
         if now >= self._status_due and not self._writer.busy:
             self._status_due = now + _STATUS_EVERY * (2 if all(view.heartbeat.steady for view in job.ranks) else 1)
             self._write(self._write_status)
@@ -160,8 +163,8 @@ class Reporter:
         budget, fatal, started = ShutdownBudget(), incident["fatal"], time.monotonic()
         self._ending = fatal
         path = self.write_incident(name, incident)
-        texts = {"incidents": markdown.verbatim(console.render_incident(incident, path).plain)}
-        pending: list[Future[Any]] = [self.metrics.write(incident["step"], texts), self._write(self._write_status)]
+        logged = run_in_background("cannot log a verdict", lambda: self._log_verdict(incident, path))
+        pending: list[Future[Any]] = [logged, self._write(self._write_status)]
         called_at = time.monotonic()
         if callback := self.options.on_incident:
             pending.append(run_in_background("on_incident raised", lambda: callback(copy.deepcopy(incident))))
@@ -178,6 +181,22 @@ class Reporter:
             self.divert_output()
         for future, timeout in zip(pending, (WRITE, WRITE, budget.callback), strict=False):
             result_within(future, called_at + (timeout if fatal else _AFTER_WARNING) - time.monotonic())
+
+    def _log_verdict(self, incident: files.Json, path: str | None) -> None:
+        written = self.metrics.write(self._verdicts.add(incident, path))
+        if incident["fatal"]:
+            self._log_everything()
+        result_within(written, WRITE)
+
+    def _before_logger_finishes(self) -> None:
+        if not self._ending:  # a verdict has logged everything, and the logger needs its time for the user's values
+            self._log_everything()
+
+    def _log_everything(self) -> None:
+        """Bring the loggers up to date, because their runs are about to end. This waits for ``WRITE`` at most."""
+        deadline = time.monotonic() + WRITE
+        result_within(self.stragglers.log_again(), WRITE)
+        result_within(self.metrics.flush(), deadline - time.monotonic())
 
     def _write(self, job: Callable[[], T]) -> Future[T]:
         warning = f"cannot write reports to {self.report_dir}, so verdicts go to the console only"

@@ -48,9 +48,13 @@ class StragglerScores:
     def request_window(self, job: Sequence[RankView], now: float) -> None:
         """Move ``wanted`` on, if a new window is due: often at first, so that a short run gets one, and then less."""
         steps_done = min(view.heartbeat.steps for view in job)
-        if now >= self._next_request_at and steps_done >= self.step_times_until + _MIN_NEW_STEPS:
+        # An answer takes a few heartbeats. A new request before that would discard the answers that are on their way.
+        awaited = self.step_times_until and self._answered != self.step_times_until
+        due_at = self._next_request_at + (_USUAL_INTERVAL if awaited else 0.0)
+        if now >= due_at and steps_done >= self.step_times_until + _MIN_NEW_STEPS:
             self.step_times_until = steps_done
-            self._interval = max(min(_INTERVAL_GROWTH * self._interval, _USUAL_INTERVAL), len(job) / _RANKS_PER_SECOND)
+            growth = _INTERVAL_GROWTH if self._windows else 1.0
+            self._interval = max(min(growth * self._interval, _USUAL_INTERVAL), len(job) / _RANKS_PER_SECOND)
             self._next_request_at = now + self._interval
 
     def update(

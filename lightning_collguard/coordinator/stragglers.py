@@ -11,11 +11,12 @@ from typing import Any
 from lightning_collguard.coordinator.straggler_scores import StragglerScores
 from lightning_collguard.protocol.messages import RankState, RankTimings, RankView
 from lightning_collguard.report import heatmap, tables
-from lightning_collguard.report.tensorboard import MetricsWriter
+from lightning_collguard.report.loggers.entry import Entry
+from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.terminal import Terminal
 from lightning_collguard.timing import WRITE
 from lightning_collguard.utils.log import log_once, warn_on_error
-from lightning_collguard.utils.threads import result_within, run_in_background
+from lightning_collguard.utils.threads import all_of, result_within, run_in_background
 
 _WARNING = "cannot report stragglers"
 _FIRST_GAP = 15.0
@@ -43,6 +44,7 @@ class StragglerTracker:
         self._metrics = metrics
         self._write_file = write_file
         self._rendering: Future[None] | None = None
+        self._content: Any = None
         self._tables_due = 0.0
         self._gap = _FIRST_GAP
         self._shown_stragglers: object = None
@@ -73,7 +75,13 @@ class StragglerTracker:
                 self._terminal.print(tables.render(content, self._terminal.width, brief=True), logging.INFO)
             result_within(self._report(content, final=True), WRITE)
 
+    def log_again(self) -> Future[None]:
+        """Queue the latest tables for the loggers, even if they say what the last did. Any thread may call this."""
+        content = self._content
+        return run_in_background(_WARNING, lambda: self._render(content, final=True)) if content else all_of([])
+
     def _report(self, content: Any, *, final: bool) -> Future[None]:
+        self._content = content
         self._write_file(content)
         self._rendering = run_in_background(_WARNING, lambda: self._render(content, final=final))
         return self._rendering
@@ -84,17 +92,20 @@ class StragglerTracker:
         if not final and any(windows.get(straggler, 0) >= _WINDOWS_UNTIL_LOGGED for straggler in named):
             log_once(f"straggler {named[0]}", tables.findings(content)[0])
         metrics, now = self._metrics(), time.monotonic()
-        texts, images = {}, {}
+        texts, images, plain_tables = {}, {}, {}
         # Tables and pictures are large, so they thin out for as long as they say the same.
-        if metrics.shows_pictures and (final or now >= self._tables_due or set(named) != self._shown_stragglers):
+        due = metrics.takes_tables and (final or now >= self._tables_due or set(named) != self._shown_stragglers)
+        if due:
             self._shown_stragglers = set(named)
             self._gap = min(2 * self._gap, _LONGEST_GAP)
             self._tables_due = now + self._gap
             if content["ranks"]:
                 texts["stragglers"] = tables.ranks_markdown(content)
+                plain_tables = tables.ranks_tables(content)
                 with warn_on_error("cannot draw the heatmap"):
                     images["ranks_over_time"] = heatmap.draw(self._scores.heatmap, [rank for rank, _ in named])
-        if content["phases"] not in ({}, self._shown_phases):
+        if due and content["phases"] not in ({}, self._shown_phases):
             self._shown_phases = content["phases"]
             texts["resume_and_save"] = tables.phases_markdown(content)
-        metrics.write(content["step"], texts, tables.scalars(content), images)
+            plain_tables["resume_and_save"] = tables.phases_table(content)
+        metrics.write(Entry(content["step"], texts, tables.scalars(content), images, plain_tables))

@@ -8,7 +8,8 @@ from lightning_collguard.monitor.monitor import Monitor
 from lightning_collguard.monitor.session import Session
 from lightning_collguard.probes import evidence
 from lightning_collguard.protocol.messages import START_UP
-from lightning_collguard.report import console, status, tensorboard
+from lightning_collguard.report import console, status
+from lightning_collguard.report.loggers import writer
 from lightning_collguard.utils.log import log_once, warn_on_error
 
 
@@ -20,13 +21,13 @@ def begin(session: Session) -> Monitor | None:
         size_mismatch.delay_abort(running)
     if running is None or running.runtime.rank != 0:
         return running
-    with warn_on_error("cannot write to TensorBoard"):
-        tensorboard.import_writers(session.paths.loggers)
+    with warn_on_error("cannot write to the loggers"):
+        writer.import_writers(session.paths.loggers)
     for logger in session.paths.loggers or ():
         # A CSVLogger that finds reports in its new folder warns that the folder is in use. TensorBoard's writer must
         # not be opened yet, since wandb's `sync_tensorboard` follows only those that are opened after `wandb.init`.
         with warn_on_error("cannot prepare the logger's folder"):
-            if logger.log_dir and not tensorboard.is_tensorboard(logger):
+            if logger.log_dir and not writer.is_tensorboard(logger):
                 getattr(logger, "experiment", None)
     runtime = running.runtime
     if runtime.world_size > 1:

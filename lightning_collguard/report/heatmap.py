@@ -1,4 +1,4 @@
-"""Draw each rank's own time over the run as a heatmap, for TensorBoard."""
+"""Draw each rank's own time over the run as a heatmap, for the loggers."""
 
 from __future__ import annotations
 

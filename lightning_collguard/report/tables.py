@@ -1,4 +1,4 @@
-"""Present the content of ``stragglers.json`` to people: as text for a terminal, and as Markdown and scalars."""
+"""Present the content of ``stragglers.json`` to people: as text for a terminal, and in the loggers' forms."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from rich.text import Text
 
 from lightning_collguard.diagnosis.stragglers import MIN_STEPS, SECTIONS
 from lightning_collguard.report import console, markdown
+from lightning_collguard.report.loggers.entry import Table
 from lightning_collguard.utils.text import counted, duration, name_ranks, sentence
 
 Report = Mapping[str, Any]
@@ -16,6 +17,7 @@ Report = Mapping[str, Any]
 
 _MAX_RANKS = 10
 _MAX_RANKS_IN_BRIEF = 4
+_MAX_RANKS_IN_LOGGERS = 64
 _MAX_BARS = 8
 _MAX_PHASES = 16
 _MAX_RANKS_PER_PHASE = 3
@@ -84,6 +86,32 @@ def phases_markdown(report: Report) -> str:
     return markdown.table(_phase_table(report))
 
 
+def ranks_tables(report: Report) -> dict[str, Table]:
+    """Return the worst ranks and the findings, with numbers that wandb and MLflow can sort by."""
+    columns = ["rank", "host", "own time / median", *(f"{name} ms" for name in SECTIONS), "slow in"]
+    rows = [
+        [
+            row["rank"],
+            console.plain(row["hostname"]),
+            row["ratio"],
+            *(round(1000 * row[name], 2) for name in SECTIONS),
+            row["cause"] or "",
+        ]
+        for row in report["ranks"][:_MAX_RANKS_IN_LOGGERS]
+    ]
+    found = [[console.plain(finding)] for finding in findings(report)]
+    return {"stragglers": Table(columns, rows), "findings": Table(["finding"], found)}
+
+
+def phases_table(report: Report) -> Table:
+    """Return the longest phases, for wandb and MLflow."""
+    rows = []
+    for name, phase in _longest_phases(report):
+        slowest = phase["slowest"][0]
+        rows.append([console.plain(name), phase["count"], phase["median"], slowest["rank"], slowest["total"]])
+    return Table(["phase", "runs", "median rank's seconds", "slowest rank", "its seconds"], rows)
+
+
 def scalars(report: Report) -> dict[str, float]:
     """Return the values for the job's loggers; none until a window has been scored."""
     if not report["ranks"] or not report["step_time"]:
@@ -110,6 +138,10 @@ def _describe_stragglers(stragglers: Sequence[Report], report: Report) -> str:
         f"{who} {'is' if len(stragglers) == 1 else 'are'} steadily slow in {_SECTION_NAMES[worst['cause']]}: "
         f"{duration(worst['excess'])} a step more than the median.{whole_host} {worst['advice']}"
     )
+
+
+def _longest_phases(report: Report) -> list[tuple[str, Report]]:
+    return sorted(report["phases"].items(), key=lambda item: -item[1]["slowest"][0]["total"])[:_MAX_PHASES]
 
 
 def _wall_clock_chart(report: Report) -> list[Text]:
@@ -148,7 +180,7 @@ def _rank_table(report: Report, max_ranks: int) -> list[list[str]]:
 
 def _phase_table(report: Report) -> list[list[str]]:
     rows = [["phase", "runs", "median rank", "slowest"]]
-    for name, phase in sorted(report["phases"].items(), key=lambda item: -item[1]["slowest"][0]["total"])[:_MAX_PHASES]:
+    for name, phase in _longest_phases(report):
         slowest = [f"rank {each['rank']} {duration(each['total'])}" for each in phase["slowest"][:_MAX_RANKS_PER_PHASE]]
         rows.append([name[:_MAX_NAME_CHARS], str(phase["count"]), duration(phase["median"]), ", ".join(slowest)])
     return rows

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
 from typing import TypeVar
 
 from lightning_collguard.utils.log import warn_on_error
@@ -39,6 +40,21 @@ def run_in_background(warning: str, work: Callable[[], T], worker: Worker | None
 def run_with_timeout(warning: str, work: Callable[[], T], timeout: float, worker: Worker | None = None) -> T | None:
     """Run ``work`` like :func:`run_in_background`, and return its result; ``None`` if it fails or takes too long."""
     return result_within(run_in_background(warning, work, worker), timeout)
+
+
+def all_of(futures: Sequence[Future[T]]) -> Future[None]:
+    """Return a future that is done once each of ``futures`` is, however they end."""
+    joined: Future[None] = Future()
+
+    def check(_: object = None) -> None:
+        if all(future.done() for future in futures):
+            with suppress(InvalidStateError):  # two of them ended at once
+                joined.set_result(None)
+
+    check()
+    for future in futures:
+        future.add_done_callback(check)
+    return joined
 
 
 def result_within(future: Future[T], timeout: float) -> T | None:

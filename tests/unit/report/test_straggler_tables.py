@@ -3,6 +3,8 @@
 import numpy as np
 
 from harness.timings import report_for, simulate
+from lightning_collguard.coordinator.straggler_scores import StragglerScores
+from lightning_collguard.protocol.messages import Heartbeat, RankView
 from lightning_collguard.report import heatmap, tables
 
 
@@ -26,3 +28,11 @@ def test_tables_are_bounded_and_names_stay_text():
     for step in range(1000):
         heat.add(step, np.ones(512))
     assert len(heat.columns) <= 64 and heatmap.draw(heat, [300]).shape[0] < 600
+
+
+def test_no_new_window_is_asked_for_while_the_last_is_on_its_way():
+    scores, asked = StragglerScores(), []
+    for now in (0, 3, 30):
+        scores.request_window([RankView(Heartbeat(rank, steps=10 + 10 * now)) for rank in range(2)], now)
+        asked.append(scores.step_times_until)
+    assert asked == [10, 10, 310]
