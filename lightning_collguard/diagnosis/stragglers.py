@@ -34,6 +34,11 @@ _IGNORED_STALLS = 2
 _MAX_RATIO = 1e6
 """Stands in for infinity, which JSON cannot hold."""
 
+_NOISE_SHARE = 0.1
+_NOISE_SECONDS = 0.005
+"""The scheduler alone makes some rank this late in most steps of a small model."""
+_LOSS_WORTH_ADVICE = 60.0
+
 Array = NDArray[Any]
 
 
@@ -78,6 +83,11 @@ def skew(times: Array) -> Array:
     """Divide each rank's time by the median rank's."""
     median = float(median_rank(times))
     return times / median if median > 0 else np.where(times > 0, np.inf, 1.0)
+
+
+def is_more_than_noise(share: float, step_seconds: float, seconds_lost: float) -> bool:
+    """Whether slowness that moves between ranks is worth acting on: it is large in each step, or has added up."""
+    return (share >= _NOISE_SHARE and share * step_seconds >= _NOISE_SECONDS) or seconds_lost >= _LOSS_WORTH_ADVICE
 
 
 def score(times: Array) -> Score:

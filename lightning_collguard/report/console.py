@@ -14,6 +14,7 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
+from lightning_collguard.report import tracebacks
 from lightning_collguard.utils.text import duration, name_ranks
 
 _Fields = Mapping[str, Any]
@@ -47,7 +48,7 @@ def render_incident(incident: _Fields, path: str | None, width: int | None = Non
     outcome, style = ("ending the job", "bold red") if incident["fatal"] else ("the job goes on", "bold yellow")
     lines = [Text(f"collguard: {plain(incident['headline'])}; {outcome}", style)]
     if incident.get("traceback"):
-        traceback = plain(incident["traceback"]).splitlines()
+        traceback = tracebacks.fold(plain(incident["traceback"]))
         if len(traceback) > _MAX_TRACEBACK_LINES:
             traceback = [traceback[0], "  ...", *traceback[-(_MAX_TRACEBACK_LINES - 2) :]]
         lines += [Text(f"  | {line}", "dim") for line in traceback]

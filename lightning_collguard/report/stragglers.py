@@ -7,20 +7,21 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from lightning_collguard.diagnosis.stragglers import SECTIONS, Score
+from lightning_collguard.diagnosis.stragglers import SECTIONS, Score, Straggler
 from lightning_collguard.protocol.messages import TRAINING, RankTimings, RankView, StepTimes, Timing
 from lightning_collguard.report.files import FORMAT, Json
 
 MAX_NAMED = 64
 """How many ranks are listed as having been named over the run."""
 _MAX_RANK_ROWS = 1024
-_MAX_RANKS_PER_PHASE = 16
+MAX_RANKS_PER_PHASE = 16
 _STEADY_ADVICE = {
     "data": "Check its storage and CPU, and whether its shard of the data is dearer; more loader workers may hide it.",
     "compute": "Check its GPU's clocks, temperature and other users (nvidia-smi), and whether its batches are larger.",
     "gc": "It holds more Python objects than the others. Call gc.freeze() after set-up, or find what accumulates.",
     "host": "Look at the hooks and logging that only it runs, and at what else uses its CPU.",
 }
+_RANK_0_ADVICE = "Rank 0 prints and logs for the job. Log less often, and look at the other hooks that only it runs."
 _MOVING_ADVICE = {
     "data": "Add loader workers or raise prefetch_factor, so that a slow batch is ready in time.",
     "compute": (
@@ -80,7 +81,7 @@ def phases(timings_by_rank: Mapping[int, RankTimings]) -> Json:
     """Summarise each phase: how often it ran, the median rank's total, and the slowest ranks."""
     summaries = {}
     for name, by_rank in _by_phase(timings_by_rank).items():
-        slowest = sorted(by_rank.items(), key=lambda item: -item[1].total)[:_MAX_RANKS_PER_PHASE]
+        slowest = sorted(by_rank.items(), key=lambda item: -item[1].total)[:MAX_RANKS_PER_PHASE]
         summaries[name] = {
             "count": max(timing.count for timing in by_rank.values()),
             "median": round(statistics.median_low(timing.total for timing in by_rank.values()), 3),
@@ -112,7 +113,7 @@ def _window_fields(score: Score, hosts: Sequence[str]) -> Json:
                 "host": hosts[straggler.rank],
                 "excess": round(straggler.excess, 6),
                 "ratio": round(float(score.ratios[straggler.rank]), 3),
-                "advice": _STEADY_ADVICE[straggler.cause],
+                "advice": _advice_for(straggler, len(score.stragglers)),
             }
             for straggler in score.stragglers
         ],
@@ -123,6 +124,13 @@ def _window_fields(score: Score, hosts: Sequence[str]) -> Json:
     if cause := score.moving_cause:
         fields["moving"] = {"cause": cause, "cost": round(score.moving_lost, 4), "advice": _MOVING_ADVICE[cause]}
     return fields
+
+
+def _advice_for(straggler: Straggler, count: int) -> str:
+    """Return the advice for one of ``count`` stragglers."""
+    if (straggler.rank, straggler.cause, count) == (0, "host", 1):
+        return _RANK_0_ADVICE
+    return _STEADY_ADVICE[straggler.cause]
 
 
 def _slow_hosts(stragglers: Sequence[int], hosts: Sequence[str]) -> list[str]:

@@ -4,8 +4,8 @@ import numpy as np
 
 from harness.timings import report_for, simulate
 from lightning_collguard.coordinator.straggler_scores import StragglerScores
-from lightning_collguard.protocol.messages import Heartbeat, RankView
-from lightning_collguard.report import heatmap, tables
+from lightning_collguard.protocol.messages import Heartbeat, RankTimings, RankView, Timing
+from lightning_collguard.report import heatmap, stragglers, tables
 
 
 def test_a_slow_host_of_two_is_named_with_the_time_lost():
@@ -36,3 +36,30 @@ def test_no_new_window_is_asked_for_while_the_last_is_on_its_way():
         scores.request_window([RankView(Heartbeat(rank, steps=10 + 10 * now)) for rank in range(2)], now)
         asked.append(scores.step_times_until)
     assert asked == [10, 10, 310]
+
+
+def advice_on_moving(windows):
+    return [finding for finding in tables.findings(report_for(windows)[0]) if "moves between ranks" in finding]
+
+
+def test_advice_needs_slowness_that_is_large_and_lasts():
+    uneven = [simulate(seed, 8, moving="compute") for seed in range(4)]
+    assert "Pack sequences" in advice_on_moving(uneven)[0]
+    assert not advice_on_moving([times / 50 for times in uneven]), "a step of 2 ms is that uneven by chance"
+    assert not advice_on_moving([*(simulate(seed, 1).repeat(8, axis=0) for seed in range(4)), uneven[0]])
+
+
+def test_a_rank_that_was_late_in_a_resume_is_named():
+    report, _ = report_for([simulate(0, 2)])
+    assert tables.findings(report) == ["No rank holds the job back."]
+    timings = {rank: RankTimings({"fast_forward": Timing(1, seconds)}) for rank, seconds in enumerate((0.1, 12.0))}
+    late, steps = tables.findings({**report, "phases": stragglers.phases(timings)})
+    assert late.startswith("Rank 1 held the job back in fast_forward, for 12 s") and "no rank is slow" in steps
+
+
+def test_the_time_lost_is_given_as_a_part_of_the_waiting():
+    report, _ = report_for([simulate(0, 4, slow=(0, "host"))])
+    text = tables.render(report, None).plain
+    assert "of the waiting" in text and "Rank 0 prints and logs" in text
+    median_rank_waited = report["median"]["wait"] * report["steps_scored"]
+    assert 0 < report["time_lost"] * sum(report["wall_clock"].values()) < median_rank_waited
