@@ -70,6 +70,7 @@ class Coordinator:
             verdicts_given=previous.verdicts_given,
             warned=previous.warned,
             request=previous.request,
+            attempt_id=reporter.run.lead(),
         )
         self.incident: PendingIncident | None = None
         self._channel = channel

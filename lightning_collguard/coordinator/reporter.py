@@ -11,12 +11,14 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from lightning_collguard.coordinator.history import History
+from lightning_collguard.coordinator.run_reporter import RunReporter
 from lightning_collguard.coordinator.stragglers import StragglerTracker
 from lightning_collguard.diagnosis import environment
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.options import Options
+from lightning_collguard.probes.time_ledger import TimeLedger
 from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
 from lightning_collguard.report import console, files, incidents, status
 from lightning_collguard.report.loggers.verdicts import VerdictLog
@@ -25,7 +27,7 @@ from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.report.terminal import Terminal, progress_table
 from lightning_collguard.timing import WRITE, ShutdownBudget
 from lightning_collguard.utils.log import log, log_once, warn_on_error, writes_past_sys_stderr
-from lightning_collguard.utils.threads import result_within, run_in_background
+from lightning_collguard.utils.threads import all_of, result_within, run_in_background
 from lightning_collguard.utils.worker import Worker
 
 T = TypeVar("T")
@@ -44,14 +46,24 @@ class Reporter:
         options: The user's options.
         paths: Where reports go.
         describe_timeouts: Returns the timeouts in force, for ``status.json``.
+        ledger: This rank's account of its time.
+        rank: This rank.
     """
 
-    def __init__(self, options: Options, paths: ReportPaths, describe_timeouts: Callable[[], dict[str, str]]) -> None:
+    def __init__(
+        self,
+        options: Options,
+        paths: ReportPaths,
+        describe_timeouts: Callable[[], dict[str, str]],
+        ledger: TimeLedger | None = None,
+        rank: int = 0,
+    ) -> None:
         self.options = options
         self.report_dir = paths.report_dir
         self.terminal = Terminal()
         self.metrics = MetricsWriter(paths.loggers, paths.report_dir)
         self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
+        self.run = RunReporter(ledger or TimeLedger(), rank, paths.history, self._write, lambda: self.metrics)
         self.divert_output: Callable[[], None] = lambda: None
         """Takes the process's other output off the screen, so that a fatal verdict is the last thing on it."""
         self.describe_kept: Callable[[], files.Json | None] = lambda: None
@@ -100,6 +112,7 @@ class Reporter:
             self._print_notes(job.ranks, final=False)
         if self.options.stragglers:
             self.stragglers.follow(job.ranks, self._timings, now)
+        self.run.follow(job, self._timings, self.stragglers.slowness)
         self.metrics.before_finish(self._before_logger_finishes)
         if now >= self._status_due and not self._writer.busy:
             self._status_due = now + _STATUS_EVERY * (2 if all(view.heartbeat.steady for view in job.ranks) else 1)
@@ -107,6 +120,7 @@ class Reporter:
 
     def step_down(self) -> None:
         """Stop showing progress, since another rank is the leader now."""
+        self.run.step_down()
         self._latest = None
         self.terminal.show(None, 0.0)
 
@@ -116,13 +130,18 @@ class Reporter:
             self.terminal.show(None, 0.0)
             self._print_notes(job.ranks, final=True)
             if self.options.stragglers:
-                self.stragglers.close(job.ranks, self._timings)
+                self.stragglers.score_last_window(job.ranks, self._timings)
+                self.run.follow(job, self._timings, self.stragglers.slowness)
+            self.run.close()
+            if self.options.stragglers:
+                self.stragglers.close(job.ranks, self._timings, self.run.current_run())
+            result_within(self.run.log(), WRITE)
             result_within(self._write(self._write_status), WRITE)
         result_within(self.metrics.close(), WRITE)
 
     def build_incident(self, verdict: Verdict, ranks: Sequence[RankView]) -> dict[str, Any]:
         """Return the incident. A fatal one says what was kept."""
-        incident = incidents.build(verdict, ranks)
+        incident = {**incidents.build(verdict, ranks), "attempt": self.run.attempt_id}
         if verdict.fatal:
             with warn_on_error("cannot say which checkpoint was the last"):
                 incident["kept"] = self.describe_kept()
@@ -156,13 +175,16 @@ class Reporter:
         A fatal verdict is printed once ``others_quiet`` is set, or after a short wait for that.
         """
         return run_in_background(
-            "cannot report an incident", lambda: self._announce(name, self.build_incident(verdict, ranks), others_quiet)
+            "cannot report an incident", lambda: self._announce(name, verdict, ranks, others_quiet)
         )
 
-    def _announce(self, name: str, incident: dict[str, Any], others_quiet: threading.Event) -> None:
+    def _announce(self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event) -> None:
+        incident = self.build_incident(verdict, ranks)
         budget, fatal, started = ShutdownBudget(), incident["fatal"], time.monotonic()
         self._ending = fatal
         path = self.write_incident(name, incident)
+        if fatal:
+            self.run.end_with(name, incident, ranks)
         logged = run_in_background("cannot log a verdict", lambda: self._log_verdict(incident, path))
         pending: list[Future[Any]] = [logged, self._write(self._write_status)]
         called_at = time.monotonic()
@@ -195,7 +217,7 @@ class Reporter:
     def _log_everything(self) -> None:
         """Bring the loggers up to date, because their runs are about to end. This waits for ``WRITE`` at most."""
         deadline = time.monotonic() + WRITE
-        result_within(self.stragglers.log_again(), WRITE)
+        result_within(all_of([self.stragglers.log_again(), self.run.log()]), WRITE)
         result_within(self.metrics.flush(), deadline - time.monotonic())
 
     def _write(self, job: Callable[[], T]) -> Future[T]:
@@ -213,7 +235,9 @@ class Reporter:
     def _write_status(self) -> None:
         loaded = self._load_history()
         if (job := self._latest) is not None:
-            content = status.build(job, dict(self._timings), self._describe_timeouts(), ending=self._ending)
+            content = status.build(
+                job, dict(self._timings), self._describe_timeouts(), ending=self._ending, attempt_id=self.run.attempt_id
+            )
             self._write_json("status.json", content)
             if loaded:
                 self._history.save()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
@@ -25,6 +26,18 @@ _RANKS_PER_SECOND = 50
 """In a large job the interval is longer, so that the leader reads no more than this many ranks' times a second."""
 
 
+@dataclass(frozen=True)
+class Slowness:
+    """What the scores have found so far, for the record of the attempt."""
+
+    share_lost: float = 0.0
+    """Of the time in steps."""
+    now: Sequence[int] = ()
+    """The stragglers of the latest window."""
+    lasting: Sequence[tuple[int, str]] = ()
+    """The ranks that were named in at least half of the windows, each with its cause."""
+
+
 class StragglerScores:
     """The scores of a run so far. Only one thread at a time may use it, on the leader."""
 
@@ -32,6 +45,8 @@ class StragglerScores:
         self.step_times_until = 0
         """Ranks are asked for the window that ends before this step."""
         self.heatmap = HeatmapData()
+        self.slowness = Slowness()
+        """Replaced after each window."""
         self._interval = _FIRST_INTERVAL
         self._next_request_at = 0.0
         self._answered: int | None = None
@@ -41,9 +56,12 @@ class StragglerScores:
         self._windows = 0
         self._windows_named: Counter[tuple[int, str]] = Counter()
         """In how many windows each rank was named, by rank and cause."""
+        self._lost_to_stragglers = 0.0
+        self._lost_to_moving = 0.0
         self._seconds_lost = 0.0
+        """The sum of the two, without the second while that may be noise."""
         self._seconds_accounted = 0.0
-        """The time in steps that ``_seconds_lost`` covers."""
+        """The time in steps that those cover."""
 
     def request_window(self, job: Sequence[RankView], now: float) -> None:
         """Move ``wanted`` on, if a new window is due: often at first, so that a short run gets one, and then less."""
@@ -82,7 +100,7 @@ class StragglerScores:
         # A window that is too short to name anyone replaces only a shorter one.
         if times.shape[1] >= min(MIN_STEPS, self._score.steps if self._score else 1):
             self._score = stragglers.score(times)
-            self._add_to_totals(self._score, all_step_times[0].stepping)
+            self._add_to_totals(self._score, times, all_step_times[0].stepping)
             self.heatmap.add(max(view.heartbeat.step for view in job), self._score.ratios)
         return True
 
@@ -92,14 +110,28 @@ class StragglerScores:
             job, timings_by_rank, self._step_times, self._score, self._windows_named, self._windows, self._seconds_lost
         )
 
-    def _add_to_totals(self, score: Score, seconds_in_steps: float) -> None:
+    def _add_to_totals(self, score: Score, times: Array, seconds_in_steps: float) -> None:
         if score.steps < MIN_STEPS:
             return
         self._windows += 1
         self._windows_named.update((each.rank, each.cause) for each in score.stragglers[: report.MAX_NAMED])
+        # A stall is timed as it happens. Here it would be counted again, and in every window that holds its step.
+        usual_times = stragglers.without_stalls(times)
+        usual = score if usual_times.shape == times.shape else stragglers.score(usual_times)
         # The window stands for all steps since the last one, sampled or not.
-        self._seconds_lost += (score.lost + score.moving_lost) * max(seconds_in_steps - self._seconds_accounted, 0.0)
-        self._seconds_accounted = seconds_in_steps
+        new_seconds = max(seconds_in_steps - self._seconds_accounted, 0.0)
+        self._lost_to_stragglers += usual.lost * new_seconds
+        self._lost_to_moving += usual.moving_lost * new_seconds
+        total = self._seconds_accounted = self._seconds_accounted + new_seconds
+        moving_share = self._lost_to_moving / total if total else 0.0
+        counts = stragglers.is_more_than_noise(moving_share, usual.step_time, self._lost_to_moving)
+        self._seconds_lost = self._lost_to_stragglers + (self._lost_to_moving if counts else 0.0)
+        most_named = self._windows_named.most_common(report.MAX_NAMED)
+        self.slowness = Slowness(
+            share_lost=min(self._seconds_lost / total, 1.0) if total else 0.0,
+            now=[each.rank for each in score.stragglers],
+            lasting=[named for named, windows in most_named if 2 * windows >= self._windows],
+        )
 
 
 def _common_steps(all_step_times: Sequence[StepTimes]) -> Array:

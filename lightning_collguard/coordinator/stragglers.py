@@ -8,11 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from lightning_collguard.coordinator.straggler_scores import StragglerScores
+from rich.text import Text
+
+from lightning_collguard.coordinator.straggler_scores import Slowness, StragglerScores
 from lightning_collguard.protocol.messages import RankState, RankTimings, RankView
 from lightning_collguard.report import heatmap, tables
 from lightning_collguard.report.loggers.entry import Entry
 from lightning_collguard.report.loggers.writer import MetricsWriter
+from lightning_collguard.report.run import tables as run_tables
+from lightning_collguard.report.run.summary import Run
 from lightning_collguard.report.terminal import Terminal
 from lightning_collguard.timing import WRITE
 from lightning_collguard.utils.log import log_once, warn_on_error
@@ -55,6 +59,10 @@ class StragglerTracker:
         """The step before which the ranks are to send their step times."""
         return self._scores.step_times_until
 
+    @property
+    def slowness(self) -> Slowness:
+        return self._scores.slowness
+
     def follow(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], now: float) -> None:
         """Report a window whose step times are all in, and ask for the next when it is due."""
         with warn_on_error(_WARNING):
@@ -62,17 +70,23 @@ class StragglerTracker:
                 self._report(self._scores.content(ranks, timings), final=False)
             self._scores.request_window(ranks, now)
 
-    def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> None:
-        """Report the last window, and print the run's summary if it ended well."""
+    def score_last_window(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> None:
+        """Score whichever steps the ranks sent last. :meth:`close` reports them."""
         with warn_on_error(_WARNING):
             if self._rendering is not None:
                 result_within(self._rendering, WRITE)
             self._scores.update(ranks, timings, final=True)
+
+    def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], run: Run | None) -> None:
+        """Report the last window, and print the run's summary if it ended well."""
+        with warn_on_error(_WARNING):
             if not any(view.heartbeat.steps for view in ranks):
                 return  # a later test() or save must not replace the training's report
             content = self._scores.content(ranks, timings)
             if all(view.state in (RankState.RUNNING, RankState.LEFT, RankState.EXITED) for view in ranks):
-                self._terminal.print(tables.render(content, self._terminal.width, brief=True), logging.INFO)
+                text = tables.render(content, self._terminal.width, brief=True, with_chart=run is None)
+                parts = [run_tables.render_shares(run) if run else None, text]
+                self._terminal.print(Text("\n").join(filter(None, parts)), logging.INFO)
             result_within(self._report(content, final=True), WRITE)
 
     def log_again(self) -> Future[None]:

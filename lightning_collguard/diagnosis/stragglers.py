@@ -34,6 +34,8 @@ _IGNORED_STALLS = 2
 _MAX_RATIO = 1e6
 """Stands in for infinity, which JSON cannot hold."""
 
+_SHORTEST_STALL = 2.0
+_STEPS_IN_A_STALL = 5
 _NOISE_SHARE = 0.1
 _NOISE_SECONDS = 0.005
 """The scheduler alone makes some rank this late in most steps of a small model."""
@@ -83,6 +85,17 @@ def skew(times: Array) -> Array:
     """Divide each rank's time by the median rank's."""
     median = float(median_rank(times))
     return times / median if median > 0 else np.where(times > 0, np.inf, 1.0)
+
+
+def stall_threshold(step_seconds: float) -> float:
+    """Return how long a step must take to count as a stall of its own, given how long steps usually take."""
+    return max(_SHORTEST_STALL, _STEPS_IN_A_STALL * step_seconds)
+
+
+def without_stalls(times: Array) -> Array:
+    """Return the seconds by rank, step and section, less the steps that were stalls."""
+    step_times = median_rank(times.sum(axis=2))
+    return np.asarray(times[:, step_times < stall_threshold(float(np.median(step_times)))])
 
 
 def is_more_than_noise(share: float, step_seconds: float, seconds_lost: float) -> bool:

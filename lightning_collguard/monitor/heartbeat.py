@@ -184,6 +184,7 @@ class HeartbeatThread:
         runtime.connection.heard_at = runtime.clock()
         if control.report_dir and runtime.options.report_dir is None and runtime.rank != 0:
             self._reporter.report_dir = control.report_dir  # only rank 0's logger knows its version
+        self._reporter.run.adopt(control.attempt_id)
         if control.fatal_incident:
             runtime.shutdown.decide(reporting=control.leader == runtime.rank)
         if any(getattr(old, name) != getattr(control, name) for name in _URGENT_FIELDS):

@@ -93,7 +93,9 @@ class Monitor:
         """The last session, if an error ended it. Lightning may not get as far as finalising its loggers."""
         self._spare_threads = SpareThreads()
 
-        self._reporter = Reporter(session.options, session.paths, runtime.timeouts.describe)
+        self._reporter = Reporter(
+            session.options, session.paths, runtime.timeouts.describe, self.activity.ledger, runtime.rank
+        )
         fallback = FallbackJudge(runtime, self._reporter)
         store = process_groups.default_store()
         self._watchdog = Watchdog(runtime, fallback.end_unsampled)
@@ -171,6 +173,7 @@ class Monitor:
     def stepped(self) -> None:
         """Mark the end of a step, on the training thread. If the job is being ended, the thread stops here."""
         self.activity.stepped()
+        self.activity.ledger.stepped()
         if self._reporter.metrics.undelivered:
             self._reporter.metrics.deliver()
         if self.runtime.connection.control.fatal_incident or self.runtime.shutdown.stage:
@@ -253,6 +256,7 @@ class Monitor:
         add("atexit", "cannot notice this rank's exit", lambda: exit_hooks.at_exit(self.finish))
         add("sys.excepthook", errors, hooks.install_excepthook)
         add("sys.exit", errors, lambda: launchers.on_worker_error(lambda error: hooks.on_error(error, Fate.UNCAUGHT)))
+        add("sys.exit", "cannot record this rank's exit code", self.activity.follow_exit_code)
         warning = "cannot notice destroy_process_group()"
         add("_update_default_pg", warning, lambda: process_groups.on_world_destroyed(self.finish))
         warning = "cannot hold Lightning's launcher back, so a dead rank may go unreported"

@@ -11,9 +11,9 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.monitor.shutdown import Rescuer, Shutdown
 from lightning_collguard.monitor.state import StateMachine
 from lightning_collguard.options import Options
-from lightning_collguard.probes.activity import Activity
 from lightning_collguard.probes.collectives import Counts
 from lightning_collguard.probes.processes import LocalRanks
+from lightning_collguard.probes.time_ledger import BookedActivity
 from lightning_collguard.protocol.control import ControlMessage
 from lightning_collguard.protocol.messages import TRAINING, Evidence, Heartbeat, RankTimings
 from lightning_collguard.timeouts import Timeouts
@@ -75,7 +75,7 @@ class Runtime:
         self.clock = clock
         self.intervals = Intervals(world_size)
         self.timeouts = timeouts or Timeouts()
-        self.activity = Activity(self.timeouts)
+        self.activity = BookedActivity(self.timeouts)
         self.machine = StateMachine()
         self.local_ranks = LocalRanks(rank)
         self.shutdown = Shutdown(ShutdownBudget(), clock)

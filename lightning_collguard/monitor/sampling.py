@@ -195,7 +195,9 @@ class SamplingThread:
             self._step_window = window
             step_times = activity.step_timer.step_times(window[0])
         rested = now - self._timings_at > 2 * self._runtime.intervals.heartbeat
-        if (phases is not self._timings.phases and (over or rested)) or step_times is not self._timings.step_times:
-            self._timings = RankTimings(phases, step_times)
+        spent = activity.ledger.spent
+        changed = phases is not self._timings.phases or spent is not self._timings.time_spent
+        if (changed and (over or rested)) or step_times is not self._timings.step_times:
+            self._timings = RankTimings(phases, step_times, spent)
             self._timings_at = now
             self._timings_version += 1

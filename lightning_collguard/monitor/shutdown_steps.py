@@ -20,9 +20,9 @@ from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.shutdown import EXIT_CODE, Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
 from lightning_collguard.report import incidents, kept
-from lightning_collguard.timing import LOCAL_POLL
+from lightning_collguard.timing import LOCAL_POLL, WRITE
 from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, warn_on_error
-from lightning_collguard.utils.threads import run_in_background, run_with_timeout
+from lightning_collguard.utils.threads import result_within, run_in_background, run_with_timeout
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
@@ -70,6 +70,9 @@ class ShutdownSteps:
         """Return the hooks of the saving stage."""
         runtime = self._runtime
         hooks = saving.hooks(runtime, self._loggers())
+        if not runtime.shutdown.has_verdict:
+            runtime.activity.ledger.note_exit(runtime.shutdown.exit_code)
+            hooks.append(SavingHook("cannot record the stop", lambda _: self._reporter.run.close().result(), WRITE))
         if (rescuer := runtime.rescuer) is not None and runtime.shutdown.has_verdict:
             rescue = functools.partial(self._rescue, rescuer)
             hooks.append(SavingHook("cannot rescue the state", rescue, runtime.shutdown.budget.silent_save))
@@ -83,7 +86,9 @@ class ShutdownSteps:
         # First, because a launcher may answer the first exit by killing this rank.
         local_ranks.kill(silent)
         local_ranks.kill_own_workers()
+        recorded = self._reporter.run.close()
         run_with_timeout("cannot keep the output after the verdict", self._keep_late_output, 2 * WRITE_TIMEOUT)
+        result_within(recorded, WRITE_TIMEOUT)
         while kills_others:
             left = {each.rank for each in local_ranks.others()} - {each.rank for each in local_ranks.gone()}
             if not left or runtime.clock() >= deadline:

@@ -67,6 +67,8 @@ class ControlMessage(Message, frozen=True):
     step_times_until: int = 0
     """Each rank sends its last sampled step times before this step, so that all ranks are scored on the same steps."""
     report_dir: str = ""
+    attempt_id: str = ""
+    """Names this attempt in the run's record, whichever rank writes that."""
     fatal_incident: str = ""
     """The file name of the verdict that ends the job. Once it is set, each training thread stops at its next step."""
     command: ShutdownCommand | None = None

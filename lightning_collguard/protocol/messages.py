@@ -308,11 +308,50 @@ class StepTimes(Message, frozen=True):
     wall: float = 0.0
 
 
+class Use(str, Enum):
+    """What time is spent on. The values appear in reports."""
+
+    TRAINING = "training"
+    START_UP = "start_up"
+    FAST_FORWARD = "fast_forward"
+    SAVES = "saves"
+    VALIDATION = "validation"
+    PHASES = "phases"
+    STRAGGLERS = "stragglers"
+    HANGS = "hangs"
+    REDONE = "redone"
+    DOWNTIME = "downtime"
+    OTHER = "other"
+    WAITING = "waiting"
+    """One rank's time in a barrier. It is drawn in timelines, and the job's time counts as what it waited for."""
+
+
+class Span(Message, frozen=True, array_like=True):
+    """A stretch of time, in seconds since the ranks met."""
+
+    use: Use
+    start: float
+    end: float
+
+
+class TimeSpent(Message, frozen=True):
+    """What a rank has spent its time on, other than training. Times count from when the ranks met."""
+
+    use: Use = Use.START_UP
+    """What it is doing now, which the totals and the spans do not include yet."""
+    since: float = 0.0
+    totals: dict[Use, float] = {}
+    spans: tuple[Span, ...] = ()
+    """Only the longest."""
+    saves: int = 0
+
+
 class RankTimings(Message, frozen=True):
     """A rank's phase and step times. They change slowly, and are sent only when they have."""
 
     phases: dict[str, Timing] = {}
     step_times: StepTimes | None = None
+    time_spent: TimeSpent | None = None
 
 
 @dataclass(frozen=True)

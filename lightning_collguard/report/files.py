@@ -59,6 +59,16 @@ def write_bytes(path: str, data: bytes) -> None:
             os.unlink(temporary)
 
 
+def remove(path: str) -> None:
+    """Delete a file, if it exists. This may block."""
+    with suppress(FileNotFoundError):
+        if is_remote(path):
+            filesystem, key = fsspec.core.url_to_fs(path)
+            filesystem.rm_file(key)
+        else:
+            os.unlink(path)
+
+
 def read_json(path: str) -> Json:
     """Read a report, and check its format. Raises ``OSError`` or ``ValueError``, with a message for the user."""
     with fsspec.open(path, "rb") if is_remote(path) else open(path, "rb") as file:

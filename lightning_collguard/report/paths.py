@@ -38,4 +38,9 @@ class ReportPaths:
             log_dir = getattr(logger, "log_dir", None) or getattr(logger, "save_dir", None) or root
             folder = files.join(os.fspath(log_dir), "collguard")
         folder = files.absolute(folder)
-        return cls(folder, files.join(_VERSION.sub("", folder), "history.json"), loggers)
+        return cls(folder, files.join(without_version(folder), "history.json"), loggers)
+
+
+def without_version(folder: str) -> str:
+    """Return ``folder`` without any ``version_N``, which gives a place that a restart does not move."""
+    return _VERSION.sub("", folder)

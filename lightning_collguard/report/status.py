@@ -20,7 +20,9 @@ _MAX_GROUPS = 32
 _OUTDATED = 120.0
 
 
-def build(job: Job, timings: Mapping[int, RankTimings], timeouts: Mapping[str, str], *, ending: bool) -> dict[str, Any]:
+def build(
+    job: Job, timings: Mapping[int, RankTimings], timeouts: Mapping[str, str], *, ending: bool, attempt_id: str = ""
+) -> dict[str, Any]:
     """Return the file's content. ``timeouts`` are torch's, by group; ``ending`` means that a fatal verdict is out."""
     groups = incidents.fold(job.ranks)
     del groups[_MAX_GROUPS // 2 : -_MAX_GROUPS // 2]
@@ -28,6 +30,7 @@ def build(job: Job, timings: Mapping[int, RankTimings], timeouts: Mapping[str, s
     return {
         "format": FORMAT,
         "updated": time.time(),
+        "attempt": attempt_id,
         "running": any(view.running and not view.gone for view in job.ranks) and not ending,
         "world_size": len(job.ranks),
         "stall_timeout": describe_limit(job.policy, first.strategy_timeout, first.phase),

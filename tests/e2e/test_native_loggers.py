@@ -68,7 +68,10 @@ def test_tables_pictures_and_verdicts_arrive(api, ending):
         slowest = table(job, "stragglers")[0]
         assert (slowest["rank"], slowest["slow in"]) == (1, "host") and slowest["own time / median"] > 1.5
         assert [row["phase"] for row in table(job, "resume_and_save")] == ["save_checkpoint"]
+        shares = {row["use"]: row["share"] for row in table(job, "time")}
+        assert shares["waiting on stragglers"] > 0.05 and sum(shares.values()) == pytest.approx(1, abs=0.01)
         if ending == "verdict":
+            assert [row["ended"] for row in table(job, "attempts")] == ["rank 1 stalled"]
             (verdict,) = table(job, "incidents")
             assert (verdict["kind"], verdict["culprits"], verdict["fatal"]) == ("stalled", "rank 1", True)
     for folder in ("wandb/offline-run-*/files/media/images", "mlruns/*/*/artifacts"):

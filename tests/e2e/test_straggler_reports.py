@@ -83,7 +83,7 @@ def named(job):
 def test_on_real_ranks(api, kind, cause, guilty):
     job = run(train, api=api, kind=kind, world=3, guilty=[guilty], **SLOW, **HOOKS[cause]).finished(quiet=True)
     assert named(job) == [(guilty, cause)], job.gist
-    assert job.output.count("went, on a typical rank of 3") == 1 and f"Rank {guilty} on " in job.output
+    assert job.output.count("collguard: where the run's") == 1 and f"Rank {guilty} on " in job.output
 
 
 @pytest.mark.gpu

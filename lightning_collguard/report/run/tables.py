@@ -1,0 +1,188 @@
+"""Present a run as text for a terminal, as JSON, and as tables and scalars for loggers."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import msgspec
+from rich.text import Text
+
+from lightning_collguard.protocol.messages import Use
+from lightning_collguard.report import console, markdown
+from lightning_collguard.report.files import Json
+from lightning_collguard.report.loggers.entry import Entry, Table
+from lightning_collguard.report.run import advice
+from lightning_collguard.report.run.record import Outcome
+from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
+from lightning_collguard.utils.text import counted, duration, name_ranks
+
+MAX_ATTEMPTS = 12
+"""How many of the latest attempts are listed, unless all are asked for."""
+
+_BAR_WIDTH = 30
+_MIN_SHARE = 0.0005
+_MAX_HOSTS = 2
+_MAX_HOST_CHARS = 32
+_MAX_DETAIL_CHARS = 48
+_HEADER = ["attempt", "started", "ran", "steps", "redone", "ended", "host"]
+_VERBS = {"dead": "died", "transport": "stuck in transport", "stopped": "stopped in order"}
+
+
+def render(run: Run, width: int | None, *, every_attempt: bool = False) -> Text:
+    """Render the attempts, the shares of the time, and the advice."""
+    shown = run.attempts if every_attempt else run.attempts[-MAX_ATTEMPTS:]
+    header, *rows = console.columns(attempt_rows(shown))
+    lines = [Text(headline(run), "bold"), Text(header, "dim")]
+    if hidden := len(run.attempts) - len(shown):
+        lines.append(Text(f"  {counted(hidden, 'earlier attempt')}; --all lists them", "dim"))
+    lines += [Text(row, "red" if attempt.failed else "") for row, attempt in zip(rows, shown, strict=True)]
+    lines += [Text(), Text(f"Where the {duration(run.wall)} went", "bold"), *_bars(run)]
+    if sentences := advice.sentences(run):
+        # The flag stays on one line, to be pasted.
+        lines += [Text(), *(Text(console.wrap(each, None if "--exclude=" in each else width)) for each in sentences)]
+    return Text("\n").join(lines)
+
+
+def render_shares(run: Run) -> Text:
+    """Render the shares alone, for the end of a job."""
+    attempts = f", over {len(run.attempts)} attempts" if len(run.attempts) > 1 else ""
+    return Text("\n").join(
+        [Text(f"collguard: where the run's {duration(run.wall)} went{attempts}", "bold"), *_bars(run)]
+    )
+
+
+def headline(run: Run) -> str:
+    """Sum the run up in one line."""
+    failed = sum(attempt.failed for attempt in run.attempts)
+    return (
+        f"{counted(len(run.attempts), 'attempt')} in {duration(run.wall)}, {failed or 'none'} failed; "
+        f"{run.shares[Use.TRAINING]:.0%} of the time went into training"
+    )
+
+
+def attempt_rows(attempts: Sequence[AttemptSummary]) -> list[list[str]]:
+    """Return a header, and a row of text for each attempt."""
+    rows = [
+        [
+            str(attempt.number),
+            time.strftime("%b %d %H:%M:%S", time.localtime(attempt.record.met - attempt.before)),
+            duration(attempt.duration),
+            _steps(attempt),
+            f"{attempt.redone_steps:,}" if attempt.redone_steps else "",
+            describe_ending(attempt),
+            _hosts(attempt),
+        ]
+        for attempt in attempts
+    ]
+    return [_HEADER, *rows]
+
+
+def describe_ending(attempt: AttemptSummary) -> str:
+    """Say in a few words how an attempt ended."""
+    ending = attempt.ending
+    if ending.how == Outcome.KILLED:
+        return "killed, with no verdict"
+    words = "raised" if ending.how == Outcome.ERROR and ending.culprits else _VERBS.get(ending.how, ending.how)
+    if ending.culprits:
+        words = f"{name_ranks(ending.culprits, 2)} {words}"
+    if ending.detail:
+        words += f": {ending.detail}"
+    return _one_line(words, _MAX_DETAIL_CHARS)
+
+
+def shown_uses(run: Run) -> list[tuple[Use, float, float]]:
+    """Return the uses that took any time to speak of, with their seconds and shares: training, then the largest."""
+    seconds, shares = run.seconds, run.shares
+    uses = [use for use in LABELS if use is Use.TRAINING or shares[use] >= _MIN_SHARE]
+    uses.sort(key=lambda use: (use is not Use.TRAINING, -seconds[use]))
+    return [(use, seconds[use], shares[use]) for use in uses]
+
+
+def as_json(run: Run) -> Json:
+    """Return the run as ``collguard show --json`` prints it. docs/commands.md describes the fields."""
+    suspects, interval = advice.find_suspects(run), advice.best_interval(run)
+    return {
+        "started": round(run.started, 3),
+        "wall": round(run.wall, 3),
+        "failures": sum(attempt.failed for attempt in run.attempts),
+        "seconds": {use.value: round(seconds, 3) for use, seconds in run.seconds.items()},
+        "shares": {use.value: round(share, 5) for use, share in run.shares.items()},
+        "attempts": [_attempt_as_json(attempt) for attempt in run.attempts],
+        "suspect_hosts": [asdict(suspect) for suspect in suspects],
+        "exclude": advice.exclude_flag(suspects),
+        "checkpoint_interval": asdict(interval) if interval else None,
+        "advice": advice.sentences(run),
+    }
+
+
+def for_loggers(run: Run, step: int, *, with_tables: bool) -> Entry:
+    """Return the shares as scalars, and with ``with_tables`` the whole summary."""
+    scalars = {f"collguard/time/{use.value}": share for use, share in run.shares.items()}
+    if not with_tables:
+        return Entry(step, scalars=scalars)
+    uses, sentences = shown_uses(run), advice.sentences(run)
+    header, *attempts = attempt_rows(run.attempts)
+    shares = [["time spent on", "time", "share"], *([LABELS[use], duration(s), f"{p:.1%}"] for use, s, p in uses)]
+    paragraphs = [
+        f"**{markdown.escape(headline(run))}**",
+        markdown.table([header, *attempts[-MAX_ATTEMPTS:]]),
+        markdown.table(shares),
+        *map(markdown.escape, sentences),
+    ]
+    tables = {
+        "time": Table(["use", "seconds", "share"], [[LABELS[use], round(s, 1), round(p, 4)] for use, s, p in uses]),
+        "attempts": Table(header, [[int(number), *cells] for number, *cells in attempts]),
+    }
+    if sentences:
+        tables["advice"] = Table(["advice"], [[sentence] for sentence in sentences])
+    return Entry(step, {"run": "\n\n".join(paragraphs)}, scalars, tables=tables)
+
+
+def _attempt_as_json(attempt: AttemptSummary) -> Json:
+    record = attempt.record
+    first_step, last_step = attempt.steps or (None, None)
+    return {
+        "number": attempt.number,
+        "id": record.id,
+        "started": round(record.met - attempt.before, 3),
+        "duration": round(attempt.duration, 3),
+        "world_size": record.world_size,
+        "hosts": list(record.hosts),
+        "first_step": first_step,
+        "last_step": last_step,
+        "steps_estimated": attempt.steps_estimated,
+        "redone_steps": attempt.redone_steps,
+        "ending": msgspec.to_builtins(attempt.ending),
+        "stragglers": msgspec.to_builtins(record.stragglers),
+        "seconds": {use.value: round(seconds, 3) for use, seconds in attempt.seconds.items()},
+    }
+
+
+def _bars(run: Run) -> list[Text]:
+    rows = [
+        [LABELS[use], f"{duration(seconds):>7}", f"{share:6.1%}", "#" * round(_BAR_WIDTH * share)]
+        for use, seconds, share in shown_uses(run)
+    ]
+    return [Text(row) for row in console.columns(rows)]
+
+
+def _steps(attempt: AttemptSummary) -> str:
+    if attempt.steps is None:
+        return "none"
+    first, last = attempt.steps
+    return f"{'about ' * attempt.steps_estimated}{first:,}-{last:,}"
+
+
+def _hosts(attempt: AttemptSummary) -> str:
+    """Name the culprits' hosts, or the job's only one."""
+    hosts = attempt.ending.hosts or (attempt.record.hosts if len(attempt.record.hosts) == 1 else ())
+    if len(hosts) > _MAX_HOSTS:
+        return f"{len(hosts)} hosts"
+    return ", ".join(_one_line(host, _MAX_HOST_CHARS) for host in hosts)
+
+
+def _one_line(text: str, most: int) -> str:
+    line = " ".join(console.plain(text).split())
+    return line if len(line) <= most else f"{line[: most - 3]}..."
