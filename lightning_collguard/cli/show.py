@@ -1,55 +1,87 @@
-"""Show a job's reports, or with --watch what its ranks are doing."""
+"""Show a run's attempts, where its time went and its reports, or with --watch what its ranks are doing."""
 
 from __future__ import annotations
 
 import argparse
 import json
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
+from contextlib import contextmanager
 
 from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
 from lightning_collguard.cli.errors import ExitCode, InputError
-from lightning_collguard.report import console, files, folder, status, tables
+from lightning_collguard.report import console, files, folder, page, status, tables
+from lightning_collguard.report.run import tables as run_tables
+from lightning_collguard.report.run.record import Outcome
+from lightning_collguard.utils.text import counted
 
 _REFRESH_SECONDS = 1.0
 _NO_STATUS_YET = "Waiting for a status file."
+_MAX_INCIDENTS = 3
+"""Beside a list of attempts, only this many of the latest incidents are printed in full."""
+_DEFAULT_PAGE = "collguard.html"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the arguments of ``collguard show``."""
     parser.add_argument(
-        "paths", nargs="+", metavar="DIR", help="a report folder, or any folder above one; one per host"
+        "paths", nargs="*", metavar="DIR", help="a report folder, or any folder above one; one per host"
     )
+    parser.add_argument("--all", action="store_true", help="list every attempt and incident, not only the latest")
     parser.add_argument("--watch", action="store_true", help="follow a running job, until it ends or Ctrl-C")
     parser.add_argument(
         "--json", action="store_true", help="print the merged reports as JSON; with --watch, a line per change"
     )
+    parser.add_argument(
+        "--html",
+        nargs="?",
+        const=_DEFAULT_PAGE,
+        metavar="FILE",
+        help=f"write one self-contained page with a timeline by rank, to FILE or {_DEFAULT_PAGE}; - prints it",
+    )
 
 
 def run(arguments: argparse.Namespace) -> ExitCode:
-    """Print the reports once, or follow the job."""
+    """Print the reports once, write them as a page, or follow the job."""
+    paths, page_path = _paths_and_page(arguments)
     terminal = Console(highlight=False, markup=False)
     if arguments.watch:
-        _watch(arguments.paths, terminal, as_json=arguments.json)
+        _watch(paths, terminal, as_json=arguments.json)
         return ExitCode.OK
-    reports = _read(arguments.paths)
+    reports = _read(paths)
+    found = bool(reports.run or reports.incidents or reports.status or reports.stragglers)
     if arguments.json:
         print(_as_json(reports, indent=1))
-    elif text := _render(reports, terminal):
+    elif page_path and found:
+        _write_page(_as_page(reports), page_path)
+    elif text := _render(reports, terminal, everything=arguments.all):
         terminal.print(text, soft_wrap=True)
     for problem in reports.problems:
         Console(stderr=True).print(Text(f"collguard: skipped: {console.plain(problem)}", "yellow"), soft_wrap=True)
-    if reports.incidents or reports.status or reports.stragglers:
+    if found:
         return ExitCode.OK
     if reports.problems:
         return ExitCode.BAD_INPUT
-    raise InputError(
-        f"no reports under {', '.join(arguments.paths)}. A guarded job prints its report folder as it starts."
-    )
+    raise InputError(f"no reports under {', '.join(paths)}. A guarded job prints its report folder as it starts.")
+
+
+def _paths_and_page(arguments: argparse.Namespace) -> tuple[list[str], str | None]:
+    """Return the folders to read, and the page to write. In ``--html logs``, argparse takes the folder for the page."""
+    paths, page_path = arguments.paths, arguments.html
+    if page_path is not None and (arguments.json or arguments.watch):
+        raise InputError(f"--html cannot be combined with {'--json' if arguments.json else '--watch'}.")
+    if page_path is not None and page_path != "-" and not page_path.lower().endswith((".html", ".htm")):
+        if paths and not os.path.isdir(page_path):
+            raise InputError(f"--html takes a file name that ends in .html, or - to print the page, got {page_path!r}.")
+        paths, page_path = [page_path, *paths], _DEFAULT_PAGE
+    if not paths:
+        raise InputError("name the folder of the reports, or any above it, as in: collguard show lightning_logs")
+    return paths, page_path
 
 
 def _read(paths: list[str]) -> folder.Reports:
@@ -60,27 +92,53 @@ def _read(paths: list[str]) -> folder.Reports:
 
 
 def _as_json(reports: folder.Reports, indent: int | None = None) -> str:
-    return json.dumps({"format": files.FORMAT, **asdict(reports)}, indent=indent)
+    content = {
+        "format": files.FORMAT,
+        "run": run_tables.as_json(reports.run) if reports.run else None,
+        "other_runs": [run_tables.as_json(run) for run in reports.other_runs],
+        "incidents": reports.incidents,
+        "status": reports.status,
+        "stragglers": reports.stragglers,
+        "problems": reports.problems,
+    }
+    return json.dumps(content, indent=indent)
 
 
-def _render(reports: folder.Reports, terminal: Console, *, live: bool = False) -> Text:
+@contextmanager
+def _noting_damage(reports: folder.Reports, report: files.Json) -> Iterator[None]:
+    """Add ``report`` to the problems, if the block cannot render it."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        reports.problems.append(f"{report['path']} is damaged ({type(error).__name__}: {error})")
+
+
+def _render(reports: folder.Reports, terminal: Console, *, live: bool = False, everything: bool = False) -> Text:
     """Render the reports; if ``live``, only the status and the last incident. Damaged ones join the ``problems``."""
     width = terminal.width if terminal.is_terminal else None
-    parts: list[Text] = []
+    run = None if live else reports.run
+    parts = [run_tables.render(run, width, every_attempt=everything)] if run else []
 
     def add(report: files.Json, render: Callable[[files.Json], Text]) -> None:
-        try:
+        with _noting_damage(reports, report):
             parts.append(render(report))
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            reports.problems.append(f"{report['path']} is damaged ({type(error).__name__}: {error})")
 
-    ended_by_guard = bool(reports.incidents) and reports.incidents[-1]["fatal"]
-    if reports.status and (live or not ended_by_guard):
+    if run and reports.other_runs:
+        parts.append(Text(console.wrap(_describe_other_runs(reports), width), "dim"))
+    if reports.status and (live or _status_adds_something(reports)):
         add(reports.status, lambda report: status.render(report, time.time()))
-    for incident in reports.incidents[-1:] if live else reports.incidents:
+    incidents = reports.incidents
+    if live:
+        incidents = incidents[-1:]
+    elif run and not everything:
+        incidents = _incidents_of_run(reports)[-_MAX_INCIDENTS:]
+        if hidden := len(reports.incidents) - len(incidents):
+            parts.append(Text(f"{counted(hidden, 'earlier incident')} left out; --all prints them.", "dim"))
+    for incident in incidents:
         add(incident, lambda report: _render_incident(report, width))
-    if reports.stragglers and not live:
-        add(reports.stragglers, lambda report: tables.render(report, width))
+    if not live and (stragglers := _stragglers_of_run(reports)):
+        title = Text("Step times, from the latest attempt that has any\n", "bold") if run else Text()
+        add(stragglers, lambda report: Text.assemble(title, tables.render(report, width, with_chart=run is None)))
     if reports.status and not reports.incidents and not live:
         parts.append(Text("No incidents."))
     return Text("\n\n").join(parts)
@@ -88,7 +146,62 @@ def _render(reports: folder.Reports, terminal: Console, *, live: bool = False) -
 
 def _render_incident(incident: files.Json, width: int | None) -> Text:
     heading = Text(f"{console.plain(incident.get('time', ''))}  {console.plain(incident['kind'])}\n", "dim")
-    return heading + console.render_incident(incident, incident["path"], width)
+    return Text.assemble(heading, console.render_incident(incident, incident["path"], width))
+
+
+def _describe_other_runs(reports: folder.Reports) -> str:
+    return (
+        f"{counted(len(reports.other_runs), 'other run')} used this folder too. Name a version_N folder to see its run."
+    )
+
+
+def _status_adds_something(reports: folder.Reports) -> bool:
+    """Whether the ranks' last known places say more than a verdict or the list of attempts does."""
+    if reports.run:
+        return reports.run.attempts[-1].ending.how in (Outcome.RUNNING, Outcome.KILLED, Outcome.INTERRUPTED)
+    return not (reports.incidents and reports.incidents[-1]["fatal"])
+
+
+def _incidents_of_run(reports: folder.Reports) -> list[files.Json]:
+    """Leave out the incidents that are known to belong to another run."""
+    others = {attempt.record.id for run in reports.other_runs for attempt in run.attempts}
+    return [incident for incident in reports.incidents if str(incident.get("attempt")) not in others]
+
+
+def _stragglers_of_run(reports: folder.Reports) -> files.Json | None:
+    """Return ``stragglers.json``, unless it is older than the run."""
+    report, run = reports.stragglers, reports.run
+    updated = report and report.get("updated")
+    return None if run and isinstance(updated, float) and updated < run.started else report
+
+
+def _as_page(reports: folder.Reports) -> str:
+    run = reports.run
+    sections = [page.run_section(run)] if run else []
+    if reports.status and _status_adds_something(reports):
+        with _noting_damage(reports, reports.status):
+            sections.append(page.heading("Ranks") + page.preformatted(status.render(reports.status, time.time()).plain))
+    incidents = _incidents_of_run(reports)
+    if incidents:
+        sections.append(page.heading("Incidents"))
+    for incident in incidents:
+        with _noting_damage(reports, incident):
+            sections.append(page.incident_section(incident, expanded=incident is incidents[-1]))
+    if stragglers := _stragglers_of_run(reports):
+        with _noting_damage(reports, stragglers):
+            sections.append(page.stragglers_section(stragglers))
+    return page.document(run_tables.headline(run) if run else "Reports, with no record of attempts", sections)
+
+
+def _write_page(text: str, path: str) -> None:
+    if path == "-":
+        sys.stdout.write(text.encode("ascii", "xmlcharrefreplace").decode())
+        return
+    try:
+        files.write_bytes(files.absolute(path), text.encode())
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"cannot write the page to {path}: {getattr(error, 'strerror', None) or error}") from None
+    print(f"Wrote {console.plain(path)}")
 
 
 def _watch(paths: list[str], terminal: Console, *, as_json: bool) -> None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import fnmatch
 import os
+import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
@@ -12,17 +14,22 @@ import fsspec
 
 from lightning_collguard.report import files
 from lightning_collguard.report.files import Json
+from lightning_collguard.report.paths import without_version
+from lightning_collguard.report.run import record, summary
+from lightning_collguard.report.run.summary import Run
 
 
 class _Kind(Enum):
     INCIDENT = auto()
     STATUS = auto()
     STRAGGLERS = auto()
+    ATTEMPT = auto()
 
 
 _REQUIRED_FIELDS: dict[_Kind, dict[str, type | tuple[type, ...]]] = {
     _Kind.INCIDENT: {"kind": str, "culprits": list, "fatal": bool, "summary": str, "advice": str, "groups": list},
     _Kind.STATUS: {"updated": (int, float), "groups": list},
+    _Kind.ATTEMPT: {"id": str, "met": (int, float)},
     _Kind.STRAGGLERS: {"stragglers": list},
 }
 """A report's kind is told by its fields, since the user may have renamed the file."""
@@ -30,7 +37,7 @@ _REQUIRED_FIELDS: dict[_Kind, dict[str, type | tuple[type, ...]]] = {
 
 @dataclass
 class Reports:
-    """A job's reports, each with the ``path`` that it was read from. ``collguard show --json`` prints these fields."""
+    """A job's reports, each with the ``path`` that it was read from."""
 
     incidents: list[Json] = field(default_factory=list)
     """Oldest first."""
@@ -38,17 +45,28 @@ class Reports:
     stragglers: Json | None = None
     problems: list[str] = field(default_factory=list)
     """Files that could not be read, and why."""
+    run: Run | None = None
+    """The run to which the newest status belongs; failing that, the latest."""
+    other_runs: list[Run] = field(default_factory=list)
+    """Those of other jobs that used the same folders, oldest first."""
 
 
 def gather(locations: Sequence[str]) -> Reports:
-    """Read report files, and the reports at any depth in folders. Raises ``OSError`` if a location does not exist."""
+    """Read report files, and the reports at any depth in folders. Raises ``OSError`` if a location does not exist.
+
+    For a ``version_N`` folder, the records of attempts are also looked for beside it.
+    """
     reports = Reports()
     incidents: dict[tuple[str, str], Json] = {}
     paths = [path for location in locations for path in _find(location)]
-    for path in dict.fromkeys(paths):
+    attempts = []
+    for path in dict.fromkeys([*paths, *_records_beside(paths, locations)]):
         try:
             content = files.read_json(path)
             kind = _kind_of(path, content)
+            if kind is _Kind.ATTEMPT:
+                attempts.append(record.parse(path, content))
+                continue
         except (OSError, ValueError) as error:
             reports.problems.append(str(error))
             continue
@@ -60,7 +78,26 @@ def gather(locations: Sequence[str]) -> Reports:
         else:
             reports.stragglers = _newer(reports.stragglers, content)
     reports.incidents = sorted(incidents.values(), key=lambda incident: (str(incident.get("time")), incident["fatal"]))
+    runs = summary.find_runs(record.merge(attempts), time.time())
+    reports.run = _run_of(reports.status, runs)
+    reports.other_runs = [run for run in runs if run is not reports.run]
     return reports
+
+
+def _run_of(status: Json | None, runs: Sequence[Run]) -> Run | None:
+    """Return the run that wrote ``status``. A later test of the model replaces its status, and has no record."""
+    if status is None:
+        return runs[-1] if runs else None
+    begun = [run for run in runs if run.started <= status["updated"]]
+    return next((run for run in runs if run.has(status.get("attempt"))), begun[-1] if begun else None)
+
+
+def _records_beside(paths: Sequence[str], locations: Sequence[str]) -> Iterator[str]:
+    """Yield the records that lie outside the ``version_N`` folders in which a status was found."""
+    statuses = (path for path in paths if os.path.basename(path) == "status.json" and path not in locations)
+    for folder in dict.fromkeys(without_version(os.path.dirname(path)) for path in statuses):
+        with suppress(FileNotFoundError):
+            yield from _find(files.join(folder, record.FOLDER))
 
 
 def _newer(old: Json | None, new: Json) -> Json:
@@ -89,11 +126,12 @@ def _find(location: str) -> Iterator[str]:
 def _is_report(path: str, root: str, *, remote: bool) -> bool:
     folder, name = os.path.split(path)
     if name not in ("status.json", "stragglers.json"):
-        return fnmatch.fnmatch(name, "incident-*.json")
+        is_record = fnmatch.fnmatch(name, record.PATTERN) and (folder == root or folder.endswith(record.FOLDER))
+        return is_record or fnmatch.fnmatch(name, "incident-*.json")
     # Other tools write a status.json too, so the folder must look like the guard's.
     if folder == root or os.path.basename(folder) == "collguard":
         return True
-    siblings = (os.path.join(folder, sibling) for sibling in ("history.json", "stragglers.json"))
+    siblings = (os.path.join(folder, sibling) for sibling in ("history.json", "stragglers.json", record.FOLDER))
     return not remote and any(map(os.path.exists, siblings))
 
 

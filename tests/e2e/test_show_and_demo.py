@@ -24,7 +24,8 @@ def test_incidents_read_as_they_did_live_and_hosts_are_merged(stalled, tmp_path,
     assert cli.main(["show", str(stalled.folder), str(tmp_path)]) == 0
     shown = capsys.readouterr().out
     assert shown.count("ending the job") == 1
-    assert all(line in stalled.output for line in shown.splitlines()[1:6])
+    assert shown.startswith("1 attempt in ") and "rank 1 stalled" in shown.splitlines()[2]
+    assert all(line in stalled.output for line in shown[shown.index("collguard: rank 1") :].splitlines()[:5])
     assert cli.main(["show", "--json", str(stalled.folder), str(tmp_path)]) == 0
     assert [each["culprits"] for each in json.loads(capsys.readouterr().out)["incidents"]] == [[1]]
 

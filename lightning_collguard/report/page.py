@@ -1,0 +1,128 @@
+"""Build the page of ``collguard show --html``. It is one file, which loads nothing and runs no script."""
+
+from __future__ import annotations
+
+import html
+import time
+from collections.abc import Iterable, Sequence
+
+from lightning_collguard.report import console, tables
+from lightning_collguard.report.files import Json
+from lightning_collguard.report.run import advice, timeline
+from lightning_collguard.report.run import tables as run_tables
+from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
+from lightning_collguard.utils.text import duration
+
+_MAX_RANKS = 16
+_STYLE = """
+:root { color-scheme: light dark; --dim: light-dark(#666, #aaa); --line: light-dark(#ddd, #444); }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 1080px; margin: 2em auto; padding: 0 1em; }
+h1 { font-size: 1.45em; margin-bottom: 0; } h2 { font-size: 1.15em; margin-top: 1.8em; }
+p, li { overflow-wrap: anywhere; } .dim { color: var(--dim); } .scroll { overflow-x: auto; }
+table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid var(--line); white-space: nowrap; }
+th { color: var(--dim); font-weight: normal; } .bad { color: light-dark(#b3200f, #ff8a7a); }
+.bar { display: flex; height: 30px; margin: .8em 0; }
+.key { display: inline-block; width: .85em; height: .85em; margin-right: .4em; vertical-align: -.05em; }
+.legend span { white-space: nowrap; margin-right: 1.1em; } .legend { font-size: .9em; margin: .3em 0; }
+svg { width: 100%; min-width: 720px; font-size: 13px; }
+text { fill: currentColor; } text.dim, tspan { fill: var(--dim); }
+.edge { stroke: var(--dim); } .culprit { fill: #000; stroke: #fff; stroke-width: 1.5; }
+pre { white-space: pre-wrap; overflow-wrap: anywhere; font-size: .85em; }
+pre { border-left: 3px solid var(--line); padding: 0 1em; }
+code { user-select: all; border: 1px solid var(--line); padding: .1em .3em; } summary { cursor: pointer; }
+"""
+
+
+def document(title: str, sections: Iterable[str]) -> str:
+    """Return the whole page. ``sections`` are the HTML that the other functions here return."""
+    policy = "default-src 'none'; style-src 'unsafe-inline'"
+    return (
+        '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        f"<title>collguard: {_text(title)}</title><style>{_STYLE}</style></head>\n"
+        f"<body><h1>{_text(title)}</h1>\n{''.join(sections)}</body></html>\n"
+    )
+
+
+def run_section(run: Run) -> str:
+    """Return the advice, the shares of the time, the timelines and the attempts."""
+    started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started))
+    uses = run_tables.shown_uses(run)
+    bar = "".join(
+        f'<div style="width:{share:.3%};background:{timeline.COLOURS[use]}" title="{LABELS[use]}"></div>'
+        for use, _, share in uses
+    )
+    shares = "".join(
+        f"<tr><td>{_key(use.value)}</td><td>{duration(seconds)}</td><td>{share:.1%}</td></tr>"
+        for use, seconds, share in uses
+    )
+    parts = [
+        f'<p class="dim">Started {_text(started)}</p>',
+        *map(_advice, advice.sentences(run)),
+        f'<h2>Where the {duration(run.wall)} went</h2><div class="bar">{bar}</div><table>{shares}</table>',
+        f"<h2>Timeline by rank</h2>{_timeline(run.attempts)}",
+        '<p class="dim">A dot marks the rank that ended an attempt. Point at a bar for its length. A long attempt '
+        "shows only its longest pauses, and a large job only some ranks, with the culprits among them.</p>",
+    ]
+    for attempt in run.attempts[-run_tables.MAX_ATTEMPTS :] if len(run.attempts) > 1 else ():
+        title = f"Attempt {attempt.number} alone: {run_tables.describe_ending(attempt)}"
+        parts.append(f"<details><summary>{_text(title)}</summary>{_timeline([attempt])}</details>")
+    failed = [index for index, attempt in enumerate(run.attempts) if attempt.failed]
+    return "\n".join([*parts, "<h2>Attempts</h2>", _table(run_tables.attempt_rows(run.attempts), failed)])
+
+
+def incident_section(incident: Json, *, expanded: bool) -> str:
+    """Return one incident, which opens at a click."""
+    summary = f"{incident.get('time', '')}  {incident['headline']}{'' if incident['fatal'] else ' (a warning)'}"
+    text = console.render_incident(incident, incident["path"]).plain
+    return f"<details{' open' * expanded}><summary>{_text(summary)}</summary><pre>{_text(text)}</pre></details>\n"
+
+
+def stragglers_section(report: Json) -> str:
+    """Return the findings and tables of ``stragglers.json``."""
+    parts = [f"<p>{_text(finding)}</p>" for finding in tables.findings(report)]
+    if report["ranks"]:
+        parts.append(f"<p>{_text(tables.describe_step(report))}</p>")
+        parts.append(_table(tables.rank_rows(report, _MAX_RANKS), range(len(report["stragglers"]))))
+    if report["phases"]:
+        parts.append(f"<p></p>{_table(tables.phase_rows(report))}")
+    return heading("Step times") + "\n".join(parts)
+
+
+def heading(text: str) -> str:
+    return f"<h2>{_text(text)}</h2>\n"
+
+
+def preformatted(text: str) -> str:
+    return f"<pre>{_text(text)}</pre>\n"
+
+
+def _advice(sentence: str) -> str:
+    before, flag, hosts = sentence.partition(": --exclude=")
+    return f"<p>{_text(before)}: <code>--exclude={_text(hosts)}</code></p>" if flag else f"<p>{_text(sentence)}</p>"
+
+
+def _timeline(attempts: Sequence[AttemptSummary]) -> str:
+    picture, used = timeline.draw(attempts)
+    legend = " ".join(f"<span>{_key(name)}</span>" for name in used)
+    return f'<div class="scroll">{picture}</div><p class="legend">{legend}</p>'
+
+
+def _key(name: str) -> str:
+    return f'<i class="key" style="background:{timeline.COLOURS[name]}"></i>{timeline.NAMES[name]}'
+
+
+def _table(rows: Sequence[Sequence[str]], bad: Sequence[int] = ()) -> str:
+    """Make a table whose first row is the header. The other rows with an index in ``bad`` stand out."""
+    header, *body = rows
+    lines = [f"<tr>{''.join(f'<th>{_text(cell)}</th>' for cell in header)}</tr>"]
+    for index, cells in enumerate(body):
+        style = ' class="bad"' if index in bad else ""
+        lines.append(f"<tr{style}>{''.join(f'<td>{_text(cell)}</td>' for cell in cells)}</tr>")
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
+
+
+def _text(text: object) -> str:
+    return html.escape(console.plain(text))
