@@ -1,17 +1,20 @@
 """The leader in a large job: ``python benchmarks/scale.py [RANKS...]``.
 
-Rank 0 has the real heartbeat thread, coordinator and reports, and a real TCPStore on loopback. A second process plays
-all other ranks through the real channel, over one connection, at the pace that the sampling thread would keep. Each
-sends its own heartbeats. Those that send within 2 ms share a look at the control message, since one process cannot
-wait for 6,400 replies a second.
+Rank 0 has the real heartbeat thread, coordinator and reports, and a real TCPStore on loopback. Other processes play all
+other ranks, at the pace that the sampling thread would keep, over one connection for each host of 8. A job that is too
+small for bundles has one for each rank.
 """
 
 import functools
+import gc
 import heapq
 import io
 import json
+import math
 import multiprocessing
+import os
 import random
+import resource
 import sys
 import tempfile
 import threading
@@ -50,24 +53,25 @@ from lightning_collguard.protocol.messages import (
 )
 from lightning_collguard.report.loggers import writer
 from lightning_collguard.report.paths import ReportPaths
-from lightning_collguard.store import client
+from lightning_collguard.store import client, relay
 from lightning_collguard.store.channel import Channel, Topic
 from lightning_collguard.timing import PROGRESS_CHECK, SUSPICION, Intervals
 from lightning_collguard.utils.text import from_spans
 
 STEP, STALL_TIMEOUT, GUILTY = 0.1, 10.0, 42
+HOST, PLAYERS = 8, min(max(os.cpu_count() // 2, 1), 4)
 KINDS = ("diverged", "raised", "dead", "stalled")
 ROUTINE = [Site("all_reduce", f"float[{size}]", 4 * size, key=f"bucket{size}") for size in (1000, 2000, 3000)]
 STRAY = Site("barrier", key="stray", frames=("train.py:41 in hook",), via="fabric.save()", conditional=True)
 
 
 class Rank:
-    """What a rank's sampling thread would send. ``clock``: when training began, and when the fault struck."""
+    """What a rank's sampling thread would send. ``clock``: the start, the fault, and the players' lag."""
 
     def __init__(self, rank, world, kind, clock):
-        self.rank, self.world, self.kind, self.clock, self.intervals = rank, world, kind, clock, Intervals(world)
+        self.rank, self.world, self.kind, self.clock, self.intervals = rank, world, kind, clock, intervals_of(world)
         steady = {"phase": TRAINING, "steady": True, "resumed": "step 0", "strategy_timeout": 1800.0, "rss": 2**33}
-        self.snapshot = Snapshot(Heartbeat(rank, f"node-{rank // 8}", 1000 + rank, attempt=1, **steady))
+        self.snapshot = Snapshot(Heartbeat(rank, f"node-{rank // HOST}", 1000 + rank, attempt=1, **steady))
         self.stopped_at, self.sent_at = None, 0.0
 
     def next_heartbeat(self, now, control):
@@ -76,12 +80,12 @@ class Rank:
         if struck and self.rank == GUILTY and self.kind == "raised":
             return self.sent_at + intervals.heartbeat if self.stopped_at else struck
         if self.stopped_at or control.someone_waits:
-            return self.sent_at + (intervals.quick if control.incident_pending else intervals.heartbeat)
+            return self.sent_at + intervals.heartbeat
         noticed = max(struck + 2 * PROGRESS_CHECK, self.sent_at + intervals.heartbeat) if struck else float("inf")
         return min(self.sent_at + intervals.calm, noticed)
 
     def heartbeat(self, now, control):
-        (began, struck), old, self.sent_at = self.clock, self.snapshot, now
+        (began, struck, _), old, self.sent_at = self.clock, self.snapshot, now
         steps = int(((struck or now) - began) / STEP) + 200
         heartbeat = replace(old.heartbeat, count=old.heartbeat.count + 1, step=steps, steps=steps, batches=steps)
         if struck:
@@ -93,7 +97,7 @@ class Rank:
                 timings_of(control.step_times_until, self.rank % 32),
                 replace(heartbeat, timings_version=control.step_times_until),
             )
-        if control.request != heartbeat.answered and self.rank in from_spans(control.asked):
+        if control.request != heartbeat.answered and self.rank in ranks_in(control.asked):
             last = 3 if self.rank == GUILTY else 0
             history = Trace(3 * steps + 1, (0, 1, 2) * min(steps, 666) + (last,))
             evidence = Evidence(control.request, heartbeat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
@@ -136,59 +140,122 @@ def timings_of(upto, variant):
     )
 
 
+@functools.lru_cache(2)
+def ranks_in(spans):
+    return set(from_spans(spans))
+
+
 @functools.lru_cache(1)
 def decode_control(data):
     return codec.decode(ControlMessage, data) or ControlMessage()
 
 
-def play(port, world, kind, clock):
-    """All ranks but 0."""
-    store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60), wait_for_workers=False)
-    ranks = {rank: Rank(rank, world, kind, clock) for rank in range(1, world)}
-    channels = {rank: Channel(store, rank, f"node-{rank // 8}") for rank in ranks}
-    for rank, channel in channels.items():
-        channel.join(None)
-        channel.send(
-            Topic.HOST_INFO, codec.encode(HostInfo(rank=rank, host=f"node-{rank // 8}", host_key=str(rank // 8)))
-        )
-    chance, heard, struck = random.Random(0), dict.fromkeys(ranks, ControlMessage()), 0.0
-    control, looked_at = ControlMessage(), 0.0
-    queue = sorted((time.monotonic() + chance.random() * Intervals(world).calm, rank) for rank in ranks)
+class Sender:
+    """A connection, and the ranks that share it. It exchanges when a rank has a heartbeat and a turn is due."""
+
+    def __init__(self, port, ranks, world):
+        self.store = dist.TCPStore("127.0.0.1", port, timeout=timedelta(seconds=60), wait_for_workers=False)
+        self.ranks, self.bundles = {rank.rank: rank for rank in ranks}, world >= relay.MIN_RANKS
+        self.gap = ranks[0].intervals.exchange if self.bundles else 0.0
+        self.channels = {rank: Channel(self.store, rank, f"node-{rank // HOST}", world) for rank in self.ranks}
+        self.own, self.chance = self.channels[ranks[0].rank], random.Random(ranks[0].rank)
+        self.own.join(None)
+        for rank, channel in self.channels.items():
+            info = HostInfo(rank=rank, host=f"node-{rank // HOST}", host_key=str(rank // HOST))
+            channel.send(Topic.HOST_INFO, codec.encode(info))
+        self.heard, self.latest, self.exchanged_at = dict.fromkeys(self.ranks, ControlMessage()), {}, 0.0
+        self.due = dict.fromkeys(self.ranks, 0.0)
+        if self.bundles:
+            self.own.send(Topic.BUNDLE, b"")
+            self.store.append(relay.SENDERS, f"{ranks[0].rank}\n")
+
+    @property
+    def next_at(self):
+        return max(min(self.due.values(), default=math.inf), self.exchanged_at + self.gap)
+
+    def strike(self, now, kind):
+        """Each rank looks at its steps every ``PROGRESS_CHECK``, at a moment of its own."""
+        if kind == "dead":
+            self.due.pop(GUILTY, None)
+        for rank, due in self.due.items():
+            noticed = self.ranks[rank].next_heartbeat(now, self.heard[rank]) + self.chance.random() * PROGRESS_CHECK
+            self.due[rank] = min(due, noticed)
+
+    def exchange(self, now):
+        sampled = [rank for rank, due in self.due.items() if due <= now]
+        starting = not self.latest
+        self._send({rank: max(self.due[rank], now - self.gap) for rank in sampled}, now)
+        control, self.exchanged_at = decode_control(self.own.receive().control), now
+        news = [rank for rank in sampled if control.request != self.heard[rank].request]
+        self.heard.update(dict.fromkeys(sampled, control))
+        if asked := news and set(news).intersection(ranks_in(control.asked)):  # answers do not wait for the turn
+            self._send(dict.fromkeys(asked, now), now)
+        spread = self.chance.random() * self.ranks[sampled[0]].intervals.calm if starting else 0.0
+        for rank in sampled:
+            self.due[rank] = self.ranks[rank].next_heartbeat(now, control) - spread * self.chance.uniform(0.8, 1)
+
+    def _send(self, sampled_at, now):
+        for rank, then in sampled_at.items():
+            old, channel = self.ranks[rank].snapshot, self.channels[rank]
+            snapshot = self.ranks[rank].heartbeat(then, self.heard[rank])
+            for name in ("timings", "evidence"):
+                if getattr(snapshot, name) is not getattr(old, name):
+                    channel.send(Topic(name), codec.encode(getattr(snapshot, name)))
+            self.latest[rank] = (then, codec.encode(snapshot.heartbeat))
+        if self.bundles:
+            self.own.send(Topic.BUNDLE, relay.bundle((r, now - then, data) for r, (then, data) in self.latest.items()))
+        for rank in sampled_at:
+            if (heartbeat := self.ranks[rank].snapshot.heartbeat).alarming or not self.bundles:
+                self.channels[rank].send_heartbeat(heartbeat)  # which also raises the alarm
+
+
+@functools.cache
+def intervals_of(world):
+    return relay.RelayedIntervals(world, HOST) if world >= relay.MIN_RANKS else Intervals(world)
+
+
+def play(port, world, kind, clock, player):
+    """One player's share of all ranks but 0."""
+    size = HOST if world >= relay.MIN_RANKS else 1
+    groups = [range(max(first, 1), min(first + size, world)) for first in range(0, world, size)]
+    senders = [
+        Sender(port, [Rank(rank, world, kind, clock) for rank in group], world)
+        for group in groups[player::PLAYERS]
+        if group
+    ]
+    for sender in senders:
+        sender.exchange(time.monotonic())
+    senders[0].store.set(f"ready/{player}", "")
+    gc.disable()
+    queue, struck = None, 0.0
     while True:
         now = time.monotonic()
-        if clock[1] != struck:
+        if queue is None or clock[1] != struck:
             struck = clock[1]
-            queue = sorted(
-                (min(due, ranks[rank].next_heartbeat(now, heard[rank]) + chance.random() * PROGRESS_CHECK), rank)
-                for due, rank in queue
-                if rank != GUILTY or kind != "dead"
-            )
+            for sender in senders if struck else ():
+                sender.strike(now, kind)
+            queue = sorted((sender.next_at, index) for index, sender in enumerate(senders))
         if queue[0][0] > now:
             time.sleep(min(queue[0][0] - now, 0.01))
             continue
-        rank = heapq.heappop(queue)[1]
-        channel, old = channels[rank], ranks[rank].snapshot
-        snapshot = ranks[rank].heartbeat(now, heard[rank])
-        for name in ("timings", "evidence"):
-            if getattr(snapshot, name) is not getattr(old, name):
-                channel.send(Topic(name), codec.encode(getattr(snapshot, name)))
-        channel.send_heartbeat(snapshot.heartbeat)
-        if now - looked_at > 0.002:
-            control, looked_at = decode_control(channel.receive().control), time.monotonic()
-        asked = control.request != heard[rank].request and rank in from_spans(control.asked)
-        heard[rank] = control
-        heapq.heappush(queue, (0.0 if asked else ranks[rank].next_heartbeat(now, control), rank))
+        if struck:
+            clock[2] = max(clock[2], now - queue[0][0])
+        sender = senders[index := queue[0][1]]
+        sender.exchange(now)
+        heapq.heapreplace(queue, (sender.next_at, index))
 
 
 class Job:
     def __init__(self, world, kind):
         context, self.incident = multiprocessing.get_context("spawn"), None
         self.folder = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)
-        self.clock = context.RawArray("d", [time.monotonic(), 0.0])
+        self.clock = context.RawArray("d", [time.monotonic(), 0.0, 0.0])
         store = self.store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-        self.others = context.Process(target=play, args=(store.port, world, kind, self.clock), daemon=True)
-        self.others.start()
-        store.wait([client.key("heartbeat", rank) for rank in range(1, world)])
+        arguments = [(store.port, world, kind, self.clock, player) for player in range(PLAYERS)]
+        self.players = [context.Process(target=play, args=each, daemon=True) for each in arguments]
+        for player in self.players:
+            player.start()
+        store.wait([f"ready/{player}" for player in range(PLAYERS)])
         options = Options.parse(report_dir=self.folder.name, stall_timeout=STALL_TIMEOUT if kind == "stalled" else None)
         self.reporter, self.own = (
             Reporter(options, ReportPaths.find(options, None), dict),
@@ -201,6 +268,12 @@ class Job:
         self.sampling = threading.Thread(target=self._sample)
         self.heartbeats.thread.start()
         self.sampling.start()
+        self.heartbeats.joined.wait()
+        if (
+            world >= relay.MIN_RANKS
+        ):  # the ranks that share rank 0's host set its pace, though they are played elsewhere
+            seat = relay._seats[0]
+            seat.slots.write(seat.slot + HOST - 1, b"")
 
     @property
     def control(self):
@@ -237,8 +310,9 @@ class Job:
     def close(self):
         self.over = True
         self.sampling.join()
-        self.others.kill()
-        self.others.join()
+        for player in self.players:
+            player.kill()
+            player.join()
         self.heartbeats.stop()
 
 
@@ -274,15 +348,16 @@ def verdict(world, kind):
     incident, seconds = job.strike()
     job.close()
     assert (incident["kind"], incident["culprits"], incident["fatal"]) == (kind, [GUILTY], True), incident["summary"]
-    return seconds - STALL_TIMEOUT * (kind == "stalled")
+    return seconds - STALL_TIMEOUT * (kind == "stalled"), job.clock[2]
 
 
 if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     writer.import_writers(None)
     rows = []
     for world in map(int, sys.argv[1:] or (64, 1024, 10_000)):
         with redirect_stderr(io.StringIO()):
-            delays = [max(verdict(world, kind) for _ in range(3)) for kind in KINDS]
-            rows.append([f"{world:,}", *routine(world), *(f"{seconds:.1f} s" for seconds in delays)])
+            delays, lags = zip(*(max(verdict(world, kind) for _ in range(3)) for kind in KINDS), strict=True)
+            rows.append([f"{world:,}", *routine(world), *(f"{seconds:.1f} s" for seconds in (*delays, max(lags)))])
         print(*rows[-1], sep=" | ", flush=True)
-    show(["ranks", "reads every", "a reading", "per rank", "training blocked", *KINDS], rows)
+    show(["ranks", "reads every", "a reading", "per rank", "training blocked", *KINDS, "players late by"], rows)

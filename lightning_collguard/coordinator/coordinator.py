@@ -20,10 +20,11 @@ from lightning_collguard.diagnosis import judge, rules
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.divergence import group_key
 from lightning_collguard.diagnosis.findings import Kind, Verdict
-from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
+from lightning_collguard.diagnosis.wait_graph import find_wait_graphs, overlap
 from lightning_collguard.protocol.control import ControlMessage, EvidenceLevel, ShutdownCommand
 from lightning_collguard.protocol.messages import TRAINING, Heartbeat, RankState, RankView
 from lightning_collguard.report import incidents
+from lightning_collguard.store import relay
 from lightning_collguard.store.channel import Channel, ShutdownCounter, Topic
 from lightning_collguard.timing import CALL_SITE_DUMP, EVIDENCE_TIMEOUTS, CpuBudget, Intervals
 from lightning_collguard.utils.text import to_spans
@@ -31,6 +32,8 @@ from lightning_collguard.utils.worker import Worker
 
 _MAX_ASKED = 64
 _MAX_WARNED = 64
+_EARLY_ASK_GAP = 30.0
+"""A healthy job with long collectives looks like the start of a hang in every step, and evidence costs it time."""
 _SMALL_JOB = Intervals(1)
 
 
@@ -75,10 +78,11 @@ class Coordinator:
         self.incident: PendingIncident | None = None
         self._channel = channel
         self._reporter = reporter
-        self._intervals = Intervals(world_size)
+        self._intervals = channel.intervals
         self._table = RankTable(channel, world_size, own.attempt)
         self._asked: list[int] = []
         self._asked_at = -math.inf
+        self._put_off_since: float | None = None
         self._standing: set[tuple[object, ...]] = set()
         """Warnings whose cause has lasted since they were given."""
         self._budget = CpuBudget(world_size)
@@ -102,6 +106,7 @@ class Coordinator:
             alarm: The value of the key that a rank changes when it has urgent news.
             awake: This process has not just been suspended, so ages can be trusted.
         """
+        self._intervals = self._channel.intervals
         if alarm != self._alarm:
             self._alarm = alarm
             self._alarmed_at = now
@@ -134,19 +139,22 @@ class Coordinator:
     def _read(self, now: float, own: Heartbeat, *, awake: bool) -> None:
         """Read all heartbeats, judge them, and bring the control message and the reports up to date."""
         used = time.thread_time()
-        ranks = self._table.refresh(now, own.local_processes)
+        ranks = self._table.refresh(now, own.local_processes, hurried=self._share == CpuBudget.ALARM)
         if not self.control.setup_checked and all(view.heard for view in ranks):
             self.control = replace(self.control, setup_checked=True)
             self._reporter.check_setup(self._table.host_info())
         policy = self._reporter.learn(ranks, self._table.timings)
         policy = dataclasses.replace(policy, proof=self._intervals.proof, grace=self._intervals.grace)
         job = Job(ranks, find_wait_graphs(ranks), policy)
+        put_off = awake and self._puts_off_judging(job, now)
         if self.incident and self.incident.final:
             self._add_call_sites(self.incident, job, now)
-        elif awake:
+        elif awake and not put_off:
             self._judge(job, now)
         self._summarise(job, awake=awake)
-        self._reporter.display(job, quiet=self.incident is not None)
+        ending = self.incident is not None and self.incident.verdict.fatal
+        if not put_off and not (ending and len(ranks) >= relay.MIN_RANKS):  # it would delay a large job's verdict
+            self._reporter.display(job, quiet=self.incident is not None)
         self._budget.spend(now, time.thread_time() - used, Worker.cpu_seconds)
 
     def _summarise(self, job: Job, *, awake: bool) -> None:
@@ -169,6 +177,28 @@ class Coordinator:
             longest_partial_phase=policy.longest_partial_phase,
             longest_step=policy.history.get(TRAINING),
         )
+
+    def _puts_off_judging(self, job: Job, now: float) -> bool:
+        """Whether to skip the judge, because a large job's waits are too young to prove anything.
+
+        Judging takes longer than reading there, and would hold up the reading that matters. The evidence is asked for
+        in the meantime.
+        """
+        proof = job.policy.proof
+        if len(job.ranks) < relay.MIN_RANKS or self.incident or not job.graphs:
+            self._put_off_since = None
+            return False
+        self._put_off_since = now if self._put_off_since is None else self._put_off_since
+        if now - self._put_off_since > 2 * proof or any(view.process or view.gave_up for view in job.ranks):
+            return False
+        if any(overlap(graph.waiters) >= proof for graph in job.graphs):
+            return False
+        if now - self._asked_at > _EARLY_ASK_GAP:
+            if raised := [view.rank for graph in job.graphs for view in graph.roots if view.state is RankState.RAISED]:
+                self._ask(job.ranks, raised, EvidenceLevel.STACKS, now)
+            elif any(not graph.roots for graph in job.graphs):
+                self._ask(job.ranks, (), EvidenceLevel.HISTORIES, now)
+        return True
 
     def _judge(self, job: Job, now: float) -> None:
         """Choose the verdict that is due, if any. It becomes final once the evidence for it is in."""

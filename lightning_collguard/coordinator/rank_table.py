@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import islice
 
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.protocol import codec
@@ -17,6 +18,8 @@ from lightning_collguard.protocol.messages import (
 )
 from lightning_collguard.store.channel import Channel, Topic
 from lightning_collguard.timing import Intervals
+
+_TIMINGS_IN_A_HURRY = 256
 
 
 @dataclass
@@ -38,11 +41,20 @@ class RankTable:
         self._stale = Intervals(world_size).stale
         self._rows = [_Row() for _ in range(world_size)]
 
-    def refresh(self, now: float, local_processes: Iterable[ProcessStatus] = ()) -> list[RankView]:
-        """Read all heartbeats, and return a view of each rank. ``local_processes`` is what the leader itself sees."""
-        for rank, data in self._channel.read(Topic.HEARTBEAT, range(len(self._rows))).items():
-            self._take(rank, data, now)
-        self._read_timings_and_evidence()
+    def refresh(
+        self, now: float, local_processes: Iterable[ProcessStatus] = (), *, hurried: bool = False
+    ) -> list[RankView]:
+        """Read all heartbeats, and return a view of each rank.
+
+        Args:
+            now: The time.
+            local_processes: What the leader itself sees.
+            hurried: A verdict may be due, so in a large job most step times are left for later readings.
+        """
+        for rank, (age, data) in self._channel.read_heartbeats().items():
+            if 0 <= rank < len(self._rows):
+                self._take(rank, data, now, age)
+        self._read_timings_and_evidence(_TIMINGS_IN_A_HURRY if hurried else len(self._rows))
         recent = [row.heartbeat for row in self._rows if row.heartbeat and now - row.arrived_at < self._stale]
         reported = [*(status for heartbeat in recent for status in heartbeat.local_processes), *local_processes]
         reported.sort(key=lambda status: status.exit_code is not None)  # a report with an exit code wins
@@ -62,18 +74,21 @@ class RankTable:
         sent = self._channel.read(Topic.HOST_INFO, range(len(self._rows))).values()
         return [info for data in sent if (info := codec.decode(HostInfo, data))]
 
-    def _take(self, rank: int, data: bytes, now: float) -> None:
+    def _take(self, rank: int, data: bytes, now: float, age: float | None) -> None:
         row = self._rows[rank]
         if data == row.data:
             return
         heartbeat = codec.decode(Heartbeat, data)
+        old = row.heartbeat
+        if age is not None and old and heartbeat and (heartbeat.attempt, heartbeat.count) <= (old.attempt, old.count):
+            return  # two ranks of a host have sent their bundles at once, and the older came last
         # A heartbeat left over from before a restart has another attempt's number, and never changes.
         if heartbeat is not None and heartbeat.rank == rank and (heartbeat.attempt == self._attempt or row.data):
             row.heartbeat = heartbeat
-            row.arrived_at = now
+            row.arrived_at = now - (age or 0.0)
         row.data = data
 
-    def _read_timings_and_evidence(self) -> None:
+    def _read_timings_and_evidence(self, most_timings: int) -> None:
         """Fetch the larger messages of those ranks whose heartbeat says that there is a new one."""
         versions: dict[int, int] = {}
         answers: dict[int, int] = {}
@@ -84,7 +99,7 @@ class RankTable:
                 versions[rank] = heartbeat.timings_version
             if heartbeat.answered and heartbeat.answered != (row.evidence and row.evidence.request):
                 answers[rank] = heartbeat.answered
-        for rank, data in self._channel.read(Topic.TIMINGS, versions).items():
+        for rank, data in self._channel.read(Topic.TIMINGS, islice(versions, most_timings)).items():
             self._rows[rank].timings_version = versions[rank]
             self.timings[rank] = codec.decode(RankTimings, data) or RankTimings()
         for rank, data in self._channel.read(Topic.EVIDENCE, answers).items():

@@ -24,6 +24,7 @@ from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, Shut
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, ShutdownCounter, Topic
 from lightning_collguard.store.client import Store, count_attempt
+from lightning_collguard.store.relay import open_channel
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import from_spans
 from lightning_collguard.utils.threads import result_within
@@ -81,7 +82,7 @@ class HeartbeatThread:
     def join_job(self, store: Store) -> Channel:
         """Make this rank known in ``store``, and return the channel for :meth:`exchange`."""
         runtime = self._runtime
-        channel = Channel(store, runtime.rank, processes.host_key())
+        channel = open_channel(store, runtime.rank, processes.host_key(), runtime.world_size)
         if runtime.identity.attempt is not None:
             channel.join(None)
             return channel
@@ -97,7 +98,8 @@ class HeartbeatThread:
         self._send(channel)
         if last and self._coordinator is None:
             return
-        self._receive(channel.receive())
+        self._receive(channel.receive(fresh=self.is_leader))
+        runtime.intervals = channel.intervals
         control = runtime.connection.control
         if control.fatal_incident and runtime.shutdown.quiet and not self._said_quiet:
             self._said_quiet = True
@@ -143,6 +145,7 @@ class HeartbeatThread:
                 return
             starting = runtime.clock() - started < _QUICK_START and runtime.world_size <= _SMALL_JOB
             pause = intervals.quick if starting or connection.control.incident_pending else intervals.overdue
+            pause = min(pause, channel.due_in)
             runtime.wake_heartbeat.wait(min(pause, self._coordinator.next_poll_in) if self._coordinator else pause)
 
     def _send(self, channel: Channel) -> None:

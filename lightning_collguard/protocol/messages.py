@@ -18,8 +18,11 @@ TRAINING = "training step"
 SIGNAL = "Lightning's signal handler"
 
 
-class Message(msgspec.Struct, frozen=True, omit_defaults=True):
-    """The base of everything that crosses the store. A subclass must say ``frozen=True`` again for type checkers."""
+class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
+    """The base of everything that crosses the store. A subclass must say ``frozen=True`` again for type checkers.
+
+    Messages form no cycles. Were they tracked, a large job's would set off full garbage collections on the leader.
+    """
 
 
 class RankState(str, Enum):

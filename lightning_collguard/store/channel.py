@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import Enum
@@ -10,6 +11,7 @@ from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.control import ControlMessage
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.client import Store, clear_for_restart, key
+from lightning_collguard.timing import Intervals
 
 _CONTROL = key("control")
 _ALARM = key("alarm")
@@ -19,6 +21,8 @@ class Topic(str, Enum):
     """What a rank can send. Each has one key per rank, whose value the next message replaces."""
 
     HEARTBEAT = "heartbeat"
+    BUNDLE = "bundle"
+    """In a large job, the heartbeats of the rank's whole host."""
     TIMINGS = "timings"
     EVIDENCE = "evidence"
     HOST_INFO = "host_info"
@@ -52,13 +56,24 @@ class Inbound:
 class Channel:
     """One rank's connection to the others, through the store."""
 
-    def __init__(self, store: Store, rank: int, host: str) -> None:
+    def __init__(self, store: Store, rank: int, host: str, world_size: int) -> None:
         self._store = store
         self._rank = rank
+        self._world_size = world_size
         self._host_key = key("host", host)
         self._inbound_keys = [_CONTROL, self._host_key, key(Topic.HEARTBEAT.value, 0), _ALARM]
         self._present: set[str] = set()
         self._alarm_cause: object = None
+
+    @property
+    def intervals(self) -> Intervals:
+        """The pace that this channel can carry."""
+        return Intervals(self._world_size)
+
+    @property
+    def due_in(self) -> float:
+        """The longest time until :meth:`receive` should be called again, for a heartbeat that has yet to go out."""
+        return math.inf
 
     def join(self, process: ProcessId | None) -> None:
         """Create the keys that :meth:`receive` reads, and add ``process`` to this host's list."""
@@ -73,15 +88,22 @@ class Channel:
 
     def send_heartbeat(self, heartbeat: Heartbeat) -> None:
         """Send a heartbeat, and raise the alarm if it has news that the last one lacked."""
-        self.send(Topic.HEARTBEAT, codec.encode(heartbeat))
+        self._put_heartbeat(heartbeat)
         cause = (heartbeat.state, heartbeat.local_processes) if heartbeat.alarming else None
         if cause not in (None, self._alarm_cause):
             self._store.set(_ALARM, f"{self._rank}/{heartbeat.count}".encode())
         self._alarm_cause = cause
 
-    def receive(self) -> Inbound:
-        """Read the control message, and the few other keys that every rank follows."""
+    def receive(self, *, fresh: bool = False) -> Inbound:
+        """Read the control message, and the few other keys that every rank follows.
+
+        Unless ``fresh`` is set, a large job's channel may return what another rank of the host has just read.
+        """
         return Inbound(*map(bytes, self._store.multi_get(self._inbound_keys)))
+
+    def read_heartbeats(self) -> dict[int, tuple[float | None, bytes]]:
+        """Return each rank's latest heartbeat, with its age when another rank passed it on; ``None`` if none did."""
+        return {rank: (None, data) for rank, data in self.read(Topic.HEARTBEAT, range(self._world_size)).items()}
 
     def read(self, topic: Topic, ranks: Iterable[int]) -> dict[int, bytes]:
         """Return what ``ranks`` have sent on ``topic``, leaving out those that have sent nothing."""
@@ -104,6 +126,9 @@ class Channel:
     def clear_for_restart(self) -> None:
         """Prepare the store for the job's next attempt."""
         clear_for_restart(self._store)
+
+    def _put_heartbeat(self, heartbeat: Heartbeat) -> None:
+        self.send(Topic.HEARTBEAT, codec.encode(heartbeat))
 
     def _find_present(self, names: list[str]) -> None:
         """Find out which keys exist, by halving. ``check`` says only whether all of them do."""
