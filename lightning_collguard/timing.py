@@ -89,8 +89,8 @@ class ExitBudget:
     """When its launcher is about to kill it because another rank died."""
     after_sigterm: float = 0.25
     """Where every rank was sent SIGTERM, none may vanish before the others have looked at the process table."""
-    for_retirement: float = 0.75
-    """A Trainer call that returns waits this long for the other ranks' calls, and then leaves the threads running."""
+    for_other_ranks: float = 0.75
+    """A Trainer call that returns waits this long for the other ranks' calls, and for the run's last reports."""
     for_threads: float = 10.0
     """For the guard's threads to write the last reports and stop."""
 

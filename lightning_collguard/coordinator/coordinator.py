@@ -130,8 +130,12 @@ class Coordinator:
         """
         intervals = self._intervals
         waiting = own.wait is not None and own.wait.age >= intervals.proof / 2
-        if waiting or own.alarming or self.incident or now - self._alarmed_at < 2 * intervals.stale:
+        between_runs = own.state is RankState.LEFT  # the script may work on for hours
+        alarming = own.alarming and not between_runs
+        if waiting or alarming or self.incident or now - self._alarmed_at < 2 * intervals.stale:
             return CpuBudget.ALARM
+        if between_runs and self.control.idle:
+            return CpuBudget.ROUTINE
         if own.progress is not None or not own.steps or own.idle_seconds > intervals.stale:
             return CpuBudget.SUSPICION
         return CpuBudget.ROUTINE
@@ -161,10 +165,11 @@ class Coordinator:
         incident, policy = self.incident, job.policy
         present = [view for view in job.ranks if not view.gone]
         undecided = any(view.state is RankState.FAILED and view.idle_seconds < policy.grace + 1 for view in present)
+        at_work = any(view.running or (view.state is RankState.LEFT and view.wait) for view in present)
         self.control = replace(
             self.control,
             readings=self.control.readings + 1,
-            idle=not any(view.running for view in present) and not undecided and incident is None,
+            idle=not at_work and not undecided and incident is None,
             others_disconnected=all(view.heartbeat.disconnecting for view in present if view.rank != 0),
             steady=all(view.fresh and view.heartbeat.steady for view in job.ranks),
             someone_waits=bool(job.graphs),

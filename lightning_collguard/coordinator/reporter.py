@@ -81,6 +81,9 @@ class Reporter:
         self._latest: Job | None = None
         self._timings: Mapping[int, RankTimings] = {}
         self._notes_printed: dict[str, int] = {}
+        self._in_run = True
+        """Routine reports are due. After a run none is written, since the script may move or delete their folder."""
+        self._closing = threading.Lock()
 
     def move_to(self, options: Options, paths: ReportPaths) -> None:
         """Follow another Trainer or Fabric of this process."""
@@ -90,6 +93,7 @@ class Reporter:
         self.options = options
         self.report_dir = paths.report_dir
         self._paths = paths
+        self._in_run = True
 
     def learn(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> Policy:
         """Add the ranks' phase times to the history, and return the policy that follows from it."""
@@ -105,6 +109,13 @@ class Reporter:
 
     def display(self, job: Job, *, quiet: bool) -> None:
         """Bring the live table and the routine files up to date. With ``quiet``, take the table off the screen."""
+        if self._in_run and self._closing.acquire(blocking=False):
+            try:
+                self._display(job, quiet=quiet)
+            finally:
+                self._closing.release()
+
+    def _display(self, job: Job, *, quiet: bool) -> None:
         now = time.monotonic()
         self._latest = job
         with warn_on_error("cannot show progress"):
@@ -125,16 +136,20 @@ class Reporter:
         self.terminal.show(None, 0.0)
 
     def close(self) -> None:
-        """Bring the files up to date, and stop writing."""
-        if (job := self._latest) is not None:
-            self.terminal.show(None, 0.0)
-            self._print_notes(job.ranks, final=True)
-            if self.options.stragglers:
-                self.stragglers.score_last_window(job.ranks, self._timings)
-                self.run.follow(job, self._timings, self.stragglers.slowness)
-            self.run.close()
-            if self.options.stragglers:
-                self.stragglers.close(job.ranks, self._timings, self.run.current_run())
+        """Bring the files up to date, and write nothing but incidents until the next :meth:`move_to`."""
+        was_in_run, self._in_run = self._in_run, False
+        if was_in_run and (job := self._latest) is not None:
+            with self._closing:
+                self.terminal.show(None, 0.0)
+                self._print_notes(job.ranks, final=True)
+                timings = dict(self._timings)
+                if self.options.stragglers:
+                    self.stragglers.score_last_window(job.ranks, timings)
+                    self.run.follow(job, timings, self.stragglers.slowness)
+                self.run.close()
+                if self.options.stragglers:
+                    self.stragglers.close(job.ranks, timings, self.run.current_run())
+                self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
             result_within(self.run.log(), WRITE)
             result_within(self._write(self._write_status), WRITE)
         result_within(self.metrics.close(), WRITE)
@@ -254,7 +269,7 @@ class Reporter:
     def _print_notes(self, ranks: Sequence[RankView], *, final: bool) -> None:
         """Say once how a piece of work, such as a fast-forward, went on all ranks, when the last has finished it."""
         new: dict[str, dict[int, Timing]] = {}
-        for rank, timings in self._timings.items():
+        for rank, timings in dict(self._timings).items():
             for name, timing in timings.phases.items():
                 if timing.note and timing.count > self._notes_printed.get(name, 0):
                     new.setdefault(name, {})[rank] = timing

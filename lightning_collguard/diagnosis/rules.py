@@ -170,7 +170,7 @@ WAIT_RULES: tuple[Callable[[Case], Finding | None], ...] = (
 def unawaited_death(job: Job) -> Finding | None:
     """A rank has died, and nobody waits for it yet. It may have finished its work and called ``os._exit(0)``."""
     ranks = job.ranks
-    gone = [view for view in ranks if has_died(view) and view.heard]
+    gone = [view for view in ranks if has_died(view) and view.heard and view.running]
     codes = [view.exit_code for view in gone]
     if not gone or all(code == 0 for code in codes):
         return None
@@ -220,7 +220,7 @@ JOB_RULES: tuple[Callable[[Job], Finding | None], ...] = (unawaited_death, all_s
 
 def has_died(view: RankView) -> bool:
     """Whether the rank's process went without an error or an orderly end."""
-    return view.gone and view.running and not view.gave_up and not view.finished
+    return view.gone and (view.running or view.state is RankState.LEFT) and not view.gave_up and not view.finished
 
 
 def is_cleaning_up(ranks: Sequence[RankView]) -> bool:

@@ -23,7 +23,10 @@ def should_stand(
         replaced_ago: The time since this rank last lost the leadership.
     """
     heartbeat = own.heartbeat
-    if control.fatal_incident or (control.idle and heartbeat.state is not RankState.RUNNING):
+    just_failed = heartbeat.state is RankState.FAILED and heartbeat.idle_seconds < intervals.grace
+    waits_between_runs = heartbeat.state is RankState.LEFT and heartbeat.wait is not None
+    needs_leader = heartbeat.state is RankState.RUNNING or just_failed or waits_between_runs
+    if control.fatal_incident or (control.idle and not needs_leader):
         return False
     if heartbeat.rank == 0 and own.awake and not control.incident_pending and replaced_ago > LEADER_COMEBACK:
         return True  # rank 0 has the console and the loggers

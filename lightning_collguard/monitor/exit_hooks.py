@@ -94,6 +94,7 @@ class ExitHooks:
         if machine.state is RankState.RUNNING and (error := sys.exc_info()[1]) is not None:
             self.on_error(error, Fate.UNCAUGHT, printed=True)
         status = machine.status
+        unawaited = status.state is RankState.LEFT and runtime.is_idle
         if status.state in (RankState.RUNNING, RankState.LEFT):
             self._wait_for_device()
             before_last_heartbeat()
@@ -101,7 +102,7 @@ class ExitHooks:
         elif status.failure is not None:
             machine.move(Status(status.state, replace(status.failure, fate=Fate.UNCAUGHT), status.printed))
         runtime.disconnecting = True
-        if machine.state is not RankState.INTERRUPTED:
+        if machine.state is not RankState.INTERRUPTED and not unawaited:
             after_error = 0.0 if machine.state is RankState.EXITED else runtime.intervals.grace
             self._wait_for_verdict(_BUDGET.clean + after_error)
 
@@ -143,7 +144,7 @@ class ExitHooks:
             else:
                 awaited = control.someone_waits and waited < _BUDGET.while_awaited
                 pending = control.emergency_save or control.incident_pending or awaited
-                over = control.idle or control.verdicts_given != verdicts
+                over = runtime.is_idle or control.verdicts_given != verdicts
             if over or waited > (runtime.shutdown.budget.longest_save if pending else patience):
                 return
             time.sleep(LOCAL_POLL / 2)

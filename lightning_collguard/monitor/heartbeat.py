@@ -141,7 +141,10 @@ class HeartbeatThread:
             if command := connection.control.command:
                 self._acknowledge(channel, command)
                 return
-            if last or self._store_is_going():
+            if last:
+                return
+            if self._store_is_going():
+                self._send_heartbeat(channel, replace(self._snapshot.heartbeat, disconnecting=True))
                 return
             starting = runtime.clock() - started < _QUICK_START and runtime.world_size <= _SMALL_JOB
             pause = intervals.quick if starting or connection.control.incident_pending else intervals.overdue
@@ -157,9 +160,13 @@ class HeartbeatThread:
             channel.send(Topic.TIMINGS, codec.encode(snapshot.timings)[: codec.MAX_BYTES])
         if snapshot.evidence is not None and (sent is None or snapshot.evidence is not sent.evidence):
             channel.send(Topic.EVIDENCE, codec.encode(snapshot.evidence)[: codec.MAX_BYTES])
-        runtime.identity.heartbeats += 1
-        channel.send_heartbeat(replace(snapshot.heartbeat, attempt=self._attempt, count=runtime.identity.heartbeats))
+        self._send_heartbeat(channel, snapshot.heartbeat)
         self._sent = snapshot
+
+    def _send_heartbeat(self, channel: Channel, heartbeat: Heartbeat) -> None:
+        identity = self._runtime.identity
+        identity.heartbeats += 1
+        channel.send_heartbeat(replace(heartbeat, attempt=self._attempt, count=identity.heartbeats))
 
     def _receive(self, inbound: Inbound) -> None:
         runtime, old = self._runtime, self._inbound

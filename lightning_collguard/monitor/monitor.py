@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 import time
 import weakref
@@ -72,7 +73,10 @@ def attach(session: Session) -> Monitor | None:
 
 
 class Monitor:
-    """Guards one rank, from its first session until every rank has finished."""
+    """Guards one rank, from its first session until its process or its process group ends.
+
+    Between sessions it only watches: the timeouts are the user's, and no routine report is written.
+    """
 
     def __init__(self, session: Session) -> None:
         runtime = self.runtime = Runtime(dist.get_rank(), dist.get_world_size())
@@ -84,14 +88,16 @@ class Monitor:
         self.fetches = FetchHook(self.activity)
         self.while_alive = PatchSet()
         """Patches that last as long as the threads."""
-        self.while_attached = PatchSet()
-        """Patches that last from the first session to the end of the last."""
+        self.in_torch = PatchSet()
+        """Patches that show new groups, fetches and saves. They last as long as the threads too."""
         self.while_timing = PatchSet()
         """Patches that time the steps of the latest session."""
         self._timing_is_off = False
         self._failed_session: Session | None = None
         """The last session, if an error ended it. Lightning may not get as far as finalising its loggers."""
         self._spare_threads = SpareThreads()
+        self._run_is_over = threading.Event()
+        """Every rank has left the last session, and its reports are written. The sampling thread sets this."""
 
         self._reporter = Reporter(
             session.options, session.paths, runtime.timeouts.describe, self.activity.ledger, runtime.rank
@@ -99,7 +105,7 @@ class Monitor:
         fallback = FallbackJudge(runtime, self._reporter)
         store = process_groups.default_store()
         self._watchdog = Watchdog(runtime, fallback.end_unsampled)
-        self._sampling = SamplingThread(runtime, fallback, self._retire, self._disconnect)
+        self._sampling = SamplingThread(runtime, fallback, self._on_idle, self._disconnect)
         self._heartbeat = HeartbeatThread(
             runtime, lambda: client.connect(store, runtime.world_size), self._reporter, session.host_info
         )
@@ -118,6 +124,7 @@ class Monitor:
             monitor._watchdog.watching.wait(FIRST_HEARTBEAT)
             monitor._spare_threads.start()
             monitor._patch_exits()
+            monitor.patch_torch()
             monitor.attach(session)
             monitor._heartbeat.thread.start()
             monitor._sampling.thread.start()
@@ -132,6 +139,10 @@ class Monitor:
     def attach(self, session: Session) -> None:
         """Add a session, whose options apply from now on."""
         runtime = self.runtime
+        if not self.sessions and self._run_is_over.is_set():
+            self.activity.restart_counts()
+            self.step_timer = self.activity.step_timer
+            self._timing_is_off = False
         self.sessions.append(session)
         self.activity.thread = self.step_timer.thread = threading.get_ident()
         if session.new_run or runtime.machine.state is RankState.LEFT:
@@ -140,13 +151,12 @@ class Monitor:
             runtime.identity.runs += 1
             self.activity.resumed = None
             self.activity.enter(START_UP)
-        if len(self.sessions) == 1:
-            self.patch_torch()
+        self._mark_attached(True)
         self.follow(session)
         runtime.wake()
 
     def detach(self, session: Session) -> None:
-        """End a session. After the last, the user's timeouts return; the threads go on while other ranks run."""
+        """End a session. After the last, the user's timeouts return; the threads go on watching the script."""
         runtime = self.runtime
         with _lock:
             if session not in self.sessions:
@@ -157,15 +167,17 @@ class Monitor:
                 self.follow(self.sessions[-1])
                 self.activity.enter("between runs")
                 return
-            self.unpatch_torch()
+            self._run_is_over.clear()
+            self.while_timing.undo()
+            self._mark_attached(False)
             runtime.timeouts.follow(None)
             if runtime.machine.state is RankState.RUNNING:
                 self._read_last_steps()
                 runtime.machine.move(Status(RankState.LEFT))
                 self.activity.stage = "after the run"
-        runtime.wake(HURRY)
-        if runtime.machine.state is RankState.LEFT:
-            self._sampling.thread.join(ExitBudget().for_retirement)
+            runtime.wake(HURRY)
+        if runtime.machine.state is RankState.LEFT and self.is_watched():
+            self._run_is_over.wait(ExitBudget().for_other_ranks)
         if self.retired or not self.is_watched():
             self.dispose()
         self._reporter.metrics.deliver()
@@ -225,10 +237,9 @@ class Monitor:
         runtime.timeouts.follow(runtime.policy if runtime.world_size > 1 else None)
 
     def patch_torch(self) -> None:
-        """Install the patches that last from the first session to the end of the last."""
-        add, timeouts = self.while_attached.add, self.runtime.timeouts
-        self.runtime.attached = True
-        activity.set_current(self.activity)
+        """Install the patches that show new groups, fetches and saves."""
+        add, timeouts = self.in_torch.add, self.runtime.timeouts
+        self._mark_attached(bool(self.sessions))
         warning = "cannot notice new process groups at once, so their first operation keeps its own timeout"
         add("_register_process_group", warning, lambda: process_groups.on_new_group(timeouts.apply))
         add(
@@ -245,10 +256,15 @@ class Monitor:
     def unpatch_torch(self) -> None:
         """Undo :meth:`patch_torch`, and the patches that time steps."""
         self.while_timing.undo()
-        self.while_attached.undo()
+        self.in_torch.undo()
         self.runtime.attached = self.runtime.in_trainer = False
-        if activity.current() is self.activity:
-            activity.set_current(None)
+        if activity.watched() is self.activity:
+            activity.set_watched(None)
+
+    def _mark_attached(self, attached: bool) -> None:
+        self.runtime.attached = attached
+        self.runtime.in_trainer &= attached
+        activity.set_watched(self.activity, in_session=attached)
 
     def _patch_exits(self) -> None:
         add, hooks = self.while_alive.add, self.exit_hooks
@@ -286,16 +302,37 @@ class Monitor:
         with warn_on_error("cannot read the last steps' times from the device"):
             self.step_timer.catch_up()
 
-    def _retire(self) -> bool:
-        """Let the threads end, unless a session has been attached since. The sampling thread calls this."""
+    def _on_idle(self) -> bool:
+        """Finish the run's reports, since no rank is running. Return whether the threads may end.
+
+        The sampling thread calls this.
+        """
         with _lock:
-            self.retired = self.retired or not self.sessions
-            return self.retired
+            if self.sessions or not self.runtime.is_idle:
+                return self.retired
+            self.retired = self.retired or not self._watches_between_runs()
+        if not self.retired and not self._run_is_over.is_set():
+            with warn_on_error("the guard could not write its last reports"):
+                self._reporter.close()
+            self._run_is_over.set()
+        return self.retired
+
+    def _watches_between_runs(self) -> bool:
+        """Whether a hang is still possible, and a verdict on it would be welcome."""
+        runtime = self.runtime
+        # At a prompt or in a notebook, a rank is late until somebody types, and a fatal verdict would cost the kernel.
+        interactive = hasattr(sys, "ps1")
+        ending = runtime.machine.state in (RankState.FAILED, RankState.INTERRUPTED)
+        return runtime.world_size > 1 and not interactive and not ending
 
     def _disconnect(self) -> None:
         """Send the last heartbeats, write the last reports, and stop the other threads, from the sampling thread."""
         runtime = self.runtime
-        deadline = runtime.clock() + 1.5 * runtime.intervals.heartbeat
+        # Only ranks that are between runs are sure to answer soon, and they would be the ones to see the store go.
+        answering = runtime.disconnecting and runtime.connection.control.idle and not launchers.agent_holds_store()
+        deadline = runtime.clock() + (4 if answering else 1.5) * runtime.intervals.heartbeat
+        if runtime.disconnecting and self._run_is_over.is_set() and launchers.agent_holds_store():
+            deadline = 0.0  # the store stays, and the reports are written
         self._sampling.publish_last(disconnecting=runtime.disconnecting or runtime.rank != 0)
         # Rank 0 may hold the store, and a call to a store that has gone prints a page of C++ frames.
         while runtime.rank == 0 and not runtime.connection.control.others_disconnected:
@@ -307,6 +344,7 @@ class Monitor:
         self._heartbeat.stop()
         self._reporter.close()
         self._spare_threads.stop()
+        self._run_is_over.set()
 
     def _abandon(self) -> None:
         """Undo a start that has failed."""

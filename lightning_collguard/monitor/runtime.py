@@ -14,8 +14,8 @@ from lightning_collguard.options import Options
 from lightning_collguard.probes.collectives import Counts
 from lightning_collguard.probes.processes import LocalRanks
 from lightning_collguard.probes.time_ledger import BookedActivity
-from lightning_collguard.protocol.control import ControlMessage
-from lightning_collguard.protocol.messages import TRAINING, Evidence, Heartbeat, RankTimings
+from lightning_collguard.protocol.control import NO_LEADER, ControlMessage
+from lightning_collguard.protocol.messages import TRAINING, Evidence, Heartbeat, RankState, RankTimings
 from lightning_collguard.timeouts import Timeouts
 from lightning_collguard.timing import Intervals, ShutdownBudget
 
@@ -93,6 +93,7 @@ class Runtime:
         self.kill_pending = False
         """The launcher is about to kill this rank. Whichever thread hears of that writes this."""
         self.hurry_until = 0.0
+        self._readings_before_news = 0
         self.rescuer: Rescuer | None = None
         """``Recovery`` sets this, on the training thread."""
 
@@ -114,9 +115,21 @@ class Runtime:
         leader_silent = now - connection.heard_at > 4 * stale and not connection.control.fatal_incident
         return connection.lost is not None or now - connection.exchanged_at > stale or leader_silent
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether no rank is running and no verdict is to come, as far as can be known since this rank's last news."""
+        control = self.connection.control
+        if self.connection.lost is not None:
+            return True
+        if control.leader == NO_LEADER:
+            return control.idle and self.machine.state is not RankState.FAILED
+        # The leader's reading that was under way may have used a heartbeat from before the news.
+        return control.idle and control.readings >= self._readings_before_news + 2
+
     def wake(self, hurry: float = 0.0) -> None:
-        """Have a heartbeat sent now, and at the quickest pace for ``hurry`` seconds."""
+        """Have a heartbeat sent now. ``hurry`` is for news, and keeps the quickest pace for that many seconds."""
         if hurry:
+            self._readings_before_news = self.connection.control.readings
             self.hurry_until = self.clock() + hurry
         self.wake_sampling.set()
         self.activity.step_timer.backward_gate.open()

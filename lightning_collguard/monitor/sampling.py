@@ -27,17 +27,17 @@ class SamplingThread:
     Args:
         runtime: The rank's shared state.
         fallback: The judge for when the store is lost.
-        may_retire: Called when no rank is running any more. Returns whether the guard's threads may end.
+        on_idle: Called in each round in which no rank is running. Returns whether the guard's threads may end.
         on_end: Called on this thread as its last act, unless it has failed.
     """
 
     def __init__(
-        self, runtime: Runtime, fallback: FallbackJudge, may_retire: Callable[[], bool], on_end: Callable[[], None]
+        self, runtime: Runtime, fallback: FallbackJudge, on_idle: Callable[[], bool], on_end: Callable[[], None]
     ) -> None:
         self.thread = threading.Thread(target=self._run, name="collguard-sampling", daemon=True)
         self._runtime = runtime
         self._fallback = fallback
-        self._may_retire = may_retire
+        self._on_idle = on_idle
         self._on_end = on_end
         self._sampler = Sampler(runtime.rank, runtime.activity, runtime.timeouts)
         self._stopping = False
@@ -106,8 +106,8 @@ class SamplingThread:
             self._sampler.waits.time_out(wait)
 
         undecided = heartbeat.state is RankState.FAILED and heartbeat.idle_seconds <= runtime.intervals.grace + 1
-        over = control.idle or (runtime.connection.lost is not None and not undecided)
-        return over and heartbeat.state is not RankState.RUNNING and not runtime.disconnecting and self._may_retire()
+        over = runtime.is_idle and not undecided
+        return over and heartbeat.state is not RankState.RUNNING and not runtime.disconnecting and self._on_idle()
 
     def _rest(self) -> None:
         """Wait for the next round. Each takes the GIL from a step, so there are few while steps advance."""
@@ -190,7 +190,7 @@ class SamplingThread:
         """Renew the phase and step times: when the leader asks for another window, and at the end of the run."""
         activity = self._runtime.activity
         phases, step_times = activity.timings, self._timings.step_times
-        window = (None, activity.steps) if over else (step_times_until, 0)
+        window = (None, activity.steps, activity.step_timer) if over else (step_times_until, 0, activity.step_timer)
         if window != self._step_window and window[0] != 0:
             self._step_window = window
             step_times = activity.step_timer.step_times(window[0])

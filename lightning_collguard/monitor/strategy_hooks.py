@@ -35,7 +35,7 @@ class MarksWaits(ABC):  # noqa: B024
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         name = kwargs.get("name", args[0] if args else None)
         label = SAVE if name == "Trainer.save_checkpoint" else f"barrier {str(name)[:60]!r}" if name else "barrier"
-        marks = activity.current()
+        marks = activity.watched()
         if marks is None or any(task.name == label for task in marks.tasks):
             return super().barrier(*args, **kwargs)  # type: ignore[misc]
         with track(Task(label, kind=TaskKind.BARRIER)):

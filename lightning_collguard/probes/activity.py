@@ -18,6 +18,7 @@ _MAX_TIMED_PHASES = 64
 STEPS_UNTIL_STEADY = 2
 """The step that was under way when the timeouts were extended does not show that the ranks are together again."""
 
+_watched: Activity | None = None
 _current: Activity | None = None
 
 
@@ -84,15 +85,21 @@ def current() -> Activity | None:
     return _current
 
 
-def set_current(activity: Activity | None) -> None:
-    """Set what :func:`current` returns. Only the monitor calls this."""
-    global _current
-    _current = activity
+def watched() -> Activity | None:
+    """Return this process's marks for as long as the guard watches it, which it also does between Trainer calls."""
+    return _watched
+
+
+def set_watched(activity: Activity | None, *, in_session: bool = False) -> None:
+    """Set what :func:`watched` returns, and ``in_session`` also :func:`current`. Only the monitor calls this."""
+    global _watched, _current
+    _watched = activity
+    _current = activity if in_session else None
 
 
 def track(task: Task) -> AbstractContextManager[Task]:
     """Show ``task`` to the guard for the length of a ``with`` block. With no guard this does nothing."""
-    activity = _current
+    activity = _watched
     return activity.doing(task) if activity else nullcontext(task)
 
 
@@ -166,6 +173,15 @@ class Activity:
         """Say that the user's step count stands at ``step``, and rises with each further step."""
         offset = step - self.steps
         self.global_step = lambda: self.steps + offset
+
+    def restart_counts(self) -> None:
+        """Forget the steps and batches of a run whose reports have been written."""
+        self.step_timer = StepTimer()
+        self.steps = self.batches = self.extended_at = 0
+        self.data_exhausted_at = -1
+        self._explicit_until = STEPS_UNTIL_STEADY
+        self._checkpoints_since_step = (0, set())
+        self.count_from(0)
 
     def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0) -> None:
         """Say that ``path`` holds the state from ``behind`` steps ago. ``step`` is what its name calls that step."""

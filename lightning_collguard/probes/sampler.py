@@ -164,7 +164,7 @@ class Sampler:
         if activity.steps == steps:
             return False
         # The first step, and one after a save or a validation, say nothing about steady steps.
-        if activity.extended_at < steps and now - then > 1.25 * self._longest_step:
+        if activity.extended_at < steps < activity.steps and now - then > 1.25 * self._longest_step:
             self._longest_step = now - then
             activity.record(TRAINING, now - then)
         self._last_step = (activity.steps, activity.batches, now)

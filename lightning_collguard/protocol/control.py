@@ -40,7 +40,7 @@ class ControlMessage(Message, frozen=True):
     setup_checked: bool = False
     """The start-up checks have been made."""
     idle: bool = False
-    """No rank is running, and no verdict is to come."""
+    """No rank is running, or waiting between runs, and no verdict is to come."""
     others_disconnected: bool = False
     """Rank 0 is the last one still connected."""
     steady: bool = False

@@ -398,8 +398,8 @@ class RankView:
     @property
     def finished(self) -> bool:
         """Whether it ended in good order, and will enter no more collectives."""
-        exited_unheard = not self.heard and self.exit_code == 0
-        return self.state is RankState.EXITED or (self.state is RankState.LEFT and self.gone) or exited_unheard
+        exited_unheard = (not self.heard or self.state is RankState.LEFT) and self.exit_code == 0
+        return self.state is RankState.EXITED or exited_unheard
 
     @property
     def wait(self) -> Wait | None:

@@ -67,15 +67,14 @@ def notes_the_state(rank):
 def notes_the_patches(rank):
     if rank.at(3):
         running = monitor.current()
-        sets = [running.while_alive, running.while_attached, running.while_timing]
+        sets = [running.while_alive, running.in_torch, running.while_timing]
         sets += [each._run.patches for each in getattr(rank.trainer, "callbacks", ()) if isinstance(each, CollGuard)]
         rank.notes["listed"] = [name for patches in sets for name in patches.names]
         rank.notes["during"] = changes(rank)
 
 
 def notes_what_is_left(rank):
-    if rank.fabric:
-        dist.destroy_process_group()
+    dist.destroy_process_group()
     until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
     if rank.trainer:
         on_instances = [*vars(rank.trainer.fit_loop.epoch_loop.batch_progress), *vars(rank.trainer.callbacks[0])]

@@ -149,10 +149,11 @@ def notes_timeouts(rank):
 
 
 def notes_what_is_left(rank):
+    rank.notes["after"] = [timeout_of(group) for group in (dist.group.WORLD, rank.short, rank.long)]
+    dist.destroy_process_group()
     until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
     patched = [dataloader._BaseDataLoaderIter.__next__, dist.distributed_c10d._new_process_group_helper]
     rank.notes["patched"] = [each for each in patched if "collguard" in each.__code__.co_filename]
-    rank.notes["after"] = [timeout_of(group) for group in (dist.group.WORLD, rank.short, rank.long)]
     rank.finish(rank.model)
 
 

@@ -1,0 +1,142 @@
+"""The guard watches the script after and between Trainer calls, and stays out of its way."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from torch.utils.data import DataLoader
+
+from harness import run, train
+from harness.abilities import needs_gloo_recorder
+from harness.jobs import until
+from harness.training import Module, hardware, make_strategy
+from harness.twins import both_finish
+from lightning_collguard import CollGuard, phase
+
+
+def saves_alone(rank):
+    time.sleep(rank.delay)
+    rank.mark()
+    if rank.rank in rank.guilty:
+        rank.trainer.save_checkpoint("last.ckpt")
+    if rank.then == "test":
+        rank.trainer.test(rank.model, verbose=False)
+    elif rank.then == "all_reduce":
+        dist.all_reduce(torch.ones(4))
+
+
+@needs_gloo_recorder
+@pytest.mark.parametrize(
+    ("guilty", "then", "delay", "launcher"),
+    [
+        (0, "exit", 0, None),
+        (0, "all_reduce", 2, None),
+        (0, "exit", 2, "self"),
+        (0, "test", 0, None),
+        (1, "exit", 2, None),
+        (1, "exit", 0, None),
+        (0, "exit", 0, []),
+        (1, "exit", 2, []),
+    ],
+)
+@pytest.mark.sampled(3)
+def test_a_save_on_one_rank_after_fit_is_explained(guilty, then, delay, launcher):
+    job = run(train, api="trainer", launcher=launcher, end=saves_alone, guilty=[guilty], then=then, delay=delay)
+    incident = job.verdict("diverged", [guilty], "save_checkpoint")
+    assert "save_checkpoint" in incident["summary"], job.gist
+
+
+def fails_while_the_others_wait(rank):
+    if rank.rank == 1:
+        time.sleep(1)
+        rank.mark()
+        if rank.fault == "raised":
+            raise ValueError("cannot export the model")
+        if rank.fault == "dead":
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(1000)
+    dist.barrier()
+
+
+@pytest.mark.parametrize("fault", ["stalled", "raised", "dead"])
+@pytest.mark.sampled(3)
+def test_a_fault_after_fit_gets_its_verdict(fault):
+    job = run(train, api="trainer", end=fails_while_the_others_wait, fault=fault, options={"stall_timeout": 3})
+    job.verdict(fault, [1])
+
+
+def evaluates_alone(rank):
+    if rank.rank == 0:
+        with phase("export", total=8) as progress:
+            for _ in range(8):
+                time.sleep(0.4)
+                progress.advance()
+        for _ in DataLoader(range(8)):
+            time.sleep(0.4)
+    dist.barrier()
+
+
+def test_work_that_advances_after_fit_is_waited_for():
+    run(train, api="trainer", end=evaluates_alone, options={"stall_timeout": 2.5}).finished(quiet=True)
+
+
+def deletes_the_reports_and_works_on(rank):
+    if rank.rank == 0:
+        (path,) = until(lambda: list(Path().rglob("stragglers.json")) and list(Path().rglob("status.json")), 20)
+        time.sleep(1)
+        shutil.rmtree(path.parent)
+    dist.barrier()
+    time.sleep(3 if rank.rank in rank.guilty else 0)
+
+
+@pytest.mark.parametrize("last", [1, 0])
+@pytest.mark.sampled(2)
+def test_a_script_that_goes_on_is_left_in_peace(last):
+    job = run(train, api="trainer", end=deletes_the_reports_and_works_on, guilty=[last]).finished(quiet=True)
+    assert not list(job.folder.rglob("status.json")) and "frame #" not in job.output, job.output
+
+
+def is_killed_with_nobody_waiting(rank):
+    dist.barrier()
+    if rank.rank == 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(5)
+
+
+def test_a_death_after_fit_does_not_end_a_rank_that_works_on():
+    job = run(train, api="trainer", end=is_killed_with_nobody_waiting)
+    assert job.codes == [0, -signal.SIGKILL] and not job.incidents, job.gist
+
+
+def fits_another_model(rank):
+    rank.hooks, rank.steps = {}, 30
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    callbacks = [CollGuard(report_dir="second")] * any(isinstance(each, CollGuard) for each in rank.trainer.callbacks)
+    trainer = L.Trainer(strategy=make_strategy("trainer"), callbacks=callbacks, max_epochs=1, **hardware(), **quiet)
+    trainer.fit(Module(rank))
+    trainer.test(rank.model, verbose=False)
+
+
+def test_each_fit_gets_reports_of_its_own():
+    job = both_finish(api="trainer", end=fits_another_model, deadline=60).finished(quiet=True)
+    assert [job.report(f"{folder}/stragglers.json")["step"] for folder in ("collguard", "second")] == [10, 30]
+
+
+def is_at_a_prompt(rank):
+    sys.ps1 = ">>> "
+
+
+def sees_the_threads_end(rank):
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
+
+
+def test_at_a_prompt_the_guard_ends_with_the_trainer_call():
+    run(train, api="trainer", before=is_at_a_prompt, end=sees_the_threads_end).finished(quiet=True)
