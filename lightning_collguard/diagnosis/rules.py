@@ -138,7 +138,10 @@ def left_trainer(case: Case) -> Finding | None:
         same_call = any(_in_same_call(view, guilty) for view in pending.waiters)
         return explain_failure.describe_raised(guilty, pending.waiters) if same_call else None
     if len(_stranded(pending.waiters, roots)) < len(pending.waiters):
-        return None
+        # The others could still make a call that pairs with one under `if is_global_zero`, so that proves nothing.
+        calls = [view.evidence and view.evidence.current_call for view in pending.waiters]
+        is_lone = all(call and call.conditional for call in calls) and all(view.fresh for view in roots)
+        return _diverged(case, pending, Certainty.SUSPECTED) if is_lone else None
     return _diverged(case, pending, case.certainty_of_hang(pending.waiters))
 
 

@@ -208,7 +208,10 @@ class FallbackJudge:
     def _add_own_stack(self, ranks: list[RankView]) -> None:
         runtime = self._runtime
         own = ranks[runtime.rank]
-        found = evidence.gather(runtime.activity, own.heartbeat.wait, EvidenceLevel.STACKS)
+        if own.state is RankState.FAILED:  # the thread has left the call, so only the recorder still shows it
+            found = evidence.gather(runtime.activity, None, EvidenceLevel.HISTORIES)
+        else:
+            found = evidence.gather(runtime.activity, own.heartbeat.wait, EvidenceLevel.STACKS)
         ranks[runtime.rank] = dataclasses.replace(own, evidence=found)
 
     def _warn_of_lost_store(self, local_processes: Sequence[ProcessStatus], collectives_moved_at: float) -> None:

@@ -90,7 +90,10 @@ def failure_of(error: BaseException, fate: Fate = Fate.PENDING, *, with_source: 
         text = f"Traceback (most recent call last):\n{places}{summary}\n"
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 4]}...{text[-3 * _MAX_TRACEBACK // 4 :]}"
-    return Failure(summary[:400], user_frames(frames[::-1]), text, fate, backends.is_backend_error(error))
+    from_collective, own = backends.is_backend_error(error), user_frames(frames[::-1])
+    if from_collective and not own and error.__traceback__ is not None:  # it has yet to come up to the user's line
+        own = user_frames(walk(error.__traceback__.tb_frame.f_back))
+    return Failure(summary[:400], own, text, fate, from_collective)
 
 
 @functools.lru_cache(maxsize=4096)

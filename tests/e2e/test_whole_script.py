@@ -25,12 +25,14 @@ from lightning_collguard import CollGuard, phase
 def saves_alone(rank):
     time.sleep(rank.delay)
     rank.mark()
-    if rank.rank in rank.guilty:
+    if rank.trainer.global_rank in rank.guilty:
         rank.trainer.save_checkpoint("last.ckpt")
     if rank.then == "test":
         rank.trainer.test(rank.model, verbose=False)
     elif rank.then == "all_reduce":
         dist.all_reduce(torch.ones(4))
+    elif rank.then == "sleep":
+        time.sleep(1000)
 
 
 @needs_gloo_recorder
@@ -45,11 +47,14 @@ def saves_alone(rank):
         (1, "exit", 0, None),
         (0, "exit", 0, []),
         (1, "exit", 2, []),
+        (0, "sleep", 0, None),
     ],
 )
 @pytest.mark.sampled(3)
 def test_a_save_on_one_rank_after_fit_is_explained(guilty, then, delay, launcher):
-    job = run(train, api="trainer", launcher=launcher, end=saves_alone, guilty=[guilty], then=then, delay=delay)
+    options = {"stall_timeout": 4} if then == "sleep" else {}
+    settings = {"guilty": [guilty], "then": then, "delay": delay, "options": options}
+    job = run(train, api="trainer", launcher=launcher, end=saves_alone, **settings)
     incident = job.verdict("diverged", [guilty], "save_checkpoint")
     assert "save_checkpoint" in incident["summary"], job.gist
 
