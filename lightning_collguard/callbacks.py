@@ -10,7 +10,7 @@ from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from lightning_collguard.compat import backends, flight_recorder, trainer_steps
+from lightning_collguard.compat import backends, flight_recorder, logged_values, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.patches import PatchSet, mix_into
 from lightning_collguard.monitor import monitor, startup
@@ -98,6 +98,13 @@ class CollGuard(AnyCallback):
                 self._run.monitor.exit_hooks.on_error(exception)
             self.teardown(trainer, pl_module, "")
 
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if self._run is not None and trainer.model is not None:
+            drift = self._run.monitor.drift
+            drift.add_model(trainer.model)
+            with warn_on_error("cannot tell which key a scheduler monitors"):
+                drift.monitored = logged_values.key_of_plateau(trainer)
+
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.follow_global_step()
@@ -175,7 +182,12 @@ class _Run:
         add(
             "increment_processed",
             "cannot count steps, so timeouts stay extended and stragglers go unreported",
-            lambda: trainer_steps.after_each_batch(trainer, running.stepped, running.activity.ran_out),
+            lambda: trainer_steps.after_each_batch(trainer, running.stepped, self._after_last_batch),
+        )
+        add(
+            "_Sync.__call__",
+            "cannot see which logged keys are synced",
+            lambda: logged_values.before_each_sync(trainer, running.drift.synced),
         )
         add("unused hooks", "cannot spare Lightning the guard's unused hooks", lambda: trainer_steps.mute(callback))
         save = vars(trainer).get("save_checkpoint")
@@ -189,6 +201,10 @@ class _Run:
         marks.resumed = f"step {trainer.global_step}"
         marks.note_checkpoint(str(trainer.ckpt_path) if trainer.ckpt_path else None)
         self._follows_trainer = True
+
+    def _after_last_batch(self) -> None:
+        self.monitor.activity.ran_out()
+        self.monitor.drift.epoch_ended(is_last=self._trainer.current_epoch + 1 == self._trainer.max_epochs)
 
     def close(self) -> None:
         if self._follows_trainer:

@@ -7,10 +7,11 @@ import re
 import sys
 import weakref
 from abc import ABC
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from torch.compiler import is_dynamo_compiling
+from torch.nn import Module
 
 from lightning_collguard.callbacks import CollGuard, paths_of
 from lightning_collguard.compat import flight_recorder, launchers
@@ -121,11 +122,19 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
             for own in [each for each in running.sessions if each.strategy() is self]:
                 running.detach(own)
 
+    def setup_module(self, *args: Any, **kwargs: Any) -> Any:
+        module = super().setup_module(*args, **kwargs)
+        if running := monitor.current():
+            running.drift.add_model(module)
+        return module
+
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         proceed = super().optimizer_step
         if (running := monitor.instance) is None or not running.sessions:
             return proceed(*args, **kwargs)
         timer = running.step_timer
+        if not is_dynamo_compiling():
+            running.drift.before_update(args[0] if args else kwargs.get("optimizer"), self, True)
         if is_dynamo_compiling() or not timer.measuring:
             result = proceed(*args, **kwargs)
         else:
@@ -158,13 +167,19 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
         return remainder
 
 
-def guard_launched(fabric: Fabric) -> None:
-    """Start guarding a Fabric whose ranks have already met, unless its strategy is guarded. Every rank calls this."""
+def guard_launched(fabric: Fabric, state: Iterable[object] = ()) -> None:
+    """Start guarding a Fabric whose ranks have already met, unless its strategy is guarded. Every rank calls this.
+
+    The modules among ``state``, which have been set up by now, are compared across the ranks.
+    """
     strategy = fabric.strategy
     if not isinstance(strategy, _GuardedForFabric) and isinstance(guard(strategy), _GuardedForFabric):
         with warn_on_error(monitor.UNGUARDED):
             loggers = list(fabric.loggers)
             _begin(cast(_GuardedForFabric, strategy), ReportPaths.find(Options(), loggers or None), lambda: loggers)
+        for module in state:
+            if isinstance(module, Module) and (running := monitor.current()):
+                running.drift.add_model(module)
 
 
 def _begin(strategy: _GuardedForFabric, paths: ReportPaths, loggers: Callable[[], Sequence[Logger]]) -> None:

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from lightning_collguard.coordinator.drift import DriftTracker
 from lightning_collguard.coordinator.rank_table import RankTable
 from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.diagnosis import judge, rules
@@ -72,6 +73,7 @@ class Coordinator:
             setup_checked=previous.setup_checked,
             verdicts_given=previous.verdicts_given,
             warned=previous.warned,
+            silent_faults=previous.silent_faults,
             request=previous.request,
             attempt_id=reporter.run.lead(),
         )
@@ -80,6 +82,7 @@ class Coordinator:
         self._reporter = reporter
         self._intervals = channel.intervals
         self._table = RankTable(channel, world_size, own.attempt)
+        self._drift = DriftTracker(reporter, previous.silent_faults)
         self._asked: list[int] = []
         self._asked_at = -math.inf
         self._put_off_since: float | None = None
@@ -155,6 +158,8 @@ class Coordinator:
             self._add_call_sites(self.incident, job, now)
         elif awake and not put_off:
             self._judge(job, now)
+        if self.incident is None:
+            self._drift.follow(ranks, self._table.fingerprints, now)
         self._summarise(job, awake=awake)
         ending = self.incident is not None and self.incident.verdict.fatal
         if not put_off and not (ending and len(ranks) >= relay.MIN_RANKS):  # it would delay a large job's verdict
@@ -172,6 +177,7 @@ class Coordinator:
             idle=not at_work and not undecided and incident is None,
             others_disconnected=all(view.heartbeat.disconnecting for view in present if view.rank != 0),
             steady=all(view.fresh and view.heartbeat.steady for view in job.ranks),
+            silent_faults=self._drift.reported,
             someone_waits=bool(job.graphs),
             standstill=max((graph.standstill for graph in job.graphs), default=0.0),
             emergency_save=rules.is_cleaning_up(job.ranks),

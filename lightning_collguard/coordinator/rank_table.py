@@ -8,6 +8,7 @@ from itertools import islice
 
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.protocol import codec
+from lightning_collguard.protocol.fingerprints import Fingerprints
 from lightning_collguard.protocol.messages import (
     Evidence,
     Heartbeat,
@@ -28,6 +29,7 @@ class _Row:
     heartbeat: Heartbeat | None = None
     arrived_at: float = 0.0
     timings_version: int = -1
+    fingerprints_version: int = 0
     evidence: Evidence | None = None
 
 
@@ -36,6 +38,8 @@ class RankTable:
 
     def __init__(self, channel: Channel, world_size: int, attempt: int) -> None:
         self.timings: dict[int, RankTimings] = {}
+        self.fingerprints: dict[int, Fingerprints] = {}
+        """Replaced whenever some rank's have changed."""
         self._channel = channel
         self._attempt = attempt
         self._stale = Intervals(world_size).stale
@@ -55,6 +59,7 @@ class RankTable:
             if 0 <= rank < len(self._rows):
                 self._take(rank, data, now, age)
         self._read_timings_and_evidence(_TIMINGS_IN_A_HURRY if hurried else len(self._rows))
+        self._read_fingerprints()
         recent = [row.heartbeat for row in self._rows if row.heartbeat and now - row.arrived_at < self._stale]
         reported = [*(status for heartbeat in recent for status in heartbeat.local_processes), *local_processes]
         reported.sort(key=lambda status: status.exit_code is not None)  # a report with an exit code wins
@@ -87,6 +92,18 @@ class RankTable:
             row.heartbeat = heartbeat
             row.arrived_at = now - (age or 0.0)
         row.data = data
+
+    def _read_fingerprints(self) -> None:
+        versions = {
+            rank: row.heartbeat.fingerprints_version
+            for rank, row in enumerate(self._rows)
+            if row.heartbeat and row.heartbeat.fingerprints_version not in (0, row.fingerprints_version)
+        }
+        if sent := self._channel.read(Topic.FINGERPRINTS, versions):
+            self.fingerprints = dict(self.fingerprints)
+            for rank, data in sent.items():
+                self._rows[rank].fingerprints_version = versions[rank]
+                self.fingerprints[rank] = codec.decode(Fingerprints, data) or Fingerprints()
 
     def _read_timings_and_evidence(self, most_timings: int) -> None:
         """Fetch the larger messages of those ranks whose heartbeat says that there is a new one."""

@@ -84,6 +84,7 @@ class Reporter:
         self._in_run = True
         """Routine reports are due. After a run none is written, since the script may move or delete their folder."""
         self._closing = threading.Lock()
+        self._warnings: list[Future[None]] = []
 
     def move_to(self, options: Options, paths: ReportPaths) -> None:
         """Follow another Trainer or Fabric of this process."""
@@ -137,6 +138,8 @@ class Reporter:
 
     def close(self) -> None:
         """Bring the files up to date, and write nothing but incidents until the next :meth:`move_to`."""
+        for warning in tuple(self._warnings):
+            result_within(warning, WRITE)
         was_in_run, self._in_run = self._in_run, False
         if was_in_run and (job := self._latest) is not None:
             with self._closing:
@@ -192,6 +195,10 @@ class Reporter:
         return run_in_background(
             "cannot report an incident", lambda: self._announce(name, verdict, ranks, others_quiet)
         )
+
+    def warn(self, verdict: Verdict, ranks: Sequence[RankView]) -> None:
+        """Announce a verdict that is not fatal, and needs no evidence. :meth:`close` waits for it."""
+        self._warnings.append(self.announce(incidents.new_name(), verdict, ranks, threading.Event()))
 
     def _announce(self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event) -> None:
         incident = self.build_incident(verdict, ranks)

@@ -18,6 +18,7 @@ class Kind(str, Enum):
     RAISED = "raised"
     DEAD = "dead"
     TRANSPORT = "transport"
+    DRIFTED = "drifted"
 
 
 class Certainty(Enum):

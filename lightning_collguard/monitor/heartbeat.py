@@ -20,7 +20,7 @@ from lightning_collguard.monitor.runtime import Runtime, Snapshot
 from lightning_collguard.monitor.shutdown import Stage
 from lightning_collguard.probes import processes
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand
+from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand, SilentFault
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, ShutdownCounter, Topic
 from lightning_collguard.store.client import Store, count_attempt
@@ -160,6 +160,9 @@ class HeartbeatThread:
             channel.send(Topic.TIMINGS, codec.encode(snapshot.timings)[: codec.MAX_BYTES])
         if snapshot.evidence is not None and (sent is None or snapshot.evidence is not sent.evidence):
             channel.send(Topic.EVIDENCE, codec.encode(snapshot.evidence)[: codec.MAX_BYTES])
+        fingerprints = snapshot.fingerprints
+        if fingerprints and fingerprints.version and (sent is None or fingerprints is not sent.fingerprints):
+            channel.send(Topic.FINGERPRINTS, codec.encode(fingerprints)[: codec.MAX_BYTES])
         self._send_heartbeat(channel, snapshot.heartbeat)
         self._sent = snapshot
 
@@ -192,6 +195,7 @@ class HeartbeatThread:
         old = runtime.connection.control
         runtime.connection.control = control
         runtime.connection.heard_at = runtime.clock()
+        runtime.identity.drifted |= SilentFault.DRIFT in control.silent_faults
         if control.report_dir and runtime.options.report_dir is None and runtime.rank != 0:
             self._reporter.report_dir = control.report_dir  # only rank 0's logger knows its version
         self._reporter.run.adopt(control.attempt_id)

@@ -53,6 +53,14 @@ def current() -> Monitor | None:
     return monitor if monitor is not None and monitor.sessions else None
 
 
+def drift_reported() -> bool:
+    """Return whether a ``drifted`` verdict has been given in this job. Any thread of any rank may ask, at no cost.
+
+    The leader knows at once, and the other ranks within a heartbeat. It stays true while the process group lives.
+    """
+    return any(identity.drifted for identity in list(_identities.values()))
+
+
 def attach(session: Session) -> Monitor | None:
     """Start guarding, on the training thread. Return ``None`` if there is no process group, or that fails."""
     global instance
@@ -85,7 +93,8 @@ class Monitor:
         self.retired = False
         self.activity = runtime.activity
         self.step_timer = runtime.activity.step_timer
-        self.fetches = FetchHook(self.activity)
+        self.drift = runtime.drift
+        self.fetches = FetchHook(self.activity, self.drift)
         self.while_alive = PatchSet()
         """Patches that last as long as the threads."""
         self.in_torch = PatchSet()
@@ -149,6 +158,7 @@ class Monitor:
             runtime.machine.move(Status(RankState.RUNNING))
         if session.new_run:
             runtime.identity.runs += 1
+            self.drift.begin_run(runtime.identity.runs)
             self.activity.resumed = None
             self.activity.enter(START_UP)
         self._mark_attached(True)
@@ -162,6 +172,7 @@ class Monitor:
             if session not in self.sessions:
                 return
             self.sessions.remove(session)
+            self.drift.end_run()
             self._failed_session = session if runtime.machine.status.failure else None
             if self.sessions:
                 self.follow(self.sessions[-1])
@@ -170,6 +181,7 @@ class Monitor:
             self._run_is_over.clear()
             self.while_timing.undo()
             self._mark_attached(False)
+            self.fetches.feeds_fabric = False
             runtime.timeouts.follow(None)
             if runtime.machine.state is RankState.RUNNING:
                 self._read_last_steps()
@@ -231,6 +243,7 @@ class Monitor:
         runtime.options = session.options
         runtime.in_trainer = session.is_trainer and session.new_run
         self._reporter.move_to(session.options, session.paths)
+        self.fetches.feeds_fabric = not session.is_trainer
         self._time_steps(session)
         runtime.timeouts.strategy_timeout = session.strategy_timeout
         # A lone rank gets no verdict, so nothing would end a hang in place of torch's timeout.
@@ -252,6 +265,8 @@ class Monitor:
             "_worker_init_fn", "cannot see in loader workers", lambda: dataloader.around_worker_init(workers.with_probe)
         )
         add("_open_zipfile_writer", "cannot see which files torch.save writes", open_files.listen_to_torch_save)
+        warning = "cannot tell local SGD from drift, so drift will go unreported"
+        self.drift.is_on &= add("no_sync", warning, self.drift.models.listen_to_no_sync)
 
     def unpatch_torch(self) -> None:
         """Undo :meth:`patch_torch`, and the patches that time steps."""
@@ -301,6 +316,7 @@ class Monitor:
     def _read_last_steps(self) -> None:
         with warn_on_error("cannot read the last steps' times from the device"):
             self.step_timer.catch_up()
+        self.drift.end_run()
 
     def _on_idle(self) -> bool:
         """Finish the run's reports, since no rank is running. Return whether the threads may end.

@@ -12,9 +12,11 @@ from lightning_collguard.monitor.shutdown import Rescuer, Shutdown
 from lightning_collguard.monitor.state import StateMachine
 from lightning_collguard.options import Options
 from lightning_collguard.probes.collectives import Counts
+from lightning_collguard.probes.drift import DriftProbe
 from lightning_collguard.probes.processes import LocalRanks
 from lightning_collguard.probes.time_ledger import BookedActivity
 from lightning_collguard.protocol.control import NO_LEADER, ControlMessage
+from lightning_collguard.protocol.fingerprints import Fingerprints
 from lightning_collguard.protocol.messages import TRAINING, Evidence, Heartbeat, RankState, RankTimings
 from lightning_collguard.timeouts import Timeouts
 from lightning_collguard.timing import Intervals, ShutdownBudget
@@ -30,6 +32,7 @@ class Snapshot:
     awake: bool = True
     """The process has not just been suspended, so the ages of other ranks' heartbeats can be trusted."""
     device_counts: Counts = field(default_factory=dict)
+    fingerprints: Fingerprints | None = None
 
 
 @dataclass
@@ -40,6 +43,8 @@ class StoreIdentity:
     """How many processes have held this rank. The heartbeat thread gets it from the store, once."""
     heartbeats: int = 0
     runs: int = 0
+    drifted: bool = False
+    """A leader has reported that the replicas differ. The heartbeat thread writes this."""
 
 
 @dataclass
@@ -76,6 +81,7 @@ class Runtime:
         self.intervals = Intervals(world_size)
         self.timeouts = timeouts or Timeouts()
         self.activity = BookedActivity(self.timeouts)
+        self.drift = DriftProbe(self.activity, world_size)
         self.machine = StateMachine()
         self.local_ranks = LocalRanks(rank)
         self.shutdown = Shutdown(ShutdownBudget(), clock)

@@ -143,13 +143,14 @@ class SamplingThread:
             in_trainer=runtime.in_trainer,
             strategy_timeout=runtime.timeouts.strategy_timeout,
             timings_version=self._timings_version,
+            fingerprints_version=runtime.drift.latest.version,
             kill_pending=runtime.kill_pending,
             local_processes=local_processes,
         )
 
     def _publish(self, heartbeat: Heartbeat, *, awake: bool) -> None:
-        counts = self._sampler.waits.collectives.device_counts
-        self._runtime.snapshot = Snapshot(heartbeat, self._timings, self._evidence, awake, counts)
+        counts, fingerprints = self._sampler.waits.collectives.device_counts, self._runtime.drift.latest
+        self._runtime.snapshot = Snapshot(heartbeat, self._timings, self._evidence, awake, counts, fingerprints)
         self._runtime.wake_heartbeat.set()
 
     def _answer(self, heartbeat: Heartbeat, control: ControlMessage) -> Heartbeat:

@@ -42,6 +42,8 @@ class MarksWaits(ABC):  # noqa: B024
             return super().barrier(*args, **kwargs)  # type: ignore[misc]
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        if running := monitor.current():
+            running.drift.loaded()
         with track(Task(LOAD, kind=TaskKind.LOADING, path=checkpoint_path(args, kwargs))):
             return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
 
@@ -58,6 +60,7 @@ class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if (running := monitor.instance) is not None:
             running.activity.begin_step()
+            running.drift.fetched(id(self), args[0] if args else kwargs.get("batch"))
         return super().on_train_batch_start(*args, **kwargs)
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +69,12 @@ class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
         return step_hooks.computing(running.step_timer, super().training_step, *args, **kwargs)
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (running := monitor.instance) is None or not running.step_timer.measuring:
+        if is_dynamo_compiling() or (running := monitor.instance) is None:
+            return super().optimizer_step(*args, **kwargs)
+        # With automatic optimization, the forward pass is in the closure.
+        forward_is_done = not getattr(self.lightning_module, "automatic_optimization", True)
+        running.drift.before_update(args[0] if args else kwargs.get("optimizer"), self, forward_is_done)
+        if not running.step_timer.measuring:
             return super().optimizer_step(*args, **kwargs)
         return step_hooks.computing(running.step_timer, super().optimizer_step, *args, **kwargs)
 

@@ -8,13 +8,17 @@ from collections.abc import Callable
 
 from lightning_collguard.compat import dataloader
 from lightning_collguard.probes.activity import Activity
+from lightning_collguard.probes.drift import DriftProbe
 from lightning_collguard.probes.step_timer import Section
 
 
 class FetchHook:
     """Stands around every ``next()`` on a torch loader, on any thread."""
 
-    def __init__(self, activity: Activity) -> None:
+    def __init__(self, activity: Activity, drift: DriftProbe) -> None:
+        self.feeds_fabric = False
+        """The batches go to a Fabric's loop. A Trainer shows its batches and its epochs' ends itself."""
+        self._drift = drift
         self._activity = activity
         self._job_loaders: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 
@@ -37,11 +41,15 @@ class FetchHook:
             batch = fetch(iterator)
         except StopIteration:
             activity.ran_out()
+            if self.feeds_fabric and on_training_thread:
+                self._drift.loader_ended(id(iterator))
             raise
         finally:
             activity.fetching = None
             if timer and section != Section.DATA:
                 timer.switch(Section.COMPUTE if section == Section.COMPUTE and timer.in_step else Section.HOST)
+        if self.feeds_fabric and on_training_thread:
+            self._drift.fetched(id(iterator), batch)
         activity.batches += 1
         activity.ticks += 1
         return batch

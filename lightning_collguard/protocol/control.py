@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import IntEnum
+from enum import Enum, IntEnum
 
 from lightning_collguard.protocol.messages import Message
 from lightning_collguard.utils.text import Spans
@@ -18,6 +18,14 @@ class EvidenceLevel(IntEnum):
     """The collectives in the flight recorder."""
     CALL_SITES = 2
     """Where each was called. On NCCL the first such dump holds the GIL for seconds."""
+
+
+class SilentFault(str, Enum):
+    """The faults that make no rank wait. Each is reported once for the job."""
+
+    DRIFT = "drift"
+    KEYS = "keys"
+    BATCHES = "batches"
 
 
 class ShutdownCommand(Message, frozen=True):
@@ -55,6 +63,8 @@ class ControlMessage(Message, frozen=True):
     verdicts_given: int = 0
     warned: tuple[str, ...] = ()
     """Digests of the places in the code that have had a warning."""
+    silent_faults: tuple[SilentFault, ...] = ()
+    """Those that have been reported."""
     request: int = 0
     """The number of the latest request for evidence."""
     asked: Spans = ()

@@ -178,6 +178,8 @@ class Heartbeat(Message, frozen=True):
     """Where this run started from; ``None`` while that is not known."""
     timings_version: int = 0
     """Changes when the rank has sent new :class:`RankTimings`."""
+    fingerprints_version: int = 0
+    """The same for its ``Fingerprints``."""
     answered: int = 0
     """The last request for :class:`Evidence` that it has met."""
     progress: Progress | None = None

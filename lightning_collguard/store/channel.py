@@ -24,6 +24,7 @@ class Topic(str, Enum):
     BUNDLE = "bundle"
     """In a large job, the heartbeats of the rank's whole host."""
     TIMINGS = "timings"
+    FINGERPRINTS = "fingerprints"
     EVIDENCE = "evidence"
     HOST_INFO = "host_info"
     INCIDENT = "incident"
