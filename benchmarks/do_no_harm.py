@@ -2,8 +2,9 @@
 
 ``python benchmarks/do_no_harm.py [N] [--seeds A:B] [--only legal|faulty] [--jobs J] [--gpu] [--unguarded]``
 
-A legal program that fails is run again with no guard, which tells harm from a fault of the generator. A faulty one
-must be gone, with every process, within its unguarded timeout plus 15 s of the fault. Exits with 1 if any falls short.
+A legal program that fails is run again with no guard, which tells harm from a fault of the generator. Its replicas stay
+equal, so a ``drifted`` verdict is a failure too. A faulty one must be gone, with every process, within its unguarded
+timeout plus 15 s of the fault. Exits with 1 if any falls short.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from _shared import show
 from harness import programs, run
 
 FINISHED, HARMED, ILLEGAL = "finished with no fatal verdict", "failed, but finish unguarded", "fail unguarded"
+FALSE_DRIFT = "finished, with a false drifted verdict"
 IN_TIME, LATE, EARLY = "ended in time, no process left", "ended late or never", "ended before the fault"
 
 # The harness has 100 ports a process, and each stays taken for a minute after its job.
@@ -73,6 +75,8 @@ def discard(job):
 def check_legal(program, guarded):
     job, seconds = execute(program, guarded=guarded)
     if programs.finished_cleanly(job):
+        if summaries := programs.drift_verdicts(job):
+            return Outcome(program, FALSE_DRIFT, seconds, evidence=summaries[0])
         discard(job)
         return Outcome(program, FINISHED, seconds)
     harmed = guarded and programs.finished_cleanly(execute(program, guarded=False)[0])
@@ -94,7 +98,7 @@ def check_faulty(program):
 def summarise(outcomes):
     """Print a table of the outcomes."""
     rows = []
-    for name, results in (("legal", (FINISHED, HARMED, ILLEGAL)), ("faulty", (IN_TIME, LATE, EARLY))):
+    for name, results in (("legal", (FINISHED, FALSE_DRIFT, HARMED, ILLEGAL)), ("faulty", (IN_TIME, LATE, EARLY))):
         if own := [each for each in outcomes if each.result in results]:
             counts = Counter(each.result for each in own)
             rows += [[name, result, f"{counts[result]} of {len(own)}"] for result in results]

@@ -27,6 +27,7 @@ def check_legal(program):
         twin = programs.launch(program, guarded=False).wait(may_hang=True)
         assert programs.finished_cleanly(twin), f"the program fails unguarded too\n{program}\n{twin.gist}"
         pytest.fail(f"the guard harmed a legal program\n{program}\n{job.gist}")
+    assert not programs.drift_verdicts(job), str(program)
 
 
 def check_faulty(program):

@@ -158,6 +158,11 @@ def finished_cleanly(job):
     return set(job.codes) == {0} and not job.leftovers and not any(each["fatal"] for each in job.incidents)
 
 
+def drift_verdicts(job):
+    """Return the summaries of the job's ``drifted`` verdicts. For a legal program, any is false."""
+    return [each["summary"] for each in job.incidents if each["kind"] == "drifted"]
+
+
 def overrun(program, job):
     """Return the seconds from a faulty program's unguarded timeout, counted from the fault, to the end of its job."""
     return job.ended - job.marked() - program.timeout
