@@ -152,6 +152,8 @@ class Monitor:
             self.activity.restart_counts()
             self.step_timer = self.activity.step_timer
             self._timing_is_off = False
+            if session.new_run:
+                self.activity.note_checkpoint(None)
         self.sessions.append(session)
         self.activity.thread = self.step_timer.thread = threading.get_ident()
         if session.new_run or runtime.machine.state is RankState.LEFT:

@@ -123,7 +123,7 @@ class DriftProbe:
     def epoch_ended(self, *, is_last: bool) -> None:
         """Check each optimizer that this epoch has used, just after its last update."""
         for optimizer, series in list(self._by_optimizer.items()):
-            if series in self._series and series.updates > series.updates_before_epoch:
+            if series is not None and series in self._series and series.updates > series.updates_before_epoch:
                 series.check_at_epoch_end(optimizer, self._activity.global_step(), is_last=is_last)
         self._read()
 
