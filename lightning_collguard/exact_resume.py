@@ -39,15 +39,22 @@ class ExactResume(AnyCallback):
 
     Args:
         replay: Load every skipped sample, so that random augmentation in loader workers draws the same numbers too.
+        seed_batches: Seed the generators before each batch is made, from the run's seed, the epoch, the rank and the
+            batch. Random augmentation then resumes exactly, and no skipped sample is loaded for it.
     """
 
     _muted: tuple[str, ...] = ()
     """The hooks that are set to ``None`` on this object while a ``fit`` runs."""
 
-    def __init__(self, *, replay: bool = False) -> None:
-        if not isinstance(replay, bool):
-            raise TypeError(f"replay must be True or False, got {replay!r}.")
+    _seed_batches = False
+    """For a callback that was pickled before this option existed."""
+
+    def __init__(self, *, replay: bool = False, seed_batches: bool = False) -> None:
+        for name, value in (("replay", replay), ("seed_batches", seed_batches)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, got {value!r}.")
         self._replay = replay
+        self._seed_batches = seed_batches
         self._run: _Fit | None = None
         """The latest ``fit``. It outlives that call, for a checkpoint that is saved afterwards."""
         self._undo: ExitStack | None = None
@@ -96,7 +103,7 @@ class ExactResume(AnyCallback):
         loop = fit_loop.FitLoopAdapter(trainer)
         # Lightning's barrier after the setup hooks is the one that a gather needs before its first use.
         gather = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
-        driver = ResumeDriver(trainer, loop, gather, replay=self._replay)
+        driver = ResumeDriver(trainer, loop, gather, replay=self._replay, seed_batches=self._seed_batches)
         self._run = _Fit(driver, gather, loop)
         self._undo = ExitStack()
         self._undo.callback(driver.recorder.release_loaders)

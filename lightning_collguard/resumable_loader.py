@@ -12,6 +12,7 @@ from lightning_collguard.resume import rescale, state
 from lightning_collguard.resume.loop_position import LoopPosition
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
+from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
@@ -29,22 +30,26 @@ class ResumableLoader(Generic[T]):
     Args:
         loader: Any iterable that can be iterated once in each epoch, usually from ``fabric.setup_dataloaders``.
         replay: Load every skipped sample, so that random augmentation in loader workers draws the same numbers too.
+        seed_batches: Seed the generators before each batch is made, from the run's seed, the epoch, the rank and the
+            batch. Random augmentation then resumes exactly, and no skipped sample is loaded for it.
     """
 
-    def __init__(self, loader: Iterable[T], *, replay: bool = False) -> None:
+    def __init__(self, loader: Iterable[T], *, replay: bool = False, seed_batches: bool = False) -> None:
         if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
             raise TypeError(f"ResumableLoader takes a loader or another iterable, got {loader!r}.")
         if isinstance(loader, ResumableLoader):
             raise TypeError("This loader is a ResumableLoader already. Wrap it only once.")
-        if not isinstance(replay, bool):
-            raise TypeError(f"replay must be True or False, got {replay!r}.")
+        for name, value in (("replay", replay), ("seed_batches", seed_batches)):
+            if not isinstance(value, bool):
+                raise TypeError(f"{name} must be True or False, got {value!r}.")
         self.loader = loader
         self.before_fetch: Callable[[], None] | None = None
         """For ``recover``: called before each fetch, when the previous batch is done and any resume is complete."""
-        self._options: dict[str, Any] = {"replay": replay}
+        self._options: dict[str, Any] = {"replay": replay, "seed_batches": seed_batches}
         self._gather = StoreGather("loader", this_member())
         self._notices = Notices(lambda: self._job)
-        self._position = LoopPosition(loader, self._notices, replay=replay)
+        seed = RunSeed(lambda: self._job.rank) if seed_batches else None
+        self._position = LoopPosition(loader, self._notices, seed, replay=replay)
         self._pass: object | None = None
         """Identifies the iterator that may fetch."""
         fabric_checkpoints.load_in_place(ResumableLoader)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol, TypeGuard
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, IterDataPipe, dataloader
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, dataloader
 from torch.utils.data._utils import fetch
 
 from lightning_collguard.compat.patches import Undo, wrap
@@ -39,8 +39,8 @@ def is_map_style(loader: object) -> TypeGuard[DataLoader[Any]]:
 
 
 def keeps_workers(loader: object) -> TypeGuard[DataLoader[Any]]:
-    """Whether ``loader`` is plain, and has persistent workers."""
-    return is_plain(loader) and loader.persistent_workers and loader.num_workers > 0
+    """Whether ``loader`` is a ``DataLoader`` with persistent workers."""
+    return isinstance(loader, DataLoader) and loader.persistent_workers and loader.num_workers > 0
 
 
 def has_live_workers(loader: object) -> bool:
@@ -49,8 +49,39 @@ def has_live_workers(loader: object) -> bool:
 
 
 def will_start_workers(loader: object) -> TypeGuard[DataLoader[Any]]:
-    """Whether ``loader`` is plain, and its next ``iter()`` starts workers."""
-    return is_plain(loader) and loader.num_workers > 0 and not has_live_workers(loader)
+    """Whether ``loader`` is a ``DataLoader`` whose next pass starts workers."""
+    return isinstance(loader, DataLoader) and loader.num_workers > 0 and not has_live_workers(loader)
+
+
+def live_iterator(loader: DataLoader[Any]) -> Any:
+    """Return the iterator that owns the loader's persistent workers, or ``None``."""
+    return loader._iterator if keeps_workers(loader) else None
+
+
+def latest_opening(loader: DataLoader[Any]) -> object:
+    """Return an object that is another one after each ``iter()`` over persistent workers; without them, ``None``."""
+    return getattr(live_iterator(loader), "_task_info", None)
+
+
+def tasks_sent(iterator: object) -> int | None:
+    """Return how many batches ``iterator`` has asked of its worker processes in this pass; ``None`` with none left."""
+    is_running = hasattr(iterator, "_index_queues") and not getattr(iterator, "_shutdown", False)
+    return getattr(iterator, "_send_idx", None) if is_running else None
+
+
+def stop_workers(loader: DataLoader[Any]) -> None:
+    """Stop the loader's persistent workers, so that its next pass starts new ones."""
+    if (iterator := live_iterator(loader)) is not None:
+        iterator._shutdown_workers()
+        loader._iterator = None
+
+
+def sampler_rank(loader: object) -> int | None:
+    """Return the rank that the loader's ``DistributedSampler`` serves, if it has one."""
+    if not isinstance(loader, DataLoader):
+        return None
+    samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    return next((sampler.rank for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
 
 
 def length(loader: Any) -> int | None:
@@ -84,9 +115,9 @@ def iterate_with(loader: DataLoader[Any], source: Iterable[object]) -> Iterator[
     return iterator
 
 
-def start_workers(loader: object) -> None:
-    """Start any persistent workers without loading a sample. Like a first ``iter()``, this draws their seed."""
-    if keeps_workers(loader) and not has_live_workers(loader):
+def start_workers(loader: object, *, like_plain: bool = False) -> None:
+    """Start a plain loader's persistent workers without loading a sample. Like ``iter()``, this draws their seed."""
+    if keeps_workers(loader) and not has_live_workers(loader) and (like_plain or is_plain(loader)):
         iterate_with(loader, ())
 
 
@@ -139,11 +170,18 @@ def around_worker_fetch(around_fetch: Callable[..., object], around_start: Calla
 
     Args:
         around_fetch: Makes each batch, as ``around_fetch(fetch, fetcher, indices)``.
-        around_start: Calls a stream's ``iter()``, as ``around_start(start, fetcher, ...)``.
+        around_start: Makes a fetcher and calls a stream's ``iter()``, as ``around_start(start, fetcher, dataset,
+            auto_collation, collate_fn, drop_last)``.
     """
     wrap(fetch._MapDatasetFetcher, "fetch", around_fetch)
     wrap(fetch._IterableDatasetFetcher, "fetch", around_fetch)
     wrap(fetch._IterableDatasetFetcher, "__init__", around_start)
+    wrap(fetch._MapDatasetFetcher, "__init__", around_start)
+
+
+def around_local_fetch(around_fetch: Callable[..., object], *, stream: bool) -> Undo:
+    """Make each batch of loaders without workers as ``around_fetch(fetch, fetcher, indices)``."""
+    return wrap(fetch._IterableDatasetFetcher if stream else fetch._MapDatasetFetcher, "fetch", around_fetch)
 
 
 def samples_of(fetcher: Fetcher) -> Iterator[object]:

@@ -29,6 +29,7 @@ class _LitDataLoader(StatefulLoader, Protocol):
     """A state has been loaded, and the next pass goes on from it."""
     current_epoch: int
     batch_size: int | None
+    dataset: Any
 
 
 class _TorchDataLoader(StatefulLoader, Protocol):
@@ -81,6 +82,73 @@ def restored_batches(loader: object) -> int | None:
     if "_snapshot" in state:  # with workers
         return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
     return int(state["_num_yielded"])
+
+
+def resumes_elastically(loader: object) -> bool:
+    """Whether litdata is about to share out the rest of an epoch anew, as for another number of ranks or workers."""
+    if not is_litdata(loader) or not loader.restore:
+        return False
+    counts_its_lanes = getattr(loader, "_restored_elastic_state", None) is not None
+    return counts_its_lanes or getattr(loader.dataset, "_elastic_drop_first", None) is not None
+
+
+def holds_for_all_ranks(loader: object, state: Any) -> bool:
+    """Whether ``state`` is a litdata state that any rank of any number of ranks can load."""
+    return is_litdata(loader) and "sample_in_epoch" in state.get("dataset", ())
+
+
+def moved_on(state: Any, batches: int) -> object:
+    """Return a state that :func:`holds_for_all_ranks`, as it would be ``batches`` batches later."""
+    dataset = dict(state["dataset"])
+    samples = batches * dataset["batch_size"]
+    dataset["num_samples_yielded"] += samples
+    dataset["sample_in_epoch"] += samples * dataset["world_size"]
+    done = dataset["num_samples_yielded"] // dataset["batch_size"]
+    counts = {
+        "num_samples_yielded": dataset["num_samples_yielded"],
+        "latest_worker_idx": (done - 1) % dataset["num_workers"],
+    }
+    return {**state, "dataset": dataset, **counts}
+
+
+def load_state(loader: StatefulLoader, state: Any) -> None:
+    """Load ``state``, in such a way that the loader's later states can be loaded too.
+
+    litdata's ``state_dict()`` overwrites the state that it has loaded, and with it the marks of an elastic resume.
+    """
+    loader.load_state_dict(state)
+    if not resumes_elastically(loader) or not holds_for_all_ranks(loader, state):
+        return
+    lit: Any = loader
+    saved = lit.dataset._state_dict
+    now = (lit.dataset.distributed_env.world_size, lit.num_workers or 1, lit.batch_size)
+    if (saved["world_size"], saved["num_workers"], saved["batch_size"]) == now:  # a later state of such a resume
+        lit._num_samples_yielded_streaming = saved["num_samples_yielded"]
+        lit.dataset._elastic_drop_first = saved["sample_in_epoch"] - saved["num_samples_yielded"] * saved["world_size"]
+        lit._latest_worker_idx = state["latest_worker_idx"] + 1 if saved["num_samples_yielded"] else 0
+        for _ in range(lit._latest_worker_idx):
+            next(lit._worker_idx_iter)
+    saved["resume_mode"] = "elastic"
+    loader.state_dict()
+
+
+def forget_stream_state(dataset: Any) -> None:
+    """Have a litdata stream begin its next pass afresh. It keeps a loaded state until a pass is exhausted."""
+    if _is_litdata_stream(dataset):
+        dataset.reset_state_dict()
+
+
+def keep_own_epoch(dataset: Any) -> None:
+    """In a persistent worker, have a restored litdata stream shuffle by the worker's count of epochs.
+
+    That count falls behind the loader's when epochs are cut short, and a state holds only the loader's.
+    """
+    if _is_litdata_stream(dataset) and dataset._state_dict:
+        dataset._state_dict["current_epoch"] = dataset.current_epoch
+
+
+def _is_litdata_stream(dataset: object) -> bool:
+    return is_a(dataset, "StreamingDataset") and hasattr(dataset, "reset_state_dict")
 
 
 def exhausted_workers(loader: object) -> list[int]:

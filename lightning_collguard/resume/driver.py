@@ -11,11 +11,14 @@ import torch
 from lightning_collguard.compat import fit_loop, loader_control, third_party_loaders
 from lightning_collguard.compat.fit_loop import Counters, EpochEndPart, FitLoopAdapter, Proceed, Stage
 from lightning_collguard.resume import empty_epoch, rescale
-from lightning_collguard.resume.loader_tracker import LoaderTracker, shape_of
+from lightning_collguard.resume.details import StateKind
+from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.recorder import PositionRecorder
+from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import capture_global, restore_global
+from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import Position, ResumeState
 from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.classes import is_a
@@ -38,9 +41,13 @@ class ResumeDriver:
     itself. The event methods are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
     """
 
-    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, gather: StoreGather, *, replay: bool) -> None:
+    def __init__(
+        self, trainer: Trainer, loop: FitLoopAdapter, gather: StoreGather, *, replay: bool, seed_batches: bool
+    ) -> None:
         self._notices = Notices(lambda: gather)
-        self.recorder = PositionRecorder(trainer, loop, self._notices)
+        seed = RunSeed(lambda: (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
+        run = RunContext(self._notices, self._epoch, seed if seed_batches else None)
+        self.recorder = PositionRecorder(trainer, loop, run)
         self._trainer = trainer
         self._loop = loop
         self._gather = gather
@@ -55,6 +62,10 @@ class ResumeDriver:
     def load(self, entry: object) -> None:
         """Resume from a checkpoint when the loop starts. ``entry`` is its ``collguard_resume``, or ``None``."""
         self._loaded = rescale.choose_state(entry, self._gather.rank, self._gather.world_size)
+
+    def _epoch(self) -> int:
+        """Return the epoch that the loaders are in. While they are restored, the Trainer's count is not yet set."""
+        return self._trainer.current_epoch if self._target is None else self._target.counters.epoch
 
     # The loop's events, in their order
 
@@ -189,7 +200,7 @@ class ResumeDriver:
             third_party_loaders.set_sampler_epoch(tracker.loader, counters.epoch)
             position, state = self._choose_loader_state(tracker, position, fallbacks.get(tracker), counters)
             task_name = f"{TASK_NAME} of loader {index}" if len(trackers) > 1 else TASK_NAME
-            tracker.resume(position, state, pass_ended=counters.pass_ended, replay=self._replay, task_name=task_name)
+            tracker.resume(Goal(position, state, counters.pass_ended, self._replay), task_name)
 
     def _choose_loader_state(
         self, tracker: LoaderTracker, position: Position, lightning_state: object, counters: Counters
@@ -199,8 +210,9 @@ class ResumeDriver:
         ``lightning_state`` is rank 0's, as Lightning saved it. It is used only where this rank's own is missing.
         """
         loader = tracker.loader
-        state = tracker.saved_state(position, counters, replay=self._replay)
-        if state is not None or not third_party_loaders.is_stateful(loader):
+        position, state = tracker.saved_state(position, counters, replay=self._replay)
+        needs_no_state = position.details is not None and position.details.state_kind is not StateKind.LOADER
+        if state is not None or needs_no_state or not third_party_loaders.is_stateful(loader):
             return position, state
         if (self._replay and not counters.pass_ended) or (position.state is not None and not position.state_at):
             return position, None

@@ -7,19 +7,26 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from lightning_collguard.resume import fingerprint
+from lightning_collguard.resume.details import StateKind
 from lightning_collguard.resume.index_skip import SkippingSampler
+from lightning_collguard.resume.own_state import StateSnapshot
+from lightning_collguard.resume.pass_hooks import PassHooks
 from lightning_collguard.resume.rng import RngStates
 from lightning_collguard.resume.state import Position
 
-
-class StateSnapshot(NamedTuple):
-    """A copy of a loader's ``state_dict()``, taken when its pass had yielded ``batches`` batches."""
-
-    batches: int
-    state: object
+_FIRST_FINGERPRINTS = 3
 
 
-@dataclass
+class PassInfo(NamedTuple):
+    """What is settled as a pass begins. The first three fields are those of ``PassDetails``."""
+
+    epoch: int = 0
+    cycle: int = 0
+    state_kind: StateKind = StateKind.NONE
+    hooks: PassHooks = PassHooks()
+
+
+@dataclass(slots=True)
 class FetchRecord:
     """What is known of one fetch. Number 0 stands for the start of the pass."""
 
@@ -32,19 +39,17 @@ class FetchRecord:
     state_before: StateSnapshot | None = None
     state_after: StateSnapshot | None = None
     """Filled in just before the next fetch. Either snapshot may be an older one, where states are slow to take."""
-    is_latest: bool = True
-    """The loader still stands just after this fetch: no other has begun, and the pass is open."""
 
     @property
     def fingerprint(self) -> str | None:
-        return self.digest or (None if self.values is None else fingerprint.digest(self.values))
+        return self.digest or (None if fingerprint.is_blank(self.values) else fingerprint.digest(self.values))
 
 
 class FetchObserver(Protocol):
     """What an :class:`EpochIterator` asks of its loader's tracker."""
 
     def rng_before_fetch(self) -> RngStates: ...
-    def snapshot(self, batches: int) -> StateSnapshot | None: ...
+    def snapshot(self, info: PassInfo, batches: int) -> StateSnapshot | None: ...
     def after_fetch(self, number: int) -> None: ...
 
 
@@ -53,6 +58,7 @@ class EpochIterator:
 
     Args:
         observer: The loader's tracker.
+        info: Of this pass.
         rng_at_worker_start: Given only if persistent workers were started in an earlier pass.
         rng_at_iter: The generators' states just before ``iter(loader)``.
         previous_pass_state: The loader's state before the last fetch of the previous pass.
@@ -61,16 +67,19 @@ class EpochIterator:
     def __init__(
         self,
         observer: FetchObserver,
+        info: PassInfo,
         *,
         rng_at_worker_start: RngStates | None = None,
         rng_at_iter: RngStates | None = None,
         previous_pass_state: StateSnapshot | None = None,
     ) -> None:
+        self.info = info
         self.rng_at_worker_start = rng_at_worker_start
         self.rng_at_iter = rng_at_iter
         self.rng_at_first_fetch: RngStates | None = None
         self.previous_pass_state = previous_pass_state
         self.last_fetch = FetchRecord()
+        self.first_fingerprints: list[str] = []
         self.ended = False
         self._observer = observer
         self._iterator: Iterator[Any] = iter(())
@@ -78,15 +87,19 @@ class EpochIterator:
         self._put_back: list[object] = []
 
     @classmethod
-    def at(cls, position: Position, observer: FetchObserver, snapshot: StateSnapshot | None) -> EpochIterator:
+    def at(
+        cls, position: Position, observer: FetchObserver, info: PassInfo, snapshot: StateSnapshot | None
+    ) -> EpochIterator:
         """Return a pass whose records are those of ``position``. The caller brings the loader itself there."""
         resumed = cls(
             observer,
+            info,
             rng_at_worker_start=position.rng_at_worker_start,
             rng_at_iter=position.rng_at_iter,
             previous_pass_state=snapshot if position.state_is_from_previous_pass else None,
         )
         resumed.rng_at_first_fetch = position.rng_at_first_fetch
+        resumed.first_fingerprints = list(position.details.first_fingerprints) if position.details else []
         resumed.ended = position.ended
         resumed.last_fetch = FetchRecord(
             position.fetched,
@@ -109,19 +122,25 @@ class EpochIterator:
             return self._put_back.pop()
         previous = self.last_fetch
         rng = self._observer.rng_before_fetch()
-        if not self.ended:
-            snapshot = self._observer.snapshot(previous.number)
+        info = self.info
+        if info.state_kind is not StateKind.NONE and not self.ended:
+            snapshot = self._observer.snapshot(info, previous.number)
             previous.state_after = snapshot or previous.state_after or previous.state_before
-        previous.is_latest = False
         if previous.number == 0:
             self.rng_at_first_fetch = rng
         try:
-            batch = next(self._iterator)
+            if info.hooks.in_every_fetch:
+                with info.hooks.active():
+                    batch = next(self._iterator)
+            else:
+                batch = next(self._iterator)
         except StopIteration:
             self.ended = True
             raise
         number = previous.number + 1
         self.last_fetch = FetchRecord(number, rng, self.sample_values(batch, number), state_before=previous.state_after)
+        if number <= _FIRST_FINGERPRINTS and len(self.first_fingerprints) == previous.number:
+            self.first_fingerprints.extend(filter(None, [self.last_fetch.fingerprint]))
         self._observer.after_fetch(number)
         return batch
 
@@ -136,13 +155,13 @@ class EpochIterator:
 
     def release(self) -> None:
         """Yield nothing more, and let go of the loader's iterator."""
-        self.last_fetch.is_latest = False
         self._iterator = iter(())
         self._put_back = []
 
-    def sample_values(self, batch: object, number: int) -> object:
+    def sample_values(self, batch: object, number: int, *, objects: bool = True) -> object:
         """Return what identifies batch ``number``: some of its indices, or for a stream some of its values."""
         try:
-            return fingerprint.sample_values(batch if self._sampler is None else self._sampler.indices_of(number))
+            source = batch if self._sampler is None else self._sampler.indices_of(number)
+            return fingerprint.sample_values(source, objects=objects)
         except Exception:  # an exotic batch goes unrecognised, and training goes on
             return None

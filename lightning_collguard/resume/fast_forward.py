@@ -90,6 +90,9 @@ def fast_forward(
 def _skip(
     loader: Iterable[Any], batches: int, epoch: int | None, replay: bool, task: Task, gather: StoreGather
 ) -> _Skipped:
+    if third_party_loaders.resumes_elastically(loader):  # `batches` counts those of another number of ranks
+        task.note = "nothing to skip: litdata shares out the rest of the epoch from its restored state"
+        return _Skipped(_without_rewind(iter(loader)), batches)
     restored = third_party_loaders.restored_batches(loader)
     if restored is not None:
         return _skip_after_restored(loader, restored, batches, epoch, task)
@@ -98,7 +101,8 @@ def _skip(
     if loader_control.is_map_style(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
         return _Skipped(iter(()), int(length))
 
-    missed_epochs = bool(epoch) and loader_control.keeps_workers(loader) and not loader_control.has_live_workers(loader)
+    starts_persistent_workers = loader_control.keeps_workers(loader) and not loader_control.has_live_workers(loader)
+    missed_epochs = bool(epoch) and loader_control.is_plain(loader) and starts_persistent_workers
     strategy = skip.choose(loader, batches, task, replay=replay, missed_epochs=missed_epochs)
     with strategy.starting_workers():
         if epoch is not None and not _enter_epoch(loader, epoch):

@@ -18,10 +18,11 @@ _MAX_PARTS = 4
 _MAX_DEPTH = 3
 
 
-def sample_values(batch: object, depth: int = _MAX_DEPTH) -> object:
+def sample_values(batch: object, depth: int = _MAX_DEPTH, *, objects: bool = True) -> object:
     """Return a few evenly spaced values of ``batch`` as plain data, in microseconds whatever its size.
 
-    Call it as the batch is fetched, since a step may change the batch in place.
+    Call it as the batch is fetched, since a step may change the batch in place. ``objects=False`` leaves out the
+    attributes of other objects, such as dataclasses, as checkpoints without ``PassDetails`` did.
     """
     if isinstance(batch, torch.Tensor):
         return _sample_tensor(batch)
@@ -33,13 +34,27 @@ def sample_values(batch: object, depth: int = _MAX_DEPTH) -> object:
         return batch
     if depth and isinstance(batch, Mapping | list | tuple):
         parts = batch.values() if isinstance(batch, Mapping) else batch
-        return [sample_values(part, depth - 1) for part in islice(parts, _MAX_PARTS)]
+        return [sample_values(part, depth - 1, objects=objects) for part in islice(parts, _MAX_PARTS)]
+    if depth and objects and batch is not None:
+        return sample_values(_public_attributes(batch), depth) or None
     return None
+
+
+def is_blank(values: object) -> bool:
+    """Whether :func:`sample_values` could read nothing of a batch."""
+    return values is None or (isinstance(values, list) and all(map(is_blank, values)))
 
 
 def digest(values: object) -> str:
     """Return a short hash of what :func:`sample_values` returned."""
     return hashlib.blake2s(repr(values).encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def _public_attributes(batch: object) -> list[object]:
+    """Return an object's first attributes; if it has only private ones, as graph batches do, those."""
+    names = [*getattr(batch, "__dict__", ()), *getattr(type(batch), "__slots__", ())]
+    public = [name for name in names if not name.startswith("_")]
+    return [getattr(batch, name, None) for name in (public or names)[:_MAX_PARTS]]
 
 
 def _sample_tensor(tensor: torch.Tensor) -> object:
@@ -48,5 +63,8 @@ def _sample_tensor(tensor: torch.Tensor) -> object:
         return None
     # Flattening a tensor that is not contiguous would copy it, so only its first row is sampled.
     first_row = (0,) * (tensor.ndim - 1)
-    flat = tensor.detach().view(-1) if tensor.is_contiguous() else tensor.detach()[first_row]
-    return tuple(tensor.shape), flat[:: len(flat) // _MAX_VALUES + 1].tolist()
+    if tensor.requires_grad:
+        tensor = tensor.detach()
+    flat = tensor.view(-1) if tensor.is_contiguous() else tensor[first_row]
+    step = flat.numel() // _MAX_VALUES + 1
+    return tuple(tensor.shape), (flat if step == 1 else flat[::step]).tolist()

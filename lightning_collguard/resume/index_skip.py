@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_collguard.compat import loader_control
+from lightning_collguard.compat import loader_control, torchdata_loaders
 from lightning_collguard.probes.activity import Task
 
 _SEEKABLE_TYPES: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
@@ -81,6 +81,7 @@ class SkippingSampler:
         self.drawn = 0
         """How many batches of indices the real sampler has given, the skipped ones included."""
         self._source = loader_control.index_source(loader)
+        self._indices: Any = iter(())
         self._batches = batches
         self._task = task
         self._skip_is_due = batches > 0
@@ -128,6 +129,25 @@ class SkippingSampler:
         """Return the indices of the pass's batch ``number``, counted from 1; ``None`` if it is not a recent one."""
         back = self.drawn - number
         return self._recent[-1 - back] if 0 <= back < len(self._recent) else None
+
+
+class StatefulSkippingSampler(SkippingSampler):
+    """The stand-in for a ``StatefulDataLoader``, whose ``state_dict()`` must still show the real sampler's place."""
+
+    def state_dict(self) -> object:
+        keepers = [part for part in (self._indices, self._source) if hasattr(part, "state_dict")]
+        return keepers[0].state_dict() if keepers else None
+
+    def load_state_dict(self, state: object) -> None:
+        """Refuse. torchdata asks only objects with this method for their state, and loads it into the real sampler."""
+        raise RuntimeError("A sampler that stands in for one pass cannot load a state.")
+
+
+def sampler_for(loader: DataLoader[Any], batches: int = 0, task: Task | None = None) -> SkippingSampler:
+    """Return the stand-in that suits ``loader``."""
+    return (StatefulSkippingSampler if torchdata_loaders.is_unchanged(loader) else SkippingSampler)(
+        loader, batches, task
+    )
 
 
 class _SampleSkipper:

@@ -9,10 +9,12 @@ from typing import Any
 from lightning_collguard.compat import loader_control, third_party_loaders
 from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, shape_of
+from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, RunContext, shape_of
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.progress import TASK_NAME
+from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import RngStates, capture_global, current_device, restore_global
+from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.utils.log import warn_on_error
 
@@ -26,12 +28,14 @@ class LoopPosition:
     Its methods run on the thread that iterates, and call no collective.
     """
 
-    def __init__(self, loader: Iterable[Any], notices: Notices, *, replay: bool) -> None:
+    def __init__(self, loader: Iterable[Any], notices: Notices, seed: RunSeed | None, *, replay: bool) -> None:
         self.epoch = 0
         self._outer = loader
         self._notices = notices
         self._replay = replay
-        self._tracker = LoaderTracker(third_party_loaders.inside_fabric(loader), notices)
+        self._tracker = LoaderTracker(
+            third_party_loaders.inside_fabric(loader), RunContext(notices, lambda: self.epoch, seed)
+        )
         self._in_epoch = False
         self._batches: Iterator[Any] = iter(())
         self._yielded = 0
@@ -128,12 +132,11 @@ class LoopPosition:
         tracker = self._tracker
         counters = target.counters
         (position,) = target.positions
+        tracker.adopt_seed(position.details)
         if counters.in_epoch or counters.epoch > 0:
-            state = tracker.saved_state(position, counters, replay=self._replay)
+            position, state = tracker.saved_state(position, counters, replay=self._replay)
             try:
-                tracker.resume(
-                    position, state, pass_ended=counters.pass_ended, replay=self._replay, task_name=TASK_NAME
-                )
+                tracker.resume(Goal(position, state, counters.pass_ended, self._replay), TASK_NAME)
                 self._batches = iter(tracker)
             finally:
                 tracker.end_resume()
@@ -145,6 +148,5 @@ class LoopPosition:
 def _to_state(cursor: Cursor, rng: RngStates, epoch: int, batch: int, in_epoch: bool) -> ResumeState:
     stage = Stage.BATCH if in_epoch else Stage.EPOCH_START
     counters = Counters(stage, epoch, batch, total_batches=batch, logger_step=0, is_last_batch=False)
-    # Any batch may be the epoch's last, and a state from after that would start some loaders on their next epoch.
-    position, reason = cursor.tracker.position_at(cursor, prefetched=False, may_be_last=True)
+    position, reason = cursor.tracker.position_at(cursor, prefetched=False, pass_ended=counters.pass_ended)
     return ResumeState(counters, [position], rng, inexact_reasons=[reason] if reason else [])

@@ -10,8 +10,7 @@ import torch
 
 from lightning_collguard.compat import fit_loop, loader_control
 from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage, StepState
-from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker
-from lightning_collguard.resume.notices import Notices
+from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, RunContext
 from lightning_collguard.resume.rng import RngStates, capture_global
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.utils.log import warn_on_error
@@ -50,10 +49,10 @@ class PositionRecorder:
     are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
     """
 
-    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, notices: Notices) -> None:
+    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, run: RunContext) -> None:
         self._trainer = trainer
         self._loop = loop
-        self._notices = notices
+        self._run = run
         self._trackers: list[LoaderTracker] = []
         self._loader_setup_epoch = 0
         self._rng_at_loader_setup: RngStates | None = None
@@ -124,7 +123,7 @@ class PositionRecorder:
     def track_loaders(self) -> None:
         """Put a new tracker in the place of each of the loop's training loaders."""
         self.release_loaders()
-        self._trackers = [LoaderTracker(loader, self._notices) for loader in self._loop.loaders]
+        self._trackers = [LoaderTracker(loader, self._run, index) for index, loader in enumerate(self._loop.loaders)]
         self._loop.iterate_over(self._trackers)
 
     def release_loaders(self) -> None:
@@ -229,7 +228,7 @@ class PositionRecorder:
         reasons = list(inexact_reasons)
         for cursor in point.cursors:
             position, reason = cursor.tracker.position_at(
-                cursor, prefetched=point.prefetched, may_be_last=counters.pass_ended
+                cursor, prefetched=point.prefetched, pass_ended=counters.pass_ended
             )
             positions.append(position)
             if reason:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
+import dis
+import functools
 import hashlib
 import random
 import re
-import types
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from multiprocessing.sharedctypes import Synchronized
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
+from lightning_collguard.compat.generator_memory import numpy_state, python_state
+from lightning_collguard.resume import attributes
+from lightning_collguard.resume.attributes import Member
 from lightning_collguard.resume.serialization import pack
-from lightning_collguard.utils.classes import is_a
 
 T = TypeVar("T")
 
@@ -28,80 +32,159 @@ generators, newly seeded.
 """
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_EPOCH_ATTRIBUTE = re.compile(r"_?(cur(rent)?_)?epoch(_idx|_index|_num|_count|_counter)?|_num_iter_calls")
+_EPOCH_ATTRIBUTE = re.compile(r"_?(cur_|current_|shared_)?epoch(_idx|_index|_num|_count|_counter)?|_num_iter_calls")
 """The last is how Fabric's wrapper counts epochs."""
-_NOT_PART_OF_A_LOADER = ("Trainer", "Fabric", "LightningModule", "LightningDataModule", "_BaseDataLoaderIter")
-
-# The search is bounded, because a dataset may hold millions of objects.
-_MAX_DEPTH = 5
-_MAX_CONTAINER_LENGTH = 16
-_MAX_OBJECTS = 1000
-
-
-class _Slot(NamedTuple):
-    """Where a source is kept: ``container[key]``. It is looked up at each use, since it may have been replaced."""
-
-    container: Any
-    key: object
-
-    @property
-    def value(self) -> object:
-        return self.container[self.key]
+_VAGUE_COUNTER = re.compile(r"epoch|iter|pass|round|cycle|calls|counter|seed")
+_SHARED_INTEGERS = (Synchronized, ctypes.c_int, ctypes.c_long, ctypes.c_longlong)
+_DEVICES_WITH_A_GENERATOR = ("cuda", "mps", "xpu")
 
 
 class RngSources:
-    """The global generators, and the generators and epoch counters that are found in the attributes of ``roots``."""
+    """The global generators, and the generators and epoch counters that are found in the attributes of ``roots``.
 
-    def __init__(self, *roots: object) -> None:
+    An integer is an epoch counter if its name says so, or if its owner's ``set_epoch`` sets it. One with a vaguer name,
+    such as ``calls``, is a counter while it has changed by no more than the number of passes; see :meth:`count_pass`.
+
+    Args:
+        roots: Where to search.
+        counters: Include epoch counters.
+        shared: Include those in shared memory, through which the main process tells its workers the epoch.
+    """
+
+    def __init__(self, *roots: object, counters: bool = True, shared: bool = True) -> None:
         self._roots = roots
-        self._slots: dict[str, _Slot] = {}
+        self._counters = counters
+        self._shared = shared
+        self._slots: dict[str, Member] = {}
+        """Where each source is kept. It is looked up at each use, since it may have been replaced."""
+        self._maybe_counters: dict[str, Member] = {}
+        self._first_values: dict[str, int] = {}
+        self._known_counters: set[str] = set()
+        """Those with a vague name for which a checkpoint had a value."""
+        self._passes = 0
         self.search()
 
-    def search(self) -> None:
-        """Look through the roots again. A loader's ``__iter__`` often makes a new generator."""
-        self._slots = dict(_find_sources(self._roots))
+    def search(self) -> bool:
+        """Look through the roots again, and return whether there is a new source. ``__iter__`` often makes one."""
+        slots, maybe_counters = {}, {}
+        for member in attributes.walk(self._roots, _is_generator):
+            if self._is_source(member):
+                slots[member.path] = member
+            elif self._counters and _may_count_passes(member):
+                maybe_counters[member.path] = member
+                self._first_values.setdefault(member.path, member.value)
+        found_more = bool(slots.keys() - self._slots.keys())
+        self._slots, self._maybe_counters = slots, maybe_counters
+        return found_more
+
+    def add_root(self, root: object) -> None:
+        """Search ``root`` too from now on."""
+        self._roots = (*self._roots, root)
+        self.search()
+
+    def count_pass(self) -> None:
+        """Note that a pass over the roots begins."""
+        self._passes += 1
+
+    def _is_source(self, member: Member) -> bool:
+        value = member.value
+        if _is_generator(value):
+            return True
+        if not self._counters or member.owner is None:
+            return False
+        if type(value) is not int and not (self._shared and _is_shared_integer(value)):
+            return False
+        return bool(
+            _EPOCH_ATTRIBUTE.fullmatch(str(member.key))
+            or member.key in _set_by_set_epoch(type(member.owner))
+            or member.path in self._known_counters
+        )
+
+    def _values(self) -> dict[str, Any]:
+        """Return each source that is still there, by its path."""
+        values = {}
+        for path, container, key, _ in self._slots.values():
+            with suppress(LookupError):
+                values[path] = container[key]
+        return values
 
     def torch_generators(self) -> list[torch.Generator]:
         """Return the roots' own torch generators."""
-        return [value for slot in self._slots.values() if isinstance(value := slot.value, torch.Generator)]
+        return [value for value in self._values().values() if isinstance(value, torch.Generator)]
 
     def capture_own(self) -> RngStates:
         """Return the states of the roots' sources, without the global generators."""
         states = {}
-        for path, slot in self._slots.items():
-            with suppress(LookupError, NotImplementedError):  # it has gone, or is a SystemRandom
-                states[path] = _get_state(slot.value)
+        for path, container, key, _ in self._slots.values():
+            try:  # not suppress(), which would double the time of this loop in every step
+                states[path] = _get_state(container[key])
+            except (LookupError, NotImplementedError):  # it has gone, or is a SystemRandom
+                continue
+        for path, container, key, _ in self._maybe_counters.values():
+            value, first = container.get(key), self._first_values[path]
+            if type(value) is int and value != first and (abs(value - first) <= self._passes or "seed" in str(key)):
+                states[path] = value
         return states
 
     def capture(self) -> RngStates:
         """Return the states of all sources."""
         return {**capture_global(), **self.capture_own()}
 
+    def seed_own(self, seed: int) -> None:
+        """Seed each of the roots' generators from ``seed`` and its path."""
+        for path, source in self._values().items():
+            if isinstance(source, _GENERATOR_TYPES):
+                _seed(source, derive_seed(seed, path))
+
     def restore(self, states: RngStates | None) -> None:
         """Set each source that ``states`` names. One that has gone, or has changed its type, is left alone."""
         if not states:
             return
-        restore_global(states)
         self.search()
+        if known := states.keys() & self._maybe_counters.keys():
+            self._known_counters |= known
+            self.search()
+        for path in sorted(states.keys() & self._slots.keys()):
+            if self._shared:
+                _call_set_epoch(self._slots[path], states[path])
+        self.put_back(states)
+
+    def put_back(self, states: RngStates) -> None:
+        """Like :meth:`restore`, for states that were captured since the latest search. It is much faster."""
+        restore_global(states)
         for path in states.keys() & self._slots.keys():
             with suppress(TypeError, ValueError, RuntimeError, LookupError):
                 _set_state(self._slots[path], states[path])
 
     def watch(self, work: Callable[[], T]) -> tuple[T, bool]:
         """Return ``work()``, and whether it drew from any source."""
-        before = pack(self.capture())  # packed, because states hold arrays, which `==` does not compare
+        before = self.capture()
         result = work()
-        return result, pack(self.capture()) != before
+        return result, bool(changed_since(before, self.capture()))
+
+
+def changed_since(before: RngStates, now: RngStates) -> RngStates:
+    """Return the states in ``now`` that differ from those in ``before``."""
+    return {name: state for name, state in now.items() if not _equal(before.get(name), state)}
+
+
+def _equal(one: Any, other: Any) -> bool:
+    """Compare two states. NumPy's hold arrays, which ``==`` does not compare."""
+    if one is other or type(one) is not type(other):
+        return one is other
+    if isinstance(one, dict):
+        return one.keys() == other.keys() and all(_equal(value, other[key]) for key, value in one.items())
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)
 
 
 def capture_global(device: torch.device | None = None) -> RngStates:
     """Return the states of the global generators, and of ``device``'s. This does not wait for the device."""
     states: RngStates = {
-        "torch": _get_state(torch.default_generator),
-        "python": random.getstate(),
-        "numpy": np.random.get_state(legacy=False),
+        "torch": torch.default_generator.get_state().numpy().tobytes(),
+        "python": python_state(),
+        "numpy": numpy_state(),
     }
-    if device is not None and device.type in ("cuda", "mps", "xpu"):
+    if device is not None and device.type in _DEVICES_WITH_A_GENERATOR:
         states[device.type] = getattr(torch, device.type).get_rng_state(device).numpy().tobytes()
     return states
 
@@ -110,14 +193,22 @@ def restore_global(states: RngStates, device: torch.device | None = None) -> Non
     """Set the global generators, and ``device``'s, where ``states`` has them or a seed for them."""
     if "seed" in states:
         torch.manual_seed(states["seed"])  # every device's too
-        random.seed(states["seed"])
-        np.random.seed(divmod(states["seed"], 2**32))
+        seed_global(states["seed"])
     if "torch" in states:
         torch.set_rng_state(_to_tensor(states["torch"]))
+    if "python" in states:
         random.setstate(states["python"])
+    if "numpy" in states:
         np.random.set_state(states["numpy"])
     if device is not None and device.type in states:
         getattr(torch, device.type).set_rng_state(_to_tensor(states[device.type]), device)
+
+
+def seed_global(seed: int) -> None:
+    """Seed torch's, Python's and NumPy's global generators, and no device's."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(divmod(seed, 2**32))
 
 
 def current_device() -> torch.device | None:
@@ -147,7 +238,42 @@ def is_unused(generator: torch.Generator) -> bool:
     return torch.equal(seeded.get_state(), generator.get_state())
 
 
-def _get_state(source: object) -> object:
+def _is_generator(value: object) -> bool:
+    return issubclass(type(value), _GENERATOR_TYPES)
+
+
+@functools.lru_cache(maxsize=256)
+def _set_by_set_epoch(cls: type) -> frozenset[str]:
+    """Return the attributes to which the class's ``set_epoch`` assigns."""
+    code = getattr(getattr(cls, "set_epoch", None), "__code__", None)
+    instructions = dis.get_instructions(code) if code else ()
+    return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
+
+
+def _call_set_epoch(slot: Member, epoch: object) -> None:
+    """Move an epoch counter through its owner's ``set_epoch``, which may also shuffle or seed by it."""
+    owner: Any = slot.owner
+    is_setters = _EPOCH_ATTRIBUTE.fullmatch(str(slot.key)) and slot.key in _set_by_set_epoch(type(owner))
+    if is_setters and type(epoch) is int and epoch >= 0 and epoch != _get_state(slot.value):
+        with suppress(Exception):  # the counter is then set directly
+            owner.set_epoch(epoch)
+
+
+def _may_count_passes(member: Member) -> bool:
+    is_integer = type(member.value) is int and member.owner is not None
+    return is_integer and _VAGUE_COUNTER.search(str(member.key)) is not None
+
+
+def _is_shared_integer(value: object) -> bool:
+    """Whether ``value`` is a tensor of one integer, as in Hugging Face's streams, or a ``multiprocessing.Value``."""
+    if type(value) is torch.Tensor:
+        return value.is_cpu and value.numel() == 1 and value.dtype in (torch.int32, torch.int64)
+    return issubclass(type(value), _SHARED_INTEGERS)
+
+
+def _get_state(source: Any) -> object:
+    if type(source) is int:
+        return source
     if isinstance(source, torch.Generator):
         return source.get_state().numpy().tobytes()
     if isinstance(source, random.Random):
@@ -156,10 +282,12 @@ def _get_state(source: object) -> object:
         return source.bit_generator.state
     if isinstance(source, np.random.RandomState):
         return source.get_state(legacy=False)
-    return source if type(source) is int else None
+    if _is_shared_integer(source):
+        return source.item() if type(source) is torch.Tensor else source.value
+    return None
 
 
-def _set_state(slot: _Slot, state: Any) -> None:
+def _set_state(slot: Member, state: Any) -> None:
     source = slot.value
     if isinstance(source, torch.Generator):
         source.set_state(_to_tensor(state))
@@ -169,41 +297,26 @@ def _set_state(slot: _Slot, state: Any) -> None:
         source.bit_generator.state = state
     elif isinstance(source, np.random.RandomState):
         source.set_state(state)
-    elif type(state) is int:
+    elif type(state) is not int:
+        return
+    elif not _is_shared_integer(source):
         slot.container[slot.key] = state
+    elif type(source) is torch.Tensor:
+        source.fill_(state)
+    else:
+        source.value = state
+
+
+def _seed(source: Any, seed: int) -> None:
+    if isinstance(source, torch.Generator):
+        source.manual_seed(seed)
+    elif isinstance(source, random.Random):
+        source.seed(seed)
+    elif isinstance(source, np.random.Generator):
+        source.bit_generator.state = type(source.bit_generator)(seed).state
+    else:
+        source.set_state(np.random.RandomState(type(source._bit_generator)(seed)).get_state(legacy=False))
 
 
 def _to_tensor(state: bytes) -> torch.Tensor:
     return torch.frombuffer(bytearray(state), dtype=torch.uint8)
-
-
-def _find_sources(roots: tuple[object, ...]) -> Iterator[tuple[str, _Slot]]:
-    """Yield the path and slot of each generator and epoch counter, breadth first."""
-    queue = deque((str(index), root, 0) for index, root in enumerate(roots))
-    visited: set[int] = set()
-    while queue and len(visited) < _MAX_OBJECTS:
-        path, value, depth = queue.popleft()
-        if id(value) in visited:
-            continue
-        visited.add(id(value))
-        members, are_attributes = _members_of(value)
-        keys = list(members) if isinstance(members, dict) else range(len(members))
-        for key in keys:
-            member = members[key]
-            is_epoch_counter = are_attributes and type(member) is int and _EPOCH_ATTRIBUTE.fullmatch(str(key))
-            if is_epoch_counter or issubclass(type(member), _GENERATOR_TYPES):
-                yield f"{path}.{key}", _Slot(members, key)
-            elif depth < _MAX_DEPTH and not isinstance(member, str | bytes | int | float | None):
-                queue.append((f"{path}.{key}", member, depth + 1))
-
-
-def _members_of(value: Any) -> tuple[Any, bool]:
-    """Return the list, tuple or dict to search in ``value``, and whether that holds an object's attributes."""
-    if type(value) in (list, tuple, dict):
-        return (value if len(value) <= _MAX_CONTAINER_LENGTH else ()), False
-    opaque = issubclass(type(value), (type, types.ModuleType, types.FunctionType, torch.Tensor))
-    if not opaque and not is_a(value, *_NOT_PART_OF_A_LOADER):
-        with suppress(Exception):
-            if type(attributes := vars(value)) is dict:
-                return attributes, True
-    return (), False

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, TypeGuard, cast
+
+from torch.utils.data import IterableDataset
 
 from lightning_collguard.compat import loader_control, third_party_loaders
 from lightning_collguard.probes.activity import Task
-from lightning_collguard.resume.index_skip import SkippingSampler, discard
+from lightning_collguard.resume.index_skip import SkippingSampler, discard, sampler_for
 from lightning_collguard.resume.worker_skip import SkipInWorker, WatchRng
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ class Replay(SkipStrategy):
     def __init__(self, loader: Iterable[Any], batches: int, task: Task, *, missed_epochs: bool, hint: str) -> None:
         super().__init__(loader, batches, task)
         self.hint = hint
-        if missed_epochs and loader_control.is_plain(loader):
+        if missed_epochs and loader_control.keeps_workers(loader):
             self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
 
     def run(self) -> int:
@@ -75,7 +77,7 @@ class ByIndex(SkipStrategy):
 
     def __init__(self, loader: DataLoader[Any], batches: int, task: Task, *, missed_epochs: bool) -> None:
         super().__init__(loader, batches, task)
-        self.sampler = SkippingSampler(loader, batches, task)
+        self.sampler = sampler_for(loader, batches, task)
         if missed_epochs or (batches > 0 and loader.num_workers > 0):
             self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
 
@@ -113,7 +115,9 @@ class InWorkers(SkipStrategy):
         return skipped
 
 
-def choose(loader: Iterable[Any], batches: int, task: Task, *, replay: bool, missed_epochs: bool) -> SkipStrategy:
+def choose(
+    loader: Iterable[Any], batches: int, task: Task, *, replay: bool, missed_epochs: bool, like_plain: bool = False
+) -> SkipStrategy:
     """Return the cheapest strategy that is exact for ``loader``.
 
     Args:
@@ -122,25 +126,35 @@ def choose(loader: Iterable[Any], batches: int, task: Task, *, replay: bool, mis
         task: Where to report the progress.
         replay: The user wants every skipped sample to be loaded.
         missed_epochs: The loader's persistent workers are about to start, where they would have run earlier epochs.
+        like_plain: The loader is torchdata's, and is to be treated as a plain one.
     """
     if replay:
-        hint = "Without replay=True it may be much faster."
-        return Replay(loader, batches, task, missed_epochs=missed_epochs, hint=hint)
-    if loader_control.is_map_style(loader):
+        strategy = Replay(
+            loader, batches, task, missed_epochs=missed_epochs, hint="Without replay=True it may be much faster."
+        )
+        if goes_by_index(loader, like_plain=like_plain):
+            strategy.sampler = sampler_for(loader)
+        return strategy
+    if goes_by_index(loader, like_plain=like_plain):
         return ByIndex(loader, batches, task, missed_epochs=missed_epochs)
-    if batches > 0 and loader_control.will_start_workers(loader):
+    if batches > 0 and (like_plain or loader_control.is_plain(loader)) and loader_control.will_start_workers(loader):
         return InWorkers(loader, batches, task, missed_epochs=missed_epochs)
     return Replay(loader, batches, task, missed_epochs=missed_epochs, hint=_faster_than_replay(loader))
 
 
+def goes_by_index(loader: Any, *, like_plain: bool) -> TypeGuard[DataLoader[Any]]:
+    """Whether ``loader`` is map-style, and plain or to be treated so."""
+    return not isinstance(loader.dataset, IterableDataset) if like_plain else loader_control.is_map_style(loader)
+
+
 def open_pass(
-    loader: Iterable[Any], sampler: SkippingSampler | None = None
+    loader: Any, sampler: SkippingSampler | None = None, *, like_plain: bool = False
 ) -> tuple[Iterator[Any], SkippingSampler | None]:
     """Return ``iter(loader)`` and, for a map-style loader, the sampler that its indices go through."""
-    if not loader_control.is_map_style(loader):
-        return iter_restored(loader), None
     if sampler is None:
-        sampler = SkippingSampler(loader)
+        if not goes_by_index(loader, like_plain=like_plain):
+            return iter_restored(loader), None
+        sampler = sampler_for(loader)
     return loader_control.iterate_with(loader, sampler), sampler
 
 

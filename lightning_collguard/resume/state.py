@@ -10,6 +10,7 @@ import torch
 
 from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import serialization
+from lightning_collguard.resume.details import PassDetails
 from lightning_collguard.resume.rng import RngStates, reseeded, without_global
 
 KEY = "collguard_resume"
@@ -53,6 +54,7 @@ POSITION_KEYS = {
     "state": "state",
     "state_at": "state_at",
     "state_is_prior": "state_is_from_previous_pass",
+    "details": "details",
 }
 STAGE_VALUES = {
     "epoch": Stage.EPOCH_START,
@@ -102,6 +104,8 @@ class Position:
     state_at: int = 0
     state_is_from_previous_pass: bool = False
     """The state was taken before the previous pass's last fetch, so that fetch must be made again first."""
+    details: PassDetails | None = None
+    """``None`` in the first release's checkpoints, and where only Lightning's counters are known."""
 
     @property
     def shape(self) -> LoaderShape:
@@ -109,7 +113,10 @@ class Position:
 
     def without_contents(self) -> Position:
         """Return this position without what holds only for the very batches that the loader gave."""
-        return replace(self, rng_at_last_fetch=None, fingerprint=None, state=None, state_at=0)
+        details = self.details and self.details.without_contents()
+        position = replace(self, rng_at_last_fetch=None, fingerprint=None, details=details)
+        state_is_shared = details is not None and details.batches_since_shared_state is not None
+        return position if state_is_shared else replace(position, state=None, state_at=0)
 
 
 @dataclass(frozen=True)
@@ -206,8 +213,24 @@ def _to_stored(state: ResumeState) -> dict[str, object]:
     counters["stage"] = _STORED_STAGES[state.counters.stage]
     stored = _by_key(state, STATE_KEYS)
     stored["counters"] = counters
-    stored["positions"] = [_by_key(position, POSITION_KEYS) for position in state.positions]
+    stored["positions"] = [_position_to_stored(position) for position in state.positions]
     return stored
+
+
+def _position_to_stored(position: Position) -> dict[str, object]:
+    stored = _by_key(position, POSITION_KEYS)
+    if position.details is None:
+        del stored["details"]
+    else:
+        stored["details"] = position.details.to_stored()
+    return stored
+
+
+def _position_from_stored(stored: Mapping[str, Any]) -> Position:
+    fields = _by_field(stored, POSITION_KEYS)
+    if "details" in fields:
+        fields["details"] = PassDetails.from_stored(fields["details"])
+    return Position(**fields)
 
 
 def _from_stored(stored: Mapping[str, Any]) -> ResumeState:
@@ -215,7 +238,7 @@ def _from_stored(stored: Mapping[str, Any]) -> ResumeState:
     counters["stage"] = STAGE_VALUES[counters["stage"]]
     fields = _by_field(stored, STATE_KEYS)
     fields["counters"] = Counters(**counters)
-    fields["positions"] = [Position(**_by_field(position, POSITION_KEYS)) for position in stored["positions"]]
+    fields["positions"] = [_position_from_stored(position) for position in stored["positions"]]
     return ResumeState(**fields)
 
 

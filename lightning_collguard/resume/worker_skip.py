@@ -6,11 +6,13 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from enum import Enum, auto
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_collguard.compat import loader_control
+from lightning_collguard.resume import worker_agent
 from lightning_collguard.resume.rng import RngSources
 
 if TYPE_CHECKING:
@@ -33,6 +35,8 @@ class WatchRng(Enum):
     """The skipped samples were made, but not collated."""
     IN_FETCH = auto()
     """The skipped samples were not made at all, or the workers have missed earlier epochs."""
+    GLOBAL_IN_FETCH = auto()
+    """A state was loaded. It should hold the dataset's own generators, but rarely holds the global ones."""
 
 
 def whole_rounds(batches: int, workers: int, ended: Sequence[int]) -> int:
@@ -53,6 +57,15 @@ def whole_rounds(batches: int, workers: int, ended: Sequence[int]) -> int:
     return batches // workers
 
 
+def shares(batches: int, limits: Sequence[int]) -> list[int]:
+    """Return how many of a pass's first ``batches`` came from each worker, given how many each has made by now."""
+    rounds = whole_rounds(batches, len(limits), limits)
+    counts = [min(limit, rounds) for limit in limits]
+    for worker in [worker for worker, limit in enumerate(limits) if limit > rounds][: batches - sum(counts)]:
+        counts[worker] += 1
+    return counts
+
+
 class SkipInWorker:
     """A ``worker_init_fn`` that makes the workers discard up to ``batches`` batches between them, in whole rounds.
 
@@ -71,6 +84,7 @@ class SkipInWorker:
         self, loader: DataLoader[Any], batches: int, watch: WatchRng, exhausted_workers: Collection[int] = ()
     ) -> None:
         self._own_init = loader.worker_init_fn
+        self._parent = os.getpid()
         self._workers = loader.num_workers
         self._batches = batches
         self._watch = watch
@@ -80,6 +94,7 @@ class SkipInWorker:
         self._ended = multiprocessing.RawArray("b", self._workers)
         self._failed = multiprocessing.RawValue("b", 0)
         self._drew = multiprocessing.RawValue("b", 0)
+        self._drew_in_collate = multiprocessing.RawValue("b", 0)
         # Each worker has its own copy of these.
         self._worker = 0
         self._fetches = 0
@@ -99,9 +114,15 @@ class SkipInWorker:
         """Whether a worker has drawn random numbers where they are watched for."""
         return bool(self._drew.value)
 
+    @property
+    def drew_in_collate(self) -> bool:
+        """Whether ``collate_fn`` was among what drew them."""
+        return bool(self._drew_in_collate.value)
+
     def __call__(self, worker: int) -> None:
         self._worker = worker
-        self._flag_errors(loader_control.around_worker_fetch, self._fetch, self._flag_errors)
+        if os.getpid() != self._parent:  # litdata's workers can be threads, which would keep the patch for good
+            self._flag_errors(loader_control.around_worker_fetch, self._fetch, self._flag_errors)
         if self._own_init is not None:
             self._flag_errors(self._own_init, worker)
 
@@ -121,32 +142,38 @@ class SkipInWorker:
             self._flag_errors(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
         if self._fetches > _WATCHED_FETCHES or self._watch is WatchRng.NOWHERE:
             return fetch(fetcher, indices)
-        if self._watch is WatchRng.IN_FETCH:
-            return self._flag_draws(RngSources(fetcher.dataset, fetcher.collate_fn), lambda: fetch(fetcher, indices))
         collate = fetcher.collate_fn
-        fetcher.collate_fn = lambda samples: self._flag_draws(RngSources(collate), lambda: collate(samples))
+        fetcher.collate_fn = lambda samples: self._watch_collate(collate, samples)
         try:
-            return fetch(fetcher, indices)
+            if self._watch is WatchRng.IN_COLLATE:
+                return fetch(fetcher, indices)
+            roots = (fetcher.dataset, collate) if self._watch is WatchRng.IN_FETCH else ()
+            batch, drew = RngSources(*roots, shared=False).watch(lambda: fetch(fetcher, indices))
         finally:
             fetcher.collate_fn = collate
-
-    def _flag_draws(self, sources: RngSources, work: Callable[[], T]) -> T:
-        result, drew = sources.watch(work)
         if drew:
             self._drew.value = 1
-        return result
+        return batch
+
+    def _watch_collate(self, collate: Callable[[Any], object], samples: object) -> object:
+        batch, drew = RngSources(collate).watch(lambda: collate(samples))
+        if drew:
+            self._drew.value = self._drew_in_collate.value = 1
+        return batch
 
     def _discard(self, fetcher: Fetcher, batch_size: int) -> None:
         """Discard this worker's share, which grows whenever another worker runs out."""
         worker = self._worker
         discarded = self._discarded
         parent = os.getppid()
-        counts = _discard_batches(fetcher, batch_size)
+        batches = _discard_batches(fetcher, batch_size)
         while not self.failed and os.getppid() == parent:
             ended = [other for other in range(self._workers) if self._ended[other]]
             rounds = whole_rounds(self._batches, self._workers, [discarded[other] for other in ended])
-            for count in islice(counts, rounds - discarded[worker]):
-                discarded[worker] = count
+            with suppress(StopIteration):
+                while discarded[worker] < rounds:
+                    worker_agent.as_next_batch(batches.__next__)
+                    discarded[worker] += 1
             if discarded[worker] < rounds:
                 self._ended[worker] = 1
                 return
@@ -155,17 +182,15 @@ class SkipInWorker:
             time.sleep(_POLL_INTERVAL)
 
 
-def _discard_batches(fetcher: Fetcher, batch_size: int) -> Iterator[int]:
-    """Discard one batch's samples at a time, and yield the count so far. A short last batch counts as in torch."""
+def _discard_batches(fetcher: Fetcher, batch_size: int) -> Iterator[None]:
+    """Discard one batch's samples at a time, and yield after each. A short last batch counts as in torch."""
     samples = map(next, repeat(loader_control.samples_of(fetcher)))  # never calls iter(), which could rewind it
-    count = 0
     while next(samples, _END) is not _END:
-        count += 1
         rest_of_batch_is_there = batch_size == 1 or next(islice(samples, batch_size - 2, None), _END) is not _END
         if not rest_of_batch_is_there:
             loader_control.end_stream(fetcher)
             if not fetcher.drop_last:
-                yield count
+                yield None
             return
-        yield count
+        yield None
     loader_control.end_stream(fetcher)

@@ -204,6 +204,12 @@ def needs(loader):
             pytest.skip(f"needs {package}")
 
 
+def tell_epoch(loader, epoch):
+    """Do what users do before each epoch, for a dataset that is marked ``wants_epoch``."""
+    if getattr(getattr(loader, "dataset", None), "wants_epoch", False):
+        loader.dataset.set_epoch(epoch)
+
+
 def values(batch):
     if isinstance(batch, dict | list | tuple):
         return [value for part in (batch.values() if isinstance(batch, dict) else batch) for value in values(part)]

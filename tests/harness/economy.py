@@ -32,7 +32,8 @@ def keep_frozen(module):
 
 def stop_workers(loaders):
     """Stop persistent workers now. The garbage collector may close their queues first, and then waits 5 s for each."""
-    for loader in loaders:
+    for outer in loaders:
+        loader = getattr(outer, "pipeline", [outer])[0]  # webdataset's WebLoader
         if isinstance(loader, DataLoader) and hasattr(loader._iterator, "_shutdown_workers"):
             loader._iterator._shutdown_workers()
             loader._iterator = None

@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from torch.utils.data import DataLoader
 
 from harness import economy
-from harness.data import LOADERS, Numbers, values
+from harness.data import LOADERS, Numbers, tell_epoch, values
 from lightning_collguard import ExactResume, ResumableLoader, full_state_dict
 
 
@@ -55,6 +55,7 @@ class Model(L.LightningModule):
 
     def on_train_epoch_start(self):
         torch.rand(1)
+        tell_epoch(self.trainer.train_dataloader, self.current_epoch)
 
 
 class Saver(Checkpoint):
@@ -92,17 +93,32 @@ class Saver(Checkpoint):
 
 class Run:
     def __init__(
-        self, loader, folder=None, hooks=(), *, checkpoint=None, resume=(False,), callbacks=(), model=None, **settings
+        self,
+        loader,
+        folder=None,
+        hooks=(),
+        *,
+        checkpoint=None,
+        resume=(False,),
+        callbacks=(),
+        model=None,
+        seed_batches=False,
+        seed=7,
+        **settings,
     ):
         """``resume``: ``replay`` for each ``ExactResume`` to add."""
         economy.prepare()
-        L.seed_everything(7, verbose=False)
+        L.seed_everything(seed, verbose=False)
         self.model, self.saver = Model(loader, **(model or {})), Saver(folder or ".", hooks)
         if torch.distributed.is_initialized():
             torch.manual_seed(torch.distributed.get_rank())
         quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
         defaults = {"max_epochs": 3, "accelerator": "cpu", "use_distributed_sampler": False, **quiet}
-        callbacks = [*(ExactResume(replay=replay) for replay in resume), self.saver, *callbacks]
+        callbacks = [
+            *(ExactResume(replay=replay, seed_batches=seed_batches) for replay in resume),
+            self.saver,
+            *callbacks,
+        ]
         self.trainer = L.Trainer(callbacks=callbacks, **{**defaults, **settings})
         try:
             self.trainer.fit(self.model, ckpt_path=checkpoint)
@@ -160,6 +176,7 @@ class Loop:
         self.save("start", saves)
         for epoch in range(self.loader.epoch, epochs):
             draw()
+            tell_epoch(self.source, epoch)
             for batch in self.loader:
                 self.step(epoch, batch)
                 self.save("batch", saves)

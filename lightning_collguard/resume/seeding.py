@@ -1,0 +1,117 @@
+"""Implements ``seed_batches``: gives each batch random numbers that depend only on its place in the run."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch.utils.data import IterableDataset
+
+from lightning_collguard.compat import loader_control
+from lightning_collguard.resume.rng import RngSources, derive_seed, seed_global
+
+if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
+    from lightning_collguard.compat.loader_control import Fetcher
+
+T = TypeVar("T")
+
+
+class RunSeed:
+    """What the seeds of one rank's batches are derived from. All its loaders share one.
+
+    Args:
+        get_rank: Returns this process's data-parallel rank.
+    """
+
+    def __init__(self, get_rank: Callable[[], int]) -> None:
+        self.value = torch.initial_seed()
+        """A resume sets it to the checkpoint's."""
+        self._get_rank = get_rank
+
+    def of_pass(self, loader: object, index: int, epoch: int, cycle: int) -> int:
+        """Return the seed of one pass over the run's loader number ``index``."""
+        # Ranks that share a sampler's rank, as under tensor parallelism, must get the very same batches.
+        rank = loader_control.sampler_rank(loader)
+        return derive_seed(self.value, self._get_rank() if rank is None else rank, index, epoch, cycle)
+
+
+def batch_seed(pass_seed: int, opening: int, number: int) -> int:
+    """Return the seed of batch ``number``. ``opening`` counts how often a wrapper has restarted its ``DataLoader``."""
+    return derive_seed(pass_seed, opening, number)
+
+
+class BatchSeeder:
+    """Seeds the generators from which one dataset's batches are made, in the process that makes them.
+
+    A stream's own generators are left alone: they may shuffle it alike on all ranks, before each takes its share.
+    """
+
+    def __init__(self, dataset: object, collate: object) -> None:
+        self._is_stream = isinstance(dataset, IterableDataset)
+        self.sources = RngSources(None if self._is_stream else dataset, collate, counters=False)
+        self._is_first = True
+
+    def make(self, seed: int, make_batch: Callable[[], T]) -> T:
+        """Return ``make_batch()`` under ``seed``."""
+        self._seed(seed)
+        batch = make_batch()
+        if self._is_first:
+            self._is_first = False
+            if self.sources.search() and not self._is_stream:  # it made a generator, which was thus not seeded
+                self._seed(seed)
+                batch = make_batch()
+        return batch
+
+    def _seed(self, seed: int) -> None:
+        seed_global(seed)
+        self.sources.seed_own(seed)
+
+
+class LocalSeeding:
+    """Seeds the batches of one pass over a ``DataLoader`` without workers.
+
+    The sampler is not seeded, and the generators are put back after each batch, so training draws as if the dataset
+    had drawn nothing.
+
+    Args:
+        loader: Its dataset and ``collate_fn`` are searched for generators.
+        seed: That of the pass.
+        first: The number of the first batch that will be made, counted from 0.
+    """
+
+    def __init__(self, loader: DataLoader[Any], seed: int, first: int) -> None:
+        self._dataset = loader.dataset
+        self._seed = seed
+        self._number = first
+        self._seeder = BatchSeeder(loader.dataset, loader.collate_fn)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Seed the batches that this thread makes in the block."""
+        caller = (os.getpid(), threading.get_ident())
+
+        def around(fetch: Callable[..., object], fetcher: Fetcher, indices: object) -> object:
+            if fetcher.dataset is not self._dataset or caller != (os.getpid(), threading.get_ident()):
+                return fetch(fetcher, indices)
+            return self._make(lambda: fetch(fetcher, indices))
+
+        undo = loader_control.around_local_fetch(around, stream=isinstance(self._dataset, IterableDataset))
+        try:
+            yield
+        finally:
+            undo()
+
+    def _make(self, make_batch: Callable[[], object]) -> object:
+        seed = batch_seed(self._seed, 0, self._number)
+        self._number += 1
+        before = self._seeder.sources.capture()
+        try:
+            return self._seeder.make(seed, make_batch)
+        finally:
+            self._seeder.sources.put_back(before)
