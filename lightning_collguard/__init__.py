@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from lightning_collguard.recovery.callback import Recovery
     from lightning_collguard.recovery.fabric import recover
     from lightning_collguard.resumable_loader import ResumableLoader
+    from lightning_collguard.resume.even_loader import even_batches
     from lightning_collguard.resume.fast_forward import fast_forward
     from lightning_collguard.skew import RankSkew
     from lightning_collguard.strategy import guard
@@ -26,6 +27,7 @@ __all__ = [
     "RankSkew",
     "Recovery",
     "ResumableLoader",
+    "even_batches",
     "fast_forward",
     "full_state_dict",
     "full_tensor",
@@ -41,6 +43,7 @@ _MODULES = {
     "RankSkew": "skew",
     "Recovery": "recovery.callback",
     "ResumableLoader": "resumable_loader",
+    "even_batches": "resume.even_loader",
     "fast_forward": "resume.fast_forward",
     "full_state_dict": "gather",
     "full_tensor": "gather",

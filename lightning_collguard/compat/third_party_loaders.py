@@ -175,6 +175,12 @@ def inside_fabric(loader: Iterable[Any]) -> Iterable[Any]:
     return loader._dataloader if _is_fabric(loader) else loader
 
 
+def replace_inside_fabric(wrapper: Any, loader: Iterable[Any]) -> Any:
+    """Make Fabric's ``wrapper`` iterate over ``loader``, and return it."""
+    wrapper._dataloader = loader
+    return wrapper
+
+
 def fabric_device(loader: object) -> torch.device | None:
     """Return the device to which Fabric's wrapper moves the batches, if ``loader`` is one that does."""
     return loader._device if _is_fabric(loader) else None

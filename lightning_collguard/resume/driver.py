@@ -171,7 +171,7 @@ class ResumeDriver:
 
     def _fit_to_loaders(self, saved: ResumeState, loaded: rescale.ChosenState) -> ResumeState:
         """Return ``saved`` adapted to the loaders as they are now, and warn of all that makes it inexact."""
-        loaders = self._loop.loaders
+        loaders = [tracker.loader for tracker in self.recorder.trackers]
         accumulate = self._trainer.accumulate_grad_batches
         change = None
         if len(saved.positions) == len(loaders):

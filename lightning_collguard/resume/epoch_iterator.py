@@ -45,6 +45,13 @@ class FetchRecord:
         return self.digest or (None if fingerprint.is_blank(self.values) else fingerprint.digest(self.values))
 
 
+class FetchNote(NamedTuple):
+    """Where a pass stood after an attempt to fetch, and the generators before that attempt."""
+
+    last_fetch: FetchRecord
+    rng_before: RngStates | None
+
+
 class FetchObserver(Protocol):
     """What an :class:`EpochIterator` asks of its loader's tracker."""
 
@@ -77,6 +84,8 @@ class EpochIterator:
         self.rng_at_worker_start = rng_at_worker_start
         self.rng_at_iter = rng_at_iter
         self.rng_at_first_fetch: RngStates | None = None
+        self.rng_at_latest_attempt: RngStates | None = None
+        """Before the latest fetch, even if that found the end."""
         self.previous_pass_state = previous_pass_state
         self.last_fetch = FetchRecord()
         self.first_fingerprints: list[str] = []
@@ -121,7 +130,7 @@ class EpochIterator:
         if self._put_back:
             return self._put_back.pop()
         previous = self.last_fetch
-        rng = self._observer.rng_before_fetch()
+        rng = self.rng_at_latest_attempt = self._observer.rng_before_fetch()
         info = self.info
         if info.state_kind is not StateKind.NONE and not self.ended:
             snapshot = self._observer.snapshot(info, previous.number)
@@ -143,6 +152,10 @@ class EpochIterator:
             self.first_fingerprints.extend(filter(None, [self.last_fetch.fingerprint]))
         self._observer.after_fetch(number)
         return batch
+
+    def note_fetch(self) -> FetchNote:
+        """Return what ``even_batches`` is to keep with the batch that it has just fetched."""
+        return FetchNote(self.last_fetch, self.rng_at_latest_attempt)
 
     def attach(self, iterator: Iterator[Any], sampler: SkippingSampler | None) -> None:
         """Take the batches from ``iterator`` from now on. ``sampler`` knows their indices, if they have any."""

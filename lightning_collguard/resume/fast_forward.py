@@ -19,7 +19,7 @@ from lightning_collguard.compat import backends, loader_control, third_party_loa
 from lightning_collguard.compat.third_party_loaders import StatefulLoader
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
-from lightning_collguard.resume import progress, skip
+from lightning_collguard.resume import even_loader, progress, skip
 from lightning_collguard.resume.index_skip import discard
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.rng import RngSources, is_unused
@@ -75,6 +75,7 @@ def fast_forward(
     gather = StoreGather(TASK_NAME, this_member())
     with progress.track_skip(TASK_NAME, batches) as task:
         inner, to_device = third_party_loaders.unwrap_fabric(loader, epoch)
+        inner, evener = even_loader.split(inner)
         skipped = _skip(inner, batches, epoch, replay, task, gather)
     if sync and activity.current() and gather.world_size > 1:
         _barrier()  # before any error, which would leave the other ranks in it
@@ -84,7 +85,8 @@ def fast_forward(
             "epoch. If the count runs over several epochs, pass the batches done in the last of them, and its number "
             "as epoch=."
         )
-    return skipped.rest if to_device is None else map(to_device, skipped.rest)
+    rest = (evener and evener.begin_pass(inner, skipped.rest, batches)) or skipped.rest
+    return rest if to_device is None else map(to_device, rest)
 
 
 def _skip(

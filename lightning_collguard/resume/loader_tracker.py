@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 from lightning_collguard.compat import loader_control, third_party_loaders, torchdata_loaders
 from lightning_collguard.compat.fit_loop import Counters
-from lightning_collguard.resume import hidden_state, own_state, serialization, skip
+from lightning_collguard.resume import even_loader, hidden_state, own_state, serialization, skip
 from lightning_collguard.resume.details import PassDetails, StateKind
-from lightning_collguard.resume.epoch_iterator import EpochIterator, FetchRecord, PassInfo
+from lightning_collguard.resume.epoch_iterator import EpochIterator, FetchNote, FetchRecord, PassInfo
+from lightning_collguard.resume.even_pass import EvenPass
 from lightning_collguard.resume.hidden_state import HiddenState
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.own_state import Snapshots, StateSnapshot
@@ -47,6 +48,9 @@ class Cursor(NamedTuple):
     ended: bool
     rng: RngStates
     """The loader's own generators."""
+    yielded: FetchNote | None = None
+    """If ``even_batches`` has fetched ahead: the last batch that it has yielded."""
+    ahead: Sequence[FetchNote] = ()
 
 
 class LoaderTracker:
@@ -61,7 +65,11 @@ class LoaderTracker:
     """
 
     def __init__(self, loader: Iterable[Any], run: RunContext, index: int = 0) -> None:
+        self._outer = loader
+        loader, self._evener = even_loader.split(loader)
         self.loader = loader
+        """The user's, without any ``even_batches`` around it."""
+        self._even_pass: EvenPass | None = None
         self._run = run
         self._index = index
         self._shape: LoaderShape | None = None
@@ -88,11 +96,11 @@ class LoaderTracker:
         return (tuple, ())
 
     def __len__(self) -> int:
-        return len(cast(Sized, self.loader))
+        return len(cast(Sized, self._outer))
 
     def __iter__(self) -> Iterator[Any]:
         if self._resuming:
-            return self._current
+            return self._even_pass or self._current
         self._shape = shape_of(self.loader)
         if self._state_was_loaded:
             self._state_was_loaded = False
@@ -126,11 +134,15 @@ class LoaderTracker:
         self._current.attach(iterator, sampler)
         if not self._run_fingerprints:
             self._run_fingerprints = self._current.first_fingerprints
-        return self._current
+        self._begin_evening(done=0)
+        return self._even_pass or self._current
 
     def release(self) -> None:
         """Let go of the pass's iterator as Lightning does, which is what stops its workers."""
         self._current.release()
+        if self._even_pass is not None:
+            self._even_pass.release()
+            self._even_pass = None
         if self._restorer is not None:
             self._restorer.suspended = None
 
@@ -142,11 +154,15 @@ class LoaderTracker:
         hooks = self._hooks.begin_pass(seed, stream_states=state_kind is StateKind.STREAM)
         return PassInfo(epoch, cycle, state_kind, hooks)
 
+    def _begin_evening(self, done: int) -> None:
+        if self._evener is not None:
+            self._even_pass = self._evener.begin_pass(self.loader, self._current, done, self._current.note_fetch)
+
     # Around each fetch
 
     def expect_fetch(self, *, may_be_repeated: bool) -> None:
         """Say whether a resume may have to make the next fetch again, and so needs the loader's state before it."""
-        self._next_fetch_may_be_repeated = may_be_repeated
+        self._next_fetch_may_be_repeated = may_be_repeated or self._even_pass is not None
 
     def reuse_rng(self, states: RngStates | None) -> None:
         """Give the next fetch states that were just captured, which saves reading them. ``None`` takes them back."""
@@ -181,7 +197,9 @@ class LoaderTracker:
     def cursor(self) -> Cursor:
         """Return the place at which the loader stands now."""
         current = self._current
-        return Cursor(self, current, current.last_fetch, current.ended, self._sources.capture_own())
+        cursor = Cursor(self, current, current.last_fetch, current.ended, self._sources.capture_own())
+        even = self._even_pass
+        return cursor if even is None else cursor._replace(yielded=even.latest_note, ahead=even.notes_ahead)
 
     def position_at(self, cursor: Cursor, *, prefetched: bool, pass_ended: bool) -> tuple[Position, str | None]:
         """Return what a checkpoint holds for ``cursor``, and the reason if the loader's state had to be left out.
@@ -191,6 +209,10 @@ class LoaderTracker:
             prefetched: Lightning had fetched a batch ahead.
             pass_ended: The pass will be asked for no more batches.
         """
+        if pass_ended:
+            cursor = cursor._replace(ahead=())
+        elif cursor.yielded is not None:
+            cursor = cursor._replace(last_fetch=cursor.yielded.last_fetch, ended=False)
         iterator, last_fetch = cursor.epoch_iterator, cursor.last_fetch
         prefetched = prefetched and not cursor.ended
         is_over = pass_ended or cursor.ended
@@ -247,6 +269,7 @@ class LoaderTracker:
             state_kind=kind,
             first_fingerprints=iterator.first_fingerprints[: cursor.last_fetch.number],
             run_fingerprints=list(self._run_fingerprints) if self._hidden.is_possible else [],
+            rng_ahead=[note.rng_before or {} for note in cursor.ahead],
             carried_in=hooks.carried_into(hooks.tag),
         )
         if not is_over:
@@ -293,10 +316,26 @@ class LoaderTracker:
         self._restorer = PassRestorer(self.loader, self._sources, self._hooks, self._run.notices, self._begin_again)
         self._restorer.restore(goal, task_name)
         self._state_was_loaded = goal.kind is StateKind.LOADER and not position.state_is_from_previous_pass
+        if not goal.pass_ended:
+            self._resume_evening(goal)
         if goal.is_over and goal.state is None:
             self._resumed_after = (goal.details, self._passes + 1)
         elif goal.details.run_fingerprints == goal.details.first_fingerprints:  # the first pass may yet add to them
             self._run_fingerprints = self._current.first_fingerprints
+
+    def _resume_evening(self, goal: Goal) -> None:
+        """Have ``even_batches`` fetch as far ahead as it had, with the same random numbers."""
+        position = goal.position
+        self._begin_evening(done=position.fetched - position.prefetched)
+        if self._even_pass is None:
+            return
+        if position.prefetched:
+            self._even_pass.fetch_ahead()
+        elif goal.details.rng_ahead:
+            self._even_pass.latest_note = self._current.note_fetch()
+        for states in goal.details.rng_ahead:
+            self._sources.restore(states)
+            self._even_pass.fetch_ahead()
 
     def adopt_seed(self, details: PassDetails | None) -> None:
         """Seed the batches as the run that saved ``details`` did, or warn that only one of the two seeds them."""

@@ -1,0 +1,108 @@
+"""Implements ``even_batches``, which gives every rank the same number of batches in an epoch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+from torch.utils.data import DataLoader
+
+from lightning_collguard.compat import third_party_loaders
+from lightning_collguard.compat.patches import mix_into
+from lightning_collguard.resume.even_pass import Evener
+from lightning_collguard.utils.classes import is_a
+
+LoaderT = TypeVar("LoaderT", bound=Iterable[Any])
+
+_EVENER = "_collguard_evener"
+
+
+def even_batches(loader: LoaderT) -> LoaderT:
+    """Return ``loader`` in a form whose epochs end on all ranks together, with the rank that has the fewest batches.
+
+    Every rank must call it, and must iterate over the result equally often. The start of an epoch waits for all ranks,
+    and so does the first ``len()`` if the ranks had not met by this call; a step waits for no device and adds no
+    blocking collective. Rank 0 logs how many batches are dropped. With one rank it changes nothing.
+
+    Args:
+        loader: Any iterable. For a ``DataLoader``, the result is an instance of its class that shares its
+            attributes. Wrap the result in a ``ResumableLoader``, and not the other way round.
+    """
+    _check(loader)
+    inner = third_party_loaders.inside_fabric(loader)
+    if isinstance(inner, _Even):
+        return loader
+    if isinstance(inner, DataLoader):  # as a DataLoader it still gets Lightning's distributed sampler
+        even: Any = _view_of(inner, type(inner))
+        mix_into(even, _Even)
+    else:
+        even = _EvenIterable(inner)
+    evener = split(even)[1]
+    assert evener is not None
+    evener.shortest(inner)  # now, while all ranks are here, so that len() can be called on one
+    if inner is loader:
+        return cast(LoaderT, even)
+    return third_party_loaders.replace_inside_fabric(copy.copy(loader), even)
+
+
+def split(loader: Iterable[Any]) -> tuple[Iterable[Any], Evener | None]:
+    """Return the loader that was passed to :func:`even_batches` and its evener; any other loader with ``None``."""
+    if not isinstance(loader, _Even):
+        return loader, None
+    evener = vars(loader).setdefault(_EVENER, Evener())
+    if isinstance(loader, _EvenIterable):
+        return loader.loader, evener
+    classes = type(loader).__mro__
+    return _view_of(loader, classes[classes.index(_Even) + 1]), evener
+
+
+class _Even:
+    """A mixin for a ``DataLoader``. It needs no set-up, so it survives when Lightning makes the loader anew."""
+
+    def __iter__(self) -> Iterator[Any]:
+        loader, evener = split(self)
+        assert evener is not None
+        batches = iter(loader)
+        return evener.begin_pass(loader, batches) or batches
+
+    def __len__(self) -> int:
+        loader, evener = split(self)
+        assert evener is not None
+        length = evener.shortest(loader)
+        if length is None:
+            raise TypeError("This loader has no len(), on this rank or on another.")
+        return length
+
+    def __bool__(self) -> bool:
+        """Be true without asking for a length."""
+        return True
+
+
+class _EvenIterable(_Even):
+    """Wraps any other iterable, and shows its attributes."""
+
+    def __init__(self, loader: Iterable[Any]) -> None:
+        self.loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "loader" or name.startswith("__"):  # pickle looks for these before there is a loader
+            raise AttributeError(name)
+        return getattr(self.loader, name)
+
+
+def _view_of(loader: object, cls: Any) -> Any:
+    """Return an instance of ``cls`` that shares all its attributes with ``loader``."""
+    view = object.__new__(cls)
+    object.__setattr__(view, "__dict__", vars(loader))
+    return view
+
+
+def _check(loader: object) -> None:
+    if not hasattr(loader, "__iter__") and not hasattr(loader, "__getitem__"):
+        raise TypeError(f"even_batches() takes a loader or another iterable, got {loader!r}.")
+    if is_a(loader, "ResumableLoader"):
+        raise TypeError("even_batches() was given a ResumableLoader. Write ResumableLoader(even_batches(loader)).")
+    members = loader.values() if isinstance(loader, Mapping) else loader if isinstance(loader, list | tuple) else ()
+    if is_a(loader, "CombinedLoader") or isinstance(next(iter(members), None), DataLoader):
+        raise TypeError("even_batches() takes one loader, and was given several. Call it on each of them.")
