@@ -15,6 +15,9 @@ from lightning_collguard.utils.classes import is_a
 
 _NOT_PART_OF_A_LOADER = ("Trainer", "Fabric", "LightningModule", "LightningDataModule", "_BaseDataLoaderIter")
 
+LIGHTNINGS_ALIAS = "__dataset"
+"""Lightning gives a loader that is made inside its hooks this second name for its dataset. Paths use the first."""
+
 # The walk is bounded, because a dataset may hold millions of objects.
 _MAX_DEPTH = 8
 _MAX_CONTAINER_LENGTH = 32
@@ -52,6 +55,8 @@ def walk(roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variab
         for key in list(members) if isinstance(members, dict) else range(len(members)):
             member = members[key]
             if member is None or issubclass(type(member), str | bytes | float):
+                continue
+            if key == LIGHTNINGS_ALIAS and members.get("dataset") is member:
                 continue
             yield Member(f"{path}.{key}", members, key, owner)
             if depth < _MAX_DEPTH and not issubclass(type(member), int | torch.Tensor) and not is_leaf(member):

@@ -141,6 +141,10 @@ class RngSources:
         if not states:
             return
         self.search()
+        alias = f".{attributes.LIGHTNINGS_ALIAS}."  # the first release's paths may hold it
+        states = {
+            path if path in self._slots else path.replace(alias, ".dataset."): own for path, own in states.items()
+        }
         if known := states.keys() & self._maybe_counters.keys():
             self._known_counters |= known
             self.search()

@@ -3,7 +3,6 @@
 import importlib.util
 import os
 import random
-import shutil
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,7 +24,8 @@ def folder_of(name, write):
     folder = Path(tempfile.gettempdir()) / f"collguard-tests-{name}-{os.getuid()}"
     if not folder.exists():
         with tempfile.TemporaryDirectory() as scratch:
-            write(shutil.copytree(scratch, f"{scratch}/data", ignore=lambda *_: ["data"]))
+            os.mkdir(f"{scratch}/data")
+            write(f"{scratch}/data")
             if not folder.exists():
                 os.rename(f"{scratch}/data", folder)
     return folder
