@@ -178,6 +178,7 @@ class Coordinator:
             others_disconnected=all(view.heartbeat.disconnecting for view in present if view.rank != 0),
             steady=all(view.fresh and view.heartbeat.steady for view in job.ranks),
             silent_faults=self._drift.reported,
+            attempt_id=self._reporter.run.lead(),
             someone_waits=bool(job.graphs),
             standstill=max((graph.standstill for graph in job.graphs), default=0.0),
             emergency_save=rules.is_cleaning_up(job.ranks),

@@ -71,6 +71,7 @@ class Reporter:
         self._fatal: tuple[str, dict[str, Any]] | None = None
         """The fatal incident that this rank has written, with its file's name."""
         self._paths = paths
+        self._rank = rank
         self._describe_timeouts = describe_timeouts
         self._writer = Worker("writer")
         self._verdicts = VerdictLog()
@@ -95,6 +96,11 @@ class Reporter:
         self.report_dir = paths.report_dir
         self._paths = paths
         self._in_run = True
+
+    def begin_attempt(self, ledger: TimeLedger, paths: ReportPaths) -> None:
+        """Start a new record, for a Trainer call that follows a finished one."""
+        self._timings = {}
+        self.run = RunReporter(ledger, self._rank, paths.history, self._write, lambda: self.metrics)
 
     def learn(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings]) -> Policy:
         """Add the ranks' phase times to the history, and return the policy that follows from it."""

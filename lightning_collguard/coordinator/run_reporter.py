@@ -81,6 +81,7 @@ class RunReporter:
     def follow(self, job: Job, timings: Mapping[int, RankTimings], slowness: Slowness) -> None:
         """Take in one of the leader's readings, and write and log if that is due."""
         with warn_on_error(_WARNING), self._lock:
+            self.lead()
             self._tracker.follow(job, timings, slowness)
             latest, elapsed = self._latest, self._ledger.elapsed
             gap = min(max(_WRITE_SHARE * elapsed, _SHORTEST_WRITE_GAP), _LONGEST_WRITE_GAP)

@@ -150,6 +150,7 @@ class Monitor:
         runtime = self.runtime
         if not self.sessions and self._run_is_over.is_set():
             self.activity.restart_counts()
+            self._reporter.begin_attempt(self.activity.ledger, session.paths)
             self.step_timer = self.activity.step_timer
             self._timing_is_off = False
             if session.new_run:

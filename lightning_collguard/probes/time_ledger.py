@@ -129,6 +129,9 @@ class BookedActivity(Activity):
 
     def __init__(self, timeouts: Timeouts) -> None:
         super().__init__(timeouts)
+        self._open_ledger()
+
+    def _open_ledger(self) -> None:
         self.ledger = TimeLedger()
         self.ledger.current_step = lambda: self.global_step() + self._step_offset
         self._step_offset = 0
@@ -138,11 +141,15 @@ class BookedActivity(Activity):
         super().enter(stage)
         self.ledger.enter(stage)
 
-    def note_checkpoint(self, path: str | None, step: int | None = None) -> None:
-        super().note_checkpoint(path, step)
+    def restart_counts(self) -> None:
+        super().restart_counts()
+        self._open_ledger()
+
+    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0) -> None:
+        super().note_checkpoint(path, step, behind=behind)
         ledger, noted = self.ledger, self.last_checkpoint.step
         if self.steps or ledger.spent.saves:
-            ledger.saved_step = ledger.current_step() if step is None else step
+            ledger.saved_step = ledger.current_step() - max(behind, 0) if step is None else step
         else:
             ledger.first_step = noted
             self._step_offset = noted - self.global_step()
