@@ -206,7 +206,7 @@ def library_loaders(folder):
 
 
 def time_resumes(make, positions, repeats=3):
-    """Return, for each position, the best time to the first batch after a resume, and whether that was the right one."""
+    """Return, for each position, the best time to the first batch after a resume, and whether that batch was right."""
     loader, saved = make(), {}
     for number, batch in enumerate(islice(loader, max(positions) + 1)):
         if number in positions:

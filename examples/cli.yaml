@@ -9,4 +9,7 @@ trainer:
       init_args:
         warn_after: 60
         stall_timeout: auto
-    - class_path: lightning_collguard.ExactResume
+    - class_path: lightning_collguard.Recovery
+      init_args:
+        dirpath: checkpoints
+        every: 20

@@ -98,16 +98,10 @@ class CollGuard(AnyCallback):
                 self._run.monitor.exit_hooks.on_error(exception)
             self.teardown(trainer, pl_module, "")
 
-    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._run is not None and trainer.model is not None:
-            drift = self._run.monitor.drift
-            drift.add_model(trainer.model)
-            with warn_on_error("cannot tell which key a scheduler monitors"):
-                drift.monitored = logged_values.key_of_plateau(trainer)
-
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._run is not None:
             self._run.follow_global_step()
+            self._run.compare_replicas()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("epoch end")
@@ -201,6 +195,14 @@ class _Run:
         marks.resumed = f"step {trainer.global_step}"
         marks.note_checkpoint(str(trainer.ckpt_path) if trainer.ckpt_path else None)
         self._follows_trainer = True
+
+    def compare_replicas(self) -> None:
+        """Tell the search for drift which model is trained, and which key its scheduler follows."""
+        trainer, drift = self._trainer, self.monitor.drift
+        if trainer.model is not None:
+            drift.add_model(trainer.model)
+        with warn_on_error("cannot tell which key a scheduler monitors"):
+            drift.monitored = logged_values.key_of_plateau(trainer)
 
     def _after_last_batch(self) -> None:
         self.monitor.activity.ran_out()

@@ -19,7 +19,7 @@ def before_each_sync(trainer: Trainer, callback: Callable[[str, bool], None]) ->
     This replaces the property that returns the reducing function, so the guard is on no collective's stack, and in no
     function that Lightning keeps.
     """
-    results = trainer.fit_loop._results
+    results = trainer.fit_loop.epoch_loop._results
     sync = sys.modules[type(results).__module__]._Sync
     original = vars(sync)["__call__"]
     get_function = original.fget

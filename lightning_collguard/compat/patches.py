@@ -66,13 +66,13 @@ def mix_into(instance: object, mixin: type) -> Undo:
     base: Any = type(instance)
     if mixin in base.__mro__:
         return lambda: None
-    instance.__class__ = _subclass(mixin, base)
+    instance.__class__ = mixed_class(mixin, base)
     return lambda: setattr(instance, "__class__", base)
 
 
 @functools.cache
-def _subclass(mixin: type, base: Any) -> type:
-    """Make the subclass. It has the name of ``base``, and pickles as a recipe for making it again."""
+def mixed_class(mixin: type, base: Any) -> type:
+    """Return a subclass of ``base`` with ``mixin``'s methods and ``base``'s name, whose instances can be pickled."""
 
     def __reduce_ex__(self: Any, protocol: Any) -> tuple[Any, ...]:
         # pickle finds classes by name, and this one has its base's name.
@@ -86,5 +86,5 @@ def _subclass(mixin: type, base: Any) -> type:
 
 
 def _blank(mixin: type, base: type, *arguments: Any) -> Any:
-    cls: Any = _subclass(mixin, base)
+    cls: Any = mixed_class(mixin, base)
     return cls.__new__(cls, *arguments)

@@ -97,6 +97,18 @@ def holds_for_all_ranks(loader: object, state: Any) -> bool:
     return is_litdata(loader) and "sample_in_epoch" in state.get("dataset", ())
 
 
+def at_next_pass(state: Any) -> object:
+    """Return a state that :func:`holds_for_all_ranks`, as it would be once the next pass has begun.
+
+    Until its first fetch, litdata shows the previous pass, or none.
+    """
+    dataset = {name: value for name, value in state["dataset"].items() if name != "resume_mode"}
+    counts = {"current_epoch": state["current_epoch"] + 1, "num_samples_yielded": 0}
+    dataset |= {f"initial_{name}": dataset[name] for name in ("world_size", "num_workers", "batch_size")}
+    dataset |= {**counts, "sample_in_epoch": 0, "num_canonical_nodes": dataset["world_size"]}
+    return {**state, **counts, "dataset": dataset}
+
+
 def moved_on(state: Any, batches: int) -> object:
     """Return a state that :func:`holds_for_all_ranks`, as it would be ``batches`` batches later."""
     dataset = dict(state["dataset"])
@@ -117,6 +129,9 @@ def load_state(loader: StatefulLoader, state: Any) -> None:
     litdata's ``state_dict()`` overwrites the state that it has loaded, and with it the marks of an elastic resume.
     """
     loader.load_state_dict(state)
+    if is_litdata(loader) and _is_litdata_stream(loader.dataset) and loader.dataset._state_dict:
+        # It ignores set_epoch() while it holds a state, so its later states would all name the first epoch.
+        loader.dataset.current_epoch = loader.dataset._state_dict["current_epoch"]
     if not resumes_elastically(loader) or not holds_for_all_ranks(loader, state):
         return
     lit: Any = loader

@@ -54,7 +54,7 @@ def recover(
     settings = Settings.parse(dirpath, every, keep, stop_after)
     if fabric.world_size > 1 and not fabric._launched:
         raise RuntimeError("Call fabric.launch(), and set up the model and the optimizer, before recover().")
-    guard_launched(fabric)
+    guard_launched(fabric, state.values())
     return RecoveryHandle(FabricJob(fabric, state), settings)
 
 

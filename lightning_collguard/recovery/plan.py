@@ -32,6 +32,8 @@ class Offer(msgspec.Struct, frozen=True):
     parts: int = 1
     has_failed: bool = False
     """An error or a verdict has ended its training."""
+    knows_of_drift: bool = False
+    """It has heard of a ``drifted`` verdict. The rank that differed may be gone, and its checksum with it."""
     can_write: bool = True
     """``False`` if it will have exited by the time that there is a plan."""
 
@@ -70,6 +72,8 @@ def choose(offers: Sequence[Offer], world_size: int, saved_updates: int) -> Plan
     if counts and max(counts) <= saved_updates:
         raise NothingNewError
     _check_replicas(usable)
+    if any(offer.knows_of_drift for offer in offers):
+        raise RefusedError("the replicas were found to have drifted")
     at_boundary = {(offer.boundary, offer.updates) for offer in usable if offer.boundary is not None}
     if len(at_boundary) > len(dict(at_boundary)) or (counts and max(counts) - min(counts) > _MAX_UPDATES_APART):
         raise RefusedError(f"the ranks have made from {min(counts):,} to {max(counts):,} updates, so they have drifted")

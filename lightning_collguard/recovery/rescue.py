@@ -15,6 +15,7 @@ import msgspec
 
 from lightning_collguard.compat import strategies
 from lightning_collguard.compat.sharded_format import Item
+from lightning_collguard.monitor import monitor
 from lightning_collguard.recovery import failures, plan, writing
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Kind
 from lightning_collguard.recovery.gradient_order import GradientOrder
@@ -166,6 +167,7 @@ class Rescue:
             part=snapshot.part,
             parts=snapshot.parts,
             has_failed=self._kind is Kind.RESCUE,
+            knows_of_drift=monitor.drift_reported(),
             can_write=can_write,
         )
         if snapshot.contents is not None and not snapshot.is_valid():

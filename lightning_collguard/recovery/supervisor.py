@@ -177,6 +177,9 @@ class Supervisor:
         if rescue.outcome is not None and self._ranks.size == len(self.start.peers):
             self._clear_store()
             self.close()
+        elif running is not None:
+            # Lightning's teardown moves the model to the host. Behind a hung kernel that copy would block the rescue's.
+            running.exit_hooks.wait_if_peer_failed()
 
     def rescue_after_verdict(self, absent: Collection[int], made_progress: Callable[[], None]) -> str:
         """Take part in the rescue, on a thread of the guard's. The training thread makes no further update."""

@@ -9,7 +9,7 @@ from typing import Any, TypeVar, cast
 from torch.utils.data import DataLoader
 
 from lightning_collguard.compat import third_party_loaders
-from lightning_collguard.compat.patches import mix_into
+from lightning_collguard.compat.patches import mixed_class
 from lightning_collguard.resume.even_pass import Evener
 from lightning_collguard.utils.classes import is_a
 
@@ -34,8 +34,8 @@ def even_batches(loader: LoaderT) -> LoaderT:
     if isinstance(inner, _Even):
         return loader
     if isinstance(inner, DataLoader):  # as a DataLoader it still gets Lightning's distributed sampler
-        even: Any = _view_of(inner, type(inner))
-        mix_into(even, _Even)
+        base: Any = type(inner)
+        even: Any = _view_of(inner, mixed_class(_Even, base))
     else:
         even = _EvenIterable(inner)
     evener = split(even)[1]

@@ -232,12 +232,9 @@ class LoaderTracker:
         details = self._details_at(cursor, kind, is_over=is_over)
         if snapshot is not None and state is not None:
             details = replace(details, made=snapshot.made)
-            if (
-                third_party_loaders.holds_for_all_ranks(self.loader, snapshot.state)
-                and snapshot.batches
-                and not is_over
-            ):
-                details = replace(details, batches_since_shared_state=last_fetch.number - prefetched - snapshot.batches)
+            trained = last_fetch.number - prefetched
+            if third_party_loaders.holds_for_all_ranks(self.loader, snapshot.state) and trained and not is_over:
+                details = replace(details, batches_since_shared_state=trained - snapshot.batches)
         shape = self._shape or LoaderShape(None, None, None)
         position = Position(
             fetched=last_fetch.number,
@@ -291,18 +288,21 @@ class LoaderTracker:
             can_load = third_party_loaders.is_stateful(self.loader)
         if position.state is None or not can_load or (replay and not counters.pass_ended):
             return position, None
+        since_shared = details.batches_since_shared_state if details is not None and details.adapted else None
         # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
         not_begun = not position.state_at and not position.state_is_from_previous_pass and not counters.epoch
-        if not_begun and inspect.isgeneratorfunction(type(self.loader).__iter__):
+        if not_begun and since_shared is None and inspect.isgeneratorfunction(type(self.loader).__iter__):
             return position, None
         try:
             state = serialization.unpack(position.state)
         except ValueError as error:
             self._run.notices.inexact("loader state", f"a loader's saved state cannot be used: {error}")
             return position, None
-        if details is not None and details.adapted and details.batches_since_shared_state is not None:
-            position = replace(position, state_at=position.fetched - position.prefetched)
-            state = third_party_loaders.moved_on(state, details.batches_since_shared_state)
+        if since_shared is not None:
+            state = state if position.state_at else third_party_loaders.at_next_pass(state)
+            state = third_party_loaders.moved_on(state, since_shared)
+            done = position.fetched - position.prefetched
+            position = replace(position, state_at=done, state_is_from_previous_pass=False)
         return position, state
 
     def resume(self, goal: Goal, task_name: str) -> None:

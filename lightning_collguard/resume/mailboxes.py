@@ -7,6 +7,7 @@ import multiprocessing
 import pickle
 import struct
 import zlib
+from typing import Any
 
 Label = tuple[int, int]
 
@@ -19,7 +20,7 @@ class Mailboxes:
 
     def __init__(self, count: int, size: int) -> None:
         self._size = size
-        self._memory = multiprocessing.RawArray(ctypes.c_char, count * size)
+        self._memory: Any = multiprocessing.RawArray(ctypes.c_char, count * size)
 
     def write(self, box: int, label: Label, value: object) -> None:
         """Replace what ``box`` holds. A value that is too large for it is replaced by ``None``."""

@@ -50,8 +50,10 @@ class PassHooks:
     def active(self) -> Iterator[None]:
         """Take part in what the loader does in the block."""
         with ExitStack() as stack:
-            for part in (*self.pools.values(), *self.seedings):
-                stack.enter_context(part.active())
+            for pool in self.pools.values():
+                stack.enter_context(pool.active())
+            for seeding in self.seedings:
+                stack.enter_context(seeding.active())
             yield
 
     def carried_into(self, tag: int) -> dict[str, Carried | None]:

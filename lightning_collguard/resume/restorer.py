@@ -207,7 +207,7 @@ class PassRestorer:
             )
         else:
             strategy = skip.Replay(loader, batches, task, missed_epochs=False, hint="")
-            if not is_seeded and getattr(loader, "num_workers", 0) and ROOT in self._hooks.dataloaders:
+            if not is_seeded and getattr(loader, "num_workers", 0) > 0 and ROOT in self._hooks.dataloaders:
                 strategy.in_workers = SkipInWorker(loader, 0, WatchRng.GLOBAL_IN_FETCH)
         self._watched_workers = None if is_seeded else strategy.in_workers
         self._reason_if_workers_draw = _MISSED_EPOCHS if missed_epochs else _SKIPPED_DRAWS

@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.sharedctypes import Synchronized
+from types import CodeType
 from typing import Any, TypeVar
 
 import numpy as np
@@ -246,12 +247,15 @@ def _is_generator(value: object) -> bool:
     return issubclass(type(value), _GENERATOR_TYPES)
 
 
-@functools.lru_cache(maxsize=256)
 def _set_by_set_epoch(cls: type) -> frozenset[str]:
     """Return the attributes to which the class's ``set_epoch`` assigns."""
     code = getattr(getattr(cls, "set_epoch", None), "__code__", None)
-    instructions = dis.get_instructions(code) if code else ()
-    return frozenset(each.argval for each in instructions if each.opname == "STORE_ATTR")
+    return _assigned_attributes(code) if code else frozenset()
+
+
+@functools.lru_cache(maxsize=256)
+def _assigned_attributes(code: CodeType) -> frozenset[str]:
+    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
 
 
 def _call_set_epoch(slot: Member, epoch: object) -> None:

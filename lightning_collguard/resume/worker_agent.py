@@ -94,7 +94,7 @@ class _Agent:
         self._settings = settings
         self._board = settings.board
         self._worker = worker
-        self._dataset = dataset
+        self._dataset: Any = dataset
         self._tag = settings.tag
         self._report = self._board.report(self._tag, worker)
         self._openings = 0
@@ -181,9 +181,10 @@ class _Agent:
                 return None
             batch = self.make(lambda: fetch(fetcher, indices))
             if self._board.stream_states is not None:
+                stream: Any = self._dataset
                 with warn_on_error("cannot read a stream's state_dict(), so a resume will replay that stream"):
                     slot = self._board.stream_slot(self._worker, report.made)
-                    self._board.stream_states.write(slot, (self._tag, report.made), self._dataset.state_dict())
+                    self._board.stream_states.write(slot, (self._tag, report.made), stream.state_dict())
             return batch
         except StopIteration:
             has_ended = True

@@ -153,26 +153,36 @@ def reads_litdata(api, workers, checkpoint=None, how="resume"):
         loader.load_state_dict(
             torch.load(checkpoint, weights_only=False)["loops"]["fit_loop"]["state_dict"]["combined_loader"][0]
         )
-        Rank({}, {}).publish([values(batch) for batch in fast_forward(loader, 1)])
+        Rank({}, {}).publish([(0, values(batch)) for batch in fast_forward(loader, 1)])
         return
-    whole = train(api, pipeline, ".", epochs=1, checkpoint=checkpoint, fabric=fabric)
+    whole = train(api, pipeline, ".", checkpoint=checkpoint, fabric=fabric)
     if checkpoint:  # what is saved after such a resume is exact again
         path, at = next(iter(whole.saved.items()))
-        train(api, pipeline, epochs=1, checkpoint=path, fabric=fabric).continues(whole, at)
-    Rank({}, {}).publish([record[-1] for record in whole.seen if record[0] == 0])
+        train(api, pipeline, checkpoint=path, fabric=fabric).continues(whole, at)
+    Rank({}, {}).publish([(record[0], record[-1]) for record in whole.seen])
 
 
 @pytest.mark.parametrize(
-    ("api", "workers", "how"), [("trainer", 0, "fast_forward"), ("trainer", 0, "resume"), ("fabric", 2, "resume")]
+    ("api", "workers", "how", "epoch", "done"),
+    [
+        ("trainer", 0, "resume", 0, 1),
+        ("trainer", 0, "fast_forward", 0, 1),
+        ("trainer", 0, "resume", 1, 1),
+        ("trainer", 1, "resume", 0, 2),
+        ("fabric", 0, "resume", 1, 1),
+        ("fabric", 1, "resume", 1, 2),
+    ],
 )
-@pytest.mark.sampled(3)
-def test_litdata_goes_on_with_fewer_ranks_and_sees_each_sample_once(api, workers, how):
+@pytest.mark.sampled(6)
+def test_litdata_goes_on_with_fewer_ranks_and_sees_each_sample_once(api, workers, how, epoch, done):
     Pipeline("litdata").require()()
     first = run(reads_litdata, api=api, workers=workers, deadline=200).finished(quiet=True)
-    checkpoint = next(first.folder.glob("0-*.ckpt"))
+    checkpoint = next(first.folder.glob(f"*-batch*-{3 * epoch + done}.ckpt"))
     second = run(reads_litdata, world=1, api=api, workers=workers, checkpoint=checkpoint, how=how, deadline=200)
-    batches = [first.result(0)[0], first.result(1)[0], *second.finished().result()]
-    assert sorted(sample for batch in batches for sample in batch) == list(range(48))
+    results = [first.result(0), first.result(1), second.finished().result()]
+    *before, after = [[batch for number, batch in result if number == epoch] for result in results]
+    batches = [*before[0][:done], *before[1][:done], *after]
+    assert sorted(sample for batch in batches for sample in batch) == list(range(48)), f"{batches} {second.gist}"
 
 
 # seed_batches

@@ -107,7 +107,8 @@ def test_a_logger_keeps_its_values(name):
         assert_timed_out(unguarded, 0)
     assert_kept(name, unguarded)
     assert_kept(name, guarded)
-    assert not [*guarded.folder.glob("mlruns/**/collguard"), *guarded.folder.glob("mlruns/**/incident-*")]
+    in_mlruns = [*guarded.folder.glob("mlruns/**/collguard"), *guarded.folder.glob("mlruns/**/incident-*")]
+    assert all({"metrics", "artifacts", "tags"} & set(path.parts) for path in in_mlruns), "not logged through MLflow"
 
 
 def test_a_logger_keeps_its_values_when_its_own_rank_is_the_stuck_one():

@@ -1,11 +1,14 @@
 """After a fault, a surviving rank writes the last finished step, or says why it cannot."""
 
+import time
+
 import pytest
 
 from harness import run, train
 from harness.gallery import is_killed
 from harness.network import two_hosts
 from harness.recovering import Attempts, Fault
+from lightning_collguard.monitor import monitor
 
 RESCUES = {
     "raised": (Fault("raise"), "raised", {}),
@@ -106,6 +109,13 @@ def moves_its_weights(run):
         next(run.model.parameters()).data.add_(1)
 
 
+def drifts_until_that_is_reported(run):
+    if (run.step, run.rank) == (1, 1):
+        next(run.model.parameters()).data.add_(1)
+    while run.step == 3 and not monitor.drift_reported():
+        time.sleep(0.05)
+
+
 REFUSALS = {
     "half an update": ({"faults": [Fault("raise", None, 3, "update")]}, "in the middle of an optimizer's update"),
     "one of two optimizers": (
@@ -115,6 +125,10 @@ REFUSALS = {
     "a scheduler that is behind": ({"faults": [Fault("raise", None, 3, "updated")]}, "had yet to advance"),
     "not finite": ({"faults": [Fault("raise", step=3)], "hooks": {"forward": spoils_a_weight}}, "not finite"),
     "drifted": ({"faults": [Fault("raise", step=3)], "hooks": {"after": moves_its_weights}}, "have drifted"),
+    "drifted, with one survivor": (
+        {"faults": [Fault("SIGKILL", step=3)], "hooks": {"forward": drifts_until_that_is_reported}},
+        "were found to have drifted",
+    ),
     "a lost shard": ({"faults": [Fault("SIGKILL", step=3)], "kind": "fsdp2"}, "the shards of rank 1 are gone"),
 }
 

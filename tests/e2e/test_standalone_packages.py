@@ -10,7 +10,7 @@ from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.demos.boring_classes import BoringModel
 
 from harness import program
-from lightning_collguard import CollGuard, ExactResume
+from lightning_collguard import CollGuard, Recovery
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -116,5 +116,5 @@ def test_the_cli_example_is_guarded_and_its_saved_config_loads_again(monkeypatch
     monkeypatch.chdir(job.folder)
     cli = LightningCLI(BoringModel, args={"trainer": config["trainer"]}, run=False, seed_everything_default=False)
     first, second = cli.trainer.callbacks[:2]
-    assert type(first) is CollGuard and type(second) is ExactResume
+    assert type(first) is CollGuard and type(second) is Recovery
     assert (first._options.warn_after, first._options.stall_timeout) == (60, "auto")

@@ -19,7 +19,8 @@ SIZE = 22
 
 
 def rank_and_world():
-    return int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+    """Not from ``WORLD_SIZE``, which a Trainer deletes as it ends."""
+    return int(os.environ.get("RANK", 0)), int(os.environ.get("JOB_WORLD", 1))
 
 
 class Numbers(data.Dataset):

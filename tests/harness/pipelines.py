@@ -50,15 +50,20 @@ def import_datasets():
     return datasets
 
 
-def hf_stream(*, shuffle=False, augment=False, set_epoch=True, by_shard=True):
+def parquet_files():
     datasets = import_datasets()
-    from datasets.distributed import split_dataset_by_node
 
     def write(folder):
         for number, samples in enumerate(shards()):
             datasets.Dataset.from_dict({"x": samples}).to_parquet(f"{folder}/{number}.parquet", batch_size=4)
 
-    files = sorted(map(str, folder_of("parquet", write).iterdir()))
+    return sorted(map(str, folder_of("parquet", write).iterdir()))
+
+
+def hf_stream(*, shuffle=False, augment=False, set_epoch=True, by_shard=True):
+    datasets, files = import_datasets(), parquet_files()
+    from datasets.distributed import split_dataset_by_node
+
     stream = datasets.load_dataset("parquet", data_files=files[: 4 if by_shard else 3], split="train", streaming=True)
     if not by_shard:
         stream = stream.filter(lambda row: row["x"] != 1)
@@ -71,7 +76,7 @@ def hf_stream(*, shuffle=False, augment=False, set_epoch=True, by_shard=True):
     return stream
 
 
-def web_stream(*, augment=False, resampled=False):
+def tar_files():
     import webdataset
 
     def write(folder):
@@ -80,7 +85,13 @@ def web_stream(*, augment=False, resampled=False):
                 for sample in samples:
                     tar.write({"__key__": str(int(sample)), "txt": str(sample)})
 
-    files = sorted(map(str, folder_of("tar", write).iterdir()))
+    return sorted(map(str, folder_of("tar", write).iterdir()))
+
+
+def web_stream(*, augment=False, resampled=False):
+    import webdataset
+
+    files = tar_files()
     if resampled:
         stages = [webdataset.ResampledShards(files, deterministic=True)]
     else:
@@ -95,7 +106,7 @@ def web_stream(*, augment=False, resampled=False):
     return stream.with_epoch(10) if resampled else stream
 
 
-def lit_stream(*, augment=False):
+def litdata_folder():
     import litdata
     from litdata.streaming import Cache
 
@@ -107,8 +118,14 @@ def lit_stream(*, augment=False):
         cache.merge()
 
     economy.keep_frozen(litdata.streaming.dataloader)
+    return str(folder_of("litdata-48", write))
+
+
+def lit_stream(*, augment=False):
+    import litdata
+
     transform = {"transform": lambda sample: sample + noise()} if augment else {}
-    return litdata.StreamingDataset(str(folder_of("litdata-48", write)), shuffle=True, **transform)
+    return litdata.StreamingDataset(litdata_folder(), shuffle=True, drop_last=True, **transform)
 
 
 class OwnGenerators(Dataset):
@@ -128,10 +145,10 @@ def noisy_collate(samples):
     return torch.stack(samples) + noise()
 
 
-def torchdata(*args, **settings):
+def torchdata(dataset, batch_size, **settings):
     from torchdata.stateful_dataloader import StatefulDataLoader
 
-    return StatefulDataLoader(*args, **settings)
+    return StatefulDataLoader(dataset, batch_size=batch_size, **settings)
 
 
 def web_loader(*args, **settings):
@@ -150,8 +167,9 @@ def lit_loader(dataset, batch_size, **settings):
 LIBRARIES = {
     "torch map": lambda a, **s: DataLoader(Numbers(noise=a), 4, shuffle=True, **s),
     "torch own generators": lambda a, **s: DataLoader(OwnGenerators() if a else Numbers(), 4, shuffle=True, **s),
+    # Without workers it would shuffle in mid-epoch by the training's generator, which cannot be exact.
     "torch stream": lambda a, **s: DataLoader(
-        Stream((13, 6), shuffle=True), 4, collate_fn=noisy_collate if a else None, **s
+        Stream((13, 6), shuffle=s["num_workers"] > 0), 4, collate_fn=noisy_collate if a else None, **s
     ),
     "torchdata shuffled": lambda a, **s: torchdata(Numbers(noise=a), 4, shuffle=True, **s),
     "torchdata stream": lambda a, **s: torchdata(StatefulStream(10), 4, collate_fn=noisy_collate if a else None, **s),

@@ -27,7 +27,7 @@ class Stream(IterableDataset):
     def __iter__(self):
         for index in range(46):
             time.sleep(self.pause if index < 40 else 0)
-            yield (torch.full((8,), index / 46),)
+            yield (torch.full((8,), index / 46 + dist.get_rank()),)
 
 
 def one_slow_stream(rank):
