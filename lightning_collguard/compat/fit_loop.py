@@ -53,9 +53,9 @@ class StepState(Enum):
     PROCESSED = auto()
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Counters:
-    """Where the loop stands."""
+    """Where the loop stands. Never change one: it is not frozen only because every step makes one."""
 
     stage: Stage
     epoch: int

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 KEY = "collguard_recovery"
 """The checkpoint's entry for what ``state`` lacks: the step, the gradient scaler, and the generators if no loader."""
 FORMAT = 1
+_TRAINED = (Module, Optimizer)
 
 
 class FabricJob:
@@ -93,7 +94,7 @@ class FabricJob:
 
     def _sort_state(self) -> None:
         """Sort the entries of ``state`` into modules, optimizers and the rest, if the program has changed them."""
-        now = {name: id(value) if isinstance(value, Module | Optimizer) else 0 for name, value in self._state.items()}
+        now = {name: id(value) if isinstance(value, _TRAINED) else 0 for name, value in self._state.items()}
         if now == self._sorted:
             return
         self._sorted = now

@@ -61,10 +61,9 @@ def _sample_tensor(tensor: torch.Tensor) -> object:
     """Return the shape and some values; ``None`` where reading would wait for a device or need a conversion."""
     if type(tensor) is not torch.Tensor or not tensor.is_cpu or tensor.layout != torch.strided or tensor.is_nested:
         return None
-    # Flattening a tensor that is not contiguous would copy it, so only its first row is sampled.
-    first_row = (0,) * (tensor.ndim - 1)
     if tensor.requires_grad:
         tensor = tensor.detach()
-    flat = tensor.view(-1) if tensor.is_contiguous() else tensor[first_row]
+    # Flattening a tensor that is not contiguous would copy it, so only its first row is sampled.
+    flat = tensor.flatten() if tensor.is_contiguous() else tensor[(0,) * (tensor.ndim - 1)]
     step = flat.numel() // _MAX_VALUES + 1
     return tuple(tensor.shape), (flat if step == 1 else flat[::step]).tolist()

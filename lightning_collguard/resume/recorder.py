@@ -27,7 +27,7 @@ _MID_ACCUMULATION = (
 _MID_STEP = "the checkpoint was saved inside a training step, so that step may be partly repeated or left unfinished"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)  # not frozen, which would make each one three times as slow to create
 class _ResumePoint:
     """A moment at which the loop can be restarted. It is cheap enough to take before every optimizer step."""
 

@@ -185,13 +185,18 @@ def _equal(one: Any, other: Any) -> bool:
 def capture_global(device: torch.device | None = None) -> RngStates:
     """Return the states of the global generators, and of ``device``'s. This does not wait for the device."""
     states: RngStates = {
-        "torch": torch.default_generator.get_state().numpy().tobytes(),
+        "torch": _to_bytes(torch.default_generator.get_state()),
         "python": python_state(),
         "numpy": numpy_state(),
     }
     if device is not None and device.type in _DEVICES_WITH_A_GENERATOR:
-        states[device.type] = getattr(torch, device.type).get_rng_state(device).numpy().tobytes()
+        states[device.type] = _to_bytes(getattr(torch, device.type).get_rng_state(device))
     return states
+
+
+def _to_bytes(state: torch.Tensor) -> bytes:
+    """Copy a generator's state, which is contiguous and on the CPU. Going through NumPy would take twice as long."""
+    return ctypes.string_at(state.data_ptr(), state.nbytes)
 
 
 def restore_global(states: RngStates, device: torch.device | None = None) -> None:
