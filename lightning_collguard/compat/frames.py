@@ -19,9 +19,16 @@ _lock = threading.RLock()
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Return each thread's innermost frame. Following ``f_back`` from those is then safe at any time."""
+    """Return the innermost frame of each thread but the guard's. Following ``f_back`` is then safe at any time.
+
+    A frame that holds the result must not be in it. That cycle would keep every thread's frames until the next garbage
+    collection, and with them the tensors of functions that have long returned.
+    """
+    own = {thread.ident for thread in threading.enumerate() if thread.name.startswith("collguard-")}
     with _no_collection():
         innermost = sys._current_frames()
+        for ident in innermost.keys() & {threading.get_ident(), *own}:
+            del innermost[ident]
         for start in innermost.values():
             frame: FrameType | None = start
             while frame is not None:  # this makes each caller's object

@@ -64,7 +64,7 @@ def test_odd_but_legal(case):
 
 
 def notes_the_timeout(rank):
-    if rank.at(0):
+    if rank.at(1):
         rank.notes["timeout"] = backends.of_group(torch.distributed.group.WORLD)[0].get_timeout()
     if rank.strikes(4) and rank.hangs:
         time.sleep(1000)

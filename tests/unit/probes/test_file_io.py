@@ -18,9 +18,10 @@ def looks(action, checkpoint=None, count=12):
     """Return whether the probe saw progress after each of ``count`` calls of ``action(index)``."""
     open_files.listen_for_opens()
     probe, found = IoProbe(), []
+    thread = other_threads.ThreadView(threading.get_ident(), threading.get_native_id(), sys._getframe())
     for index in range(count):
         action(index)
-        found.append(probe.advanced([other_threads.program_threads()[threading.get_ident()]], checkpoint))
+        found.append(probe.advanced([thread], checkpoint))
     return found
 
 
