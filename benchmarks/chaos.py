@@ -47,7 +47,7 @@ class Attempt:
         kinds = [kind for kind in SIGNALS + FAULTS if kind != "SIGKILL" or not settings.dropout]
         self.kind, victim = chance.choice(kinds), chance.randrange(settings.ranks)
         self.after = chance.randint(3, 30) if self.number < faults and victim == self.rank else None
-        self.aim, self.share = chance.choice(["any", "any", "update", "save"]), chance.random()
+        self.aim, self.chance = chance.choice(["any", "any", "update", "save"]), chance
 
     def log(self, event, **fields):
         with open(f"log-{self.rank}.jsonl", "a") as file:
@@ -69,9 +69,10 @@ class Attempt:
 
     def set_timer(self, longest):
         if self.after is not None and self.steps >= self.after:
-            self.after = self.steps + 200  # a library may swallow the error, and then there is another
+            # Lightning swallows an error in one of its broadcasts, and then there is another.
+            self.after = self.steps + (5 if self.kind == "raise" else 200)
             signal.signal(signal.SIGALRM, self.strike)
-            signal.setitimer(signal.ITIMER_REAL, 1e-5 + self.share * longest)
+            signal.setitimer(signal.ITIMER_REAL, 1e-5 + self.chance.random() * longest)
 
     def strike(self, _, frame):
         names = [each.name for each in traceback.extract_stack(frame)]

@@ -57,6 +57,8 @@ class Supervisor:
         self._boundaries = 0
         self._saved_step = self._saved_updates = 0
         self._unrescuable: str | None = None
+        self._missed_boundary = False
+        """The latest could not be noted."""
         self._rescue: Rescue | None = None
         """The one that follows an error, a verdict or the end of the script."""
         self._rescue_lock = threading.Lock()
@@ -129,11 +131,13 @@ class Supervisor:
         number = self._boundaries = self._boundaries + 1
         self._context.gradient_order.at_boundary()
         if self._unrescuable is None:
+            look_again = self._missed_boundary or not is_routine or not number % _LOOK_AGAIN_EVERY
             try:
-                self.memory.note_boundary(number, place(), look_again=not is_routine or not number % _LOOK_AGAIN_EVERY)
+                self.memory.note_boundary(number, place(), look_again=look_again)
+                self._missed_boundary = False
             except Exception:
-                self._unrescuable = "this job, whose state it could not note"
-                with warn_on_error("Recovery cannot note the state between steps, so it will not rescue it"):
+                self._missed_boundary = True
+                with warn_on_error("Recovery cannot note the state between steps, and cannot rescue it until it can"):
                     raise
         self._clock.at_boundary(time.time(), has_trained=number > 2)
         request = self._agreement.arrive(number)
@@ -336,6 +340,8 @@ class Supervisor:
     def _snapshot(self) -> Snapshot:
         if self._unrescuable:
             return Snapshot({}, f"cannot read the state of {self._unrescuable}")
+        if self._missed_boundary:
+            return Snapshot({}, "could not note its state after the last step")
         return self.memory.snapshot()
 
     def _last_rescue(self, kind: Kind) -> Rescue:

@@ -1,8 +1,10 @@
 """After a fault, a surviving rank writes the last finished step, or says why it cannot."""
 
+import gc
 import time
 
 import pytest
+import torch
 
 from harness import run, train
 from harness.gallery import is_killed
@@ -97,6 +99,24 @@ def test_an_error_on_every_rank_is_rescued_and_raised(api, tmp_path):
     assert all(job.codes) and "ValueError: bad batch" in job.output
     assert job.output.count("rescued step 4") == 1, job.gist
     attempts.goes_on_from(4)
+
+
+def spoils_one_note(run):
+    def fail_once():
+        del schedule.state_dict
+        raise OSError("not now")
+
+    if run.step == 1:
+        (schedule,) = (each for each in gc.get_objects() if type(each) is torch.optim.lr_scheduler.StepLR)
+        schedule.state_dict = fail_once
+
+
+def test_one_step_whose_state_cannot_be_noted_does_not_end_the_rescues(tmp_path):
+    attempts = Attempts(
+        tmp_path, api="fabric", world=1, faults=[Fault("raise", rank=0)], hooks={"forward": spoils_one_note}
+    )
+    job = attempts.run()
+    assert "cannot note the state" in job.output and attempts.checkpoints() == ["4-rescue"], job.gist
 
 
 def spoils_a_weight(run):
