@@ -21,7 +21,7 @@ from lightning_collguard.monitor.shutdown import EXIT_CODE, Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
 from lightning_collguard.report import incidents, kept
 from lightning_collguard.timing import LOCAL_POLL, WRITE
-from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, warn_on_error
+from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, remove_progress_bar, warn_on_error
 from lightning_collguard.utils.threads import result_within, run_in_background, run_with_timeout
 
 if TYPE_CHECKING:
@@ -106,6 +106,7 @@ class ShutdownSteps:
                 keep_screen()
                 for descriptor in (1, 2):
                     os.dup2(self._late_output.fileno(), descriptor)
+                remove_progress_bar()
 
     def _kept(self) -> kept.Kept:
         activity = self._runtime.activity

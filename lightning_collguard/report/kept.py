@@ -29,15 +29,17 @@ def build(kept: Kept, *, rescuing: bool = False, rescue: str | None = None) -> J
         rescue: What came of one, in words.
     """
     work = f"{kept.steps_lost:,} step{'' if kept.steps_lost == 1 else 's'} and {duration(kept.seconds_lost)}"
+    are_lost = "are lost unless the rescue succeeds" if rescuing else "are lost"
     if kept.checkpoint is None:
-        text = f"no checkpoint that the guard has seen. {work} of training"
+        text = f"no checkpoint that the guard has seen. {work} of training {are_lost}."
     else:
-        text = f"{console.relative_to_cwd(kept.checkpoint)}, from step {kept.step:,}. The {work} since then"
+        loss = f"The {work} since then {are_lost}" if kept.steps_lost else "No finished step is lost"
+        text = f"{console.relative_to_cwd(kept.checkpoint)}, from step {kept.step:,}. {loss}."
     return {
         "checkpoint": kept.checkpoint,
         "step": kept.step,
         "steps_lost": kept.steps_lost,
         "minutes_lost": round(kept.seconds_lost / 60, 2),
-        "text": f"{text} are lost unless the rescue succeeds." if rescuing else f"{text} are lost.",
+        "text": text,
         "rescue": rescue,
     }

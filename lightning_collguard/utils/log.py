@@ -127,6 +127,12 @@ def keep_screen() -> None:
         _screen = os.dup(2)
 
 
+def remove_progress_bar() -> None:
+    """On a terminal, erase the line that a progress bar has left unfinished, and show the cursor that it has hidden."""
+    if screen_is_terminal():
+        _console.submit(lambda: write_to_screen("\r\x1b[2K\x1b[?25h"))
+
+
 class _ScreenHandler(logging.Handler):
     """The default handler, which writes to standard error."""
 
