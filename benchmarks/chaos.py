@@ -191,7 +191,7 @@ def run(settings, arm):
         world=settings.ranks,
         gpu=settings.gpu,
         deadline=120 + 60 * settings.faults,
-        **jobs.restarting(faults + 5),
+        **jobs.restarting(faults + 5, guarded=arm != "stock"),
     ).wait(may_hang=True)
     attempts = collections.defaultdict(list)
     for path in job.folder.glob("log-*.jsonl"):
@@ -236,12 +236,12 @@ def main():
     parser.add_argument("--api", choices=["trainer", "fabric"], default="trainer")
     parser.add_argument("--dropout", type=float, default=0.0, help="with it no rank is killed, so no generator is lost")
     parser.add_argument("--gpu", action="store_true")
-    parser.add_argument("--no-stock", action="store_true", help="leave out stock Lightning, as --api fabric does")
+    parser.add_argument("--only", choices=["Recovery", "stock"], help="with --api fabric there is no stock job")
     settings = parser.parse_args()
     _, (events,) = run(settings, "unbroken")
     reference = {event["step"]: event["checksum"] for event in events}
-    arms = ["Recovery"] if settings.no_stock or settings.api == "fabric" else ["Recovery", "stock"]
-    for arm in arms:
+    only = "Recovery" if settings.api == "fabric" else settings.only
+    for arm in [only] if only else ["Recovery", "stock"]:
         job, attempts = run(settings, arm)
         show([f"a save every {EVERY} steps", arm], summarise(job, attempts, reference).items())
         if refusals := collections.Counter(re.findall(r"nothing was rescued, because (.*)", job.output)):

@@ -97,11 +97,11 @@ def start(
     return job
 
 
-def restarting(times):
+def restarting(times, *, guarded=True):
     """Return the settings of a job that torchrun restarts up to ``times`` times."""
     flags, env = [f"--max-restarts={times}"], {}
     # Where the guard cannot list the store's keys, gloo's stale ones break the restart, as they do unguarded.
-    if not hasattr(torch.distributed.Store, "list_keys"):
+    if not guarded or not hasattr(torch.distributed.Store, "list_keys"):
         flags += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
         env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     return {"launcher": flags, "env": env}
