@@ -153,7 +153,10 @@ def train(settings, arm, faults):
         **QUIET,
     )
     last = "ckpts/last.ckpt"
-    trainer.fit(Module(attempt), make_loader(settings), ckpt_path=last if os.path.exists(last) else None)
+    try:
+        trainer.fit(Module(attempt), make_loader(settings), ckpt_path=last if os.path.exists(last) else None)
+    except SystemExit as stop:  # after SIGTERM stock Lightning exits with 0, and torchrun would not restart it
+        raise SystemExit(stop.code or 1) from None
 
 
 def train_by_hand(fabric, attempt, epochs, protected):
@@ -222,6 +225,7 @@ def summarise(job, attempts, reference):
         "faults that cost at most 1 step": f"{statistics.mean(count <= 1 for count in faults):.0%}",
         "seconds to the next step: median, most": f"{statistics.median(seconds):.1f}, {max(seconds):.1f}",
         "loads that differ from the unbroken run": sum(each["checksum"] != reference[each["step"]] for each in starts),
+        "the last attempt": f"exit code {job.codes[0]}, at step {last.get('step')} of {max(reference)}",
         "damaged checkpoints": job.output.count("is damaged"),
         "ends with the unbroken run's weights": job.codes == [0] and last.get("checksum") == reference[max(reference)],
     }
