@@ -141,7 +141,10 @@ class FabricJob:
         return self._sources
 
     def place_after_update(self, *, all_optimizers: bool) -> Place | None:
-        return self.place()._replace(step=self.step + 1) if all_optimizers else None
+        return self.place_after_batch() if all_optimizers else None
+
+    def place_after_batch(self) -> Place:
+        return self.place()._replace(step=self.step + 1)
 
     def sources_due(self) -> set[str]:
         return set()

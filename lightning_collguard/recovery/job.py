@@ -85,6 +85,9 @@ class Job(Protocol):
             all_optimizers: Each optimizer has made one.
         """
 
+    def place_after_batch(self) -> Place:
+        """Return the place that the next boundary will have, if the step draws no more random numbers."""
+
     def sources_due(self) -> set[str]:
         """Return the sources that are known to change between this step's updates and its end."""
 

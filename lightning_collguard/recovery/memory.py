@@ -7,6 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, cast
 
@@ -64,6 +65,10 @@ class Snapshot:
 
 class _NotUsableError(Exception):
     """Its text ends a sentence about the rank."""
+
+
+class _InUpdateError(_NotUsableError):
+    """The rank has done the step's forward and backward pass, so the others may have finished that step."""
 
 
 class StepMemory:
@@ -124,12 +129,20 @@ class StepMemory:
             result = Snapshot({boundary.number: boundary.place for boundary in self._boundaries})
             try:
                 return self._add_state(result)
+            except _InUpdateError as error:
+                return replace(self._with_next_place(result), problem=str(error))
             except _NotUsableError as error:
                 return replace(result, problem=str(error))
             except Exception as error:
                 return replace(result, problem=f"could not read its state ({type(error).__name__}: {error})")
         finally:
             self._lock.release()
+
+    def _with_next_place(self, result: Snapshot) -> Snapshot:
+        """Add this rank's place and generators for the end of the step, in case another rank can write that."""
+        with suppress(Exception):  # they are then reseeded
+            return replace(result, places={**result.places, max(result.places) + 1: self._job.place_after_batch()})
+        return result
 
     def _boundary(self, number: int, place: Place) -> Boundary:
         groups = [[group.copy() for group in optimizer.param_groups] for optimizer in self._optimizers.values()]
@@ -160,7 +173,7 @@ class StepMemory:
     def _add_state(self, result: Snapshot) -> Snapshot:
         reading = self.tracker.read()
         if reading.problem:
-            raise _NotUsableError(reading.problem)
+            raise _InUpdateError(reading.problem)
         if not reading.count or not self._boundaries:
             return replace(result, updates=0)
         if self._copies is None:
@@ -178,7 +191,7 @@ class StepMemory:
             updated = [self.tracker.last_count_of.get(each, 0) > boundary.updates for each in self._optimizers.values()]
             place = None if reading.queued else self._job.place_after_update(all_optimizers=all(updated))
             if place is None:
-                raise _NotUsableError("had done only some of a step's optimizer updates")
+                raise _InUpdateError("had done only some of a step's optimizer updates")
             boundary = self._boundary(boundary.number + 1, place)
             result = replace(result, places={**result.places, boundary.number: place})
             problem = self._why_step_is_unfinished(boundary)

@@ -181,8 +181,10 @@ class TrainerJob:
         return self._sources
 
     def place_after_update(self, *, all_optimizers: bool) -> Place | None:
-        is_done = self._loop.step_state is StepState.PROCESSED
-        return self._place(self._recorder.mark_after_step()) if is_done else None
+        return self.place_after_batch() if self._loop.step_state is StepState.PROCESSED else None
+
+    def place_after_batch(self) -> Place:
+        return self._place(self._recorder.mark_after_step())
 
     def sources_due(self) -> set[str]:
         intervals = ("step", "epoch") if self._loop.all_batches_begun else ("step",)

@@ -79,6 +79,16 @@ def test_a_rank_that_dies_in_its_update_is_made_up_for_by_the_others(api, tmp_pa
     attempts.goes_on_from(5, buffers=rank != 0)
 
 
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("where", ["update", "updated"])
+def test_a_rank_that_raises_in_its_update_keeps_its_generators(api, tmp_path, rank, where):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("raise", rank, where=where)])
+    job = attempts.run()
+    assert attempts.checkpoints() == ["5-rescue"] and "reseeded" not in job.output, job.gist
+    attempts.goes_on_from(5, buffers=rank != 0)
+
+
 @pytest.mark.sampled(2)
 def test_a_broken_network_costs_no_finished_step(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, dropout=0.0, faults=[Fault("pause")])
