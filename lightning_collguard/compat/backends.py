@@ -193,7 +193,8 @@ def of_group(group: dist.ProcessGroup) -> list[Backend]:
     for device in group._device_types:
         wrapped = group._get_backend(device)
         native = getattr(wrapped, "wrapped_pg", wrapped)
-        natives.setdefault(native.name().lower(), native)
+        with suppress(RuntimeError):  # a backend need not have a name
+            natives.setdefault(native.name().lower(), native)
     if not natives:  # a third party's backend that is a whole process group
         natives[group.name().lower()] = None
     return [

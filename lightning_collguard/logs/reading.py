@@ -29,6 +29,8 @@ _UNSUPPORTED_ARCHIVES = {"zip": "zip", "zst": "zstd"}
 _WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 _ASCII_ENCODINGS = ["utf_8", "latin_1"]
 """These need no decoding, since all that the scanner looks for is ASCII."""
+_HALF_A_PAIR = range(0xD8, 0xDC)
+"""The last byte of the first half of a UTF-16 character such as an emoji."""
 _NOT_LOGS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".distcp", ".npy", ".png", ".py", ".pyc", ".ipynb", ".md")
 
 
@@ -90,7 +92,9 @@ def _decompress(file: IO[bytes]) -> io.BufferedIOBase:
 
 
 def _encoding_of(start: bytes) -> str:
-    whole_characters = start[: len(start) // 4 * 4]  # a file that was cut short may end inside one
+    whole_characters = start[: len(start) // 4 * 4]  # a chunk, or a file that was cut short, may end inside one
+    if whole_characters and whole_characters[-1] in _HALF_A_PAIR:
+        whole_characters = whole_characters[:-2]
     guess = charset_normalizer.from_bytes(
         whole_characters, cp_isolation=_ASCII_ENCODINGS + _WIDE_ENCODINGS, preemptive_behaviour=False
     ).best()

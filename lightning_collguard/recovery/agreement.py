@@ -82,7 +82,8 @@ class Agreement:
         """The last round found a rank missing, or there will be no more rounds."""
         self._run = run
         self._size = size
-        self._store = store
+        # Without its prefix, which a second client lacks in older torch. The attempt's name keeps the keys apart.
+        self._store = None if store is None else process_groups.base_store(store)
         self._on_decision = on_decision
         self._timeout = RecoveryBudget().round + 4 * Intervals(size).heartbeat
         self._changed = threading.Condition()

@@ -14,6 +14,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch.loggers import TensorBoardLogger
 
 from harness import containers, start, train
+from harness.abilities import GLOO_TIMEOUTS
 from harness.gallery import sleeps
 from harness.twins import DEADLINE, ENDING, TIMEOUT, assert_ended_in_time, assert_timed_out, both_finish, twins
 
@@ -112,6 +113,8 @@ BLOCKED = {
 
 @pytest.mark.parametrize("output", BLOCKED)
 def test_a_hang_ends_though_an_output_is_blocked(output):
+    if output.startswith("report_dir") and not GLOO_TIMEOUTS:
+        pytest.skip("gloo's own timeout ends the waiting rank first, as it does unguarded")
     job = assert_ended_in_time(start(train, **{"options": TALKATIVE, **HANG, **BLOCKED[output]}))
     if output.startswith("report_dir"):
         assert "; ending the job" in job.output, job.gist

@@ -8,6 +8,7 @@ import pytest
 import torch.distributed as dist
 
 from harness import run, train
+from harness.abilities import needs_gloo_recorder
 from harness.gallery import saves_alone, sleeps
 from harness.training import line_up
 from harness.twins import DEADLINE, TIMEOUT, twins
@@ -37,7 +38,10 @@ def test_heartbeats_do_not_grow_the_store():
 
 @pytest.mark.parametrize(
     ("fault", "timeout", "kind", "line"),
-    [(sleeps, TIMEOUT, "stalled", "time.sleep"), (saves_alone, 600, "diverged", "fabric.save")],
+    [
+        (sleeps, TIMEOUT, "stalled", "time.sleep"),
+        pytest.param(saves_alone, 600, "diverged", "fabric.save", marks=needs_gloo_recorder),
+    ],
     ids=["stalled", "diverged"],
 )
 def test_a_verdict_comes_through_the_store(fault, timeout, kind, line):

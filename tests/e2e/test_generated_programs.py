@@ -3,6 +3,7 @@
 import pytest
 
 from harness import programs
+from harness.abilities import needs_gloo_recorder
 
 LEGAL_SEEDS = [0, 1, 13, 19, 21, 37]
 FAULTY_SEEDS = [3, 6, 7, 8, 20, 22, 30, 91]
@@ -43,6 +44,7 @@ def test_a_legal_program_finishes(seed):
     check_legal(programs.generate(seed))
 
 
+@needs_gloo_recorder
 @pytest.mark.parametrize("seed", FAULTY_SEEDS)
 def test_a_faulty_program_ends_in_time(seed):
     check_faulty(programs.inject_fault(programs.generate(seed)))

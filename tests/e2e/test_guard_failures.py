@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from harness import run, start, train
+from harness.abilities import needs_gloo_timeouts
 from lightning_collguard.monitor import monitor
 
 
@@ -151,6 +152,7 @@ def blocks_sampling_then_hangs(rank):
         time.sleep(1000)
 
 
+@needs_gloo_timeouts
 def test_the_watchdog_ends_a_wait_that_a_blocked_sampling_thread_cannot_see():
     job = run(train, step=blocks_sampling_then_hangs, timeout=3)
     incident = job.verdict("stalled", [], within=3 + 10)

@@ -18,7 +18,7 @@ from lightning.fabric.plugins import TorchCheckpointIO
 from torch.utils.data import DataLoader
 
 from harness import object_store, run, train
-from harness.abilities import needs_gloo_timeouts
+from harness.abilities import GLOO_RECORDER, needs_gloo_timeouts
 from harness.gallery import sleeps
 from harness.twins import assert_timed_out, twins
 
@@ -120,6 +120,8 @@ BUSY_THREADS = {
 
 @pytest.mark.parametrize("thread", BUSY_THREADS)
 def test_a_stuck_rank_ends_at_its_timeout_while_another_thread(thread):
+    if thread == "runs collectives" and not GLOO_RECORDER:
+        pytest.skip("only the flight recorder shows which thread has called a collective")
     settings = BUSY_THREADS[thread]
     run(train, **settings, **STUCK).verdict("stalled", settings["guilty"], within=SOON)
 

@@ -16,6 +16,7 @@ from lightning.fabric.loggers import CSVLogger
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger as TrainerCSVLogger
+from packaging.version import Version
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness import run, train
@@ -156,7 +157,8 @@ def test_the_record_survives_and_follows_the_run_into_a_new_version(tmp_path, ca
     assert any(run(fit, fault=fault, folder=tmp_path).codes)
     assert run(fit, checkpoint="ckpts/step=6.ckpt", end=evaluates, folder=tmp_path).codes == [0, 0]
     found = shown(tmp_path, capsys)
-    assert outline(found) == [(0, 10, how), (6, 18, "finished")]
+    last = 18 if Version(L.__version__) >= Version("2.5") else 19  # without ExactResume, 2.4 repeats a batch
+    assert outline(found) == [(0, 10, how), (6, last, "finished")]
     assert found["attempts"][0]["ending"]["culprits"] == culprits and found["attempts"][0]["redone_steps"] == 4
     assert outline(shown(tmp_path / "logs/lightning_logs/version_0", capsys)) == outline(found)
 

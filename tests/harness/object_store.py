@@ -98,6 +98,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.objects[key] = bytes(body)
         self._reply(200)
 
+    def do_POST(self):
+        """Begin or end an upload in parts, as older releases of s3fs make one. All here have a single part."""
+        self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        self._reply(200, b"<Result><UploadId>1</UploadId></Result>")
+
     def do_GET(self):
         key = self._target()[1]
         if not key:
@@ -122,6 +127,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, body=b""):
         self.send_response(status)
+        self.send_header("ETag", '"1"')
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", '"1"')
         self.end_headers()

@@ -13,7 +13,8 @@ def test_an_unknown_backend_is_not_taken_for_gloo():
     try:
         (backend,) = backends.live().values()
         assert type(backend) is backends.Backend and backend.recorder is None and backend.get_timeout() is None
-        assert "does not know the fake backend" in backend.why_not_extended()
+        assert backend.name in ("fake", "custom")  # older torch releases give it no name of its own
+        assert f"does not know the {backend.name} backend" in backend.why_not_extended()
     finally:
         dist.destroy_process_group()
 

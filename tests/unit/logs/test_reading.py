@@ -49,6 +49,11 @@ def read(data):
     return b"".join(reading.chunks(io.BytesIO(data), problems)), problems
 
 
+@pytest.mark.parametrize("ending", ["🏖", " 🏖"])
+def test_utf_16_that_ends_with_an_emoji(ending):
+    assert read((LOG + ending).encode("utf-16"))[0].decode() == LOG + ending
+
+
 @settings(max_examples=50)
 @given(
     text=st.text(st.characters(exclude_categories=["C"]), max_size=40),
