@@ -85,6 +85,8 @@ def blocking_call(frame: FrameType) -> Call | None:
         scope = variables(frame)
         timeout = _seconds(scope.get("timeout")) if scope.get("backend") == "gloo" else None
         return Call(NEW_GROUP, timeout=timeout, endless=True)
+    if path.endswith(_C10D) and name == "_create_gloo_process_group":  # the same, in later torch releases
+        return Call(NEW_GROUP, timeout=_seconds(getattr(variables(frame).get("opts"), "timeout", None)), endless=True)
     if path.endswith(_C10D) and name in _BLOCKING:
         scope = variables(frame)
         peer = scope.get("dst", scope.get("src")) if name in _POINT_TO_POINT else None
