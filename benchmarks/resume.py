@@ -205,7 +205,7 @@ def library_loaders(folder):
     }
 
 
-def time_resumes(make, positions, repeats=3):
+def time_resumes(make, positions, repeats=2):
     """Return, for each position, the best time to the first batch after a resume, and whether that batch was right."""
     loader, saved = make(), {}
     for number, batch in enumerate(islice(loader, max(positions) + 1)):
@@ -233,7 +233,11 @@ def libraries(positions=(250, 2_500)):
     rows = []
     with tempfile.TemporaryDirectory() as folder:
         for name, (ours, own) in library_loaders(folder).items():
-            cells = time_resumes(lambda ours=ours: ResumableLoader(ours()), positions), time_resumes(own, positions)
+            cells = [time_resumes(lambda ours=ours: ResumableLoader(ours()), positions)]
+            try:
+                cells.append(time_resumes(own, positions))
+            except LookupError as error:  # datasets cannot load a worker's state of a shuffled stream
+                cells.append([type(error).__name__] * len(positions))
             rows += [[name, f"{position:,}", *pair] for position, *pair in zip(positions, *cells, strict=True)]
     show(["loader", "batches", "ResumableLoader, s", "the library's own resume, s"], rows)
 

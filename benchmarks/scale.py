@@ -5,6 +5,7 @@ other ranks, at the pace that the sampling thread would keep, over one connectio
 small for bundles has one for each rank.
 """
 
+import argparse
 import functools
 import gc
 import heapq
@@ -15,7 +16,6 @@ import multiprocessing
 import os
 import random
 import resource
-import sys
 import tempfile
 import threading
 import time
@@ -355,9 +355,16 @@ if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     writer.import_writers(None)
     rows = []
-    for world in map(int, sys.argv[1:] or (64, 1024, 10_000)):
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("ranks", nargs="*", type=int, default=[64, 1024, 10_000])
+    parser.add_argument("--repeats", type=int, default=3, help="of each verdict, whose worst time is shown")
+    parser.add_argument("--verdicts-only", action="store_true", help="leave out the cost in steady steps")
+    arguments = parser.parse_args()
+    repeats = arguments.repeats
+    for world in arguments.ranks:
         with redirect_stderr(io.StringIO()):
-            delays, lags = zip(*(max(verdict(world, kind) for _ in range(3)) for kind in KINDS), strict=True)
-            rows.append([f"{world:,}", *routine(world), *(f"{seconds:.1f} s" for seconds in (*delays, max(lags)))])
+            delays, lags = zip(*(max(verdict(world, kind) for _ in range(repeats)) for kind in KINDS), strict=True)
+            steady = [""] * 4 if arguments.verdicts_only else routine(world)
+            rows.append([f"{world:,}", *steady, *(f"{seconds:.1f} s" for seconds in (*delays, max(lags)))])
         print(*rows[-1], sep=" | ", flush=True)
     show(["ranks", "reads every", "a reading", "per rank", "training blocked", *KINDS, "players late by"], rows)
