@@ -19,7 +19,7 @@ demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
 
 test: bytecode
-	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal $(ARGS)
 
 test-all:
 	$(MAKE) test ARGS="--all-cases $(ARGS)"

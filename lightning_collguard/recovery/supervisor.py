@@ -48,7 +48,7 @@ class Supervisor:
     def __init__(self, job: Job, settings: Settings) -> None:
         global _latest
         if _latest is not None:
-            _latest.at_exit()
+            _latest.at_exit(script_goes_on=True)
         self.is_stopped = False
         """The state has been saved for a stop, so the process is on its way out."""
         self._job = job
@@ -194,7 +194,7 @@ class Supervisor:
         self._note(outcome)
         return outcome.describe()
 
-    def at_exit(self) -> None:
+    def at_exit(self, *, script_goes_on: bool = False) -> None:
         """Finish a rescue that is due, or save a loop that has ended. The script is ending, or starts another run."""
         if _latest is not self:
             return
@@ -205,7 +205,7 @@ class Supervisor:
         self._agreement.close()
         if not was_interrupted and (has_failed or (self.before_last_save and self._unrescuable is None)):
             with warn_on_error("Recovery could not save the state as the script ended"):
-                self._save_at_exit(has_failed=has_failed)
+                self._save_at_exit(has_failed=has_failed, script_goes_on=script_goes_on)
         self.close()
 
     def close_after_training(self) -> None:
@@ -353,7 +353,7 @@ class Supervisor:
                 self._rescue = Rescue(self._context, "end", self._snapshot(), kind, saved_updates)
             return self._rescue
 
-    def _save_at_exit(self, *, has_failed: bool) -> None:
+    def _save_at_exit(self, *, has_failed: bool, script_goes_on: bool) -> None:
         if not has_failed and self.before_last_save is not None:
             self.before_last_save()
         rescue = self._last_rescue(Kind.RESCUE if has_failed else Kind.FINAL)
@@ -361,7 +361,8 @@ class Supervisor:
         self._wait_for(rescue, lambda: rescue.offer(can_write=stays))
         if has_failed:
             self._clear_store()
-        if (running := monitor.instance) is not None and (has_failed or not rescue.all_have_offered(0.0)):
+        running = None if script_goes_on else monitor.instance
+        if running is not None and (has_failed or not rescue.all_have_offered(0.0)):
             running.finish()  # if the other ranks wait for this one, a verdict ends the process in here
         if stays and rescue.outcome is None:
             patience = _BUDGET.for_offers if has_failed else _BUDGET.at_exit

@@ -1,6 +1,7 @@
 """Periodic saves, the choice of the checkpoint to resume from, and disks that fail."""
 
 import resource
+import time
 import zipfile
 from datetime import timedelta
 
@@ -8,7 +9,9 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
+from harness import run, train
 from harness.recovering import Attempts, Fault
+from lightning_collguard import recover
 
 KILLED = Fault("SIGKILL", rank=None, step=7)
 """No rank is left to rescue anything."""
@@ -146,3 +149,14 @@ def test_a_rescued_checkpoint_opens_without_this_package(api, tmp_path):
         assert not [name for name in archive.namelist() if b"lightning_collguard" in archive.read(name)]
     if api == "trainer":
         assert attempts.run(protected=False, checkpoint=str(path)).finished().result()["step"] >= 12
+
+
+def recovers_twice(rank):
+    for folder in ("first", "second"):
+        time.sleep(1.5 * (rank.rank == 0))
+        optimizer = rank.fabric.setup_optimizers(torch.optim.SGD(rank.model.parameters(), lr=0.1))
+        recover(rank.fabric, {"model": rank.model, "optimizer": optimizer}, folder)
+
+
+def test_a_rank_that_begins_a_second_run_early_is_not_taken_to_have_exited():
+    run(train, end=recovers_twice).finished(quiet=True)
