@@ -50,12 +50,22 @@ class ExitHooks:
             fate: ``UNCAUGHT`` if it is known that the process will exit because of it.
             printed: Python has printed its traceback.
         """
+        if self._runtime.shutdown.begun:
+            if self._is_first_backend_error(error):
+                failure = stacks.failure_of(backends.first_cause(error))
+                self._runtime.machine.move(Status(RankState.RUNNING, failure, printed))
+            self.wait_for_exit()
+        self._record_error(error, fate, printed=printed)
+
+    def _is_first_backend_error(self, error: BaseException) -> bool:
+        """Whether ``error`` comes from a collective, on a rank that had been running until then."""
+        running = self._runtime.machine.state is RankState.RUNNING
+        return running and backends.is_backend_error(backends.first_cause(error))
+
+    def _record_error(self, error: BaseException, fate: Fate, *, printed: bool) -> None:
+        """Move the rank to the state that ``error`` calls for, and have that sent at once."""
         runtime, machine = self._runtime, self._runtime.machine
         cause, status = backends.first_cause(error), machine.status
-        if runtime.shutdown.begun:
-            if backends.is_backend_error(cause) and status.state is RankState.RUNNING:
-                machine.move(Status(status.state, stacks.failure_of(cause), printed))
-            self.wait_for_exit()
         error_notes.annotate(error)
         if status.state in (RankState.RAISED, RankState.FAILED) and status.failure:
             # What follows from the first error is not the cause, but it can show that the first was not caught.
@@ -124,15 +134,23 @@ class ExitHooks:
         def around(
             original: Callable[..., None], kind: type, error: BaseException, traceback: TracebackType | None
         ) -> None:
-            if self._runtime.shutdown.begun:
-                self.on_error(error, Fate.UNCAUGHT)
-            error_notes.annotate(error)
-            if hasattr(sys, "ps1"):  # at a prompt the program goes on
+            shutdown = self._runtime.shutdown
+            with shutdown.printing_error:
+                if not shutdown.begun:
+                    error_notes.annotate(error)
+                    if not hasattr(sys, "ps1"):  # at a prompt the program goes on
+                        # Before it is printed, since that blocks if standard error is a full pipe.
+                        self._record_error(error, Fate.UNCAUGHT, printed=True)
+                    original(kind, error, traceback)
+                    return
+                # The verdict on a dead rank can come before the error that the death causes here, or after it.
+                # The script's own hook gets that error either way.
+                printed = not shutdown.quiet and self._is_first_backend_error(error)
+                if printed:
+                    original(kind, error, traceback)
+            self.on_error(error, Fate.UNCAUGHT, printed=printed)
+            if not printed:  # the watchdog has stopped, so the rank ends as it would unguarded
                 original(kind, error, traceback)
-                return
-            # Before it is printed too, since that blocks if standard error is a full pipe.
-            self.on_error(error, Fate.UNCAUGHT, printed=True)
-            original(kind, error, traceback)
 
         return wrap(sys, "excepthook", around)
 

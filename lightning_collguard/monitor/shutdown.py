@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
@@ -91,6 +92,8 @@ class Shutdown:
         """Makes the watchdog poll now."""
         self.quiet = False
         """This rank has printed its last line."""
+        self.printing_error = threading.RLock()
+        """Held while ``sys.excepthook`` runs, so that the rank does not fall silent in the middle of a traceback."""
         self.all_acknowledged = False
         self.store_answers = True
         self.exit_code = EXIT_CODE

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import IO, TYPE_CHECKING
 
 from lightning_collguard.coordinator.reporter import Reporter
@@ -54,16 +54,20 @@ class ShutdownSteps:
 
     def after_decision(self, *, reporting: bool) -> None:
         """Print this rank's own error, which would go with the process, and then fall silent."""
-        runtime = self._runtime
+        runtime, shutdown = self._runtime, self._runtime.shutdown
         run_in_background("cannot follow the other ranks of this host", self._fallback.follow_host)
+        deadline = runtime.clock() + shutdown.budget.own_error
         with warn_on_error("cannot read the process table"):
-            self._wait_for_own_error()
-        status = runtime.machine.status
-        if status.failure and not status.printed and status.state is not RankState.RAISED:
-            log(f"rank {runtime.rank} had this error:\n{status.failure.traceback}")
-        if not reporting:
-            self.divert_output()
-        runtime.shutdown.quiet = True
+            self._wait_for_own_error(deadline)
+        with ExitStack() as held:
+            if shutdown.printing_error.acquire(timeout=max(deadline - runtime.clock(), 0)):
+                held.callback(shutdown.printing_error.release)
+            status = runtime.machine.status
+            if status.failure and not status.printed and status.state is not RankState.RAISED:
+                log(f"rank {runtime.rank} had this error:\n{status.failure.traceback}")
+            if not reporting:
+                self.divert_output()
+            shutdown.quiet = True
         runtime.wake_heartbeat.set()
 
     def saving_hooks(self) -> Sequence[SavingHook]:
@@ -130,10 +134,9 @@ class ShutdownSteps:
             name = incident.replace("incident", "output").replace(".json", f"-rank-{self._runtime.rank}.log")
             self._reporter.write_output(name, data)
 
-    def _wait_for_own_error(self) -> None:
+    def _wait_for_own_error(self, deadline: float) -> None:
         """On gloo a peer's death raises at once, but the process table can show it before the error has unwound."""
         runtime = self._runtime
-        deadline = runtime.clock() + runtime.shutdown.budget.own_error
         on_device = runtime.snapshot is not None and bool(runtime.snapshot.device_counts)
         if not on_device and any(status.exit_code != EXIT_CODE for status in runtime.local_ranks.gone()):
             while runtime.machine.state is RankState.RUNNING and runtime.machine.status.failure is None:
