@@ -25,7 +25,10 @@ def describe(divergence: Divergence) -> Finding:
         summary += f" That was {count} before the hang: it paired with another call, and the ranks ran on out of step."
     if differences := [each for name, each in divergence.different_settings().items() if name not in summary]:
         summary += f" The ranks' set-up differs: {'; '.join(differences[:MAX_NAMED])}."
-    step = min((view.heartbeat.step for branch in divergence.branches for view in branch.ranks), default=0)
+    views = [view for branch in divergence.branches for view in branch.ranks]
+    # A rank that died or fell silent between heartbeats got further than its last one says.
+    current = [view for view in views if view.fresh or view.wait or not view.running]
+    step = min((view.heartbeat.step for view in current or views), default=0)
     return Finding(
         kind=Kind.DIVERGED,
         culprits=() if divergence.incomplete else tuple(sorted(view.rank for each in guilty for view in each.ranks)),

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Sequence
 
 from lightning_collguard.diagnosis import callers, errors
-from lightning_collguard.diagnosis.case import Case
+from lightning_collguard.diagnosis.case import Case, Job
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import wait_of
@@ -29,7 +29,7 @@ def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> 
     return Finding(Kind.RAISED, _ranks(guilty), headline, summary, advice, traceback=failure.traceback)
 
 
-def describe_death(gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -> Finding:
+def describe_death(job: Job, gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -> Finding:
     """Describe the end of the processes of ``gone``. Lack of memory is suggested only with evidence."""
     first, who = gone[0], _who(gone)
     heartbeat, code = first.heartbeat, first.exit_code
@@ -49,7 +49,8 @@ def describe_death(gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -
             f"{advice if code is None else ''} If {who} printed an EnforceNotMet about lengths, gloo aborted it for a "
             f"size mismatch: it passed another shape to that {label(wait.op)}, or was in another call of that kind."
         ).strip()
-    return Finding(Kind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or gone)}", summary, advice)
+    # The last heartbeat of a dead rank can be many quick steps old, so the survivors give the step.
+    return Finding(Kind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or job.ranks)}", summary, advice)
 
 
 def describe_transport(case: Case) -> Finding:

@@ -66,7 +66,7 @@ def dead(case: Case) -> Finding | None:
         )
         if any(not pending.wait.members and len(pending.waiters) > 1 for pending in graph.collectives):
             missed = False  # their peers cannot be seen, so they may be sending to each other
-        finding = explain_failure.describe_death(gone, graph.waiters)
+        finding = explain_failure.describe_death(case.job, gone, graph.waiters)
         hard = any(wait_of(view).error_after is None for view in graph.waiters)
         if any(view.exit_code for view in gone) or case.failed or (missed and hard):
             return replace(finding, certainty=Certainty.PROVED)
@@ -75,7 +75,7 @@ def dead(case: Case) -> Finding | None:
     silent = [view for view in case.job.ranks if view.heard and view.running and view.age >= SILENCE]
     disconnected = any(failure and errors.is_disconnect(failure.summary) for failure in failures)
     if disconnected and silent and not case.job.without_store and not any(v.process or v.fresh for v in silent):
-        return replace(explain_failure.describe_death(silent, graph.waiters), certainty=Certainty.PROVED)
+        return replace(explain_failure.describe_death(case.job, silent, graph.waiters), certainty=Certainty.PROVED)
     return None
 
 
@@ -185,7 +185,7 @@ def unawaited_death(job: Job) -> Finding | None:
     saving = any(view.fresh and not view.gone and view.heartbeat.occupation is Occupation.SAVING for view in ranks)
     kill_pending = any(view.heartbeat.kill_pending for view in ranks)
     if kill_pending or (any(codes) and not saving):
-        finding = explain_failure.describe_death(gone, waiters)
+        finding = explain_failure.describe_death(job, gone, waiters)
         return replace(finding, certainty=Certainty.PROVED, out_of_time=kill_pending)
     # A rank that had lost the store could not say that it had finished, so only a death beside the others' step counts.
     running = [view for view in ranks if view.running and not view.gone]
@@ -193,7 +193,7 @@ def unawaited_death(job: Job) -> Finding | None:
         return None
     if job.without_store or waiters or min(view.age for view in gone) < job.policy.grace:
         return None
-    return replace(explain_failure.describe_death(gone), certainty=Certainty.LIKELY)
+    return replace(explain_failure.describe_death(job, gone), certainty=Certainty.LIKELY)
 
 
 def all_stalled(job: Job) -> Finding | None:

@@ -121,3 +121,18 @@ def test_an_emergency_save_holds_a_verdict_only_while_it_advances():
 
     assert outcome(waiting(0, "a", 20.0), saving(2.0)) == []
     assert outcome(waiting(0, "a", 20.0), saving(20.0)) == [("raised", True)]
+
+
+@pytest.mark.parametrize("survivor", [Heartbeat(0, step=24), waiting(0, "a", step=24)], ids=["at work", "waiting"])
+def test_the_step_of_a_death_is_not_that_of_an_old_heartbeat(survivor):
+    killed = ProcessStatus(1, 7, ProcessState.GONE, exit_code=-9)
+    dead = RankView(Heartbeat(1, pid=7, step=1), 0.4, fresh=False, process=killed)
+    verdicts = judge.judge(job_of(survivor, dead))
+    assert {verdict.finding.headline for verdict in verdicts} == {"rank 1 died at step 24"}
+
+
+def test_the_step_of_a_divergence_is_not_that_of_a_rank_that_was_never_heard():
+    finished = ProcessStatus(1, 7, ProcessState.GONE, exit_code=0)
+    unheard = RankView(Heartbeat(1, pid=7), fresh=False, heard=False, process=finished)
+    verdicts = judge.judge(job_of(waiting(0, "a", step=24), unheard))
+    assert {verdict.finding.headline for verdict in verdicts} == {"ranks diverged at step 24"}
