@@ -321,6 +321,18 @@ def left_a_loop(divergence: Divergence) -> Cause | None:
     return None
 
 
+def making_a_group(divergence: Divergence) -> Cause | None:
+    """Some ranks wait in ``new_group``. The others may have made that very call, and got another group from it."""
+    making, rest = divergence.split(lambda branch: branch.caller is callers.NEW_GROUP)
+    if len(making) != 1 or not rest or any(branch.under_rank_test for branch in rest):
+        return None
+    summary = (
+        f"{sentence(making[0].who)} waited in {making[0].doing}, while {_who(rest)} went on to {rest[0].doing}. "
+        "torch pairs these calls by their order, so some ranks may have left out this one or an earlier one."
+    )
+    return Cause(divergence.guilty, summary, callers.NEW_GROUP.fix)
+
+
 def skipped_call(divergence: Divergence) -> Cause | None:
     """Some ranks have gone past a call that all ranks made earlier, and that the others are in."""
     calling, rest = divergence.split(lambda branch: branch.called_by_user)
@@ -408,6 +420,7 @@ _CAUSES: tuple[Callable[[Divergence], Cause | None], ...] = (
     logged_on_some,
     left_a_loop,
     different_modules,
+    making_a_group,
     skipped_call,
     lone_call,
     left_the_loop,

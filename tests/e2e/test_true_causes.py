@@ -24,6 +24,8 @@ COMMONEST = [
 
 def check(fault):
     job = run(train, deadline=40, **fault.job())
+    if fault.instead and any(each["fatal"] and each["kind"] == fault.instead.kind for each in job.incidents):
+        fault = fault.instead
     incident = job.verdict(fault.kind, fault.culprits, fault.line, within=5 if fault.proved else 4 + 5)
     assert not fault.wrong_words(incident), job.gist
 

@@ -31,6 +31,8 @@ class Fault:
     """Texts that would be a false cause, or advice that does not fit."""
     source: str = ""
     """The public bug report that it is rebuilt from."""
+    instead: "Fault | None" = None
+    """What is expected when the job takes a second course, which torch leaves to chance."""
 
     def wrong_words(self, incident):
         """Return what the verdict should say and does not, and what it says and should not."""

@@ -4,6 +4,7 @@ Only the mistake is taken from a report: the scripts are new, and the expected v
 """
 
 import time
+from dataclasses import replace
 
 import lightning as L
 import torch
@@ -592,15 +593,21 @@ REPORTED = {
         step=skips_a_batch_that_does_not_fit,
         epoch_end=barrier,
     ),
-    "new_group on its members only": fault(
-        "transport",
-        [],
-        "new_group",
-        ["different ones", "not members"],
-        f"{TORCH}25390",
-        never=COUNTS,
-        proved=False,
-        after=makes_only_its_own_group,
+    "new_group on its members only": replace(
+        fault(
+            "transport",
+            [],
+            "new_group",
+            ["different ones", "not members"],
+            f"{TORCH}25390",
+            never=COUNTS,
+            proved=False,
+            after=makes_only_its_own_group,
+        ),
+        # In about one run in three, gloo lets rank 2 out of new_group, with no error.
+        instead=fault(
+            "diverged", [0, 1], "new_group", ["an earlier one", "not members"], "", never=["Only"], proved=False
+        ),
     ),
     "a batch with no image under FSDP": fault(
         "diverged",

@@ -71,6 +71,13 @@ def test_a_rank_has_run_out_of_batches_only_if_another_has_more(counts, said):
     assert culprits == [0] and said in text and ("number of batches" in text) == ("ran out" in said)
 
 
+def test_ranks_in_new_group_are_not_said_to_be_the_only_ones_that_called_it():
+    new_group = Site("new_group", key="group", via=callers.NEW_GROUP.name, frames=("job.py:9 in f",))
+    culprits, text = verdict(rank(*STEPS, new_group), rank(*STEPS, BACKWARD))
+    assert culprits == [0] and "Rank 0 waited in new_group() at job.py:9" in text
+    assert "an earlier one" in text and "Only" not in text
+
+
 def test_a_key_that_one_rank_logs_after_the_last_batch_is_not_put_down_to_the_data():
     steps = [NEXT_BATCH, BACKWARD] * 4
     logging = rank(*steps, SYNCED_LOG, exhausted=True, trainer=TrainerState(0, synced_keys=("'auc'",)))
