@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
@@ -47,8 +48,9 @@ class ResumableLoader(Generic[T]):
         """For ``recover``: called before each fetch, when the previous batch is done and any resume is complete."""
         self._options: dict[str, Any] = {"replay": replay, "seed_batches": seed_batches}
         self._gather = StoreGather("loader", this_member())
-        self._notices = Notices(lambda: self._job)
-        seed = RunSeed(lambda: self._job.rank) if seed_batches else None
+        weak_self: ResumableLoader[T] = weakref.proxy(self)  # a reference cycle would put off __del__
+        self._notices = Notices(lambda: weak_self._job)
+        seed = RunSeed(lambda: weak_self._job.rank) if seed_batches else None
         self._position = LoopPosition(loader, self._notices, seed, replay=replay)
         self._pass: object | None = None
         """Identifies the iterator that may fetch."""
@@ -73,6 +75,12 @@ class ResumableLoader(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         return _Batches(self)
+
+    def __del__(self) -> None:
+        """Let go of the loader now, so that its persistent workers do not live on until a garbage collection."""
+        if hasattr(self, "_position"):  # not if the arguments were refused
+            self._pass = None
+            self._position.close()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as a new wrapper of the same loader, for ranks that are spawned. Its place is in ``state_dict()``."""

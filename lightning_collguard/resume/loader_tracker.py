@@ -146,6 +146,11 @@ class LoaderTracker:
         if self._restorer is not None:
             self._restorer.suspended = None
 
+    def close(self) -> None:
+        """Drop all that refers back to this tracker. After this, only :meth:`position_at` may be called."""
+        self.release()
+        del self._current, self._restorer
+
     def _begin_pass(self, epoch: int, cycle: int, state_kind: StateKind) -> PassInfo:
         self._passes += 1
         self._sources.count_pass()

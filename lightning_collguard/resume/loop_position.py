@@ -103,6 +103,11 @@ class LoopPosition:
             self._left_at = self.mark()
             self._tracker.release()
 
+    def close(self) -> None:
+        """Break the reference cycles that hold the loader. After this, only the marks made earlier may be used."""
+        self._tracker.close()
+        del self._tracker, self._batches, self._left_at, self._outer, self._to_device
+
     # Resuming
 
     def load(self, saved: ResumeState, saved_world_size: int, world_size: int, inexact_reason: str | None) -> None:

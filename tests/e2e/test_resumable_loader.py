@@ -1,8 +1,10 @@
 """A hand-written loop over a ``ResumableLoader`` resumes exactly with plain ``fabric.save`` and ``fabric.load``."""
 
 import copy
+import gc
 import multiprocessing
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import lightning as L
@@ -65,6 +67,37 @@ def test_a_break_stops_the_workers():
         assert set(multiprocessing.active_children()) - before
         break
     assert not set(multiprocessing.active_children()) - before
+
+
+@pytest.mark.parametrize("name", ["shuffled, persistent", "stream, persistent", "stateful, shuffled, workers"])
+@pytest.mark.parametrize("seed_batches", [False, True])
+@pytest.mark.sampled(3)
+def test_a_dropped_loader_takes_its_workers_with_it(name, seed_batches):
+    """Left to the garbage collector, it could be collected in another loader's forked worker, with a traceback."""
+    needs(name)
+    before, saved = set(multiprocessing.active_children()), None
+    gc.disable()
+    try:
+        for _ in ("fresh", "resumed"):
+            loader = ResumableLoader(LOADERS[name](), seed_batches=seed_batches)
+            if saved is not None:
+                loader.load_state_dict(saved)
+            next(iter(loader))
+            saved, inner = loader.state_dict(), weakref.ref(loader.loader)
+            assert set(multiprocessing.active_children()) - before
+            del loader
+            assert inner() is None and not set(multiprocessing.active_children()) - before
+    finally:
+        gc.enable()
+
+
+def test_a_mark_outlives_its_loader():
+    loader = ResumableLoader(LOADERS["shuffled"]())
+    next(iter(loader))
+    mark = loader.mark()
+    expected = mark()
+    del loader
+    assert mark() == expected
 
 
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "own state", "stateful stream", "litdata"])
