@@ -238,6 +238,7 @@ def libraries(positions=(250, 2_500)):
                 cells.append(time_resumes(own, positions))
             except LookupError as error:  # datasets cannot load a worker's state of a shuffled stream
                 cells.append([type(error).__name__] * len(positions))
+            gc.collect()  # or the next loader's forked workers collect the iterator that failed, with a traceback
             rows += [[name, f"{position:,}", *pair] for position, *pair in zip(positions, *cells, strict=True)]
     show(["loader", "batches", "ResumableLoader, s", "the library's own resume, s"], rows)
 
