@@ -79,7 +79,7 @@ class ResumableLoader(Generic[T]):
     def __del__(self) -> None:
         """Let go of the loader now, so that its persistent workers do not live on until a garbage collection."""
         if hasattr(self, "_position"):  # not if the arguments were refused
-            self._pass = None
+            self._pass = None  # or an iterator that is collected after this would use the closed position
             self._position.close()
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -137,9 +137,9 @@ class ExitHooks:
             shutdown = self._runtime.shutdown
             with shutdown.printing_error:
                 if not shutdown.begun:
-                    error_notes.annotate(error)
-                    if not hasattr(sys, "ps1"):  # at a prompt the program goes on
-                        # Before it is printed, since that blocks if standard error is a full pipe.
+                    if hasattr(sys, "ps1"):  # at a prompt the program goes on
+                        error_notes.annotate(error)
+                    else:  # before it is printed, since that blocks if standard error is a full pipe
                         self._record_error(error, Fate.UNCAUGHT, printed=True)
                     original(kind, error, traceback)
                     return

@@ -606,7 +606,13 @@ REPORTED = {
         ),
         # In about one run in three, gloo lets rank 2 out of new_group, with no error.
         instead=fault(
-            "diverged", [0, 1], "new_group", ["an earlier one", "not members"], "", never=["Only"], proved=False
+            "diverged",
+            [0, 1],
+            "new_group",
+            ["an earlier one", "not members"],
+            "",
+            never=["Only", *COUNTS],
+            proved=False,
         ),
     ),
     "a batch with no image under FSDP": fault(
