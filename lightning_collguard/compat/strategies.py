@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -41,6 +42,30 @@ def gradient_scaler(strategy: object) -> Any:
     """Return the ``GradScaler`` of mixed precision, or ``None``."""
     scaler = getattr(precision(strategy), "scaler", None)
     return scaler if is_a(scaler, "GradScaler") else None
+
+
+class ScalerUpdates:
+    """Notices the updates of gradient scalers. Where gradients have overflowed, nothing else shows that a step is over.
+
+    Args:
+        candidates: Any objects. Those that are a ``GradScaler`` are followed.
+    """
+
+    def __init__(self, candidates: Iterable[object]) -> None:
+        self._scalers = [each for each in candidates if is_a(each, "GradScaler")]
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget the updates so far."""
+        self._seen = list(map(_replaced_by_update, self._scalers))
+
+    def has_updated(self) -> bool:
+        """Whether a scaler's ``update()`` has run since the last :meth:`reset`."""
+        return any(map(operator.is_not, self._seen, map(_replaced_by_update, self._scalers)))
+
+
+def _replaced_by_update(scaler: object) -> object:
+    return getattr(scaler, "_per_optimizer_states", None)  # a scaler that is switched off has none
 
 
 def why_not_rescuable(strategy: Any, optimizers: Iterable[Optimizer]) -> str | None:

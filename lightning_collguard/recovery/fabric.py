@@ -124,9 +124,12 @@ class RecoveryHandle:
             self._job.load(path)
 
     def _has_stepped(self) -> bool:
-        """Whether there has been an update since the last boundary. If that cannot be seen, each batch counts."""
+        """Whether there has been an update since the last boundary, or a gradient scaler has skipped one.
+
+        If updates cannot be seen, each batch counts.
+        """
         if self._supervisor.sees_updates:
-            return self._supervisor.memory.tracker.count != self._updates
+            return self._supervisor.memory.tracker.count != self._updates or self._job.scaler_updates.has_updated()
         return self._fetched_in is not None and self._loader is not None and self._fetched_in == self._loader.epoch
 
     def _before_fetch(self) -> None:
@@ -145,6 +148,7 @@ class RecoveryHandle:
 
     def _at_boundary(self, *, is_routine: bool = True) -> None:
         self._updates = self._supervisor.memory.tracker.count
+        self._job.scaler_updates.reset()
         self._has_batch_since_boundary = False
         self._supervisor.at_boundary(self._job.place, is_routine=is_routine)
 

@@ -38,6 +38,7 @@ class FabricJob:
         self.step = 0
         """The loop's handle advances this."""
         self.loaders = {name: value for name, value in state.items() if isinstance(value, ResumableLoader)}
+        self.scaler_updates = strategies.ScalerUpdates([strategies.gradient_scaler(fabric.strategy), *state.values()])
         self._fabric = fabric
         self._state = state
         self._unwrap = lightning_packages.in_use(lightning_packages.FABRICS, "wrappers")._unwrap_objects

@@ -68,6 +68,25 @@ def check_rescue(api, folder, fault, kind, settings):
     assert ("reseeded" in resumed.output) == is_lost, resumed.gist
 
 
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize(("api", "own_scaler"), [("fabric", False), ("fabric", True), ("trainer", False)])
+@pytest.mark.parametrize("overflows", [(0, 3), (0, 1, 2), (2, 3)], ids=str)
+def test_a_step_that_the_gradient_scaler_skips_counts_as_finished(api, tmp_path, own_scaler, overflows):
+    check_rescue(api, tmp_path, Fault("raise"), "raised", {"overflows": overflows, "own_scaler": own_scaler})
+
+
+@pytest.mark.sampled(5)
+@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("where", ["backward", "updated", "after"])
+def test_a_fault_in_a_skipped_step_costs_that_step_at_most(api, tmp_path, rank, where):
+    fault = Fault("raise", rank, step=6 if where == "after" else 5, where=where)
+    attempts = Attempts(tmp_path, api=api, overflows=(4, 5), faults=[fault])
+    job = attempts.run()
+    assert attempts.checkpoints() in (["5-rescue"], ["6-rescue"]), job.gist
+    resumed = attempts.goes_on_from(int(attempts.checkpoints()[0][0]), buffers=False)  # either rank may write
+    assert "reseeded" not in resumed.output, resumed.gist
+
+
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("where", ["update", "updated"])

@@ -52,6 +52,10 @@ class Run:
     width = 16
     validates = False
     precision = None
+    overflows = None
+    """The steps whose gradients are infinite. If this is set, there is a gradient scaler, on a CPU too."""
+    own_scaler = False
+    """That scaler is in a Fabric's ``state``, and not in its precision plugin."""
     protected = True
     faults = ()
     dirpath = "ckpts"
@@ -128,7 +132,17 @@ class Run:
         time.sleep(self.pause)
         output = model(batch[0])
         output.register_hook(lambda _: self.at("backward"))
-        return (output.float() - batch[0][:, :1]).pow(2).mean()
+        loss = (output.float() - batch[0][:, :1]).pow(2).mean()
+        return loss * torch.inf if self.step in (self.overflows or ()) else loss
+
+    def make_scaler(self):
+        return torch.amp.GradScaler(os.environ["JOB_DEVICE"], init_scale=64, growth_interval=2)
+
+    def choose_precision(self, plugins):
+        """Return the argument of Fabric or Trainer, given its module of plugins."""
+        if self.overflows is None or self.own_scaler:
+            return {"precision": self.precision}
+        return {"plugins": [plugins.MixedPrecision("16-mixed", os.environ["JOB_DEVICE"], self.make_scaler())]}
 
     def stepped(self):
         self.step += 1
@@ -175,7 +189,7 @@ def train(api="trainer", **settings):
     if api == "fabric":
         if run.protected and (run.stall_timeout or run.strategy.get("start_method")):
             strategy = guard(strategy, stall_timeout=run.stall_timeout)
-        L.Fabric(strategy=strategy, precision=run.precision, **hardware()).launch(_fabric_loop, run)
+        L.Fabric(strategy=strategy, **run.choose_precision(L.fabric.plugins), **hardware()).launch(_fabric_loop, run)
         return
     settings = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, **run.trainer}
     callbacks = [Counter(), *settings.pop("callbacks", ())]
@@ -185,7 +199,8 @@ def train(api="trainer", **settings):
     if run.optimizers == 1:
         settings["accumulate_grad_batches"] = run.accumulate
     settings.update(hardware(), num_sanity_val_steps=0, limit_val_batches=None if run.validates else 0)
-    settings.update(strategy=strategy, precision=run.precision, max_epochs=run.epochs, enable_model_summary=False)
+    settings.update(run.choose_precision(L.pytorch.plugins))
+    settings.update(strategy=strategy, max_epochs=run.epochs, enable_model_summary=False)
     L.Trainer(callbacks=callbacks, **settings).fit(Module(run), ckpt_path=run.checkpoint)
 
 
@@ -212,6 +227,8 @@ def _fabric_loop(fabric, run):
     torch.manual_seed(run.rank)
     state = {"model": model, "schedule": schedule, "loader": loader, "step": 0, "batches": 0}
     state.update({f"optimizer {index}": optimizer for index, optimizer in enumerate(optimizers)})
+    if run.own_scaler:
+        scaler = state["scaler"] = run.make_scaler()
     if run.protected:
         run.handle = recover(fabric, state, run.dirpath, **run.recovery)
         save = fabric.strategy.save_checkpoint
@@ -219,12 +236,17 @@ def _fabric_loop(fabric, run):
     run.step, run.state = state["step"], state
     for _ in range(loader.epoch if run.protected else 0, run.epochs):
         for batch in loader:
-            fabric.backward(run.loss(model, batch))
+            loss = run.loss(model, batch)
+            fabric.backward(scaler.scale(loss) if run.own_scaler else loss)
             state["batches"] += 1
             if state["batches"] % run.accumulate:
                 continue
             for optimizer in optimizers:
-                optimizer.step()
+                if run.own_scaler:
+                    scaler.step(optimizer)
+                    scaler.update()
+                else:
+                    optimizer.step()
                 optimizer.zero_grad()
                 run.at("updated")
             schedule.step()
@@ -325,6 +347,8 @@ _SHAPE_THE_RESULT = (
     "dropout",
     "validates",
     "precision",
+    "overflows",
+    "own_scaler",
     "width",
 )
 
