@@ -122,6 +122,6 @@ def _log_missing_ranks(store: StoreConnection, rank: int, world_size: int, openi
         )
     else:
         log(
-            f"{opening} All {world_size} ranks have arrived, but cannot connect to each other. "
-            "`collguard doctor` checks the interfaces."
+            f"{opening} All {world_size} ranks have arrived, and are still connecting to each other. "
+            "If that lasts, `collguard doctor` checks the interfaces."
         )
