@@ -62,10 +62,14 @@ def reword_as_slow(finding: Finding, graph: WaitGraph, *, max_wait_used: bool) -
 
 
 def describe_all_stalled(ranks: Sequence[RankView], standstill: float) -> Finding:
-    """Describe a job in which no rank waits for another, and none makes progress."""
-    doing, advice = _describe_rank(ranks[0])
-    summary = f"No rank has made progress for {duration(standstill)}, and none waits for another. {doing}"
-    return Finding(Kind.STALLED, (), f"all ranks stalled at step {ranks[0].heartbeat.step}", summary, advice)
+    """Describe a job in which no rank is seen to wait for another, and none makes progress.
+
+    It gives the place of the rank that is furthest behind: on a backend whose waits cannot be seen, that is the cause.
+    """
+    last = min(ranks, key=lambda view: view.heartbeat.step)
+    doing, advice = _describe_rank(last)
+    summary = f"No rank has made progress for {duration(standstill)}, and none is seen to wait for another. {doing}"
+    return Finding(Kind.STALLED, (), f"all ranks stalled at step {last.heartbeat.step}", summary, advice)
 
 
 def describe_unsampled(rank: int, step: int, wait: Wait) -> Finding:

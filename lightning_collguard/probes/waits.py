@@ -55,8 +55,10 @@ class WaitProbe:
         if operation := _awaited(ours, call, live):
             blocked = asleep and self._is_only_wait(operation, ours, call, live)
             return self._from_recorder(now, operation, live, call, blocked=blocked, passive=not at_wait_site)
-        if call is None and asleep and not all(backend.recorder for backend in live.values()):
-            call = Call(calls.UNKNOWN_COLLECTIVE)  # with no recorder, the stack is all there is to go on
+        # With no recorder, the stack is all there is to go on. Not on a device: a wait for that spins, so a backward
+        # pass that sleeps is waiting for something else, such as torch.compile's workers.
+        if call is None and asleep and not all(each.recorder or each.on_device for each in live.values()):
+            call = Call(calls.UNKNOWN_COLLECTIVE)
         if call is not None and frame is not None:
             return self._from_stack(now, call, (id(frame), frame.f_lasti), live)
         if operation := _awaited(in_flight, None, live):  # another thread's timeout has been extended too

@@ -63,16 +63,44 @@ def test_odd_but_legal(case):
     run(train, guarded=settings.pop("guard", True), **settings, **NCCL).finished(quiet=True)
 
 
-def notes_the_timeout(rank):
-    if rank.at(1):
-        rank.notes["timeout"] = backends.of_group(torch.distributed.group.WORLD)[0].get_timeout()
-    if rank.strikes(4) and rank.hangs:
+BLOCKING_WAIT = {**NCCL, "env": {**NCCL["env"], "TORCH_NCCL_BLOCKING_WAIT": "1"}, "timeout": TIMEOUT}
+
+
+def hangs(rank):
+    if rank.strikes(4):
         time.sleep(1000)
 
 
+def hangs_before_a_barrier(rank):
+    hangs(rank)
+    rank.strategy.barrier()
+
+
+def notes_the_timeout(rank):
+    rank.notes["timeout"] = backends.of_group(torch.distributed.group.WORLD)[0].get_timeout()
+
+
 def test_under_blocking_wait_the_timeouts_are_left_alone():
-    settings = {**NCCL, "env": {**NCCL["env"], "TORCH_NCCL_BLOCKING_WAIT": "1"}, "after": notes_the_timeout}
-    stuck = start(train, timeout=TIMEOUT, hangs=True, **settings)
-    healthy = run(train, timeout=TIMEOUT, hangs=False, **settings).finished(quiet=True)
+    stuck = start(train, after=hangs_before_a_barrier, **BLOCKING_WAIT)
+    healthy = run(train, start=notes_the_timeout, **BLOCKING_WAIT).finished(quiet=True)
     assert healthy.result()["timeout"] == TIMEOUT and healthy.output.count("TORCH_NCCL_BLOCKING_WAIT removes") == 1
     assert stuck.wait().ended - stuck.marked() < TIMEOUT + 15 and all(stuck.codes), stuck.gist
+
+
+def test_under_blocking_wait_a_hang_in_ddp_has_no_timeout_until_stall_timeout_gives_it_one():
+    unguarded = start(train, after=hangs, guarded=False, **BLOCKING_WAIT)
+    try:
+        guarded = run(train, after=hangs, options={"stall_timeout": 2 * TIMEOUT}, **BLOCKING_WAIT)
+        assert "Rank 1 is in training step at" in guarded.verdict("stalled", [])["summary"], guarded.gist
+        assert unguarded.marked() and len(unguarded.processes()) == 2 and "Timeout" not in unguarded.output
+    finally:
+        unguarded.kill()
+
+
+def sleeps_in_the_backward_pass(rank):
+    if rank.at(4):
+        rank.loss.register_hook(lambda _: time.sleep(3 * TIMEOUT))
+
+
+def test_under_blocking_wait_a_backward_pass_that_sleeps_is_not_taken_for_a_collective():
+    run(train, step=sleeps_in_the_backward_pass, **BLOCKING_WAIT).finished(quiet=True)

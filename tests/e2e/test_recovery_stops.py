@@ -47,7 +47,8 @@ def test_a_signal_costs_no_step(api, tmp_path, fault, settings):
 @pytest.mark.sampled(2)
 def test_a_stop_does_not_wait_until_the_gradients_are_finite_again(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, overflows=tuple(range(3, 11)), faults=[Fault("SIGTERM")], pause=0.1)
-    assert 5 <= (saved := stop(attempts)) <= 10
+    saved = stop(attempts)
+    assert 5 <= saved <= 10
     attempts.goes_on_from(saved)
 
 

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from lightning_collguard.diagnosis import judge
+from lightning_collguard.diagnosis import explain_stall, judge
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
@@ -179,3 +179,10 @@ def test_a_report_for_1024_ranks_fits_on_one_screen():
     ]  # no two stories alike
     lines = console.render_incident(incidents.build(verdict, job), "report.json", 100).plain.splitlines()
     assert len(lines) <= 24 and f"rank {simulation.guilty[0]} " in lines[1]
+
+
+def test_a_standstill_with_no_visible_wait_gives_the_place_of_the_rank_that_is_behind():
+    beats = [Heartbeat(rank, step=step, frames=(f"/a/train.py:{step} in loop",)) for rank, step in enumerate([5, 4, 5])]
+    finding = explain_stall.describe_all_stalled([RankView(beat, 0.0, fresh=True, heard=True) for beat in beats], 30.0)
+    assert finding.headline == "all ranks stalled at step 4" and not finding.culprits
+    assert "none is seen to wait" in finding.summary and "Rank 1 is" in finding.summary and ":4 in" in finding.summary
