@@ -359,6 +359,9 @@ def run_scenarios(scenarios, on_mesh=False):
         old = {series.name for series in probe.latest.series}
         torch.manual_seed(fabric.global_rank)
         scenario(fabric)
+        if fabric.device.type == "cuda":  # the host is ahead, and reads the last checks only in a later step
+            torch.cuda.synchronize()
+            probe.end_run()
         new = tuple(series for series in probe.latest.series if series.name not in old)
         sent[scenario.__name__] = codec.encode(Fingerprints(1, new))
     assert probe.is_on
