@@ -49,7 +49,8 @@ class UpdateTracker:
         self._device = device
         self._running: Optimizer | None = None
         self._can_be_queued: dict[Optimizer, bool] = {}
-        self._is_queued = False
+        self._queued_at: float | None = None
+        """Since when the host has been waiting for the device to reach the update."""
         self._problem: str | None = None
         self._handles: list[Any] = []
         self._events = (torch.cuda.Event(), torch.cuda.Event()) if device.type == "cuda" else None
@@ -67,8 +68,11 @@ class UpdateTracker:
             self._handles.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
 
     def read(self) -> Reading:
-        """Say, on any thread, which updates the weights have had. A healthy device gets a moment to catch up."""
-        deadline = time.monotonic() + RecoveryBudget().device
+        """Say, on any thread, which updates the weights have had.
+
+        A healthy device gets a moment to catch up. That counts from when the host began to wait for it.
+        """
+        deadline = (self._queued_at or time.monotonic()) + RecoveryBudget().device
         while (reading := self.read_now()).problem or reading.queued:
             if self._problem or time.monotonic() >= deadline:
                 break
@@ -79,7 +83,7 @@ class UpdateTracker:
         count, running = self.count, self._running
         if self._problem:
             return Reading(count, problem=self._problem)
-        if running is not None and self._is_queued and self._events and not self._events[0].query():
+        if running is not None and self._queued_at and self._events and not self._events[0].query():
             return Reading(count, queued=running)
         unfinished = self._events is not None and not self._events[1].query()
         if running is not None or unfinished or count != self.count:
@@ -117,9 +121,9 @@ class UpdateTracker:
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
         if self._events is not None and not torch.cuda.is_current_stream_capturing():
-            self._is_queued = True
+            self._queued_at = time.monotonic()
             self._wait_for_device()
-            self._is_queued = False
+            self._queued_at = None
             self._events[1].record(torch.cuda.current_stream(self._device))
             if optimizer not in self._can_be_queued:
                 self._can_be_queued[optimizer] = _has_only_counters_on_host(optimizer)
