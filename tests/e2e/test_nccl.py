@@ -92,7 +92,9 @@ def test_under_blocking_wait_a_hang_in_ddp_has_no_timeout_until_stall_timeout_gi
     try:
         guarded = run(train, after=hangs, options={"stall_timeout": 2 * TIMEOUT}, **BLOCKING_WAIT)
         assert "Rank 1 is in training step at" in guarded.verdict("stalled", [])["summary"], guarded.gist
-        assert unguarded.marked() and len(unguarded.processes()) == 2 and "Timeout" not in unguarded.output
+        alive = {process.pid for process in unguarded.processes()}
+        assert unguarded.marked() and alive >= {unguarded.pid(0), unguarded.pid(1)}, unguarded.gist
+        assert "timeout" not in unguarded.gist.lower(), unguarded.gist
     finally:
         unguarded.kill()
 
