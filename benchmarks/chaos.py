@@ -26,7 +26,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import economy, jobs
-from harness.training import hardware, make_strategy
+from harness.training import hardware, make_strategy, share_one_gpu
 from lightning_collguard import Recovery, ResumableLoader, recover
 
 SIGNALS = ("SIGTERM", "SIGUSR1")
@@ -132,9 +132,7 @@ def train(settings, arm, faults):
     attempt = Attempt(settings, faults)
     torch.set_num_threads(1)
     economy.prepare()
-    if settings.gpu:  # every rank is a node of its own, which lets NCCL put several on one device
-        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=str(attempt.rank), NCCL_IB_DISABLE="1")
-        os.environ.update(NCCL_HOSTID=f"host-{attempt.rank}", NCCL_SOCKET_IFNAME="lo", JOB_NODES=str(settings.ranks))
+    share_one_gpu()
     strategy = make_strategy(settings.api, timeout=settings.timeout if faults else 600)
     epochs = -(-settings.faults * STEPS_PER_FAULT // BATCHES) + 1
     if settings.api == "fabric":

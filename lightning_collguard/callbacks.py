@@ -21,6 +21,7 @@ from lightning_collguard.options import Options, disabled
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.store import restarts
 from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
@@ -79,6 +80,7 @@ class CollGuard(AnyCallback):
         self._run: _Run | None = None
         if not disabled():
             flight_recorder.switch_on()
+            restarts.clear_error_at_start()
 
     def __getstate__(self) -> dict[str, object]:
         return {**trainer_steps.without_muted(vars(self)), "_run": None}

@@ -32,6 +32,7 @@ from lightning_collguard.probes import stacks, step_hooks
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.probes.step_timer import Section
 from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.store import restarts
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import warn_on_error
 
@@ -64,6 +65,7 @@ def guard(strategy: S, *, logger: Logger | Sequence[Logger] | None = None, **opt
     parsed = Options.parse(**options)
     if not disabled() and session.is_parallel(strategy):
         flight_recorder.switch_on()
+        restarts.clear_error_at_start()
         fields = vars(strategy)
         fields["_collguard_options"] = parsed.over(fields.get("_collguard_options", Options()))
         fields["_collguard_loggers"] = loggers or fields.get("_collguard_loggers")

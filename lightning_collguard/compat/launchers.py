@@ -81,6 +81,11 @@ def agent_holds_store() -> bool:
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
+def may_restart_on_same_store() -> bool:
+    """Whether torchrun starts failed ranks again, with the store that they had."""
+    return agent_holds_store() and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
 def strategy_timeout(strategy: object) -> float:
     """Return the ``timeout`` that the strategy was given, in seconds; 0 if it has none."""
     timeout = getattr(strategy, "_timeout", None)

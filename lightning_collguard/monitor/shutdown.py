@@ -198,6 +198,7 @@ class Shutdown:
             silent, kills_others = self._report or ((), True)
             warning = "cannot end this rank's workers"
             self._last_step = self._start(warning, lambda: steps.before_exit(silent, kills_others=kills_others))
+            self._last_step.add_done_callback(lambda _: self.wake())  # or NCCL could set its error flag again
 
     def _start_hook(self, index: int, hook: SavingHook) -> None:
         def made_progress() -> None:

@@ -20,6 +20,7 @@ from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.shutdown import EXIT_CODE, Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
 from lightning_collguard.report import incidents, kept
+from lightning_collguard.store import restarts
 from lightning_collguard.timing import LOCAL_POLL, WRITE
 from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, remove_progress_bar, warn_on_error
 from lightning_collguard.utils.threads import result_within, run_in_background, run_with_timeout
@@ -100,6 +101,7 @@ class ShutdownSteps:
                 self._fallback.host_lock.release()
                 break
             time.sleep(LOCAL_POLL)
+        restarts.clear_error_at_exit()
 
     def divert_output(self) -> None:
         """Send the process's further output to a temporary file, since NCCL prints pages of errors as peers exit."""

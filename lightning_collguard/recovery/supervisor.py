@@ -25,7 +25,7 @@ from lightning_collguard.recovery.saves import Saved, Saver
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.stopping import StopActions, StopWatcher
 from lightning_collguard.report import console
-from lightning_collguard.store import client
+from lightning_collguard.store import restarts
 from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget, ShutdownBudget
 from lightning_collguard.utils.log import log, warn_on_error
 from lightning_collguard.utils.threads import result_within, run_in_background, run_with_timeout
@@ -264,7 +264,8 @@ class Supervisor:
     def _clear_store(self) -> None:
         if self._ranks.size > 1 and process_groups.initialized() and launchers.agent_holds_store():
             store = process_groups.default_store()
-            run_with_timeout("cannot prepare the store for a restart", lambda: client.clear_for_restart(store), 1.0)
+            run_with_timeout("cannot prepare the store for a restart", lambda: restarts.clear_addresses(store), 1.0)
+            restarts.clear_error_at_exit()
 
     # Stopping when no boundary comes. These run on other threads.
 

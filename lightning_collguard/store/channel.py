@@ -10,7 +10,8 @@ from enum import Enum
 from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.control import ControlMessage
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
-from lightning_collguard.store.client import Store, clear_for_restart, key
+from lightning_collguard.store import restarts
+from lightning_collguard.store.client import Store, key
 from lightning_collguard.timing import Intervals
 
 _CONTROL = key("control")
@@ -126,7 +127,7 @@ class Channel:
 
     def clear_for_restart(self) -> None:
         """Prepare the store for the job's next attempt."""
-        clear_for_restart(self._store)
+        restarts.clear_addresses(self._store)
 
     def _put_heartbeat(self, heartbeat: Heartbeat) -> None:
         self.send(Topic.HEARTBEAT, codec.encode(heartbeat))

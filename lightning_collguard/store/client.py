@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch.distributed as dist
 
-from lightning_collguard.compat import launchers, process_groups
+from lightning_collguard.compat import process_groups
 from lightning_collguard.store.directory import DirectoryStore
 
 PREFIX = "collguard"
-_BACKEND_KEY = re.compile(r"default_pg/+\w+//(cpu|cuda)//")
 
 
 class Store(Protocol):
@@ -38,15 +35,6 @@ def count_attempt(store: Store | dist.Store, rank: int, purpose: str = "training
     torchrun's store keeps its keys across restarts, and torchrun's own count of those differs between hosts.
     """
     return store.add(key("attempts", purpose, rank), 1)
-
-
-def clear_for_restart(store: Store | dist.Store) -> None:
-    """Delete the backends' addresses from torchrun's store, where the restarted ranks would find and dial them."""
-    if launchers.agent_holds_store():
-        with suppress(AttributeError, RuntimeError):  # older releases cannot list keys
-            base: Any = process_groups.base_store(store)  # type: ignore[arg-type]
-            for name in filter(_BACKEND_KEY.match, base.list_keys()):
-                base.delete_key(name)
 
 
 def connect(job_store: dist.Store, world_size: int) -> Store:

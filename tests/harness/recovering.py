@@ -16,7 +16,7 @@ from fsspec.implementations.local import LocalFileSystem
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import economy, jobs
-from harness.training import hardware, line_up, make_strategy, shard
+from harness.training import hardware, line_up, make_strategy, shard, share_one_gpu
 from lightning_collguard import CollGuard, Recovery, ResumableLoader, full_state_dict, guard, recover
 
 BATCHES = 6
@@ -179,6 +179,7 @@ def train(api="trainer", **settings):
     run = Run(settings)
     torch.set_num_threads(1)
     economy.prepare()
+    share_one_gpu()
     fsspec.register_implementation(Bucket.protocol, Bucket)
     run.dirpath = run.dirpath.format(rank=os.environ.get("RANK"))
     run.at("before")

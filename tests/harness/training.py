@@ -72,6 +72,14 @@ def line_up():
             time.sleep(0.01)
 
 
+def share_one_gpu():
+    """Make each of torchrun's ranks a node of its own, which lets NCCL put several on one device."""
+    if os.environ["JOB_DEVICE"] == "cuda" and "TORCHELASTIC_RUN_ID" in os.environ:
+        rank = os.environ["RANK"]
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=rank, JOB_NODES=os.environ["JOB_WORLD"])
+        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
 def hardware():
     nodes = int(os.environ.get("JOB_NODES", 1))
     return {
