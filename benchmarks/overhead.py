@@ -1,4 +1,4 @@
-"""What the whole guard costs: ``python benchmarks/overhead.py cpu|memory|transformer``.
+"""What the whole guard costs: ``python benchmarks/overhead.py cpu|memory|transformer|gpu-bound [rounds]``.
 
 Guarded and unguarded stretches alternate, and each ratio is of neighbours.
 """
@@ -111,30 +111,45 @@ def memory(guarded):
     Rank({}, {}).publish({step: rss / 2**20 for step, (_, rss) in noted.items()})
 
 
-def transformer(seconds, on_gpu):
-    """Launch-bound on a GPU. Without one, the tensors are so small that the step is likewise all dispatch."""
+def transformer(seconds, on_gpu, gpu_bound):
+    """Launch-bound, unless ``gpu_bound``. Without a GPU, the tensors are so small that the step is all dispatch."""
     torch.manual_seed(0)
-    width = 256 if on_gpu else 8
+    width = 1024 if gpu_bound else 256 if on_gpu else 8
     layer = torch.nn.TransformerEncoderLayer(width, 4, 4 * width, batch_first=True)
     plain = L.Fabric(strategy=make_strategy("fabric"), **hardware())
     plain.launch()
     model = plain.setup_module(torch.nn.TransformerEncoder(layer, 12, enable_nested_tensor=False))
     bare = torch.optim.AdamW(model.parameters())
-    loader = plain.setup_dataloaders(DataLoader(Endless(torch.randn(width // 8, width)), 4))
+    loader = plain.setup_dataloaders(DataLoader(Endless(torch.randn(1 if gpu_bound else width // 8, width)), 4))
     plain_batches = iter(loader)
     unguarded = plain.setup_optimizers(bare)
 
-    def stretch(steps, optimizer=unguarded, batches=plain_batches, section=nullcontext):
-        started = time.perf_counter()
+    def train(steps, optimizer=unguarded, batches=plain_batches, section=nullcontext):
         for _ in range(steps):
-            batch = next(batches)
+            batch = next(batches).expand(-1, 1024, -1) if gpu_bound else next(batches)
             with section():
                 plain.backward(model(batch).pow(2).mean())
                 optimizer.step()
             optimizer.zero_grad()
+
+    def by_host(steps, *arguments, **keywords):
+        started = time.perf_counter()
+        train(steps, *arguments, **keywords)
         if on_gpu:
             torch.cuda.synchronize()
         return (time.perf_counter() - started) / steps
+
+    def by_device(steps, *arguments, **keywords):
+        """An untimed step comes first, so that the host is as far ahead as it gets in a long run."""
+        started, ended = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        train(1, *arguments, **keywords)
+        started.record()
+        train(steps, *arguments, **keywords)
+        ended.record()
+        ended.synchronize()
+        return started.elapsed_time(ended) / 1000 / steps
+
+    stretch = by_device if gpu_bound else by_host
 
     def compare(name, share, on, off):
         """Pairs of stretches, in an order that is drawn by lot."""
@@ -158,14 +173,14 @@ def transformer(seconds, on_gpu):
         finally:
             Detector.shutdown()
 
-    stretch(50)
+    stretch(20)
     gc.freeze()
     found, chance = {}, random.Random(0)
     compare("nothing", 0.1, lambda: stretch(1), lambda: stretch(1))
     fabric = L.Fabric(strategy=guard(make_strategy("fabric")), **hardware())
     fabric.launch()
     guarded = fabric.setup_optimizers(bare)
-    stretch(200, guarded)  # past the guard's own start
+    stretch(120, guarded)  # past the guard's own start
     switch = Switch(monitor.current())
     compare("the guard", 0.3, lambda: switched(True, guarded), lambda: switched(False))
     # Recovery hooks an optimizer of its own. Its twin has as much state, and is used as often.
@@ -230,7 +245,10 @@ if __name__ == "__main__":
         )
     else:
         gpu, seconds = torch.cuda.device_count() > 0, 10 * rounds
-        job = run(overhead.quietly, what=mode, seconds=seconds, on_gpu=gpu, world=1, gpu=gpu, deadline=seconds + 90)
+        if mode == "gpu-bound" and not gpu:
+            sys.exit("gpu-bound needs a CUDA device.")
+        settings = {"seconds": seconds, "on_gpu": gpu, "gpu_bound": mode == "gpu-bound", "deadline": 1.5 * seconds + 90}
+        job = run(overhead.quietly, what="transformer", world=1, gpu=gpu, **settings)
         found, device = job.finished().result()
         show(
             [f"{1000 * np.mean(found['nothing']):.1f} ms step on {device}", "slower by", "middle 60%", "pairs"],
