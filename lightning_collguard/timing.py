@@ -176,6 +176,8 @@ class RecoveryBudget:
     """For an update that is under way to finish."""
     after_error: float = 1.0
     """A rank that has raised waits this long to see whether all have. If not, its rescue waits for the verdict."""
+    for_own_offer: float = 1.5
+    """After this, a rank that is still reading its state offers its place in the data, in case it is blocked."""
     for_offers: float = 3.0
     """For the next sign of a rank that has yet to say what it holds."""
     at_exit: float = 10.0

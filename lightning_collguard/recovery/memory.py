@@ -81,6 +81,8 @@ class StepMemory:
         self._job = job
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
         """The training thread's."""
+        self._places: deque[tuple[int, Place]] = deque(maxlen=_REMEMBERED)
+        """Each boundary's, from before the rest of it is noted. No lock guards these."""
         self._lock = threading.Lock()
         """Held while a boundary is noted, and while a snapshot is taken. It guards the fields below."""
         self._boundaries: deque[Boundary] = deque(maxlen=_REMEMBERED)
@@ -96,6 +98,7 @@ class StepMemory:
     def note_boundary(self, number: int, place: Place, *, look_again: bool) -> None:
         """Note all that the next step will overwrite. With ``look_again``, first find the model's tensors anew."""
         job = self._job
+        self._places.append((number, place))
         self.tracker.gate.wait()
         with self._lock:
             optimizers = job.optimizers()
@@ -121,10 +124,14 @@ class StepMemory:
         self.tracker.follow([])
         self.tracker.gate.set()
 
+    def places(self) -> dict[int, Place]:
+        """Return where the loop stood at the last boundaries, by their numbers. This never blocks."""
+        return dict(self._places.copy())
+
     def snapshot(self) -> Snapshot:
         """Return as much of the last boundary's state as can be vouched for. This copies no large tensor."""
         if not self._lock.acquire(timeout=RecoveryBudget().device):
-            return Snapshot({}, "was stuck in the state_dict() of a callback or a scheduler")
+            return Snapshot(self.places(), "was stuck in the state_dict() of a callback or a scheduler")
         try:
             result = Snapshot({boundary.number: boundary.place for boundary in self._boundaries})
             try:

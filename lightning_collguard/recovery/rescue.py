@@ -7,7 +7,7 @@ those finishes the checkpoint and posts the *outcome*.
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -19,7 +19,7 @@ from lightning_collguard.monitor import monitor
 from lightning_collguard.recovery import failures, plan, writing
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Kind
 from lightning_collguard.recovery.gradient_order import GradientOrder
-from lightning_collguard.recovery.job import Contents, Job, Ranks
+from lightning_collguard.recovery.job import Contents, Job, Place, Ranks
 from lightning_collguard.recovery.mailbox import Mailbox
 from lightning_collguard.recovery.memory import Snapshot
 from lightning_collguard.recovery.plan import NothingNewError, Offer, Plan, RefusedError
@@ -28,6 +28,9 @@ from lightning_collguard.recovery.tensors import HostReader
 from lightning_collguard.report import console
 from lightning_collguard.timing import RecoveryBudget
 from lightning_collguard.utils.text import name_ranks
+
+BLOCKED = "blocked"
+"""The topic of an offer with only a rank's places. The rank is still waited for, and its full offer replaces this."""
 
 _BUDGET = RecoveryBudget()
 
@@ -82,6 +85,15 @@ class Context:
     keep: int
 
 
+def encode_positions(places: Mapping[int, Place]) -> dict[int, bytes]:
+    """Return the rank's position at each boundary, as an offer holds them."""
+    positions = {}
+    for number, place in places.items():
+        with suppress(Exception):  # the rank's generators are then reseeded
+            positions[number] = place.position()
+    return positions
+
+
 class Rescue:
     """Offers a snapshot, and sees the rescue through. Its methods block, and may be called from several threads.
 
@@ -97,6 +109,7 @@ class Rescue:
         self.outcome: Outcome | None = None
         self.is_author = False
         """This rank has posted the outcome."""
+        self.has_offered = False
         self.is_sharded = snapshot.is_sharded
         self._context = context
         self._rank = context.ranks.rank
@@ -106,7 +119,6 @@ class Rescue:
         self._saved_updates = saved_updates
         self._mailbox = Mailbox(context.folder, context.folder.work_path(context.start.run, name), self._rank)
         self._writer = writing.Writer(context.job, context.folder, context.reader, self._mailbox.made_progress)
-        self._has_offered = False
         self._lock = threading.RLock()
 
     def report_progress_to(self, callback: Callable[[], None]) -> None:
@@ -145,14 +157,11 @@ class Rescue:
             return self.outcome
 
     def _offer(self, *, can_write: bool) -> None:
-        if self._has_offered:
+        if self.has_offered:
             return
         snapshot, context = self._snapshot, self._context
         self._mailbox.made_progress()
-        positions = {}
-        for number, place in snapshot.places.items():
-            with suppress(Exception):  # the rank's generators are then reseeded
-                positions[number] = place.position()
+        positions = encode_positions(snapshot.places)
         has_replicas = context.ranks.size > snapshot.parts
         offer = Offer(
             rank=self._rank,
@@ -175,17 +184,15 @@ class Rescue:
                 offer, updates=None, boundary=None, problem="was still updating its weights"
             )
         self._mailbox.post(f"{'offer' if can_write else 'left'}-{self._rank}", offer)
-        self._has_offered = True
+        self.has_offered = True
 
     def _offerers(self) -> set[int]:
         return self._mailbox.senders("offer") | self._mailbox.senders("left")
 
     def _offers(self) -> list[Offer]:
         mailbox = self._mailbox
-        offers = [
-            mailbox.read(f"{topic}-{rank}", Offer) for topic in ("offer", "left") for rank in mailbox.senders(topic)
-        ]
-        return sorted(offers, key=lambda offer: offer.rank)
+        topics = {rank: topic for topic in (BLOCKED, "offer", "left") for rank in mailbox.senders(topic)}
+        return [mailbox.read(f"{topics[rank]}-{rank}", Offer) for rank in sorted(topics)]
 
     def _take_part(self, expected: set[int], patience: float, needs_all: bool) -> Outcome:
         mailbox = self._mailbox

@@ -7,13 +7,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import NoReturn
 
 from lightning_collguard.compat import launchers, process_groups, strategies
 from lightning_collguard.monitor import exit_hooks, monitor
 from lightning_collguard.monitor.shutdown import EXIT_CODE, STOPPED_CODE, exit_now
-from lightning_collguard.recovery import slurm, start
+from lightning_collguard.recovery import blocked, slurm, start
 from lightning_collguard.recovery.agreement import Agreement, Cause, Request
 from lightning_collguard.recovery.clock import Clock
 from lightning_collguard.recovery.folder import CheckpointFolder, Kind
@@ -32,6 +32,8 @@ from lightning_collguard.utils.threads import result_within, run_in_background, 
 from lightning_collguard.utils.worker import Worker
 
 _BUDGET = RecoveryBudget()
+_LAST = "end"
+"""The name of the rescue with which an attempt ends."""
 _LOOK_AGAIN_EVERY = 1000
 """Boundaries between two searches for the model's tensors, in case the program has replaced some."""
 
@@ -188,9 +190,21 @@ class Supervisor:
     def rescue_after_verdict(self, absent: Collection[int], made_progress: Callable[[], None]) -> str:
         """Take part in the rescue, on a thread of the guard's. The training thread makes no further update."""
         self.memory.tracker.gate.clear()
-        rescue = self._last_rescue(Kind.RESCUE)
-        rescue.report_progress_to(made_progress)
-        outcome = rescue.finish(absent)
+
+        def take_part() -> Outcome:
+            rescue = self._last_rescue(Kind.RESCUE)
+            rescue.report_progress_to(made_progress)
+            return rescue.finish(absent)
+
+        def has_offered() -> bool:
+            return own.done() or (self._rescue is not None and self._rescue.has_offered)
+
+        own, outcome = Worker("background").submit(take_part), None
+        result_within(own, _BUDGET.for_own_offer)
+        if not has_offered():
+            with suppress(OSError):  # the rank's own part reports a folder that cannot be written
+                outcome = blocked.offer_places(self._context, _LAST, self.memory.places(), made_progress, has_offered)
+        outcome = outcome or own.result()
         self._note(outcome)
         return outcome.describe()
 
@@ -351,7 +365,7 @@ class Supervisor:
             if self._rescue is None:
                 # At the end of a loop its place counts too, so even a checkpoint of the same step is out of date.
                 saved_updates = self._saved_updates if kind is Kind.RESCUE else 0
-                self._rescue = Rescue(self._context, "end", self._snapshot(), kind, saved_updates)
+                self._rescue = Rescue(self._context, _LAST, self._snapshot(), kind, saved_updates)
             return self._rescue
 
     def _save_at_exit(self, *, has_failed: bool, script_goes_on: bool) -> None:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-_SPARES = 6 if sys.version_info[:2] == (3, 12) else 0
+_SPARES = 7 if sys.version_info[:2] == (3, 12) else 0
 _spare_jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
 
 

@@ -1,6 +1,8 @@
 """After a fault, a surviving rank writes the last finished step, or says why it cannot."""
 
+import functools
 import gc
+import threading
 import time
 
 import pytest
@@ -128,6 +130,55 @@ def test_an_error_on_every_rank_is_rescued_and_raised(api, tmp_path):
     assert all(job.codes) and "ValueError: bad batch" in job.output
     assert job.output.count("rescued step 4") == 1, job.gist
     attempts.goes_on_from(4)
+
+
+def cannot_be_read_on(*ranks):
+    return {"forward": functools.partial(blocks_other_threads, ranks=ranks)}
+
+
+def blocks_other_threads(run, ranks):
+    def block(*_):
+        if threading.current_thread() is not threading.main_thread():
+            time.sleep(1000)
+
+    if run.step == 1 and run.rank in ranks:
+        run.model.register_state_dict_pre_hook(block)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("blocked", [0, 1])
+def test_a_rank_that_cannot_read_its_state_still_gives_its_generators(api, tmp_path, blocked):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("diverge")])
+    job = attempts.run(hooks=cannot_be_read_on(blocked))
+    assert job.verdict("diverged", [1])["kept"]["steps_lost"] == 0, job.gist
+    assert job.output.count("rescued step 4") == 1 and "reseeded" not in job.output, job.gist
+    attempts.goes_on_from(4, buffers=blocked != 0)
+
+
+def test_a_job_whose_ranks_all_cannot_read_their_state_says_so(tmp_path):
+    attempts = Attempts(tmp_path, faults=[Fault("diverge")], hooks=cannot_be_read_on(0, 1))
+    job = attempts.run()
+    job.verdict("diverged", [1])
+    assert "nothing was rescued, because rank 0 could not read its state" in job.output, job.gist
+    assert not attempts.checkpoints()
+
+
+@pytest.mark.gpu
+def test_a_rank_that_hangs_in_a_copy_from_its_gpu_says_why_it_cannot_write(tmp_path):
+    faults = [Fault("diverge, and copy", rank=0), Fault("hang")]
+    attempts = Attempts(tmp_path, api="fabric", gpu=True, stall_timeout=12, faults=faults)
+    job = attempts.run(hooks=cannot_be_read_on(1))
+    assert "nothing was rescued, because rank 0 could not read its state" in job.output, job.gist
+    assert not attempts.checkpoints()
+
+
+@pytest.mark.gpu
+def test_a_rank_that_hangs_in_loading_a_kernel_still_gives_its_generators(tmp_path):
+    faults = [Fault("diverge, and load a kernel", rank=0), Fault("hang")]
+    attempts = Attempts(tmp_path, api="fabric", gpu=True, stall_timeout=12, faults=faults)
+    job = attempts.run()
+    assert job.output.count("rescued step 4") == 1 and "reseeded" not in job.output, job.gist
+    attempts.goes_on_from(4, buffers=False)
 
 
 def spoils_one_note(run):

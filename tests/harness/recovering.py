@@ -96,6 +96,12 @@ class Run:
             torch.distributed.broadcast(torch.ones(1), src=1 - self.rank)
         elif what == "diverge":
             self.owner.strategy.barrier()
+        elif what == "diverge, and copy":
+            torch.distributed.all_reduce(lone := torch.ones(8, device=self.owner.strategy.root_device))
+            lone.cpu()
+        elif what == "diverge, and load a kernel":
+            torch.distributed.all_reduce(lone := torch.ones(8, device=self.owner.strategy.root_device))
+            lone.atan().sum().item()
         elif what == "twice":
             self.strike("SIGTERM")
             self.strike("SIGTERM")
