@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -57,15 +56,19 @@ class ScalerUpdates:
 
     def reset(self) -> None:
         """Forget the updates so far."""
-        self._seen = list(map(_replaced_by_update, self._scalers))
+        self._seen = list(map(_stepped_by, self._scalers))
 
-    def has_updated(self) -> bool:
-        """Whether a scaler's ``update()`` has run since the last :meth:`reset`."""
-        return any(map(operator.is_not, self._seen, map(_replaced_by_update, self._scalers)))
+    def has_updated(self, optimizers: Collection[object]) -> bool:
+        """Whether a scaler's first ``update()`` since the last :meth:`reset` ended a step of one of ``optimizers``."""
+        return any(
+            seen is not _stepped_by(scaler) and not seen.keys().isdisjoint(map(id, optimizers))
+            for seen, scaler in zip(self._seen, self._scalers, strict=True)
+        )
 
 
-def _replaced_by_update(scaler: object) -> object:
-    return getattr(scaler, "_per_optimizer_states", None)  # a scaler that is switched off has none
+def _stepped_by(scaler: object) -> dict[int, object]:
+    """Return the scaler's record of this step, by each optimizer's ``id``. Its ``update()`` begins a new one."""
+    return getattr(scaler, "_per_optimizer_states", {})  # a scaler that is switched off has none
 
 
 def why_not_rescuable(strategy: Any, optimizers: Iterable[Optimizer]) -> str | None:

@@ -129,7 +129,7 @@ class RecoveryHandle:
         If updates cannot be seen, each batch counts.
         """
         if self._supervisor.sees_updates:
-            return self._supervisor.memory.tracker.count != self._updates or self._job.scaler_updates.has_updated()
+            return self._supervisor.memory.tracker.count != self._updates or self._job.has_scaled_a_step()
         return self._fetched_in is not None and self._loader is not None and self._fetched_in == self._loader.epoch
 
     def _before_fetch(self) -> None:
@@ -137,6 +137,7 @@ class RecoveryHandle:
         assert self._loader is not None
         epoch = self._loader.epoch
         has_stepped = not self._is_stepped_by_hand and self._has_stepped()
+        self._job.scaler_updates.reset()
         begins_epoch = self._fetched_in != epoch
         self._has_batch_since_boundary |= not begins_epoch and not self._is_stepped_by_hand
         self._fetched_in = epoch
@@ -148,7 +149,6 @@ class RecoveryHandle:
 
     def _at_boundary(self, *, is_routine: bool = True) -> None:
         self._updates = self._supervisor.memory.tracker.count
-        self._job.scaler_updates.reset()
         self._has_batch_since_boundary = False
         self._supervisor.at_boundary(self._job.place, is_routine=is_routine)
 

@@ -54,6 +54,10 @@ class FabricJob:
         marks = [loader.mark() for loader in self.loaders.values()] or [self._mark_generators()]
         return Place(self.step, lambda: msgspec.msgpack.encode([mark() for mark in marks]))
 
+    def has_scaled_a_step(self) -> bool:
+        """Whether a gradient scaler has made or skipped a step of an optimizer in ``state``, since it was reset."""
+        return self.scaler_updates.has_updated([*self._optimizers.values(), *self._state.values()])
+
     def load(self, path: str) -> None:
         """Load a checkpoint into ``state``. Every rank must call this."""
         # Only these: the sharding strategies would replace a scheduler with its saved dict.

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_collguard import Recovery, recover
+from lightning_collguard.compat.strategies import ScalerUpdates
 from lightning_collguard.recovery import notes
 from lightning_collguard.recovery.agreement import Cause, Request, combine
 from lightning_collguard.recovery.clock import Clock
@@ -97,3 +98,19 @@ def test_boxes_cover_a_range_of_a_flattened_tensor_in_order(shape, data):
     for offsets, sizes in boxes(shape, start, stop):
         covered += whole[tuple(slice(a, a + n) for a, n in zip(offsets, sizes, strict=True))].flatten().tolist()
     assert covered == list(range(start, stop))
+
+
+def test_only_the_scalers_steps_of_the_given_optimizers_count():
+    scaler = torch.amp.GradScaler("cpu")
+    weight = torch.ones(1, requires_grad=True)
+    ours, other = (torch.optim.SGD([weight], lr=0.1) for _ in range(2))
+    updates = ScalerUpdates([None, scaler, torch.amp.GradScaler("cpu", enabled=False)])
+    counted = []
+    for optimizer in (ours, other, None, ours):
+        updates.reset()
+        scaler.scale(weight.sum() * torch.inf).backward()
+        if optimizer is not None:
+            scaler.step(optimizer)
+            scaler.update()
+        counted.append(updates.has_updated([ours]))
+    assert counted == [True, False, False, True] and weight.item() == 1
