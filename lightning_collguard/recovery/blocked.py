@@ -15,8 +15,6 @@ from lightning_collguard.recovery.plan import Offer
 from lightning_collguard.recovery.rescue import BLOCKED, Context, Outcome, encode_positions
 from lightning_collguard.timing import RecoveryBudget
 
-_PROBLEM = "could not read its state, most likely because the hang has blocked its device"
-
 
 def offer_places(
     context: Context,
@@ -30,12 +28,15 @@ def offer_places(
     Returns ``None`` as soon as ``is_unblocked`` says that the rank takes part itself.
     """
     rank = context.ranks.rank
+    problem = "could not read its state"
+    if context.job.strategy.root_device.type == "cuda":
+        problem += ", most likely because the hang has blocked its GPU"
     mailbox = Mailbox(context.folder, context.folder.work_path(context.start.run, name), rank)
     mailbox.listeners.append(made_progress)
-    mailbox.post(f"{BLOCKED}-{rank}", Offer(rank, encode_positions(places), _PROBLEM, can_write=False))
+    mailbox.post(f"{BLOCKED}-{rank}", Offer(rank, encode_positions(places), problem, can_write=False))
     mailbox.wait(lambda: is_unblocked() or "outcome" in mailbox.names, RecoveryBudget().for_writers)
     if is_unblocked():
         return None
     if "outcome" in mailbox.names:
         return mailbox.read("outcome", Outcome)
-    return Outcome(refusal=f"rank {rank} {_PROBLEM}, and no other rank wrote it")
+    return Outcome(refusal=f"rank {rank} {problem}, and no rank that shares its folder wrote it")

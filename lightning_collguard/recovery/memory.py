@@ -125,8 +125,15 @@ class StepMemory:
         self.tracker.gate.set()
 
     def places(self) -> dict[int, Place]:
-        """Return where the loop stood at the last boundaries, by their numbers. This never blocks."""
-        return dict(self._places.copy())
+        """Return where the loop stood at the last boundaries, by their numbers. This never blocks.
+
+        If the step since then has made its update, the next boundary is among them.
+        """
+        result = Snapshot(dict(self._places.copy()))
+        last = self._boundaries[-1] if self._boundaries else None
+        if last is not None and last.number == max(result.places) and last.updates != self.tracker.count:
+            result = self._with_next_place(result)
+        return dict(result.places)
 
     def snapshot(self) -> Snapshot:
         """Return as much of the last boundary's state as can be vouched for. This copies no large tensor."""

@@ -49,7 +49,7 @@ class Outcome(msgspec.Struct, frozen=True):
         if self.refusal:
             text = f"nothing was rescued, because {self.refusal}."
         elif self.path is None:
-            text = "nothing needed rescuing: no step had finished since the last checkpoint."
+            text = "nothing needed rescuing: no step had updated the weights since the last checkpoint."
         else:
             text = f"rescued step {self.step:,} to {console.relative_to_cwd(self.path)}. The same command goes on."
         if self.reseeded:

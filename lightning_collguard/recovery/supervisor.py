@@ -268,7 +268,7 @@ class Supervisor:
             path = console.relative_to_cwd(outcome.path)
             self.say(f"stopping for {cause.value}: step {outcome.step:,} is saved in {path}. The same command goes on.")
         else:
-            self.say(f"stopping for {cause.value}: no step has finished since the last checkpoint.")
+            self.say(f"stopping for {cause.value}: no step has updated the weights since the last checkpoint.")
 
     def _requeue(self, cause: Cause) -> None:
         """Not after SIGTERM: that is also what ``scancel`` sends, and SLURM itself requeues a job that it pre-empts."""

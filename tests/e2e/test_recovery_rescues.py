@@ -155,6 +155,14 @@ def test_a_rank_that_cannot_read_its_state_still_gives_its_generators(api, tmp_p
     attempts.goes_on_from(4, buffers=blocked != 0)
 
 
+@pytest.mark.sampled(2)
+def test_a_rank_that_cannot_read_its_state_after_its_update_gives_its_generators_too(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("hang", where="updated")], stall_timeout=2)
+    job = attempts.run(hooks=cannot_be_read_on(1))
+    assert job.output.count("rescued step 5") == 1 and "reseeded" not in job.output, job.gist
+    attempts.goes_on_from(5)
+
+
 def test_a_job_whose_ranks_all_cannot_read_their_state_says_so(tmp_path):
     attempts = Attempts(tmp_path, faults=[Fault("diverge")], hooks=cannot_be_read_on(0, 1))
     job = attempts.run()
