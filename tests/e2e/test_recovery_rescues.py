@@ -148,9 +148,9 @@ def blocks_other_threads(run, ranks):
 @pytest.mark.sampled(3)
 @pytest.mark.parametrize("blocked", [0, 1])
 def test_a_rank_that_cannot_read_its_state_still_gives_its_generators(api, tmp_path, blocked):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("diverge")])
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("hang")], stall_timeout=2)
     job = attempts.run(hooks=cannot_be_read_on(blocked))
-    assert job.verdict("diverged", [1])["kept"]["steps_lost"] == 0, job.gist
+    assert job.verdict("stalled", [1])["kept"]["steps_lost"] == 0, job.gist
     assert job.output.count("rescued step 4") == 1 and "reseeded" not in job.output, job.gist
     attempts.goes_on_from(4, buffers=blocked != 0)
 
@@ -164,9 +164,9 @@ def test_a_rank_that_cannot_read_its_state_after_its_update_gives_its_generators
 
 
 def test_a_job_whose_ranks_all_cannot_read_their_state_says_so(tmp_path):
-    attempts = Attempts(tmp_path, faults=[Fault("diverge")], hooks=cannot_be_read_on(0, 1))
+    attempts = Attempts(tmp_path, faults=[Fault("hang")], stall_timeout=2, hooks=cannot_be_read_on(0, 1))
     job = attempts.run()
-    job.verdict("diverged", [1])
+    job.verdict("stalled", [1])
     assert "nothing was rescued, because rank 0 could not read its state" in job.output, job.gist
     assert not attempts.checkpoints()
 
