@@ -10,7 +10,6 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 
 from lightning_collguard.recovery.job import Place
-from lightning_collguard.recovery.mailbox import Mailbox
 from lightning_collguard.recovery.plan import Offer
 from lightning_collguard.recovery.rescue import BLOCKED, Context, Outcome, encode_positions
 from lightning_collguard.timing import RecoveryBudget
@@ -31,7 +30,7 @@ def offer_places(
     problem = "could not read its state"
     if context.job.strategy.root_device.type == "cuda":
         problem += ", most likely because the hang has blocked its GPU"
-    mailbox = Mailbox(context.folder, context.folder.work_path(context.start.run, name), rank)
+    mailbox = context.mailbox(name)
     mailbox.listeners.append(made_progress)
     mailbox.post(f"{BLOCKED}-{rank}", Offer(rank, encode_positions(places), problem, can_write=False))
     mailbox.wait(lambda: is_unblocked() or "outcome" in mailbox.names, RecoveryBudget().for_writers)

@@ -124,16 +124,16 @@ class StepMemory:
         self.tracker.follow([])
         self.tracker.gate.set()
 
-    def places(self) -> dict[int, Place]:
+    def places(self) -> Mapping[int, Place]:
         """Return where the loop stood at the last boundaries, by their numbers. This never blocks.
 
         If the step since then has made its update, the next boundary is among them.
         """
-        result = Snapshot(dict(self._places.copy()))
+        places = dict(self._places.copy())
         last = self._boundaries[-1] if self._boundaries else None
-        if last is not None and last.number == max(result.places) and last.updates != self.tracker.count:
-            result = self._with_next_place(result)
-        return dict(result.places)
+        if last is not None and last.number == max(places) and last.updates != self.tracker.count:
+            return self._with_next_place(places)
+        return places
 
     def snapshot(self) -> Snapshot:
         """Return as much of the last boundary's state as can be vouched for. This copies no large tensor."""
@@ -144,7 +144,7 @@ class StepMemory:
             try:
                 return self._add_state(result)
             except _InUpdateError as error:
-                return replace(self._with_next_place(result), problem=str(error))
+                return replace(result, places=self._with_next_place(result.places), problem=str(error))
             except _NotUsableError as error:
                 return replace(result, problem=str(error))
             except Exception as error:
@@ -152,11 +152,11 @@ class StepMemory:
         finally:
             self._lock.release()
 
-    def _with_next_place(self, result: Snapshot) -> Snapshot:
+    def _with_next_place(self, places: Mapping[int, Place]) -> Mapping[int, Place]:
         """Add this rank's place and generators for the end of the step, in case another rank can write that."""
         with suppress(Exception):  # they are then reseeded
-            return replace(result, places={**result.places, max(result.places) + 1: self._job.place_after_batch()})
-        return result
+            return {**places, max(places) + 1: self._job.place_after_batch()}
+        return places
 
     def _boundary(self, number: int, place: Place) -> Boundary:
         groups = [[group.copy() for group in optimizer.param_groups] for optimizer in self._optimizers.values()]

@@ -84,6 +84,10 @@ class Context:
     gradient_order: GradientOrder
     keep: int
 
+    def mailbox(self, name: str) -> Mailbox:
+        """Return this rank's way to the messages of the rescue ``name``."""
+        return Mailbox(self.folder, self.folder.work_path(self.start.run, name), self.ranks.rank)
+
 
 def encode_positions(places: Mapping[int, Place]) -> dict[int, bytes]:
     """Return the rank's position at each boundary, as an offer holds them."""
@@ -117,7 +121,7 @@ class Rescue:
         self._batch = context.job.describe_batch()
         self._kind = kind
         self._saved_updates = saved_updates
-        self._mailbox = Mailbox(context.folder, context.folder.work_path(context.start.run, name), self._rank)
+        self._mailbox = context.mailbox(name)
         self._writer = writing.Writer(context.job, context.folder, context.reader, self._mailbox.made_progress)
         self._lock = threading.RLock()
 

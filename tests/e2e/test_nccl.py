@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from harness import run, start, train
+from harness.gallery import sleeps
 from harness.legal_jobs import CASES as ODD
 from harness.slow_jobs import CASES as SLOW
 from harness.slow_jobs import forwarded, one_slow_stream
@@ -66,13 +67,8 @@ def test_odd_but_legal(case):
 BLOCKING_WAIT = {**NCCL, "env": {**NCCL["env"], "TORCH_NCCL_BLOCKING_WAIT": "1"}, "timeout": TIMEOUT}
 
 
-def hangs(rank):
-    if rank.strikes(4):
-        time.sleep(1000)
-
-
 def hangs_before_a_barrier(rank):
-    hangs(rank)
+    sleeps(rank)
     rank.strategy.barrier()
 
 
@@ -88,9 +84,9 @@ def test_under_blocking_wait_the_timeouts_are_left_alone():
 
 
 def test_under_blocking_wait_a_hang_in_ddp_has_no_timeout_until_stall_timeout_gives_it_one():
-    unguarded = start(train, after=hangs, guarded=False, **BLOCKING_WAIT)
+    unguarded = start(train, after=sleeps, guarded=False, **BLOCKING_WAIT)
     try:
-        guarded = run(train, after=hangs, options={"stall_timeout": 2 * TIMEOUT}, **BLOCKING_WAIT)
+        guarded = run(train, after=sleeps, options={"stall_timeout": 2 * TIMEOUT}, **BLOCKING_WAIT)
         assert "Rank 1 is in training step at" in guarded.verdict("stalled", [])["summary"], guarded.gist
         alive = {process.pid for process in unguarded.processes()}
         assert unguarded.marked() and alive >= {unguarded.pid(0), unguarded.pid(1)}, unguarded.gist

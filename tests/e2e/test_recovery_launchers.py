@@ -28,7 +28,7 @@ def test_torchrun_restarts_the_job_and_no_step_is_done_twice(api, tmp_path):
 
 
 def torchruns_store():
-    return process_groups.base_store(dist.distributed_c10d._get_default_store())
+    return process_groups.base_store(process_groups.default_store())
 
 
 def flags_an_error_once(run):

@@ -171,10 +171,14 @@ def test_a_job_whose_ranks_all_cannot_read_their_state_says_so(tmp_path):
     assert not attempts.checkpoints()
 
 
+def blocking_the_gpu_of_rank_0(folder, what):
+    """Rank 1 hangs, so rank 0's collective does too, and rank 0 does ``what`` behind it."""
+    return Attempts(folder, api="fabric", gpu=True, stall_timeout=12, faults=[Fault(what, rank=0), Fault("hang")])
+
+
 @pytest.mark.gpu
 def test_a_rank_that_hangs_in_a_copy_from_its_gpu_says_why_it_cannot_write(tmp_path):
-    faults = [Fault("diverge, and copy", rank=0), Fault("hang")]
-    attempts = Attempts(tmp_path, api="fabric", gpu=True, stall_timeout=12, faults=faults)
+    attempts = blocking_the_gpu_of_rank_0(tmp_path, "diverge, and copy")
     job = attempts.run(hooks=cannot_be_read_on(1))
     assert "nothing was rescued, because rank 0 could not read its state" in job.output, job.gist
     assert not attempts.checkpoints()
@@ -182,8 +186,7 @@ def test_a_rank_that_hangs_in_a_copy_from_its_gpu_says_why_it_cannot_write(tmp_p
 
 @pytest.mark.gpu
 def test_a_rank_that_hangs_in_loading_a_kernel_still_gives_its_generators(tmp_path):
-    faults = [Fault("diverge, and load a kernel", rank=0), Fault("hang")]
-    attempts = Attempts(tmp_path, api="fabric", gpu=True, stall_timeout=12, faults=faults)
+    attempts = blocking_the_gpu_of_rank_0(tmp_path, "diverge, and load a kernel")
     job = attempts.run()
     assert job.output.count("rescued step 4") == 1 and "reseeded" not in job.output, job.gist
     attempts.goes_on_from(4, buffers=False)

@@ -91,10 +91,15 @@ def start(
         if gpu or hosts:  # every rank is a node of its own, which lets NCCL put several on one device
             own.update(LOCAL_RANK="0", NODE_RANK=str(rank), JOB_NODES=str(world))
         if gpu:
-            own.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+            own.update(nccl_host(rank))
         netns, settings = hosts[rank] if hosts else (None, {})
         job.fork(rank, {**own, **shared, **settings}, netns)
     return job
+
+
+def nccl_host(rank):
+    """Return the variables that make NCCL take ``rank`` for a host of its own, which it reaches over loopback."""
+    return {"NCCL_HOSTID": f"host-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def restarting(times, *, guarded=True):

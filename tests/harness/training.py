@@ -12,6 +12,7 @@ from lightning.fabric import strategies as fabric_strategies
 from lightning.pytorch import strategies as trainer_strategies
 from torch.utils.data import DataLoader, TensorDataset
 
+from harness.jobs import nccl_host
 from lightning_collguard import CollGuard, guard
 
 
@@ -77,7 +78,7 @@ def share_one_gpu():
     if os.environ["JOB_DEVICE"] == "cuda" and "TORCHELASTIC_RUN_ID" in os.environ:
         rank = os.environ["RANK"]
         os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", GROUP_RANK=rank, JOB_NODES=os.environ["JOB_WORLD"])
-        os.environ.update(NCCL_HOSTID=f"host-{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+        os.environ.update(nccl_host(rank))
 
 
 def hardware():
