@@ -87,6 +87,9 @@ class CollGuard(AnyCallback):
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._begin(trainer)
+        # Lightning has a barrier before this hook. A call from inside another run leaves that run's counts alone.
+        if self._run is not None and len(self._run.monitor.sessions) == 1:
+            self._run.monitor.activity.begin_call()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run, self._run = self._run, None

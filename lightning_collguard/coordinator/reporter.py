@@ -84,21 +84,40 @@ class Reporter:
         self._notes_printed: dict[str, int] = {}
         self._in_run = True
         """Routine reports are due. After a run none is written, since the script may move or delete their folder."""
+        self._closed_run = -1
+        """The last run whose reports were closed. A rank's heartbeats may describe it for a moment into the next."""
         self._closing = threading.Lock()
         self._warnings: list[Future[None]] = []
+        self._after_close: list[Callable[[], None]] | None = None
+        """What the next run has asked for while the last one's reports are being written; ``None`` at other times."""
+        self._after_close_lock = threading.RLock()
 
     def move_to(self, options: Options, paths: ReportPaths) -> None:
         """Follow another Trainer or Fabric of this process."""
+        self.options = options
+        self._once_closed(lambda: self._take_paths(paths))
+
+    def begin_attempt(self, ledger: TimeLedger, paths: ReportPaths) -> None:
+        """Start a new record, for a Trainer call that follows a finished one."""
+        self._once_closed(lambda: self._start_record(ledger, paths))
+
+    def _once_closed(self, change: Callable[[], None]) -> None:
+        """Make ``change`` now, or leave it to a :meth:`close` that has begun. Training must not wait for a disk."""
+        with self._after_close_lock:
+            if self._after_close is None:
+                change()
+            else:
+                self._after_close.append(change)
+
+    def _take_paths(self, paths: ReportPaths) -> None:
         if paths != self._paths:
             self.metrics.close()
             self.metrics = MetricsWriter(paths.loggers, paths.report_dir)
-        self.options = options
         self.report_dir = paths.report_dir
         self._paths = paths
         self._in_run = True
 
-    def begin_attempt(self, ledger: TimeLedger, paths: ReportPaths) -> None:
-        """Start a new record, for a Trainer call that follows a finished one."""
+    def _start_record(self, ledger: TimeLedger, paths: ReportPaths) -> None:
         self._timings = {}
         self.run = RunReporter(ledger, self._rank, paths.history, self._write, lambda: self.metrics)
 
@@ -116,7 +135,7 @@ class Reporter:
 
     def display(self, job: Job, *, quiet: bool) -> None:
         """Bring the live table and the routine files up to date. With ``quiet``, take the table off the screen."""
-        if self._in_run and self._closing.acquire(blocking=False):
+        if self._in_run and self._after_close is None and self._closing.acquire(blocking=False):
             try:
                 self._display(job, quiet=quiet)
             finally:
@@ -128,7 +147,7 @@ class Reporter:
         with warn_on_error("cannot show progress"):
             self.terminal.show(None if quiet else progress_table(job), now)
             self._print_notes(job.ranks, final=False)
-        if self.options.stragglers:
+        if self.options.stragglers and all(view.heartbeat.run > self._closed_run for view in job.ranks):
             self.stragglers.follow(job.ranks, self._timings, now)
         self.run.follow(job, self._timings, self.stragglers.slowness)
         self.metrics.before_finish(self._before_logger_finishes)
@@ -142,8 +161,22 @@ class Reporter:
         self._latest = None
         self.terminal.show(None, 0.0)
 
+    def begin_closing(self) -> None:
+        """Keep this run's folder, loggers and record until :meth:`close` ends, even if another run starts sooner."""
+        with self._after_close_lock:
+            self._after_close = []
+
     def close(self) -> None:
         """Bring the files up to date, and write nothing but incidents until the next :meth:`move_to`."""
+        try:
+            self._write_last_reports(with_stragglers=self.options.stragglers)
+        finally:
+            with self._after_close_lock:
+                changes, self._after_close = self._after_close, None
+                for change in changes or ():
+                    change()
+
+    def _write_last_reports(self, *, with_stragglers: bool) -> None:
         for warning in tuple(self._warnings):
             result_within(warning, WRITE)
         was_in_run, self._in_run = self._in_run, False
@@ -152,12 +185,14 @@ class Reporter:
                 self.terminal.show(None, 0.0)
                 self._print_notes(job.ranks, final=True)
                 timings = dict(self._timings)
-                if self.options.stragglers:
+                if with_stragglers:
                     self.stragglers.score_last_window(job.ranks, timings)
                     self.run.follow(job, timings, self.stragglers.slowness)
                 self.run.close()
-                if self.options.stragglers:
+                # A later test() or save must not replace the training's report. Other ranks may still count its steps.
+                if with_stragglers and job.ranks[self._rank].heartbeat.steps:
                     self.stragglers.close(job.ranks, timings, self.run.current_run())
+                self._closed_run = min(view.heartbeat.run for view in job.ranks)
                 self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
             result_within(self.run.log(), WRITE)
             result_within(self._write(self._write_status), WRITE)

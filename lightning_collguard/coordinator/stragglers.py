@@ -80,8 +80,6 @@ class StragglerTracker:
     def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], run: Run | None) -> None:
         """Report the last window, and print the run's summary if it ended well."""
         with warn_on_error(_WARNING):
-            if not any(view.heartbeat.steps for view in ranks):
-                return  # a later test() or save must not replace the training's report
             content = self._scores.content(ranks, timings)
             if all(view.state in (RankState.RUNNING, RankState.LEFT, RankState.EXITED) for view in ranks):
                 text = tables.render(content, self._terminal.width, brief=True, with_chart=run is None)

@@ -35,7 +35,7 @@ class Branch:
 
     @property
     def steps(self) -> int:
-        return max(view.heartbeat.steps for view in self.ranks)
+        return max(view.heartbeat.steps - view.heartbeat.earlier_steps for view in self.ranks)
 
     @property
     def batches(self) -> int:

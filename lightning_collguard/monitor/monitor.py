@@ -105,8 +105,10 @@ class Monitor:
         self._failed_session: Session | None = None
         """The last session, if an error ended it. Lightning may not get as far as finalising its loggers."""
         self._spare_threads = SpareThreads()
-        self._run_is_over = threading.Event()
-        """Every rank has left the last session, and its reports are written. The sampling thread sets this."""
+        self._run_is_over = False
+        """Every rank has left the last session. The sampling thread sets this, under the lock."""
+        self._reports_written = threading.Event()
+        """The run is over, and its last reports are written."""
 
         self._reporter = Reporter(
             session.options, session.paths, runtime.timeouts.describe, self.activity.ledger, runtime.rank
@@ -148,13 +150,15 @@ class Monitor:
     def attach(self, session: Session) -> None:
         """Add a session, whose options apply from now on."""
         runtime = self.runtime
-        if not self.sessions and self._run_is_over.is_set():
+        if not self.sessions and self._run_is_over:
             self.activity.restart_counts()
             self._reporter.begin_attempt(self.activity.ledger, session.paths)
             self.step_timer = self.activity.step_timer
             self._timing_is_off = False
             if session.new_run:
                 self.activity.note_checkpoint(None)
+        self._run_is_over = False
+        self._reports_written.clear()
         self.sessions.append(session)
         self.activity.thread = self.step_timer.thread = threading.get_ident()
         if session.new_run or runtime.machine.state is RankState.LEFT:
@@ -181,7 +185,6 @@ class Monitor:
                 self.follow(self.sessions[-1])
                 self.activity.enter("between runs")
                 return
-            self._run_is_over.clear()
             self.while_timing.undo()
             self._mark_attached(False)
             self.fetches.feeds_fabric = False
@@ -192,7 +195,7 @@ class Monitor:
                 self.activity.stage = "after the run"
             runtime.wake(HURRY)
         if runtime.machine.state is RankState.LEFT and self.is_watched():
-            self._run_is_over.wait(ExitBudget().for_other_ranks)
+            self._reports_written.wait(ExitBudget().for_other_ranks)
         if self.retired or not self.is_watched():
             self.dispose()
         self._reporter.metrics.deliver()
@@ -330,10 +333,17 @@ class Monitor:
             if self.sessions or not self.runtime.is_idle:
                 return self.retired
             self.retired = self.retired or not self._watches_between_runs()
-        if not self.retired and not self._run_is_over.is_set():
-            with warn_on_error("the guard could not write its last reports"):
-                self._reporter.close()
-            self._run_is_over.set()
+            if self.retired or self._run_is_over:
+                return self.retired
+            self._run_is_over = True
+            self._reporter.begin_closing()
+        with warn_on_error("the guard could not write its last reports"):
+            self._reporter.close()
+        with _lock:
+            if self._run_is_over:
+                self._reports_written.set()
+            else:  # the next session has begun in the meantime, and the leader has had no heartbeat of it
+                self.runtime.wake(HURRY)
         return self.retired
 
     def _watches_between_runs(self) -> bool:
@@ -350,7 +360,7 @@ class Monitor:
         # Only ranks that are between runs are sure to answer soon, and they would be the ones to see the store go.
         answering = runtime.disconnecting and runtime.connection.control.idle and not launchers.agent_holds_store()
         deadline = runtime.clock() + (4 if answering else 1.5) * runtime.intervals.heartbeat
-        if runtime.disconnecting and self._run_is_over.is_set() and launchers.agent_holds_store():
+        if runtime.disconnecting and self._reports_written.is_set() and launchers.agent_holds_store():
             deadline = 0.0  # the store stays, and the reports are written
         self._sampling.publish_last(disconnecting=runtime.disconnecting or runtime.rank != 0)
         # Rank 0 may hold the store, and a call to a store that has gone prints a page of C++ frames.
@@ -363,7 +373,7 @@ class Monitor:
         self._heartbeat.stop()
         self._reporter.close()
         self._spare_threads.stop()
-        self._run_is_over.set()
+        self._reports_written.set()
 
     def _abandon(self) -> None:
         """Undo a start that has failed."""

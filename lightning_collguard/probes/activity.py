@@ -121,6 +121,8 @@ class Activity:
         self.global_step: Callable[[], int] = lambda: self.steps
         """Returns the step as the user counts it. Any thread may call it."""
         self.batches = 0
+        self.earlier_steps = self.earlier_batches = 0
+        """How many of ``steps`` and ``batches`` belong to earlier Trainer calls."""
         self.data_exhausted_at = -1
         """The value of ``steps`` when a loader last ran out."""
         self.extended_at = 0
@@ -177,11 +179,18 @@ class Activity:
     def restart_counts(self) -> None:
         """Forget the steps and batches of a run whose reports have been written."""
         self.step_timer = StepTimer()
-        self.steps = self.batches = self.extended_at = 0
+        self.steps = self.batches = self.earlier_steps = self.earlier_batches = self.extended_at = 0
         self.data_exhausted_at = -1
         self._explicit_until = STEPS_UNTIL_STEADY
         self._checkpoints_since_step = (0, set())
         self.count_from(0)
+
+    def begin_call(self) -> None:
+        """Mark a point that all ranks of a Trainer call pass together, from which their counts can be compared.
+
+        Only the ranks that heard in time that the last call was over have restarted their counts.
+        """
+        self.earlier_steps, self.earlier_batches = self.steps, self.batches
 
     def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0) -> None:
         """Say that ``path`` holds the state from ``behind`` steps ago. ``step`` is what its name calls that step."""

@@ -165,6 +165,8 @@ class Heartbeat(Message, frozen=True):
     """The step as the user counts it, from the start of training."""
     steps: int = 0
     """How many steps this process has done."""
+    earlier_steps: int = 0
+    """How many of those belong to earlier Trainer calls. Ranks may differ in this."""
     batches: int = 0
     data_exhausted: bool = False
     """It has reached the end of its data, and taken no step since."""

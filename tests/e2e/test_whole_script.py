@@ -20,6 +20,8 @@ from harness.jobs import until
 from harness.training import Module, hardware, make_strategy
 from harness.twins import both_finish
 from lightning_collguard import CollGuard, phase
+from lightning_collguard.monitor import monitor
+from lightning_collguard.report import files
 
 
 def saves_alone(rank):
@@ -121,8 +123,17 @@ def test_a_death_after_fit_does_not_end_a_rank_that_works_on():
     assert job.codes == [0, -signal.SIGKILL] and not job.incidents, job.gist
 
 
-def fits_another_model(rank):
-    rank.hooks, rank.steps = {}, 30
+def waits_until_rank_0_ends_the_run(rank):
+    """A call that begins sooner shares the reports of the last. A barrier here would count as work."""
+    if rank.rank == 0:
+        until(lambda: monitor.instance is None or monitor.instance._run_is_over, 20)
+        Path("over").touch()
+    until(Path("over").exists, 20)
+
+
+def fits_another_model(rank, **hooks):
+    waits_until_rank_0_ends_the_run(rank)
+    rank.hooks, rank.steps = hooks, 30
     quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
     callbacks = [CollGuard(report_dir="second")] * any(isinstance(each, CollGuard) for each in rank.trainer.callbacks)
     trainer = L.Trainer(strategy=make_strategy("trainer"), callbacks=callbacks, max_epochs=1, **hardware(), **quiet)
@@ -133,6 +144,37 @@ def fits_another_model(rank):
 def test_each_fit_gets_reports_of_its_own():
     job = both_finish(api="trainer", end=fits_another_model, deadline=60).finished(quiet=True)
     assert [job.report(f"{folder}/stragglers.json")["step"] for folder in ("collguard", "second")] == [10, 30]
+
+
+def has_a_slow_disk(rank):
+    write = files.write_json
+    files.write_json = lambda *args: (time.sleep(0.6), write(*args))
+
+
+def test_reports_that_are_still_being_written_stay_with_their_fit():
+    job = run(train, api="trainer", before=has_a_slow_disk, end=fits_another_model).finished(quiet=True)
+    assert [job.report(f"{folder}/stragglers.json")["step"] for folder in ("collguard", "second")] == [10, 30]
+
+
+def rank_1_never_hears_that_a_run_is_over(rank):
+    if rank.rank == 1:
+        monitor.instance._sampling._on_idle = lambda: False
+
+
+def ends_the_epoch_on_rank_0(rank):
+    return not (rank.rank == 0 and rank.trainer.global_step == 5)
+
+
+def ends_an_epoch_early_in_another_fit(rank):
+    fits_another_model(rank, after=ends_the_epoch_on_rank_0)
+
+
+@needs_gloo_recorder
+def test_a_verdict_counts_only_what_the_ranks_did_in_this_fit():
+    job = run(train, api="trainer", start=rank_1_never_hears_that_a_run_is_over, end=ends_an_epoch_early_in_another_fit)
+    incident = job.verdict("diverged", [0], "trainer.test")
+    assert "Rank 0 ended epoch 0 before the last of its 30 batches" in incident["summary"], job.gist
+    assert [group["batches"] for group in incident["groups"]] == [6, 6], job.gist
 
 
 def is_at_a_prompt(rank):

@@ -26,8 +26,9 @@ def barrier(key="barrier", **fields):
     return Site("barrier", key=key, via="barrier()", frames=(f"job.py:9 in {key}",), **fields)
 
 
-def rank(*history, steps=4, batches=4, exhausted=False, **evidence):
-    return history, {"step": steps, "steps": steps, "batches": batches, "data_exhausted": exhausted}, evidence
+def rank(*history, steps=4, earlier_steps=0, batches=4, exhausted=False, **evidence):
+    counts = {"step": steps, "steps": earlier_steps + steps, "earlier_steps": earlier_steps, "batches": batches}
+    return history, {**counts, "data_exhausted": exhausted}, evidence
 
 
 def verdict(*ranks):
@@ -69,6 +70,11 @@ def test_two_ways_to_call_a_barrier_do_not_count_as_a_stray():
 def test_a_rank_has_run_out_of_batches_only_if_another_has_more(counts, said):
     culprits, text = verdict(rank(*STEPS, barrier(), exhausted=True), rank(*STEPS, BACKWARD, **counts))
     assert culprits == [0] and said in text and ("number of batches" in text) == ("ran out" in said)
+
+
+def test_steps_of_an_earlier_fit_are_not_taken_for_a_skipped_backward():
+    culprits, text = verdict(rank(*STEPS, barrier(), earlier_steps=10), rank(*STEPS, BACKWARD))
+    assert culprits == [0] and "Only rank 0 called barrier()" in text
 
 
 def test_ranks_in_new_group_are_not_said_to_be_the_only_ones_that_called_it():
