@@ -106,7 +106,7 @@ class Monitor:
         """The last session, if an error ended it. Lightning may not get as far as finalising its loggers."""
         self._spare_threads = SpareThreads()
         self._run_is_over = False
-        """Every rank has left the last session. The sampling thread sets this, under the lock."""
+        """Every rank has left the last session, and no new one is attached. It changes only under the lock."""
         self._reports_written = threading.Event()
         """The run is over, and its last reports are written."""
 
@@ -150,7 +150,7 @@ class Monitor:
     def attach(self, session: Session) -> None:
         """Add a session, whose options apply from now on."""
         runtime = self.runtime
-        if not self.sessions and self._run_is_over:
+        if self._run_is_over:
             self.activity.restart_counts()
             self._reporter.begin_attempt(self.activity.ledger, session.paths)
             self.step_timer = self.activity.step_timer

@@ -177,7 +177,7 @@ class Activity:
         self.global_step = lambda: self.steps + offset
 
     def restart_counts(self) -> None:
-        """Forget the steps and batches of a run whose reports have been written."""
+        """Forget the steps and batches of a run that every rank has left."""
         self.step_timer = StepTimer()
         self.steps = self.batches = self.earlier_steps = self.earlier_batches = self.extended_at = 0
         self.data_exhausted_at = -1

@@ -168,6 +168,7 @@ class Heartbeat(Message, frozen=True):
     earlier_steps: int = 0
     """How many of those belong to earlier Trainer calls. Ranks may differ in this."""
     batches: int = 0
+    """How many batches it has fetched, without those of earlier Trainer calls."""
     data_exhausted: bool = False
     """It has reached the end of its data, and taken no step since."""
     idle_seconds: float = 0.0

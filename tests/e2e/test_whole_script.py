@@ -146,13 +146,13 @@ def test_each_fit_gets_reports_of_its_own():
     assert [job.report(f"{folder}/stragglers.json")["step"] for folder in ("collguard", "second")] == [10, 30]
 
 
-def has_a_slow_disk(rank):
+def writes_reports_slowly(rank):
     write = files.write_json
     files.write_json = lambda *args: (time.sleep(0.6), write(*args))
 
 
 def test_reports_that_are_still_being_written_stay_with_their_fit():
-    job = run(train, api="trainer", before=has_a_slow_disk, end=fits_another_model).finished(quiet=True)
+    job = run(train, api="trainer", before=writes_reports_slowly, end=fits_another_model).finished(quiet=True)
     assert [job.report(f"{folder}/stragglers.json")["step"] for folder in ("collguard", "second")] == [10, 30]
 
 
@@ -162,7 +162,7 @@ def rank_1_never_hears_that_a_run_is_over(rank):
 
 
 def ends_the_epoch_on_rank_0(rank):
-    return not (rank.rank == 0 and rank.trainer.global_step == 5)
+    return not rank.at(5, 0)
 
 
 def ends_an_epoch_early_in_another_fit(rank):
