@@ -24,7 +24,9 @@ def test_torchrun_restarts_the_job_and_no_step_is_done_twice(api, tmp_path):
     job = attempts.run(**restarting(len(FAULTS)), deadline=200)
     assert job.codes == [0] and job.result()["weights"] == attempts.unbroken()["weights"], job.gist
     resumed = [line.rpartition("/")[2] for line in job.output.splitlines() if "resuming from" in line]
-    assert [name[11:-5] for name in resumed] == ["02-rescue", "05-rescue", "08-stop", "10-rescue"], job.gist
+    # A rank that hears of the signal only after the step's end has begun the next step, so all ranks do that one too.
+    expected = [["02-rescue", "05-rescue", stop, "10-rescue"] for stop in ("08-stop", "09-stop")]
+    assert [name[11:-5] for name in resumed] in expected, job.gist
 
 
 def torchruns_store():
@@ -104,18 +106,19 @@ def test_sigterm_to_the_launcher_alone_costs_no_step(api, tmp_path, launch):
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("launch", [{"launcher": "self"}, SPAWN], ids=["subprocess", "spawn"])
 @pytest.mark.parametrize(
-    ("fault", "saved"),
+    ("fault", "allowed"),
     [
-        (Fault("SIGTERM"), "5-stop"),
-        (Fault("SIGKILL"), "4-rescue"),
-        (Fault("SIGKILL", rank=0), "4-rescue"),
-        (Fault("raise"), "4-rescue"),
+        (Fault("SIGTERM"), ["5-stop", "6-stop"]),
+        (Fault("SIGKILL"), ["4-rescue"]),
+        (Fault("SIGKILL", rank=0), ["4-rescue"]),
+        (Fault("raise"), ["4-rescue"]),
     ],
     ids=str,
 )
-def test_lightnings_own_launchers_leave_time_to_save(api, tmp_path, launch, fault, saved):
+def test_lightnings_own_launchers_leave_time_to_save(api, tmp_path, launch, fault, allowed):
     attempts = Attempts(tmp_path, api=api, dropout=0.0, faults=[fault])
     job = attempts.run(**launch)
-    assert attempts.checkpoints() == [saved] and not job.leftovers and all(job.codes), job.gist
+    assert attempts.checkpoints() in [[name] for name in allowed], job.gist
+    assert not job.leftovers and all(job.codes), job.gist
     assert fault.what != "SIGTERM" or job.codes == [85], job.gist
-    attempts.goes_on_from(int(saved[0]), buffers=fault.rank != 0)
+    attempts.goes_on_from(int(attempts.checkpoints()[0].partition("-")[0]), buffers=fault.rank != 0)

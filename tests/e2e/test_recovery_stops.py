@@ -1,11 +1,13 @@
 """A signal or a time limit costs no step: all ranks save at one boundary, and exit with code 85."""
 
 import os
+import threading
 import time
 
 import pytest
 
 from harness.recovering import Attempts, Fault
+from lightning_collguard.recovery.agreement import Agreement
 
 STOPPED = 85
 
@@ -42,6 +44,31 @@ def test_a_signal_costs_no_step(api, tmp_path, fault, settings):
     saved = stop(attempts) // (settings.get("optimizers", 1) if api == "trainer" else 1)
     assert saved >= fault.step + (fault.where not in ("validation", "save"))
     assert "not exact" not in attempts.goes_on_from(saved).output
+
+
+def rank_0_hears_late(run):
+    """Keep rank 0 out of the ranks' agreement until it has gone on from step 5."""
+    arrive, take_part, has_gone_on = Agreement.arrive, Agreement._take_part, threading.Event()
+
+    def arrive_and_tell(self, boundary):
+        request = arrive(self, boundary)
+        if run.step == 5:
+            has_gone_on.set()
+        return request
+
+    def take_part_late(self, store):
+        has_gone_on.wait(60)
+        take_part(self, store)
+
+    if os.environ["RANK"] == "0":
+        Agreement.arrive, Agreement._take_part = arrive_and_tell, take_part_late
+
+
+@pytest.mark.sampled(2)
+def test_if_a_rank_hears_of_the_signal_after_the_steps_end_all_ranks_do_one_more_step(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM", rank=1, step=4)])
+    assert stop(attempts, hooks={"before": rank_0_hears_late}) == 6
+    assert "not exact" not in attempts.goes_on_from(6).output
 
 
 @pytest.mark.sampled(2)
