@@ -185,10 +185,14 @@ class HeartbeatThread:
         changed = old is not None and inbound.control != old.control
         if changed and (control := codec.decode(ControlMessage, inbound.control)):
             if self._coordinator is not None:
-                self._coordinator = None
-                self._replaced_at = runtime.clock()
-                self._reporter.step_down()
+                self._step_down()
             self._adopt(control)
+
+    def _step_down(self) -> None:
+        """Stop judging and reporting, since another rank has taken the leadership."""
+        self._coordinator = None
+        self._replaced_at = self._runtime.clock()
+        self._reporter.step_down()
 
     def _adopt(self, control: ControlMessage) -> None:
         runtime = self._runtime
@@ -209,7 +213,7 @@ class HeartbeatThread:
         runtime, snapshot, inbound = self._runtime, self._snapshot, self._inbound
         assert inbound is not None
         connection, now = runtime.connection, runtime.clock()
-        control = None
+        control, was_leader = None, self._coordinator is not None
         if self._coordinator is not None:
             with warn_on_error("the leader has failed, so each rank now keeps only its own deadline"):
                 control = self._coordinator.poll(now, snapshot.heartbeat, inbound.alarm, awake=snapshot.awake)
@@ -228,11 +232,13 @@ class HeartbeatThread:
             control = self._coordinator.control
         if control is None:
             return
-        if (published := channel.publish(inbound.control, control)) is None:
-            self._coordinator = None
-        else:
+        if (published := channel.publish(inbound.control, control)) is not None:
             self._inbound = dataclasses.replace(inbound, control=published)
             self._adopt(control)
+        elif was_leader:
+            self._step_down()
+        else:
+            self._coordinator = None
 
     def _store_is_going(self) -> bool:
         """Whether rank 0 is about to take the store with it. A call after that prints a page of C++ frames."""

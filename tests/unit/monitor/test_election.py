@@ -1,5 +1,7 @@
 """Who leads, with real heartbeat exchanges over a real store, on a clock that the test moves."""
 
+import json
+
 import pytest
 import torch.distributed as dist
 from msgspec.structs import replace
@@ -24,8 +26,8 @@ class Job:
         self.clock = Clock()
         options = Options.parse(report_dir=folder, stragglers=False)
         self.runtimes = [runtime_of(rank, 3, self.clock) for rank in range(3)]
-        reporters = [Reporter(options, ReportPaths.find(options, []), dict) for _ in range(3)]
-        self.threads = [HeartbeatThread(*pair) for pair in zip(self.runtimes, [None] * 3, reporters, strict=True)]
+        self.reporters = [Reporter(options, ReportPaths.find(options, []), dict, rank=rank) for rank in range(3)]
+        self.threads = [HeartbeatThread(*pair) for pair in zip(self.runtimes, [None] * 3, self.reporters, strict=True)]
         self.channels = [thread.join_job(store) for thread in self.threads]
 
     @property
@@ -67,6 +69,30 @@ def test_one_rank_takes_over_from_a_silent_leader_which_later_gets_its_place_bac
     assert job.leaders in ([1], [2])
     job.run(2)
     assert job.leaders == [0]
+
+
+@pytest.mark.parametrize("when", ["between its rounds", "in the middle of its round"])
+def test_a_stand_in_that_rank_0_replaces_writes_no_last_report(job, tmp_path, monkeypatch, when):
+    job.run(STALE + 2, ranks=(1, 2))
+    job.run(LEADER_COMEBACK - 1)
+    job.run(2, ranks=(1, 2))
+    (stand_in,) = job.leaders
+    publish = job.channels[stand_in].publish
+
+    def let_rank_0_in_first(*arguments):
+        job.run(0.25, ranks=(0,))
+        return publish(*arguments)
+
+    if when == "between its rounds":
+        job.run(0.25, ranks=(0,))
+    else:
+        monkeypatch.setattr(job.channels[stand_in], "publish", let_rank_0_in_first)
+    job.run(0.25, ranks=(stand_in,))
+    job.run(1, step=7)
+    assert job.leaders == [0]
+    job.reporters[0].close()
+    job.reporters[stand_in].close()
+    assert {group["step"] for group in json.loads((tmp_path / "status.json").read_text())["groups"]} == {7}
 
 
 def test_a_leader_that_is_seen_dead_is_replaced_at_once(job):
