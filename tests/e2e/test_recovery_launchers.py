@@ -121,4 +121,4 @@ def test_lightnings_own_launchers_leave_time_to_save(api, tmp_path, launch, faul
     assert attempts.checkpoints() in [[name] for name in allowed], job.gist
     assert not job.leftovers and all(job.codes), job.gist
     assert fault.what != "SIGTERM" or job.codes == [85], job.gist
-    attempts.goes_on_from(int(attempts.checkpoints()[0].partition("-")[0]), buffers=fault.rank != 0)
+    attempts.goes_on_from(attempts.saved_steps()[0], buffers=fault.rank != 0)

@@ -85,7 +85,7 @@ def test_a_fault_in_a_skipped_step_costs_that_step_at_most(api, tmp_path, rank, 
     attempts = Attempts(tmp_path, api=api, overflows=(4, 5), faults=[fault])
     job = attempts.run()
     assert attempts.checkpoints() in (["5-rescue"], ["6-rescue"]), job.gist
-    resumed = attempts.goes_on_from(int(attempts.checkpoints()[0][0]), buffers=False)  # either rank may write
+    resumed = attempts.goes_on_from(attempts.saved_steps()[0], buffers=False)  # either rank may write
     assert "reseeded" not in resumed.output, resumed.gist
 
 

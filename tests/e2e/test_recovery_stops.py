@@ -18,7 +18,7 @@ def stop(attempts, **changes):
     assert job.codes == [STOPPED] * len(job.codes) and not job.leftovers, f"{job.codes}\n{job.gist}"
     assert not job.incidents and "Traceback" not in job.output and "collguard: warning" not in job.output, job.gist
     assert job.output.count("stopping for") == 1, job.gist
-    return int(attempts.checkpoints()[-1].partition("-")[0])
+    return attempts.saved_steps()[-1]
 
 
 @pytest.mark.sampled(3)

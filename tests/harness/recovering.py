@@ -384,6 +384,10 @@ class Attempts:
         names = sorted(path.stem.split("-", 2) for path in (self.folder / dirpath).glob("*.ckpt"))
         return [f"{int(step)}-{kind}" for _, step, kind in names]
 
+    def saved_steps(self):
+        """Return the step of each checkpoint, lowest first."""
+        return [int(name.partition("-")[0]) for name in self.checkpoints()]
+
     def unbroken(self):
         """Return the result of the same job without this package, and with no fault."""
         names = [name for name in _SHAPE_THE_RESULT if name in self.settings]

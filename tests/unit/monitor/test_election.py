@@ -73,9 +73,9 @@ def test_one_rank_takes_over_from_a_silent_leader_which_later_gets_its_place_bac
 
 @pytest.mark.parametrize("when", ["between its rounds", "in the middle of its round"])
 def test_a_stand_in_that_rank_0_replaces_writes_no_last_report(job, tmp_path, monkeypatch, when):
-    job.run(STALE + 2, ranks=(1, 2))
-    job.run(LEADER_COMEBACK - 1)
-    job.run(2, ranks=(1, 2))
+    job.run(STALE + 2, ranks=(1, 2))  # another rank takes over from the silent rank 0
+    job.run(LEADER_COMEBACK - 1)  # rank 0 learns of that, and waits
+    job.run(2, ranks=(1, 2))  # its wait runs out, so it takes its place back in its next round
     (stand_in,) = job.leaders
     publish = job.channels[stand_in].publish
 
