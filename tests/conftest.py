@@ -6,7 +6,6 @@ import logging
 import os
 import shutil
 import tempfile
-import threading
 
 import pytest
 from hypothesis import HealthCheck, Phase, settings
@@ -79,7 +78,7 @@ def no_leaks():
     """A test leaves none of the guard's threads, and no process group or setting."""
     import torch
 
-    from harness.jobs import until
+    from harness.jobs import until_guard_threads_end
     from lightning_collguard.compat import flight_recorder
 
     environment = dict(os.environ)
@@ -90,8 +89,7 @@ def no_leaks():
     changed.discard(flight_recorder.VARIABLE)
     assert not [name for name in changed if name.startswith(("COLLGUARD", "NCCL", "GLOO", "TORCH_"))]
     assert not torch.distributed.is_initialized()
-    # Garbage collection can strike on such a thread, and an old loader's finalizer waits 5 s for each worker.
-    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 60)
+    until_guard_threads_end()
 
 
 @pytest.fixture(params=["fabric", "trainer"])

@@ -4,7 +4,6 @@ import gc
 import os
 import signal
 import sys
-import threading
 from pathlib import Path
 
 import lightning as L
@@ -15,7 +14,7 @@ import torch.distributed._functional_collectives as functional
 from torch.utils.data import dataloader
 
 from harness import run, train
-from harness.jobs import until
+from harness.jobs import until_guard_threads_end
 from lightning_collguard import CollGuard
 from lightning_collguard.monitor import monitor
 
@@ -75,7 +74,7 @@ def notes_the_patches(rank):
 
 def notes_what_is_left(rank):
     dist.destroy_process_group()
-    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
+    until_guard_threads_end(20)
     if rank.trainer:
         on_instances = [*vars(rank.trainer.fit_loop.epoch_loop.batch_progress), *vars(rank.trainer.callbacks[0])]
         assert not {"increment_processed", "on_train_batch_end"} & set(on_instances)

@@ -1,7 +1,6 @@
 """Options, strategies and launchers."""
 
 import pickle
-import threading
 import time
 from datetime import timedelta
 
@@ -16,7 +15,7 @@ from torch.utils.data import dataloader
 from harness import run, start, train
 from harness.abilities import needs_gloo_timeouts
 from harness.gallery import is_killed, raises, sleeps
-from harness.jobs import until
+from harness.jobs import until, until_guard_threads_end
 from lightning_collguard import CollGuard, guard, phase
 from lightning_collguard.compat import backends
 
@@ -151,7 +150,7 @@ def notes_timeouts(rank):
 def notes_what_is_left(rank):
     rank.notes["after"] = [timeout_of(group) for group in (dist.group.WORLD, rank.short, rank.long)]
     dist.destroy_process_group()
-    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
+    until_guard_threads_end(20)
     patched = [dataloader._BaseDataLoaderIter.__next__, dist.distributed_c10d._new_process_group_helper]
     rank.notes["patched"] = [each for each in patched if "collguard" in each.__code__.co_filename]
     rank.finish(rank.model)

@@ -4,7 +4,6 @@ import os
 import shutil
 import signal
 import sys
-import threading
 import time
 from pathlib import Path
 
@@ -16,7 +15,7 @@ from torch.utils.data import DataLoader
 
 from harness import run, train
 from harness.abilities import needs_gloo_recorder
-from harness.jobs import until
+from harness.jobs import until, until_guard_threads_end
 from harness.training import Module, hardware, make_strategy
 from harness.twins import both_finish
 from lightning_collguard import CollGuard, phase
@@ -182,7 +181,7 @@ def is_at_a_prompt(rank):
 
 
 def sees_the_threads_end(rank):
-    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], 20)
+    until_guard_threads_end(20)
 
 
 def test_at_a_prompt_the_guard_ends_with_the_trainer_call():

@@ -14,6 +14,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -270,6 +271,12 @@ def until(condition, seconds, *, required=True):
         time.sleep(0.05)
     assert met or not required, "waited in vain"
     return met
+
+
+def until_guard_threads_end(seconds=60):
+    """Wait until this process has none of the guard's threads, so that all its reports are on disk."""
+    # Garbage collection can strike on such a thread, and an old loader's finalizer waits 5 s for each worker.
+    until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("collguard")], seconds)
 
 
 def _ask_zygote(request):

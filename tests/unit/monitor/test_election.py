@@ -7,6 +7,7 @@ import torch.distributed as dist
 from msgspec.structs import replace
 
 from harness.fakes import Clock, runtime_of
+from harness.jobs import until_guard_threads_end
 from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.monitor import election
 from lightning_collguard.monitor.heartbeat import HeartbeatThread
@@ -42,6 +43,11 @@ class Job:
                 self.threads[rank].exchange(self.channels[rank])
 
         self.clock.run(seconds, each)
+        until_guard_threads_end()  # the reports' threads do not follow this clock
+
+    def close(self, rank):
+        self.reporters[rank].close()
+        until_guard_threads_end()
 
 
 @pytest.fixture(params=["torch", "directory"])
@@ -90,8 +96,8 @@ def test_a_stand_in_that_rank_0_replaces_writes_no_last_report(job, tmp_path, mo
     job.run(0.25, ranks=(stand_in,))
     job.run(1, step=7)
     assert job.leaders == [0]
-    job.reporters[0].close()
-    job.reporters[stand_in].close()
+    job.close(0)
+    job.close(stand_in)
     assert {group["step"] for group in json.loads((tmp_path / "status.json").read_text())["groups"]} == {7}
 
 
