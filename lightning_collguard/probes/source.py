@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from lightning_collguard.compat import parsing
 from lightning_collguard.compat.flight_recorder import Frame
 
 _RANK_TEST = re.compile(
@@ -105,6 +106,6 @@ def _name(node: ast.AST) -> str:
 @functools.lru_cache(maxsize=16)
 def _parse(path: str) -> ast.Module:
     try:
-        return ast.parse("".join(linecache.getlines(path)))
-    except (SyntaxError, ValueError):
+        return parsing.parse("".join(linecache.getlines(path)))
+    except (SyntaxError, ValueError, TimeoutError):
         return ast.Module([], [])
