@@ -33,13 +33,12 @@ def parse(text: str) -> ast.Module:
     if not (SHARES_DEPTH and gc.isenabled()):
         return ast.parse(text)
     thread = threading.get_ident()
-    pending = [text]
     tree: Future[ast.Module] = Future()
 
     def on_gc(stage: str, info: object) -> None:
-        if pending and threading.get_ident() == thread:
+        if threading.get_ident() == thread and not tree.done():
             try:
-                tree.set_result(ast.parse(pending.pop()))
+                tree.set_result(ast.parse(text))
             except Exception as error:  # Python would only print it
                 tree.set_exception(error)
 
@@ -48,12 +47,12 @@ def parse(text: str) -> ast.Module:
     try:
         for _ in range(_ATTEMPTS):
             gc.collect(0)  # does nothing while another collection is under way
-            if not pending:
+            if tree.done():
                 break
             time.sleep(_PAUSE)
     finally:
         gc.callbacks.remove(on_gc)
-    if not pending:
+    if tree.done():
         return tree.result()
     if gc.get_stats() == collections_before:
         return ast.parse(text)
