@@ -11,7 +11,6 @@ from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
 from lightning_collguard.resume.driver import ResumeDriver
-from lightning_collguard.resume.recorder import PositionRecorder
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import warn_on_error
@@ -95,9 +94,9 @@ class ExactResume(AnyCallback):
             if own_state is not None:
                 checkpoint[state.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
-    def _parts(self) -> tuple[fit_loop.FitLoopAdapter, PositionRecorder] | None:
-        """For ``Recovery``: return what follows the running ``fit``, or ``None`` if this callback does not."""
-        return (self._run.loop, self._run.driver.recorder) if self._run is not None and self._undo is not None else None
+    def _loop(self) -> fit_loop.FitLoopAdapter | None:
+        """For ``Recovery``: return the running ``fit``'s loop, or ``None`` if this callback does not follow it."""
+        return self._run.loop if self._run is not None and self._undo is not None else None
 
     def _attach(self, trainer: Trainer) -> None:
         loop = fit_loop.FitLoopAdapter(trainer)

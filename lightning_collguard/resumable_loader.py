@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Protocol, TypeVar, cast
 
 from lightning_collguard.compat import fabric_checkpoints
 from lightning_collguard.resume import rescale, state
@@ -17,6 +17,15 @@ from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
+
+
+class LoopObserver(Protocol):
+    """Hears of a loader's passes and fetches, on the thread that iterates."""
+
+    def before_pass(self, position: LoopPosition, batches: Iterator[Any]) -> None: ...
+    def before_fetch(self, position: LoopPosition) -> None: ...
+    def after_fetch(self, position: LoopPosition) -> None: ...
+    def at_end(self, position: LoopPosition) -> None: ...
 
 
 class ResumableLoader(Generic[T]):
@@ -44,14 +53,15 @@ class ResumableLoader(Generic[T]):
             if not isinstance(value, bool):
                 raise TypeError(f"{name} must be True or False, got {value!r}.")
         self.loader = loader
-        self.before_fetch: Callable[[], None] | None = None
-        """For ``recover``: called before each fetch, when the previous batch is done and any resume is complete."""
+        self.observer: LoopObserver | None = None
+        """For ``recover``."""
         self._options: dict[str, Any] = {"replay": replay, "seed_batches": seed_batches}
         self._gather = StoreGather("loader", this_member())
         weak_self: ResumableLoader[T] = weakref.proxy(self)  # a reference cycle would put off __del__
         self._notices = Notices(lambda: weak_self._job)
         seed = RunSeed(lambda: weak_self._job.rank) if seed_batches else None
-        self._position = LoopPosition(loader, self._notices, seed, replay=replay)
+        self.position = LoopPosition(loader, self._notices, seed, replay=replay)
+        """For ``recover``."""
         self._pass: object | None = None
         """Identifies the iterator that may fetch."""
         fabric_checkpoints.load_in_place(ResumableLoader)
@@ -60,11 +70,12 @@ class ResumableLoader(Generic[T]):
     def epoch(self) -> int:
         """The epoch to run next, counted from 0. In the middle of an epoch, that epoch.
 
+        Under ``recover``, a pass in which the loop makes no update is no epoch.
+
         After a checkpoint from between two epochs is loaded, the first read of this marks where the training loop
         begins: random numbers that were drawn since the load do not count.
         """
-        self._position.loop_begins()
-        return self._position.epoch
+        return self.position.read_epoch()
 
     def __len__(self) -> int:
         return len(cast(Sized, self.loader))
@@ -78,9 +89,9 @@ class ResumableLoader(Generic[T]):
 
     def __del__(self) -> None:
         """Let go of the loader now, so that its persistent workers do not live on until a garbage collection."""
-        if hasattr(self, "_position"):  # not if the arguments were refused
+        if hasattr(self, "position"):  # not if the arguments were refused
             self._pass = None  # or an iterator that is collected after this would use the closed position
-            self._position.close()
+            self.position.close()
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as a new wrapper of the same loader, for ranks that are spawned. Its place is in ``state_dict()``."""
@@ -88,13 +99,15 @@ class ResumableLoader(Generic[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to save. Every rank must call it, as ``fabric.save`` does; rank 0 gets that of all ranks."""
-        own = self._position.mark()()
-        counters = own.counters
         if fabric_checkpoints.in_fabric_save():  # the calls match even where the ranks have had unequal batches
-            series, moment = "loader save", ""
-        else:
-            series, moment = "loader dump", f"{counters.epoch}/{counters.batch}"
-        return gather_entry(self._job, series, moment, own, MAX_GATHER_SECONDS, f"in epoch {counters.epoch}")
+            return self.gather_state("loader save", "")
+        return self.gather_state("loader dump", None)
+
+    def gather_state(self, series: str, moment: str | None) -> dict[str, Any]:
+        """For ``recover``: return :meth:`state_dict`. The ranks' calls match by ``moment``, or else by their place."""
+        own = self.position.state()
+        moment = f"{own.counters.epoch}/{own.counters.batch}" if moment is None else moment
+        return gather_entry(self._job, series, moment, own, MAX_GATHER_SECONDS, f"in epoch {own.counters.epoch}")
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from what rank 0's :meth:`state_dict` returned. Batches are skipped when the loop asks for its first.
@@ -104,7 +117,7 @@ class ResumableLoader(Generic[T]):
         """
         job = self._job
         try:
-            chosen = rescale.choose_from(state.Entry.read(state_dict), job.rank, job.world_size)
+            chosen = rescale.choose_from(state.Entry.read(state_dict), job.rank, job.world_size, own_counters=True)
             if chosen.state is None or len(chosen.state.positions) != 1:
                 raise ValueError("it is not for one loader")
         except ValueError as error:
@@ -113,18 +126,7 @@ class ResumableLoader(Generic[T]):
                 "returned. To start the data afresh, leave the loader out of the state that you load."
             ) from None
         self._pass = None
-        self._position.load(chosen.state, chosen.saved_world_size, job.world_size, chosen.inexact_reason)
-
-    def mark(self) -> Callable[[], bytes]:
-        """For ``recover``: note this rank's place cheaply. The result encodes it later, on any thread."""
-        to_state = self._position.mark()
-        return lambda: state.encode(to_state())
-
-    def state_from(self, encoded_by_rank: Mapping[int, bytes]) -> dict[str, Any]:
-        """For ``recover``: return what :meth:`state_dict` would have, from the marks of one or more of the ranks."""
-        if not encoded_by_rank:
-            raise ValueError("state_from() needs the state of at least one rank.")
-        return state.make_entry(encoded_by_rank, self._gather.world_size)
+        self.position.load(chosen.state, chosen.saved_world_size, job.world_size, chosen.inexact_reason)
 
     @property
     def _job(self) -> StoreGather:
@@ -147,8 +149,11 @@ class _Batches(Iterator[T]):
         owner = self._owner
         if self._ended:
             raise StopIteration
+        position, observer = owner.position, owner.observer
         if self._token is None:
-            owner._position.start_epoch()
+            if observer is not None:
+                observer.before_pass(position, self)
+            position.start_pass()
             self._token = owner._pass = object()
             self._thread = threading.get_ident()
         elif self._token is not owner._pass:
@@ -156,16 +161,23 @@ class _Batches(Iterator[T]):
                 "This iterator is out of date: its ResumableLoader has since loaded a state or begun another epoch. "
                 "Iterate over the loader again."
             )
-        if owner.before_fetch is not None:
-            owner.before_fetch()
+        if observer is not None:
+            observer.before_fetch(position)
         try:
-            return cast(T, owner._position.fetch())
+            batch = position.fetch()
         except StopIteration:
             self._ended = True
-            raise
+        else:
+            if observer is not None:
+                observer.after_fetch(position)
+            return cast(T, batch)
+        if observer is not None:
+            observer.at_end(position)
+        position.end_pass()
+        raise StopIteration
 
     def __del__(self) -> None:
         """Note that the loop was left early, as by ``break``."""
         is_current = self._token is not None and self._token is self._owner._pass
         if is_current and not self._ended and self._thread == threading.get_ident():
-            self._owner._position.leave_epoch()
+            self._owner.position.leave_pass()

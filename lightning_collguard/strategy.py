@@ -28,7 +28,7 @@ from lightning_collguard.monitor.strategy_hooks import (
 )
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.preflight import rendezvous
-from lightning_collguard.probes import stacks, step_hooks
+from lightning_collguard.probes import activity, stacks, step_hooks
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.probes.step_timer import Section
 from lightning_collguard.report.paths import ReportPaths
@@ -147,6 +147,9 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
         return result
 
     def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        if (marks := activity.watched()) and any(task.kind is TaskKind.SAVING for task in marks.tasks):
+            super().save_checkpoint(*args, **kwargs)  # part of a save by ``recover``, whose path is a passing one
+            return
         with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))) as task:
             super().save_checkpoint(*args, **kwargs)
         self._collguard_saving = task.path

@@ -160,27 +160,25 @@ class CpuBudget:
 
 @dataclass(frozen=True)
 class RecoveryBudget:
-    """How long each part of a stop or a rescue may take."""
+    """How long each part of a snapshot, a stop or a rescue may take."""
 
     round: float = 2.0
     """For every rank's thread to answer in a round, on top of a few heartbeats."""
     closing: float = 1.0
     """For the thread that takes part in the rounds to end."""
-    in_validation: float = 1.0
-    """A stop waits this long for a validation to end, and then rescues the state from before it."""
-    for_boundary: float = 10.0
-    """The same for anything else. Launchers allow 30 s after SIGTERM, and the rest is for writing."""
+    for_safe_point: float = 10.0
+    """A stop waits this long for a safe point, and then writes the latest snapshot. Launchers allow 30 s in all."""
     after_sigterm: float = 120.0
-    """A job that can neither reach a boundary nor be rescued ends this long after SIGTERM."""
-    device: float = 1.0
-    """For an update that is under way to finish."""
+    """A job that has no snapshots, and reaches no safe point, ends this long after SIGTERM."""
+    meeting: float = 2.0
+    """For all ranks to come to a safe point. The guard cannot see this wait, so it would put off a verdict."""
+    longest_meeting: float = 30.0
+    """That time doubles with each meeting that fails, up to this."""
     after_error: float = 1.0
-    """A rank that has raised waits this long to see whether all have. If not, its rescue waits for the verdict."""
-    for_own_offer: float = 1.5
-    """After this, a rank that is still reading its state offers its place in the data, in case it is blocked."""
-    for_offers: float = 3.0
-    """For the next sign of a rank that has yet to say what it holds."""
-    at_exit: float = 10.0
-    """The same at the end of a script, which the ranks need not reach together."""
+    """A rank that has raised waits this long to see whether all have. If not, it leaves the last word to a verdict."""
     for_writers: float = 6.0
-    """For the next sign of a rank that is writing. It is below ``ShutdownBudget.silent_save``."""
+    """In a rescue, for the next sign of a rank that is writing. It is below ``ShutdownBudget.silent_save``."""
+    before_verdict: float = 12.0
+    """The same before there is a verdict, from which the ranks of other hosts hear of the fault."""
+    silent_write: float = 60.0
+    """The same while training goes on."""

@@ -100,11 +100,6 @@ class Backend:
         counter: Any = self._native if self._shares_group else self.group
         return int(counter._get_sequence_number_for_group())
 
-    def has_failed(self) -> bool:
-        """Whether the backend's watchdog has seen an error, after which it may abort the operations in flight."""
-        get_error = getattr(self._native, "get_error", None) if self.on_device else None  # from torch 2.7
-        return get_error is not None and get_error().name != "SUCCESS"
-
     def time_out(self) -> None:
         """Make the operations in flight fail with a timeout's error, if the backend can. That breaks the group."""
 
@@ -206,13 +201,6 @@ def of_group(group: dist.ProcessGroup) -> list[Backend]:
 def live() -> dict[str, Backend]:
     """Return the backends of all of this rank's process groups, by :attr:`Backend.key`."""
     return {backend.key: backend for group in process_groups.live_groups() for backend in of_group(group)}
-
-
-def any_has_failed() -> bool:
-    """Whether a backend on a device has seen an error."""
-    with suppress(RuntimeError):  # one that does not implement the question
-        return any(backend.has_failed() for backend in live().values())
-    return False
 
 
 def world_is_on_device() -> bool:

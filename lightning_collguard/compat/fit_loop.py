@@ -333,6 +333,17 @@ class FitLoopAdapter:
         return bool(self._epoch_loop._num_ready_batches_reached())
 
     @property
+    def validation_or_epoch_end_follows(self) -> bool:
+        """Whether the step that is about to begin is its epoch's last, or a validation follows it."""
+        trainer, batches = self._trainer, self._epoch_loop.batch_progress
+        done, step = batches.current.ready, trainer.accumulate_grad_batches
+        if done + step >= self._fit_loop.max_batches:
+            return True
+        done = batches.total.ready if trainer.check_val_every_n_epoch is None else done
+        interval = trainer.val_check_batch
+        return type(interval) is int and interval > 0 and (done + step) // interval > done // interval
+
+    @property
     def step_state(self) -> StepState:
         batches = _current(self._epoch_loop.batch_progress)
         if batches.started > batches.processed:

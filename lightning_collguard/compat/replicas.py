@@ -144,7 +144,8 @@ class Replicas:
         for index, group in enumerate(groups):
             suffix = f" of parameter group {index}" if len(groups) > 1 else ""
             found.update({f"{words}{suffix}": group.get(key) for key, words in _SETTINGS.items()})
-        if groups and self.identity:  # a rank's share of a flat parameter may be empty, and then it is not stepped
+        # A rank's share of a flat parameter may be empty, and is then not stepped. ZeRO keeps each state on one rank.
+        if groups and self.identity and not hasattr(optimizer, "consolidate_state_dict"):
             state = getattr(optimizer, "state", {}).get(next(filter(is_shared, groups[0]["params"])), {})
             found[STEP_COUNT] = state.get("step", 0)
         return {

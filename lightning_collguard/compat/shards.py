@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -36,10 +35,6 @@ class FlatPiece:
     start: int
     """The offset of the parameter's first element in the whole flat parameter."""
     shape: torch.Size
-    flat: torch.Tensor
-    """The flat parameter, which is the optimizer's unless ``use_orig_params`` is set."""
-    original: torch.Tensor | None
-    """The optimizer's parameter if it is set. That holds this rank's part of the piece, flattened."""
 
     def gather(self, keep: bool) -> torch.Tensor | None:
         """Return the whole parameter on the CPU, or without ``keep`` only help to send it. Every rank must call this.
@@ -72,29 +67,16 @@ def is_dtensor(value: object) -> TypeGuard[DTensor]:
 def sharded_state_dict(module: Module) -> dict[str, object]:
     """Return the module's state dict, without wrappers in its keys. Its values are still sharded, if they can be."""
     module = _unwrap(module)
-    if not any(map(_is_fsdp, module.modules())):
+    if not (units := [child for child in module.modules() if _is_fsdp(child)]):
         return _without_wrapper_prefixes(module.state_dict(keep_vars=True))
     with warn_on_error("cannot read FSDP's shards, so full_state_dict gathers a whole FSDP unit at a time"):
-        if (state := local_state_dict(module)) is not None:
+        if (state := _flat_state_dict(module, units)) is not None:
             return state
     from torch.distributed import fsdp
 
     config = fsdp.FullStateDictConfig(offload_to_cpu=True, rank0_only=False)
     with fsdp.FullyShardedDataParallel.state_dict_type(module, fsdp.StateDictType.FULL_STATE_DICT, config):
         return _without_wrapper_prefixes(module.state_dict())
-
-
-def local_state_dict(module: Module) -> dict[str, object] | None:
-    """Like :func:`sharded_state_dict`, but never with a collective. ``None`` if only FSDP can read the layout."""
-    module = _unwrap(module)
-    if units := [child for child in module.modules() if _is_fsdp(child)]:
-        return _flat_state_dict(module, units)
-    return _without_wrapper_prefixes(module.state_dict(keep_vars=True))
-
-
-def is_sharded(module: Module) -> bool:
-    """Whether FSDP or ``DTensor`` holds any of the module's parameters."""
-    return any(map(_is_fsdp, module.modules())) or any(map(is_dtensor, module.parameters()))
 
 
 def full_tensor_by_all_gather(tensor: DTensor) -> torch.Tensor:
@@ -142,7 +124,12 @@ def _is_fsdp(module: object) -> TypeGuard[FullyShardedDataParallel]:
 
 
 def _without_wrapper_prefixes(state: dict[str, object]) -> dict[str, object]:
-    return {_WRAPPER_PREFIX.sub("", name): value for name, value in state.items()}
+    return {plain_name(name): value for name, value in state.items()}
+
+
+def plain_name(name: str) -> str:
+    """Return a parameter's name without the wrappers of ``torch.compile``, FSDP and activation checkpointing."""
+    return _WRAPPER_PREFIX.sub("", name)
 
 
 def _flat_state_dict(module: Module, units: list[FullyShardedDataParallel]) -> dict[str, object] | None:
@@ -176,15 +163,13 @@ def _pieces_of(handle: FlatParamHandle) -> dict[tuple[int, str], FlatPiece]:
         torch.cuda.synchronize(flat.device)  # FSDP may still be writing the shard on a stream of its own
     group = handle.process_group if handle.uses_sharded_strategy else None
     shard = getattr(flat, "_local_shard", flat.data).detach()
-    originals: Sequence[torch.Tensor | None] = flat._params or [None] * len(flat._shapes)
-    parameters = zip(flat._param_infos, flat._shapes, originals, strict=True)
+    parameters = zip(flat._param_infos, flat._shapes, strict=True)
     pieces = {}
     start = 0
     for size, is_padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
         if not is_padding:
-            info, shape, original = next(parameters)
-            piece = FlatPiece(shard, group, handle.device, start, shape, flat, original)
-            pieces[id(info.module), info.param_name] = piece
+            info, shape = next(parameters)
+            pieces[id(info.module), info.param_name] = FlatPiece(shard, group, handle.device, start, shape)
         start += size
     for shared in flat._shared_param_infos:
         pieces[id(shared.module), shared.param_name] = pieces[id(shared.prim_module), shared.prim_param_name]

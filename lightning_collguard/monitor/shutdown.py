@@ -52,10 +52,10 @@ class SavingHook:
 
 
 class Rescuer(Protocol):
-    """Saves the training state from memory while a rank is being ended."""
+    """Writes the latest snapshot while a rank is being ended."""
 
-    def rescue_after_verdict(self, absent: Collection[int], made_progress: Callable[[], None]) -> str:
-        """Take part in the rescue, and return in words what came of it. The ranks in ``absent`` will take no part."""
+    def rescue_after_verdict(self, made_progress: Callable[[], None]) -> str:
+        """Take part in the rescue, and return in words what came of it."""
 
 
 class Steps(Protocol):

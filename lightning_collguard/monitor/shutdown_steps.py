@@ -123,8 +123,7 @@ class ShutdownSteps:
     def _rescue(self, rescuer: Rescuer, made_progress: Callable[[], None]) -> None:
         """Take part in the rescue, and add its outcome to the verdict."""
         runtime = self._runtime
-        not_running = (status.rank for status in runtime.local_ranks.not_running(check_all=True))
-        outcome = rescuer.rescue_after_verdict({*runtime.shutdown.silent_ranks, *not_running}, made_progress)
+        outcome = rescuer.rescue_after_verdict(made_progress)
         if runtime.shutdown.reporting:
             log(outcome, logging.ERROR)
         self._reporter.amend_kept(kept.build(self._kept(), rescue=outcome))

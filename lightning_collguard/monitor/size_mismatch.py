@@ -6,9 +6,13 @@ had called, and rank 0 would take the store with it.
 
 from __future__ import annotations
 
+import functools
+import sys
 import time
 
-from lightning_collguard.compat import gloo_abort
+import torch.distributed as dist
+
+from lightning_collguard.compat import terminate
 from lightning_collguard.monitor.monitor import Monitor
 from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.timing import LOCAL_POLL
@@ -23,9 +27,12 @@ _UNTIL_ENDED = 15.0
 def delay_abort(monitor: Monitor) -> None:
     """Hold such an abort back for a few seconds, for as long as ``monitor`` lives."""
     runtime, patches = monitor.runtime, monitor.while_alive
-    if runtime.world_size > 1 and _PATCH not in patches.names and gloo_abort.applies():
+    # Not on NCCL, whose watchdog must be able to abort a rank without waiting for the GIL.
+    applies = sys.platform == "linux" and dist.get_backend() in ("gloo", "cpu:gloo")
+    if runtime.world_size > 1 and _PATCH not in patches.names and applies:
         warning = "cannot delay gloo's abort, so a size mismatch will be reported as a dead rank"
-        patches.add(_PATCH, warning, lambda: gloo_abort.before_abort(lambda: _await_verdict(runtime)))
+        wait = functools.partial(_await_verdict, runtime)
+        patches.add(_PATCH, warning, lambda: terminate.before_abort(wait, terminate.GLOO_MISMATCH))
 
 
 def _await_verdict(runtime: Runtime) -> None:

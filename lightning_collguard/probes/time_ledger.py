@@ -172,8 +172,8 @@ class BookedActivity(Activity):
 
 
 def _use_of(task: Task) -> Use:
-    if task.kind is TaskKind.SAVING or (task.kind is TaskKind.WAIT and task.name.endswith("save")):
-        return Use.SAVES  # Recovery's save includes its own waits
+    if task.kind is TaskKind.SAVING:
+        return Use.SAVES
     if task.kind is TaskKind.LOADING:
         return Use.START_UP
     if task.is_wait:

@@ -1,6 +1,6 @@
 """Saves, stops, rescues and resumes a training run: ``Recovery`` for a Trainer, and ``recover`` for Fabric.
 
-Both describe their loop as a ``job.Job``, and hand it to a ``supervisor.Supervisor``. A *boundary* is a moment between
-two steps, at which no gradient is pending. At each, ``memory`` notes what the next step will overwrite, and
-``agreement`` says whether the ranks save there. A *rescue* writes the state of the last boundary with no collective.
+Both describe their loop as a ``job.Job``, and tell a ``supervisor.Supervisor`` of each *safe point*, which is just
+before a batch that begins a step. A *snapshot* is what an ordinary save would write there, copied to host memory. A
+thread writes a snapshot to ``dirpath`` now and then, and a *rescue* writes the latest one after a fault.
 """

@@ -1,8 +1,8 @@
-"""Agreeing, through the store and with no collective, on the boundary at which all ranks save or stop.
+"""Agreeing, through the store and with no collective, on the step at which all ranks take a snapshot, save or stop.
 
 A thread on each rank sleeps on the key of the next *round*. A rank that wants something sets that key. Each thread
-then posts the number of the next boundary that its rank will reach, and holds the rank there until the round is
-decided. The highest number wins, so no rank has passed it.
+then votes for the first step whose safe point its rank has yet to pass, and holds the rank there until the round is
+decided. The highest step wins, so no rank has passed it.
 """
 
 from __future__ import annotations
@@ -18,14 +18,13 @@ import msgspec
 import torch.distributed as dist
 
 from lightning_collguard.compat import process_groups
-from lightning_collguard.store.client import key
-from lightning_collguard.timing import LOCAL_POLL, Intervals, RecoveryBudget
+from lightning_collguard.recovery.votes import Votes
+from lightning_collguard.timing import Intervals, RecoveryBudget
 from lightning_collguard.utils.log import log_once
 from lightning_collguard.utils.threads import run_in_background, run_with_timeout
 
 _FOR_EVER = timedelta(days=20)
 """The store counts in milliseconds, in 31 bits."""
-_ABANDONED = b"null"
 _WARNING = "cannot reach the other ranks through the store, so Recovery cannot save by the clock, or stop in order"
 
 
@@ -40,13 +39,14 @@ class Cause(str, Enum):
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What one rank posts in a round, and also what the round decides."""
+    """What one rank asks for in a round, and also what the round decides."""
 
-    boundary: int
+    step: int = 0
+    snapshot: bool = False
     save: bool = False
     stop: Cause | None = None
     at_once: bool = False
-    """The stop cannot wait for a boundary, so the state is to be rescued."""
+    """The stop cannot wait for a safe point, so the latest snapshot is to be written."""
 
 
 def first_cause(causes: Sequence[Cause | None]) -> Cause | None:
@@ -56,7 +56,8 @@ def first_cause(causes: Sequence[Cause | None]) -> Cause | None:
 def combine(requests: Sequence[Request]) -> Request:
     """Return the decision that meets every request."""
     return Request(
-        boundary=max(request.boundary for request in requests),
+        step=max(request.step for request in requests),
+        snapshot=any(request.snapshot for request in requests),
         save=any(request.save for request in requests),
         stop=first_cause([request.stop for request in requests]),
         at_once=any(request.at_once for request in requests),
@@ -70,50 +71,58 @@ class Agreement:
         run: The name of this attempt.
         size: The number of ranks.
         store: torch's own client of the job's store; ``None`` in a job of one rank, which decides by itself.
-        on_decision: Called on a thread of its own with the number and the outcome of each round that is decided.
+        on_stop: Called on a thread of its own with each decision to stop.
     """
 
-    def __init__(
-        self, run: str, size: int, store: dist.Store | None, on_decision: Callable[[int, Request], None]
-    ) -> None:
+    def __init__(self, run: str, size: int, store: dist.Store | None, on_stop: Callable[[Request], None]) -> None:
         self.stop: Cause | None = None
         """Why this rank wants to stop. Any thread, or a signal handler, may set it, and then calls :meth:`ask`."""
         self.is_broken = False
         """The last round found a rank missing, or there will be no more rounds."""
-        self._run = run
-        self._size = size
+        self._votes = Votes(f"{run}/rounds", size)
         # Without its prefix, which a second client lacks in older torch. The attempt's name keeps the keys apart.
         self._store = None if store is None else process_groups.base_store(store)
-        self._on_decision = on_decision
+        self._on_stop = on_stop
         self._timeout = RecoveryBudget().round + 4 * Intervals(size).heartbeat
         self._changed = threading.Condition()
         """Guards the fields below."""
-        self._wants_save = self._wants_at_once = self._stop_is_agreed = self._is_posted = self._is_closed = False
-        self._round = 0
-        self._next_boundary = 0
-        self._decided: dict[int, Request] = {}
+        self._wishes = Request()
+        """What has been asked for since this rank last voted."""
+        self._stop_is_agreed = self._has_voted = self._is_closed = False
+        self._round = self._next_step = 0
+        self._decided: list[Request] = []
         self._thread = threading.Thread(target=self._serve, name="collguard-agreement", daemon=True)
         if store is not None:
             self._thread.start()
 
-    def ask(self, *, save: bool = False, at_once: bool = False) -> None:
-        """Open a round for a save, or for :attr:`stop`. This does not block."""
+    def ask(self, *, snapshot: bool = False, save: bool = False, at_once: bool = False) -> None:
+        """Open a round for a snapshot or a save, or for :attr:`stop`. This does not block."""
         with self._changed:
-            self._wants_save |= save
-            self._wants_at_once |= at_once
+            self._wishes = combine([self._wishes, Request(0, snapshot, save, None, at_once)])
             number = self._round
             if self._store is None and not self._is_closed:
-                self._end_round(self._own_request())
+                self._end_round(self._take_wishes())
         if (store := self._store) is not None and not self._is_closed:
-            run_in_background(_WARNING, lambda: store.set(self._key(number, "open"), ""))
+            run_in_background(_WARNING, lambda: _set_quietly(store, [self._votes.key(number, "open")]))
 
-    def arrive(self, boundary: int) -> Request | None:
-        """Return what all ranks do at ``boundary``, if anything. While a round is open, this waits for its end."""
+    def arrive(self, step: int) -> Request | None:
+        """Return what all ranks do at this safe point, if anything. While a round is open, this waits for its end."""
         with self._changed:
-            if self._is_posted or (self.stop is not None and not self._stop_is_agreed):
+            if self._has_voted or (self.stop is not None and not self._stop_is_agreed):
                 self._wait_for_round()
-            self._next_boundary = boundary + 1
-            return self._decided.pop(boundary, None)
+            self._next_step = step + 1
+            if not self._decided or not (due := [each for each in self._decided if each.step <= step]):
+                return None
+            self._decided = [each for each in self._decided if each.step > step]
+            return combine(due)
+
+    def find_stop(self) -> Cause | None:
+        """Return why any rank wants to stop. If this rank knows of no cause, it waits for a round."""
+        with self._changed:
+            for _ in range(1 + self._has_voted):  # in a round that is under way, a rank may have voted long ago
+                if self.stop is None:
+                    self._wait_for_round()
+            return self.stop
 
     def close(self) -> None:
         """End the rounds, on every rank: there can be no agreement without this one."""
@@ -123,14 +132,14 @@ class Agreement:
             number = self._round
         store, self._store = self._store, None  # a client keeps the server alive, if that is in this process
         if store is not None and not was_closed:
-            names = [self._key("closed"), self._key(number, "open"), self._key(number + 1, "open")]
+            names = [self._votes.key(*parts) for parts in (["closed"], [number, "open"], [number + 1, "open"])]
             run_with_timeout(_WARNING, lambda: _set_quietly(store, names), RecoveryBudget().closing)
         if self._thread.is_alive():  # a thread that returns from a store call as Python exits aborts the process
             self._thread.join(RecoveryBudget().closing)
 
     def _wait_for_round(self) -> None:
         number = self._round
-        if not self._is_posted:
+        if not self._has_voted:
             self.ask()
         if not self._changed.wait_for(lambda: self._is_closed or self._round != number, 2 * self._timeout):
             log_once(_WARNING, f"warning: {_WARNING}.")
@@ -145,9 +154,9 @@ class Agreement:
             assert self._store is not None
             store = process_groups.second_client(self._store)
             while not self._is_closed:
-                if not self._has_wishes():
-                    store.wait([self._key(self._round, "open")], _FOR_EVER)
-                if store.check([self._key("closed")]):
+                if self._wishes == Request() and (self.stop is None or self._stop_is_agreed):
+                    store.wait([self._votes.key(self._round, "open")], _FOR_EVER)
+                if store.check([self._votes.key("closed")]):
                     break
                 self._take_part(store)
         except Exception:
@@ -156,54 +165,36 @@ class Agreement:
             with self._changed:
                 self._give_up()
 
-    def _has_wishes(self) -> bool:
-        with self._changed:
-            return self._wants_save or self._wants_at_once or (self.stop is not None and not self._stop_is_agreed)
-
-    def _own_request(self) -> Request:
-        return Request(self._next_boundary, self._wants_save, self.stop, self._wants_at_once)
+    def _take_wishes(self) -> Request:
+        wishes, self._wishes = self._wishes, Request()
+        return combine([wishes, Request(self._next_step, stop=self.stop)])
 
     def _take_part(self, store: dist.Store) -> None:
-        """Do one round. Whoever posts last decides it, unless a rank has already abandoned it for being too slow."""
+        """Do one round. If it is abandoned, a stop is asked for again at once, and the rest when its time comes."""
         number, deadline = self._round, time.monotonic() + self._timeout
         with self._changed:
-            self._is_posted = True
-            own = self._own_request()
-        result = self._key(number, "result")
-        store.set(self._key(number, "open"), "")
-        store.append(self._key(number, "requests"), msgspec.json.encode(own).decode() + "\n")  # type: ignore[attr-defined]
-        if store.add(self._key(number, "count"), 1) == self._size:
-            requests = msgspec.json.Decoder(Request).decode_lines(store.get(self._key(number, "requests")))
-            store.compare_set(result, "", msgspec.json.encode(combine(requests)).decode())
-        pause = LOCAL_POLL / 16
-        while not store.check([result]):
-            if time.monotonic() >= deadline or self._is_closed:
-                store.compare_set(result, "", _ABANDONED.decode())
-            time.sleep(pause)
-            pause = min(2 * pause, Intervals(self._size).quick)
-        decision = msgspec.json.decode(store.get(result), type=Request | None)
+            self._has_voted = True
+            own = self._take_wishes()
+        store.set(self._votes.key(number, "open"), "")
+        decision = self._votes.decide(
+            store, str(number), own, combine, lambda: time.monotonic() >= deadline or self._is_closed
+        )
         with self._changed:
             self._end_round(decision)
+        if decision is not None and number:
+            store.delete_key(self._votes.key(number - 1, "open"))
 
     def _end_round(self, decision: Request | None) -> None:
-        number = self._round
         self._round += 1
-        self._is_posted = False
+        self._has_voted = False
         self.is_broken = decision is None or self._is_closed
-        if decision is None:  # a stop is asked for again at once, and a save when its time comes again
-            self._wants_save = self._wants_at_once = False
-        else:
-            self._wants_save &= not decision.save
-            self._wants_at_once &= not decision.at_once
+        if decision is not None:
             self._stop_is_agreed |= decision.stop is not None
             self.stop = first_cause([self.stop, decision.stop])
-            if decision.save or decision.stop:
-                self._decided[decision.boundary] = combine([decision, self._decided.get(decision.boundary, decision)])
-            run_in_background("cannot act on the ranks' agreement", lambda: self._on_decision(number, decision))
+            self._decided.append(decision)
+            if decision.stop:
+                run_in_background("cannot act on the ranks' agreement", lambda: self._on_stop(decision))
         self._changed.notify_all()
-
-    def _key(self, *parts: object) -> str:
-        return key("recovery", self._run, *parts)
 
 
 def _set_quietly(store: dist.Store, names: list[str]) -> None:

@@ -4,16 +4,19 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
-from typing import TYPE_CHECKING, NamedTuple
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lightning_collguard.callbacks import CollGuard
 from lightning_collguard.compat import launchers, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
+from lightning_collguard.compat.trainer_checkpoints import Load
 from lightning_collguard.exact_resume import ExactResume
 from lightning_collguard.monitor.shutdown import STOPPED_CODE
+from lightning_collguard.recovery.context import Context
+from lightning_collguard.recovery.job import FORMAT, KEY, read_entry
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer_job import TrainerJob
@@ -34,13 +37,15 @@ class _Fit(NamedTuple):
 class Recovery(AnyCallback):
     """Makes ``trainer.fit`` go on from where it was stopped, pre-empted or ended by a fault. Give it to every rank.
 
-    It resumes from the newest whole checkpoint in ``dirpath``. On SIGTERM or SIGUSR1 all ranks save at the same step
-    and exit with code 85. After a fault, a surviving rank writes the last finished step from memory. It adds
-    ``CollGuard()`` and ``ExactResume()``, unless the Trainer has them.
+    It resumes from the newest whole checkpoint in ``dirpath``. Between two steps it copies the state to host memory
+    now and then, and after a fault it writes the latest such snapshot. On SIGTERM or SIGUSR1 all ranks save at the same
+    step and exit with code 85. It adds ``CollGuard()`` and ``ExactResume()``, unless the Trainer has them.
 
     Args:
         dirpath: A folder or an fsspec URL that no other job writes to.
-        every: Also save after this many steps, or this ``timedelta``.
+        every: Save after this many steps, or this ``timedelta``. By default about every 10 minutes.
+        snapshot_every: Take a snapshot after this many steps, or this ``timedelta``. By default as often as costs
+            0.5% of the time, and at least 10 s apart.
         keep: How many of its checkpoints to keep.
         stop_after: Save and stop before this many seconds, or this ``timedelta``, have passed since this call.
         seed_batches: For the ``ExactResume`` that it adds: make random augmentation resume exactly.
@@ -51,11 +56,12 @@ class Recovery(AnyCallback):
         dirpath: str | os.PathLike[str],
         *,
         every: int | timedelta | None = None,
+        snapshot_every: int | timedelta | None = None,
         keep: int = 2,
         stop_after: float | timedelta | None = None,
         seed_batches: bool = False,
     ) -> None:
-        self._settings = Settings.parse(dirpath, every, keep, stop_after)
+        self._settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after)
         self._companions: tuple[Callback, ...] = (
             CollGuard(),
             ExactResume(**{"seed_batches": True} if seed_batches else {}),
@@ -82,7 +88,7 @@ class Recovery(AnyCallback):
         supervisor = Supervisor(job, self._settings)
         undo = ExitStack()
         self._fit = _Fit(job, supervisor, undo)
-        undo.callback(trainer_checkpoints.choose_checkpoint(trainer, lambda given: _chosen(trainer, supervisor, given)))
+        undo.callback(trainer_checkpoints.choose_checkpoint(trainer, partial(_resume, trainer, supervisor.context)))
         undo.callback(trainer_checkpoints.keep_signal_handlers(trainer))
         undo.callback(trainer_steps.mute(self))
 
@@ -91,13 +97,22 @@ class Recovery(AnyCallback):
             return
         job, supervisor, _ = self._fit
         callbacks = trainer.callbacks  # type: ignore[attr-defined]
-        parts = next(callback for callback in callbacks if isinstance(callback, ExactResume))._parts()
-        if parts is None:
-            supervisor.say("warning: Recovery does not know this Lightning's loops, so it will not save or rescue.")
+        loop = next(callback for callback in callbacks if isinstance(callback, ExactResume))._loop()
+        if loop is None:
+            supervisor.context.say(
+                "warning: Recovery does not know this Lightning's loops, so it will not save or rescue."
+            )
             supervisor.close_after_training()
             return
-        job.follow(supervisor, *parts)
-        supervisor.begin_training()
+        job.follow(supervisor, loop)
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None and self._fit.job.extras:
+            checkpoint[KEY] = {"format": FORMAT, **self._fit.job.extras}
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        if self._fit is not None:
+            self._fit.job.loaded_entry = read_entry(checkpoint)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         fit, self._fit = self._fit, None
@@ -114,21 +129,18 @@ class Recovery(AnyCallback):
             sys.exit(STOPPED_CODE)  # this is the process that spawned the ranks
 
 
-@contextmanager
-def _chosen(trainer: Trainer, supervisor: Supervisor, given: object) -> Iterator[str | None]:
-    """Give the path to load in place of the user's ``ckpt_path``, or ``None`` to load theirs. Say which it is."""
-    checkpoint, folder = supervisor.start.checkpoint, supervisor.folder
+def _resume(trainer: Trainer, context: Context, given: object, weights_only: bool | None, load: Load) -> bool:
+    """Read the newest whole checkpoint in place of the user's ``ckpt_path``, and return whether there is one."""
+    checkpoint, folder = context.start.load_newest(load, weights_only), context.folder
     if checkpoint is None:
         origin = f"ckpt_path {given}" if given else "the beginning"
-        supervisor.say(f"{console.relative_to_cwd(folder.dirpath)} holds no checkpoint; starting from {origin}")
-        yield None
-        return
+        context.say(f"{console.relative_to_cwd(folder.dirpath)} holds no checkpoint; starting from {origin}")
+        return False
     message = f"resuming from {console.relative_to_cwd(folder.path(checkpoint.name))}"
     if given:
         message += f", and not from ckpt_path {given}, which counts only while dirpath holds no checkpoint"
-    if checkpoint.stopped_early:
+    if checkpoint.facts.stopped_early:
         trainer.should_stop = True
         message += ". That run was stopped early, so nothing is left to train; use another dirpath to train on"
-    supervisor.say(message)
-    with supervisor.saver.readable(checkpoint) as path:
-        yield path
+    context.say(message)
+    return True

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any
 from torch.nn import Module
 
 from lightning_collguard.recovery.fabric_job import FabricJob
+from lightning_collguard.recovery.fabric_loop import LoopWatcher
 from lightning_collguard.recovery.folder import Kind
+from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.report import console
@@ -27,73 +29,67 @@ def recover(
     dirpath: str | os.PathLike[str],
     *,
     every: int | timedelta | None = None,
+    snapshot_every: int | timedelta | None = None,
     keep: int = 2,
     stop_after: float | timedelta | None = None,
+    weights_only: bool | None = None,
 ) -> RecoveryHandle:
     """Load the newest whole checkpoint in ``dirpath`` into ``state``, and look after that state from here on.
 
-    Every rank calls it once, after its modules and optimizers are set up. It saves between two batches of the first
-    ``ResumableLoader`` in ``state``. On SIGTERM or SIGUSR1 all ranks save at the same step and exit with code 85. After
-    a fault, a surviving rank writes the last finished step from memory. It starts the guard, if that is not running.
+    Every rank calls it once, after its modules and optimizers are set up. Between two steps it copies ``state`` to host
+    memory now and then, and after a fault it writes the latest such snapshot. On SIGTERM or SIGUSR1 all ranks save at
+    the same step and exit with code 85. It starts the guard, if that is not running.
 
     Args:
         fabric: One that has been launched.
-        state: What ``fabric.save`` would be given. Keep your counters in it, and advance them right after the update.
+        state: What ``fabric.save`` would be given. Keep your counters in it, and advance them before the next fetch.
         dirpath: A folder or an fsspec URL that no other job writes to.
-        every: Also save after this many steps, or this ``timedelta``.
+        every: Save after this many steps, or this ``timedelta``. By default about every 10 minutes.
+        snapshot_every: Take a snapshot after this many steps, or this ``timedelta``. By default as often as costs
+            0.5% of the time, and at least 10 s apart.
         keep: How many of its checkpoints to keep.
         stop_after: Save and stop before this many seconds, or this ``timedelta``, have passed since this call.
+        weights_only: ``False`` unpickles any checkpoint, and ``True`` only tensors and plain values. By default a
+            checkpoint may hold other objects only if it is local, and no other user could have written it.
 
     Raises:
-        OSError: ``dirpath`` cannot be written or read.
+        OSError: ``dirpath`` cannot be written or read, or its checkpoint is not safe to load.
     """
     if not is_a(fabric, "Fabric"):
         raise TypeError(f"recover() takes a Fabric first, got {fabric!r}. For a Trainer, use the Recovery callback.")
     if not isinstance(state, MutableMapping) or not any(isinstance(value, Module) for value in state.values()):
         raise TypeError(f"state must be a dict that holds the model, as for fabric.save, got {state!r:.200}.")
-    settings = Settings.parse(dirpath, every, keep, stop_after)
+    settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after)
+    if weights_only is not None and not isinstance(weights_only, bool):
+        raise TypeError(f"weights_only must be True, False or None, got {weights_only!r}.")
     if fabric.world_size > 1 and not fabric._launched:
         raise RuntimeError("Call fabric.launch(), and set up the model and the optimizer, before recover().")
     guard_launched(fabric, state.values())
-    return RecoveryHandle(FabricJob(fabric, state), settings)
+    return RecoveryHandle(FabricJob(fabric, state), settings, weights_only)
 
 
 class RecoveryHandle:
-    """What :func:`recover` returns. A loop over a ``ResumableLoader`` need not use it."""
+    """What :func:`recover` returns. A loop over a ``ResumableLoader`` need not use it, unless it is told to."""
 
-    def __init__(self, job: FabricJob, settings: Settings) -> None:
+    def __init__(self, job: FabricJob, settings: Settings, weights_only: bool | None) -> None:
         self.resumed_from: str | None = None
         """The checkpoint that was loaded; ``None`` if ``dirpath`` held none."""
-        self._job = job
         self._supervisor = supervisor = Supervisor(job, settings)
-        self._loader = next(iter(job.loaders.values()), None)
-        self._is_stepped_by_hand = False
-        self._updates = 0
-        """Those by the last boundary."""
-        self._fetched_in: int | None = None
-        """The loader's epoch at its last fetch."""
-        self._has_batch_since_boundary = False
         try:
-            self._resume()
+            supervisor.begin_training(self._resume(job, weights_only))
         except BaseException:
             supervisor.close()
             raise
-        supervisor.begin_training()
-        supervisor.before_last_save = self._note_end
-        if self._loader is not None:
-            self._loader.before_fetch = self._before_fetch
-        else:
-            supervisor.at_boundary(job.place)
+        self._loop = LoopWatcher(job, supervisor)
+        supervisor.epoch_is_over = self._loop.epoch_is_over
 
     def step(self) -> None:
-        """Say that a step is complete, with its counters advanced. The job may save here, or stop.
+        """Say that a step is complete, with its counters advanced. The job may take a snapshot here, save, or stop.
 
-        Every rank must call it after each step, in a loop that has no ``ResumableLoader``, or whose optimizers do not
-        all update together. From the first call on, the loader's batches no longer count as steps.
+        Every rank must call it after the same steps, in a loop that has no ``ResumableLoader``, or that reads ahead.
+        From the first call on, the loader's batches no longer count as steps.
         """
-        self._is_stepped_by_hand = True
-        self._job.step += 1
-        self._at_boundary()
+        self._loop.step_by_hand()
 
     def save(self) -> str:
         """Save now, and return the checkpoint's path. Every rank must call it, between two steps.
@@ -101,59 +97,24 @@ class RecoveryHandle:
         Raises:
             OSError: The checkpoint could not be written. The earlier ones are untouched.
         """
-        is_ahead = not self._is_stepped_by_hand and self._has_stepped()
-        self._job.step += is_ahead  # the loader counts this step at its next fetch
-        try:
-            saved = self._supervisor.save(Kind.MANUAL)
-        finally:
-            self._job.step -= is_ahead
-        if saved.path is None:
-            raise OSError(f"The checkpoint was not saved, because {saved.error}.")
-        return saved.path
+        self._loop.before_own_save()
+        outcome = self._supervisor.save(Kind.MANUAL)
+        if outcome.path is None:
+            raise OSError(f"The checkpoint was not saved, because {outcome.refusal}.")
+        return outcome.path
 
-    def _resume(self) -> None:
-        supervisor = self._supervisor
-        if (checkpoint := supervisor.start.checkpoint) is None:
-            folder = console.relative_to_cwd(supervisor.folder.dirpath)
-            supervisor.say(f"{folder} holds no checkpoint; starting from the state as it is")
-            return
-        self.resumed_from = supervisor.folder.path(checkpoint.name)
-        supervisor.say(f"resuming from {console.relative_to_cwd(self.resumed_from)}")
-        self._job.step = checkpoint.step
-        with supervisor.saver.readable(checkpoint) as path:
-            self._job.load(path)
-
-    def _has_stepped(self) -> bool:
-        """Whether there has been an update since the last boundary, or a gradient scaler has skipped one.
-
-        If updates cannot be seen, each batch counts.
-        """
-        if self._supervisor.sees_updates:
-            return self._supervisor.memory.tracker.count != self._updates or self._job.has_scaled_a_step()
-        return self._fetched_in is not None and self._loader is not None and self._fetched_in == self._loader.epoch
-
-    def _before_fetch(self) -> None:
-        """Make this a boundary, unless a batch has gone by that led to no update, and so may have left gradients."""
-        assert self._loader is not None
-        epoch = self._loader.epoch
-        has_stepped = not self._is_stepped_by_hand and self._has_stepped()
-        self._job.scaler_updates.reset()
-        begins_epoch = self._fetched_in != epoch
-        self._has_batch_since_boundary |= not begins_epoch and not self._is_stepped_by_hand
-        self._fetched_in = epoch
-        if has_stepped:
-            self._job.step += 1
-            self._at_boundary(is_routine=not begins_epoch)
-        elif begins_epoch and not self._has_batch_since_boundary and not self._is_stepped_by_hand:
-            self._at_boundary(is_routine=False)
-
-    def _at_boundary(self, *, is_routine: bool = True) -> None:
-        self._updates = self._supervisor.memory.tracker.count
-        self._has_batch_since_boundary = False
-        self._supervisor.at_boundary(self._job.place, is_routine=is_routine)
-
-    def _note_end(self) -> None:
-        """If the loop has run through its last epoch, let the final checkpoint say so."""
-        if self._loader is not None and self._fetched_in not in (None, self._loader.epoch):
-            self._job.step += not self._is_stepped_by_hand and self._has_stepped()
-            self._supervisor.note_end(self._job.place())
+    def _resume(self, job: FabricJob, weights_only: bool | None) -> StateDict:
+        """Load the newest whole checkpoint, and return its entry."""
+        context = self._supervisor.context
+        for loader in job.loaders:
+            loader.position.forget_earlier_passes()
+        if (checkpoint := context.start.load_newest(job.read, weights_only)) is None:
+            folder = console.relative_to_cwd(context.folder.dirpath)
+            context.say(f"{folder} holds no checkpoint; starting from the state as it is")
+            return {}
+        self.resumed_from = context.folder.path(checkpoint.name)
+        context.say(f"resuming from {console.relative_to_cwd(self.resumed_from)}")
+        job.step = checkpoint.step
+        for loader in job.loaders:
+            loader.position.on_next_load(ends_epoch=checkpoint.facts.epoch_is_over)
+        return job.load_rest(self.resumed_from)

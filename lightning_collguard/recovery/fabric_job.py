@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import msgspec
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_collguard.compat import lightning_packages, strategies
-from lightning_collguard.recovery.job import Contents, Place, Ranks, StateDict
+from lightning_collguard.recovery import finite
+from lightning_collguard.recovery.job import FORMAT, KEY, StateDict, WatchHook, read_entry
+from lightning_collguard.recovery.packing import Packed
+from lightning_collguard.recovery.updates import UpdateWatcher
 from lightning_collguard.resumable_loader import ResumableLoader
 from lightning_collguard.resume import rng, serialization
+from lightning_collguard.resume.saving import MAX_GATHER_SECONDS
+from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import log
 
 if TYPE_CHECKING:
@@ -22,67 +25,63 @@ if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
     from lightning.fabric.strategies import Strategy
 
-KEY = "collguard_recovery"
-"""The checkpoint's entry for what ``state`` lacks: the step, the gradient scaler, and the generators if no loader."""
-FORMAT = 1
-_TRAINED = (Module, Optimizer)
-
 
 class FabricJob:
     """A :class:`~lightning_collguard.recovery.job.Job`."""
 
-    is_validating = False
-    """A hand-written validation cannot be seen."""
-
     def __init__(self, fabric: Fabric, state: MutableMapping[str, Any]) -> None:
         self.step = 0
-        """The loop's handle advances this."""
-        self.loaders = {name: value for name, value in state.items() if isinstance(value, ResumableLoader)}
-        self.scaler_updates = strategies.ScalerUpdates([strategies.gradient_scaler(fabric.strategy), *state.values()])
+        """The loop's watcher advances this."""
+        self.is_stepped_by_hand = False
+        """The loop calls ``step()``, or did in the attempt that it resumes."""
+        self.updates: UpdateWatcher | None = None
+        self.loaders = [value for value in state.values() if isinstance(value, ResumableLoader)]
+        self.has_optimizer = any(isinstance(value, Optimizer) for value in state.values())
+        self.state = state
         self._fabric = fabric
-        self._state = state
+        self._gather = StoreGather("recover", this_member() if fabric.world_size > 1 else sole_member())
         self._unwrap = lightning_packages.in_use(lightning_packages.FABRICS, "wrappers")._unwrap_objects
-        self._sorted: dict[str, int] = {}
-        """The ``id`` of each module and optimizer in ``state`` when that was last sorted; 0 for its other values."""
-        self._modules: dict[str, Module] = {}
-        self._optimizers: dict[str, Optimizer] = {}
-        self._sources: dict[str, Callable[[], object]] = {}
-        self._sort_state()
+        self._loaded: StateDict = {}
+        self._saves = 0
 
-    def place(self) -> Place:
-        """Return where the loop stands now."""
-        marks = [loader.mark() for loader in self.loaders.values()] or [self._mark_generators()]
-        return Place(self.step, lambda: msgspec.msgpack.encode([mark() for mark in marks]))
-
-    def has_scaled_a_step(self) -> bool:
-        """Whether a gradient scaler has made or skipped a step of an optimizer in ``state``, since it was reset."""
-        return self.scaler_updates.has_updated([*self._optimizers.values(), *self._state.values()])
-
-    def load(self, path: str) -> None:
-        """Load a checkpoint into ``state``. Every rank must call this."""
+    def read(self, path: str, weights_only: bool) -> None:
+        """Load a checkpoint's modules and optimizers, and keep the rest. Every rank must call this."""
         # Only these: the sharding strategies would replace a scheduler with its saved dict.
-        own = {name: self._state[name] for name in (*self._modules, *self._optimizers)}
-        rest = self._fabric.load(path, own, **strategies.loading_everything(self._fabric.load))
-        if missing := [name for name in self._state if name not in own and name not in rest]:
+        own = self._unwrap({name: value for name, value in self.state.items() if _is_trained(value)})
+        options = strategies.load_options(self._fabric.load, weights_only)
+        self._loaded = self.strategy.load_checkpoint(path=path, state=own, strict=True, **options)
+
+    def load_rest(self, path: str) -> StateDict:
+        """Put the rest of the checkpoint that has been read into ``state``, and return its entry."""
+        rest, self._loaded = self._loaded, {}
+        if missing := [name for name, value in self.state.items() if not _is_trained(value) and name not in rest]:
             raise KeyError(
                 f"{path} lacks {', '.join(map(repr, missing))}, which state has. To go on from it, add "
                 f"{'them' if missing[1:] else 'that'} to state after recover(); to start afresh, use another dirpath."
             )
-        entry = rest.pop(KEY, {})
-        if entry.get("format", FORMAT) > FORMAT:
-            raise ValueError(f"{path} is from a later lightning_collguard; upgrade to read it.")
+        entry = read_entry(rest)
         for name, saved in rest.items():
-            if hasattr(self._state.get(name), "load_state_dict"):
-                self._state[name].load_state_dict(saved)
-            elif name in self._state or not strategies.why_not_rescuable(self.strategy, ()):  # DeepSpeed adds its own
-                self._state[name] = saved
+            current = self.state.get(name)
+            if hasattr(current, "load_state_dict"):
+                current.load_state_dict(saved)  # type: ignore[union-attr]
+            elif isinstance(current, torch.Tensor) and type(saved) is torch.Tensor:
+                self.state[name] = saved.to(current.device)
+            elif name != KEY and (name in self.state or not strategies.writes_by_itself(self.strategy)):
+                self.state[name] = saved  # DeepSpeed adds entries of its own
         if entry.get("scaler") and (scaler := strategies.gradient_scaler(self.strategy)):
             scaler.load_state_dict(entry["scaler"])
         if not self.loaders:
             self._restore_generators(entry.get("generators", {}))
+        self.is_stepped_by_hand = entry.get("stepped_by_hand", False)
+        return entry
 
-    def _mark_generators(self) -> Callable[[], bytes]:
-        return functools.partial(serialization.pack, rng.capture_global(self._fabric.device))
+    def fingerprint(self) -> object:
+        """Return a value that changes when ``state`` does, apart from its loaders. This waits for the device."""
+        tensors = [each for module in self.modules() for each in (*module.parameters(), *module.buffers())]
+        groups = [{**group, "params": None} for optimizer in self.optimizers() for group in optimizer.param_groups]
+        others = (value for value in self.state.values() if not isinstance(value, Module | Optimizer | ResumableLoader))
+        packed = Packed([groups, [value.state_dict() if _is_stateful(value) else value for value in others]])
+        return packed.layout.pickled, repr(finite.norms([*tensors, *packed.tensors]))
 
     def _restore_generators(self, by_rank: Mapping[int, torch.Tensor]) -> None:
         rank = self._fabric.global_rank
@@ -93,25 +92,10 @@ class FabricJob:
             log(f"warning: this resume is not exact: rank {rank}'s generators were lost, so they are reseeded.")
         rng.restore_global(states, self._fabric.device)
 
-    def _entry(self, step: int, scaler: StateDict, generators: Mapping[int, bytes]) -> StateDict:
-        as_tensors = {rank: torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in generators.items()}
-        return {"format": FORMAT, "step": step, "scaler": scaler, "generators": as_tensors}
-
-    def _sort_state(self) -> None:
-        """Sort the entries of ``state`` into modules, optimizers and the rest, if the program has changed them."""
-        now = {name: id(value) if isinstance(value, _TRAINED) else 0 for name, value in self._state.items()}
-        if now == self._sorted:
-            return
-        self._sorted = now
-        own = self._unwrap({name: self._state[name] for name, identity in now.items() if identity})
-        self._modules = {name: value for name, value in own.items() if isinstance(value, Module)}
-        self._optimizers = {name: value for name, value in own.items() if isinstance(value, Optimizer)}
-        others = [name for name in now if name not in own and name not in self.loaders]
-        self._sources = {_source_name(name): functools.partial(self._read, name) for name in others}
-
-    def _read(self, name: str) -> object:
-        value = self._state[name]
-        return value.state_dict() if hasattr(value, "state_dict") and hasattr(value, "load_state_dict") else value
+    def _gather_generators(self) -> dict[int, torch.Tensor]:
+        own = serialization.pack(rng.capture_global(self._fabric.device))
+        by_rank = self._gather.collect("recovery", str(self._saves), own, MAX_GATHER_SECONDS)
+        return {rank: torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in sorted(by_rank.items())}
 
     # What the supervisor asks
 
@@ -124,56 +108,41 @@ class FabricJob:
         return self._fabric.loggers
 
     def describe_batch(self) -> str:
-        for loader in self.loaders.values():
-            counters = loader._position.mark()().counters
-            return f"batch {max(counters.batch - 1, 0)} of epoch {counters.epoch} (both counted from 0)"
+        for loader in self.loaders:
+            position = loader.position
+            return f"batch {max(position.yielded - 1, 0)} of epoch {position.passes.epoch} (both counted from 0)"
         return f"the batch of step {self.step + 1:,}"
 
-    def modules(self) -> Mapping[str, Module]:
-        return self._modules
+    def modules(self) -> Sequence[Module]:
+        return [value for value in self.state.values() if isinstance(value, Module)]
 
-    def wrapped_modules(self) -> Sequence[Module]:
-        return [self._state[name] for name in self._modules]
+    def optimizers(self) -> Sequence[Optimizer]:
+        return [self._unwrap(value) for value in self.state.values() if isinstance(value, Optimizer)]
 
-    def optimizers(self) -> Mapping[str, Optimizer]:
-        self._sort_state()
-        return self._optimizers
-
-    def module_state(self, module: Module) -> StateDict:
-        return self.strategy.get_module_state_dict(module)
-
-    def sources(self) -> Mapping[str, Callable[[], object]]:
-        return self._sources
-
-    def place_after_update(self, *, all_optimizers: bool) -> Place | None:
-        return self.place_after_batch() if all_optimizers else None
-
-    def place_after_batch(self) -> Place:
-        return self.place()._replace(step=self.step + 1)
-
-    def sources_due(self) -> set[str]:
-        return set()
-
-    def save(self, path: str) -> None:
+    def save(self, path: str, extras: StateDict, watch: WatchHook) -> None:
+        self._saves += 1
         scaler = strategies.gradient_scaler(self.strategy)
-        generators = [] if self.loaders else Ranks(self.strategy).gather(self._mark_generators()())
-        entry = self._entry(self.step, scaler.state_dict() if scaler else {}, dict(enumerate(generators)))
-        self._fabric.save(path, {**self._state, KEY: entry})
+        entry = {
+            "format": FORMAT,
+            "step": self.step,
+            "scaler": scaler.state_dict() if scaler else {},
+            "generators": {} if self.loaders else self._gather_generators(),
+            "stepped_by_hand": self.is_stepped_by_hand,
+        }
+        state = dict(self.state)
+        for name, value in state.items():  # first, so that no hook's draws or errors reach the ranks' generators
+            if isinstance(value, ResumableLoader):
+                state[name] = value.gather_state("recovery", str(self._saves))
+        for name, value in state.items():
+            if _is_stateful(value) and not _is_trained(value):
+                with watch(f"state[{name!r}].state_dict"):
+                    state[name] = value.state_dict()
+        self.strategy.save_checkpoint(path=path, state={**self._unwrap(state), KEY: {**entry, **extras}}, filter=None)
 
-    def build_checkpoint(self, contents: Contents) -> StateDict:
-        marks = {rank: msgspec.msgpack.decode(data, type=list[bytes]) for rank, data in contents.positions.items()}
-        checkpoint: StateDict = {**contents.modules, **contents.optimizers}
-        checkpoint.update(
-            {name: contents.values[key] for name in self._sorted if (key := _source_name(name)) in contents.values}
-        )
-        for index, (name, loader) in enumerate(self.loaders.items() if marks else ()):
-            checkpoint[name] = loader.state_from({rank: own[index] for rank, own in marks.items()})
-        generators = {} if self.loaders else {rank: own[0] for rank, own in marks.items()}
-        return {**checkpoint, KEY: self._entry(contents.place.step, contents.scaler, generators)}
 
-    def take_sharded_part(self, checkpoint: StateDict) -> StateDict:
-        return {name: checkpoint.pop(name) for name in (*self._modules, *self._optimizers)}
+def _is_trained(value: object) -> bool:
+    return isinstance(value, Module | Optimizer)
 
 
-def _source_name(name: str) -> str:
-    return f"state[{name!r}]"
+def _is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

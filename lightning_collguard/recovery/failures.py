@@ -10,11 +10,13 @@ from lightning_collguard.report import files
 _TOO_OFTEN = 3
 
 
-def record(folder: CheckpointFolder, step: int, batch: str) -> None:
-    """Note a failure in the step that follows the first ``step`` ones. ``batch`` names its batch."""
-    last = _read(folder)
-    times = last.get("times", 0) + 1 if last.get("step") == step else 1
-    files.write_json(_path(folder), {"format": FORMAT, "step": step, "batch": batch, "times": times})
+def record(folder: CheckpointFolder, run: str, step: int, batch: str) -> None:
+    """Note that the attempt ``run`` has failed in the step after the first ``step`` ones. ``batch`` names its batch."""
+    if (last := _read(folder)).get("attempt") != run:
+        times = last.get("times", 0) + 1 if last.get("step") == step else 1
+        folder.write_json(
+            _path(folder), {"format": FORMAT, "step": step, "batch": batch, "times": times, "attempt": run}
+        )
 
 
 def forget(folder: CheckpointFolder, step: int) -> None:
@@ -35,7 +37,7 @@ def warning(folder: CheckpointFolder) -> str | None:
 
 
 def _read(folder: CheckpointFolder) -> files.Json:
-    with suppress(OSError, ValueError):
+    with suppress(Exception):
         return files.read_json(_path(folder))
     return {}
 

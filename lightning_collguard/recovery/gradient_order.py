@@ -13,8 +13,7 @@ class GradientOrder:
     """Knows the order for each DDP model of a job. Two ranks need none: their sum is the same either way round."""
 
     def __init__(self, job: Job, ranks: Ranks) -> None:
-        self.orders: list[list[int]] = []
-        """What a new checkpoint's manifest records. Any thread may read it."""
+        self._orders: list[list[int]] = []
         self._job = job
         self._ranks = ranks
         self._first_step: int | None = None
@@ -24,10 +23,10 @@ class GradientOrder:
         """Replay the orders of the checkpoint that has been loaded. Every rank must call this."""
         if self._ranks.size < 3:
             return
-        self.orders, self._first_step = saved, self._job.step
+        self._orders, self._first_step = saved, self._job.step
         if not saved:
             return
-        models, can_replay = ddp_buckets.find(self._job.wrapped_modules()), [False] * len(saved)
+        models, can_replay = ddp_buckets.find(self._job.modules()), [False] * len(saved)
         if len(models) == len(saved):
             with warn_on_error(_WARNING):
                 can_replay = list(map(ddp_buckets.can_replay, models, saved))
@@ -35,9 +34,10 @@ class GradientOrder:
             if all(answers):
                 ddp_buckets.replay(models[index], saved[index])
 
-    def at_boundary(self) -> None:
-        """Read the orders once, after the first step."""
+    def read(self) -> list[list[int]]:
+        """Return the orders for a manifest. They are read from DDP once, after the first step."""
         if self._first_step is not None and self._job.step != self._first_step:
             self._first_step = None
             with warn_on_error(_WARNING):
-                self.orders = list(map(ddp_buckets.gradient_order, ddp_buckets.find(self._job.wrapped_modules())))
+                self._orders = list(map(ddp_buckets.gradient_order, ddp_buckets.find(self._job.modules())))
+        return self._orders

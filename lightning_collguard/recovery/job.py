@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
@@ -18,36 +19,27 @@ if TYPE_CHECKING:
 
     from lightning_collguard.monitor.session import AnyStrategy
 
+KEY = "collguard_recovery"
+"""The checkpoint's entry for what an ordinary checkpoint lacks."""
+FORMAT = 1
+
 StateDict = dict[str, Any]
+WatchHook = Callable[[str], AbstractContextManager[object]]
+"""Is entered around each of the user's hooks in a save, with the hook's name."""
 
 
-class Place(NamedTuple):
-    """Where a loop stood at a boundary."""
+class Gradients(Protocol):
+    """Knows which gradients a loop that makes its updates by hand has yet to use."""
 
-    step: int
-    position: Callable[[], bytes]
-    """Returns this rank's place in its data, and its generators. Any thread may call it, at any later time."""
-    counters: Any = None
-    """Whatever else the job wants back in :meth:`Job.build_checkpoint`."""
-
-
-@dataclass(frozen=True)
-class Contents:
-    """The parts of a rescued checkpoint. Modules and optimizers have the names that the job gave them."""
-
-    place: Place
-    modules: Mapping[str, StateDict]
-    optimizers: Mapping[str, StateDict]
-    values: Mapping[str, Any]
-    """What each of :meth:`Job.sources` gave at the boundary."""
-    scaler: StateDict
-    """The state of the gradient scaler; empty without one."""
-    positions: Mapping[int, bytes]
-    """By rank. A rank that took no part in the rescue is missing."""
+    def pending_gradients(self) -> tuple[dict[int, Tensor], bool]: ...
 
 
 class Job(Protocol):
-    """A training loop. Unless a method says otherwise, it may be called from any thread, and calls no collective."""
+    """A training loop. Any thread may read its properties."""
+
+    @property
+    def updates(self) -> Gradients | None:
+        """``None`` under automatic optimization, where no gradient is pending at a safe point."""
 
     @property
     def strategy(self) -> AnyStrategy: ...
@@ -59,46 +51,16 @@ class Job(Protocol):
     def step(self) -> int:
         """The number of steps since training began."""
 
-    @property
-    def is_validating(self) -> bool: ...
-
     def describe_batch(self) -> str:
         """Name the batch that is being trained on, as in ``batch 17 of epoch 2``."""
 
-    def modules(self) -> Mapping[str, Module]: ...
+    def modules(self) -> Sequence[Module]:
+        """Return the modules, as the strategy has wrapped them."""
 
-    def wrapped_modules(self) -> Sequence[Module]:
-        """Return the modules as the strategy has wrapped them."""
+    def optimizers(self) -> Sequence[Optimizer]: ...
 
-    def optimizers(self) -> Mapping[str, Optimizer]: ...
-
-    def module_state(self, module: Module) -> StateDict:
-        """Return the state dict of a module that is not sharded, as an ordinary checkpoint has it."""
-
-    def sources(self) -> Mapping[str, Callable[[], object]]:
-        """Return a function for each other part of the state, such as a scheduler, by a name that users know."""
-
-    def place_after_update(self, *, all_optimizers: bool) -> Place | None:
-        """Return the next boundary's place, in a step that has made an update; ``None`` if more of them may follow.
-
-        Args:
-            all_optimizers: Each optimizer has made one.
-        """
-
-    def place_after_batch(self) -> Place:
-        """Return the place that the next boundary will have, if the step draws no more random numbers."""
-
-    def sources_due(self) -> set[str]:
-        """Return the sources that are known to change between this step's updates and its end."""
-
-    def save(self, path: str) -> None:
-        """Save an ordinary checkpoint. Every rank calls this, on the training thread. It ends with a barrier."""
-
-    def build_checkpoint(self, contents: Contents) -> StateDict:
-        """Return the checkpoint as a single file holds it."""
-
-    def take_sharded_part(self, checkpoint: StateDict) -> StateDict:
-        """Remove modules and optimizers from ``checkpoint``, and return them under a sharded checkpoint's keys."""
+    def save(self, path: str, extras: StateDict, watch: WatchHook) -> None:
+        """Save an ordinary checkpoint, with ``extras`` under :data:`KEY`. Every rank calls this. It has no barrier."""
 
 
 class Ranks:
@@ -122,3 +84,11 @@ class Ranks:
         if self.size > 1:
             dist.broadcast_object_list(values, source)
         return values[0]
+
+
+def read_entry(checkpoint: StateDict) -> StateDict:
+    """Return a checkpoint's entry under :data:`KEY`. Raises ``ValueError`` if a later release has written it."""
+    entry: StateDict = checkpoint.get(KEY, {})
+    if entry.get("format", FORMAT) > FORMAT:
+        raise ValueError("The checkpoint is from a later lightning_collguard; upgrade to read it.")
+    return entry

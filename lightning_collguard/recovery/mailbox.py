@@ -1,8 +1,8 @@
-"""A folder through which the ranks of a rescue talk, since the job's store may have gone with rank 0."""
+"""A folder through which the ranks talk while they write a snapshot, since the store may have gone with rank 0."""
 
 from __future__ import annotations
 
-import math
+import os
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,7 +16,7 @@ from lightning_collguard.timing import LOCAL_POLL
 
 T = TypeVar("T")
 
-_SIGN_EVERY = 1.0
+_SIGNS_PER_PATIENCE = 12
 _SLOWEST_POLL = 0.2
 
 
@@ -26,57 +26,50 @@ class Mailbox:
     Args:
         folder: The checkpoints' folder.
         path: The mailbox, inside that.
-        rank: This rank.
+        patience: How long a wait goes on without a sign.
+        on_progress: Called whenever this rank or another shows progress.
     """
 
-    def __init__(self, folder: CheckpointFolder, path: str, rank: int) -> None:
+    def __init__(self, folder: CheckpointFolder, path: str, patience: float, on_progress: Callable[[], None]) -> None:
+        self.path = path
+        self.patience = patience
+        """Another thread may lower this, to end a wait."""
         self.names: set[str] = set()
         """The messages that were there at the last look."""
-        self.listeners: list[Callable[[], None]] = []
-        """Called whenever this rank or another shows progress."""
         self._folder = folder
-        self._path = path
-        self._rank = rank
-        self._signs = 0
-        self._signed_at = -math.inf
-
-    def on_progress(self) -> None:
-        for listener in self.listeners:
-            listener()
+        self._on_progress = on_progress
+        self._signed_at = self._progress_at = time.monotonic()
 
     def post(self, name: str, message: object) -> None:
-        files.write_bytes(files.join(self._path, name), msgspec.msgpack.encode(message))
-        self._signed_at = time.monotonic()
-        self.on_progress()
+        self._folder.write_bytes(files.join(self.path, name), msgspec.msgpack.encode(message))
 
     def read(self, name: str, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self._folder.filesystem.cat_file(files.join(self._path, name)), type=kind)
-
-    def senders(self, topic: str) -> set[int]:
-        """Return the ranks that had posted ``<topic>-<rank>`` at the last look."""
-        return {int(name.rpartition("-")[2]) for name in self.names if name.rpartition("-")[0] == topic}
+        return msgspec.msgpack.decode(self._folder.filesystem.cat_file(files.join(self.path, name)), type=kind)
 
     def made_progress(self) -> None:
-        """Say that this rank is at work. The others hear of it about once a second."""
-        self.on_progress()
-        if time.monotonic() - self._signed_at >= _SIGN_EVERY:
-            self._signs += 1
-            with suppress(OSError):  # a full disk is reported by the write that matters
-                self.post(f"working-{self._signs}-{self._rank}", None)
+        """Say that this rank is at work. The others hear of it several times within their patience."""
+        now = self._progress_at = time.monotonic()
+        self._on_progress()
+        if now - self._signed_at >= max(self.patience / _SIGNS_PER_PATIENCE, _SLOWEST_POLL):
+            self._signed_at = now
+            with suppress(Exception):  # a full disk is reported by the write that matters
+                self.post(f"working-{os.urandom(4).hex()}", None)
 
-    def wait(self, condition: Callable[[], object], patience: float) -> bool:
-        """Look until ``condition`` holds, or no new file has come for ``patience`` seconds. Return whether it holds."""
-        deadline = time.monotonic() + patience
-        pause = LOCAL_POLL / 4
-        while True:
-            names = {name for name in self._folder.names_in(self._path) if not name.startswith(".")}
-            if names - self.names:
-                deadline = time.monotonic() + patience
-                self.on_progress()
-            self.names = names
-            if condition():
-                return True
-            if time.monotonic() >= deadline:
+    def look(self) -> set[str]:
+        """Return the messages that are there now."""
+        names = {name for name in self._folder.names_in(self.path) if not name.startswith(".")}
+        if names - self.names:
+            self._progress_at = time.monotonic()
+            self._on_progress()
+        self.names = names
+        return names
+
+    def wait(self, condition: Callable[[set[str]], object]) -> bool:
+        """Look until ``condition`` holds for the messages, or the patience has run out. Return whether it holds."""
+        pause, self._progress_at = LOCAL_POLL / 4, time.monotonic()
+        while not condition(self.look()):
+            if time.monotonic() - self._progress_at >= self.patience:
                 return False
             time.sleep(pause)
             pause = min(1.5 * pause, _SLOWEST_POLL)
+        return True

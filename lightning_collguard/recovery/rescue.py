@@ -1,337 +1,157 @@
-"""One rank's part in writing the state from memory, with no collective.
+"""Writes the latest snapshot as an attempt ends: after a fault, or where no safe point has come.
 
-Each live rank posts an *offer*. The lowest of them makes the *plan*. The ranks that it names write, and the first of
-those finishes the checkpoint and posts the *outcome*.
+On each host, whichever rank gets the lock first writes the parts of all the host's ranks, dead or alive.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Collection, Mapping
+import time
+from collections.abc import Callable
+from concurrent.futures import wait
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-import msgspec
-
-from lightning_collguard.compat import strategies
-from lightning_collguard.compat.sharded_format import Item
-from lightning_collguard.monitor import monitor
-from lightning_collguard.recovery import failures, plan, writing
-from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Kind
-from lightning_collguard.recovery.gradient_order import GradientOrder
-from lightning_collguard.recovery.job import Contents, Job, Place, Ranks
+from lightning_collguard.recovery import failures, writing
+from lightning_collguard.recovery.buffers import Snapshot
+from lightning_collguard.recovery.context import Context
+from lightning_collguard.recovery.folder import Kind
+from lightning_collguard.recovery.host import Use
 from lightning_collguard.recovery.mailbox import Mailbox
-from lightning_collguard.recovery.memory import Snapshot
-from lightning_collguard.recovery.plan import NothingNewError, Offer, Plan, RefusedError
-from lightning_collguard.recovery.start import Start
-from lightning_collguard.recovery.tensors import HostReader
+from lightning_collguard.recovery.writer import Writer
+from lightning_collguard.recovery.writing import OUTCOME, PLAN, Outcome, Plan, RefusedError
 from lightning_collguard.report import console
-from lightning_collguard.timing import RecoveryBudget
-from lightning_collguard.utils.text import name_ranks
-
-BLOCKED = "blocked"
-"""The topic of an offer with only a rank's places. The rank is still waited for, and its full offer replaces this."""
+from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget, ShutdownBudget
 
 _BUDGET = RecoveryBudget()
 
 
-class Outcome(msgspec.Struct, frozen=True):
-    """What came of a rescue. With neither ``path`` nor ``refusal``, there was nothing new to save."""
-
-    path: str | None = None
-    step: int = 0
-    refusal: str | None = None
-    reseeded: tuple[int, ...] = ()
-    """The ranks whose generators are not in the checkpoint."""
-    warning: str | None = None
-
-    def describe(self) -> str:
-        if self.refusal:
-            text = f"nothing was rescued, because {self.refusal}."
-        elif self.path is None:
-            text = "nothing needed rescuing: no step had updated the weights since the last checkpoint."
-        else:
-            text = f"rescued step {self.step:,} to {console.relative_to_cwd(self.path)}. The same command goes on."
-        if self.reseeded:
-            text += f" The generators of {name_ranks(self.reseeded)} were lost, and will be reseeded."
-        return f"{text} Note that {self.warning}" if self.warning else text
-
-
-class _Share(msgspec.Struct, frozen=True):
-    """What a rank has written of a sharded state, or why it could not."""
-
-    items: list[Item] = []
-    refusal: str | None = None
-
-
-class _Order(msgspec.Struct, frozen=True):
-    """The plan, with the checkpoint that has been claimed for it."""
-
-    plan: Plan
-    checkpoint: Checkpoint
-    failed_on: str | None
-
-
-@dataclass(frozen=True)
-class Context:
-    """What every rescue of one attempt has in common."""
-
-    job: Job
-    ranks: Ranks
-    folder: CheckpointFolder
-    start: Start
-    reader: HostReader
-    gradient_order: GradientOrder
-    keep: int
-
-    def mailbox(self, name: str) -> Mailbox:
-        """Return this rank's way to the messages of the rescue ``name``."""
-        return Mailbox(self.folder, self.folder.work_path(self.start.run, name), self.ranks.rank)
-
-
-def encode_positions(places: Mapping[int, Place]) -> dict[int, bytes]:
-    """Return the rank's position at each boundary, as an offer holds them."""
-    positions = {}
-    for number, place in places.items():
-        with suppress(Exception):  # the rank's generators are then reseeded
-            positions[number] = place.position()
-    return positions
-
-
 class Rescue:
-    """Offers a snapshot, and sees the rescue through. Its methods block, and may be called from several threads.
+    """One rank's part in the rescue, which begins at once on the writer's thread. Any thread may wait for it.
 
     Args:
         context: The attempt.
-        name: The same on the ranks that are to work together.
-        snapshot: This rank's state.
-        kind: That of the checkpoint. It is ``RESCUE`` all the same if any rank has failed.
-        saved_updates: How many updates the newest checkpoint has had; see :func:`plan.choose`.
+        writer: This rank's. A write that it has begun is finished first.
+        kind: ``RESCUE`` after a fault, ``STOP`` for a stop, or ``FINAL`` where a Fabric script has ended.
+        why_no_snapshots: Why the job takes none, if it does not.
+        epoch_is_over: For ``FINAL``: nothing in the state has changed since the last epoch's batches ran out.
     """
 
-    def __init__(self, context: Context, name: str, snapshot: Snapshot, kind: Kind, saved_updates: int) -> None:
-        self.outcome: Outcome | None = None
+    def __init__(
+        self, context: Context, writer: Writer, kind: Kind, why_no_snapshots: str, epoch_is_over: bool
+    ) -> None:
         self.is_author = False
-        """This rank has posted the outcome."""
-        self.has_offered = False
-        self.is_sharded = snapshot.is_sharded
+        """This rank has found out what came of the rescue, and has not only been told."""
         self._context = context
-        self._rank = context.ranks.rank
-        self._snapshot = snapshot
-        self._batch = context.job.describe_batch()
         self._kind = kind
-        self._saved_updates = saved_updates
-        self._mailbox = context.mailbox(name)
-        self._writer = writing.Writer(context.job, context.folder, context.reader, self._mailbox.made_progress)
-        self._lock = threading.RLock()
+        self._why_no_snapshots = why_no_snapshots
+        self._epoch_is_over = epoch_is_over
+        self._step, self._batch = context.job.step, context.job.describe_batch()
+        self._warning: str | None = None
+        path = context.folder.work_path(context.start.run, "rescue")
+        self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
+        writer.stop_waiting_for_others()
+        self._future = writing.in_background(self._run, writer.worker)
 
-    def report_progress_to(self, callback: Callable[[], None]) -> None:
-        """Call ``callback``, as well as those that were given earlier, whenever this rank or another shows progress."""
-        self._mailbox.listeners.append(callback)
+    def outcome(self, made_progress: Callable[[], None] | None = None) -> Outcome:
+        """Wait for as long as the rescue shows progress. ``made_progress`` is given only after a verdict."""
+        host, started = self._context.host, time.monotonic()
+        if made_progress is not None:
+            self._mailbox.patience = _BUDGET.for_writers
+        seen = started
+        while not wait([self._future], 5 * LOCAL_POLL).done:
+            if host.progress_at > seen:
+                seen = host.progress_at
+                (made_progress or time.monotonic)()
+            patience = self._mailbox.patience + 1 if made_progress else _BUDGET.silent_write
+            if time.monotonic() - seen >= patience or time.monotonic() - started >= ShutdownBudget().longest_save:
+                return Outcome(refusal="its writing made no progress")
+        return self._future.result()
 
-    def offer(self, *, can_write: bool = True) -> None:
-        """Post what this rank holds, once."""
-        with self._lock, suppress(OSError):  # finish() tries again, and reports the error
-            self._offer(can_write=can_write)
-
-    def all_have_offered(self, patience: float) -> bool:
-        with self._lock, suppress(OSError):
-            return self._mailbox.wait(lambda: self._offerers() >= set(self._context.start.peers), patience)
-        return False
-
-    def finish(
-        self, absent: Collection[int], patience: float = _BUDGET.for_offers, *, needs_all: bool = False
-    ) -> Outcome:
-        """Take part up to the end, and return the outcome.
-
-        Args:
-            absent: Ranks that need not be waited for.
-            patience: How long to wait for any other rank's offer.
-            needs_all: Refuse unless every rank has offered.
-        """
-        with self._lock:
-            if self.outcome is None:
-                try:
-                    self._offer(can_write=True)
-                    self.outcome = self._take_part(set(self._context.start.peers) - set(absent), patience, needs_all)
-                except Exception as error:
-                    self.is_author = True
-                    self.outcome = Outcome(refusal=self._describe_error(error))
-                self._snapshot = Snapshot({})  # its tensors may fill a device that the script goes on to use
-            return self.outcome
-
-    def _offer(self, *, can_write: bool) -> None:
-        if self.has_offered:
-            return
-        snapshot, context = self._snapshot, self._context
-        self._mailbox.made_progress()
-        positions = encode_positions(snapshot.places)
-        has_replicas = context.ranks.size > snapshot.parts
-        offer = Offer(
-            rank=self._rank,
-            positions=positions,
-            problem=snapshot.problem,
-            updates=snapshot.updates,
-            boundary=snapshot.boundary if snapshot.boundary in positions else None,
-            is_provisional=snapshot.is_provisional,
-            step=snapshot.places[max(snapshot.places)].step if snapshot.places else context.job.step,
-            batch=self._batch,
-            checksum=context.reader.checksum(snapshot.weights, self._mailbox.made_progress) if has_replicas else 0,
-            part=snapshot.part,
-            parts=snapshot.parts,
-            has_failed=self._kind is Kind.RESCUE,
-            knows_of_drift=monitor.drift_reported(),
-            can_write=can_write,
-        )
-        if snapshot.contents is not None and not snapshot.is_valid():
-            offer = msgspec.structs.replace(
-                offer, updates=None, boundary=None, problem="was still updating its weights"
-            )
-        self._mailbox.post(f"{'offer' if can_write else 'left'}-{self._rank}", offer)
-        self.has_offered = True
-
-    def _offerers(self) -> set[int]:
-        return self._mailbox.senders("offer") | self._mailbox.senders("left")
-
-    def _offers(self) -> list[Offer]:
-        mailbox = self._mailbox
-        topics = {rank: topic for topic in (BLOCKED, "offer", "left") for rank in mailbox.senders(topic)}
-        return [mailbox.read(f"{topics[rank]}-{rank}", Offer) for rank in sorted(topics)]
-
-    def _take_part(self, expected: set[int], patience: float, needs_all: bool) -> Outcome:
-        mailbox = self._mailbox
-
-        def is_decided() -> bool:
-            return not mailbox.names.isdisjoint({"plan", "outcome"})
-
-        mailbox.wait(lambda: is_decided() or self._offerers() >= expected, patience)
-        first = min({self._rank, *(mailbox.senders("offer") & expected)})
-        if not is_decided() and first == self._rank:
-            self._decide(expected - self._offerers() if needs_all else set())
-        if not mailbox.wait(is_decided, _BUDGET.for_writers):
-            raise RefusedError(f"rank {first}, which was to lead the rescue, fell silent")
-        writers: tuple[int, ...] = ()
-        if "outcome" not in mailbox.names:
-            order = mailbox.read("plan", _Order)
-            writers = order.plan.writers
-            if self._rank == writers[0]:
-                return self._post(self._write_checkpoint(order))
-            if self._rank in writers:
-                mailbox.post(f"share-{self._rank}", self._write_share(order))
-        if not mailbox.wait(lambda: "outcome" in mailbox.names, _BUDGET.for_writers):
-            raise RefusedError(f"rank {writers[0]} fell silent while it was writing")
-        return mailbox.read("outcome", Outcome)
-
-    def _decide(self, missing: set[int]) -> None:
-        """Post the plan, or else the outcome."""
-        context, offers = self._context, self._offers()
-        failed = [offer for offer in offers if offer.has_failed]
-        failed_on, warning = None, None
-        if failed:
-            first = min(failed, key=lambda offer: offer.step)
-            failed_on = first.batch
-            with suppress(OSError):
-                failures.record(context.folder, first.step, first.batch)
-            warning = failures.warning(context.folder)
-        try:
-            if missing:
-                raise RefusedError(f"{name_ranks(missing)} did not answer")
-            chosen = plan.choose(offers, context.ranks.size, self._saved_updates)
-            # Hosts that share no disk each write a rescue. Equal weights make those count as the same checkpoint.
-            identity = f"{context.start.run}-{chosen.boundary}-{chosen.checksum}"
-            kind, orders = Kind.RESCUE if failed else self._kind, context.gradient_order.orders
-            checkpoint = context.folder.claim(chosen.step, kind, identity=identity, gradient_orders=orders)
-        except NothingNewError:
-            self._post(Outcome(warning=warning))
-        except Exception as error:
-            self._post(Outcome(refusal=self._describe_error(error), warning=warning))
+    def describe(self, outcome: Outcome) -> str:
+        if outcome.refusal:
+            text = f"nothing was rescued, because {outcome.refusal}."
+        elif outcome.path is None:
+            text = "nothing needed rescuing: no step had been made since the last checkpoint."
+        elif outcome.was_there:
+            text = f"nothing was rescued, because no snapshot is newer than {console.relative_to_cwd(outcome.path)}."
         else:
-            self._mailbox.post("plan", _Order(chosen, checkpoint, failed_on))
+            path = console.relative_to_cwd(outcome.path)
+            text = f"rescued step {outcome.step:,} to {path}. Run the same command to resume."
+        return f"{text} Note that {self._warning}" if self._warning else text
 
-    def _post(self, outcome: Outcome) -> Outcome:
-        self.is_author = True
-        self._mailbox.post("outcome", outcome)
-        return outcome
-
-    def _write_checkpoint(self, order: _Order) -> Outcome:
-        """Write this rank's share, wait for the others', and finish the checkpoint."""
-        context, checkpoint = self._context, order.checkpoint
-        folder, run = context.folder, context.start.run
-        warning = failures.warning(folder) if order.failed_on else None
-        boundary = order.plan.boundary
+    def _run(self) -> Outcome:
+        context, mailbox = self._context, self._mailbox
         try:
-            positions = {
-                offer.rank: offer.positions[boundary] for offer in self._offers() if boundary in offer.positions
-            }
-            assert self._snapshot.contents is not None
-            contents = replace(self._snapshot.contents, positions=positions)
-            path = folder.partial_path(run, checkpoint.name)
-            if self._snapshot.is_sharded:
-                self._write_sharded(order, contents, path)
-            else:
-                self._writer.write_file(contents, path)
-            self._check_still_valid()
-            folder.commit(run, checkpoint)
+            outcome = self._under_lock()
+            if outcome is None and 0 not in context.start.peers:
+                raise RefusedError("rank 0 holds the snapshot, on a host with another dirpath")
+            if outcome is None and not mailbox.wait(lambda names: OUTCOME in names):
+                raise RefusedError("nothing was heard from the host of rank 0, which holds the snapshot")
+            return outcome or mailbox.read(OUTCOME, Outcome)
         except Exception as error:
-            folder.abandon(run, checkpoint)
-            return Outcome(refusal=self._describe_error(error), warning=warning)
-        with suppress(OSError):
-            folder.prune(run, context.keep)
-        reseeded = tuple(rank for rank in range(context.ranks.size) if rank not in positions)
-        return Outcome(folder.path(checkpoint.name), checkpoint.step, reseeded=reseeded, warning=warning)
+            return Outcome(refusal=writing.describe_failure(context, error))
 
-    def _write_sharded(self, order: _Order, contents: Contents, path: str) -> None:
-        context, mailbox, writer = self._context, self._mailbox, self._writer
-        shards_folder = self._shards_folder(order)
-        as_folder = strategies.saves_shards(context.job.strategy)
-        rest = context.job.build_checkpoint(contents) if as_folder else {}
-        state = context.job.take_sharded_part(rest) if as_folder else {**contents.modules, **contents.optimizers}
-        items = writer.write_shards(state, shards_folder, self._rank)
-        others = order.plan.writers[1:]
-        if not mailbox.wait(lambda: mailbox.senders("share") >= set(others), _BUDGET.for_writers):
-            raise RefusedError(f"{name_ranks(set(others) - mailbox.senders('share'))} fell silent while writing shards")
-        for rank in others:
-            share = mailbox.read(f"share-{rank}", _Share)
-            if share.refusal:
-                raise RefusedError(f"on rank {rank}, {share.refusal}")
-            items += share.items
-        items = writing.merge(items)
-        if as_folder:
-            writer.finish_folder(items, rest, path)
-            return
-        whole = writer.put_together(items, shards_folder)
-        modules = {name: whole[name] for name in contents.modules}
-        optimizers = {name: {"state": {}, **whole[name]} for name in contents.optimizers}
-        writer.write_file(replace(contents, modules=modules, optimizers=optimizers), path)
-        context.folder.remove(shards_folder)
+    def _under_lock(self) -> Outcome | None:
+        """Write this host's parts, unless another of its ranks has. Return the outcome, if it is known by then."""
+        host, started = self._context.host, time.monotonic()
+        while True:
+            with host.try_lock(Use.RESCUE) as is_locked:
+                is_stuck = time.monotonic() - max(started, host.progress_at) >= _BUDGET.for_writers / 2
+                if is_locked or (is_stuck and host.has_frozen_rank()):  # which keeps the lock, and does nothing
+                    return self._write_parts()
+            time.sleep(LOCAL_POLL)
 
-    def _write_share(self, order: _Order) -> _Share:
-        """Write the shards of a rank that is not the first writer."""
-        job, contents = self._context.job, self._snapshot.contents
-        try:
-            assert contents is not None
-            state = {**contents.modules, **contents.optimizers}
-            if strategies.saves_shards(job.strategy):
-                state = job.take_sharded_part(job.build_checkpoint(replace(contents, positions={})))
-            items = self._writer.write_shards(state, self._shards_folder(order), self._rank)
-            self._check_still_valid()
-        except Exception as error:
-            return _Share(refusal=self._describe_error(error))
-        return _Share(items)
+    def _write_parts(self) -> Outcome | None:
+        context, mailbox = self._context, self._mailbox
+        if self._kind is Kind.RESCUE:
+            with suppress(Exception):
+                failures.record(context.folder, context.start.run, self._step, self._batch)
+            self._warning = failures.warning(context.folder)
+        if OUTCOME in mailbox.look():
+            return mailbox.read(OUTCOME, Outcome)
+        held = self._whole_snapshots()
+        if 0 in context.host.buffers:
+            self.is_author = True
+            outcome = self._lead(held)
+            with suppress(Exception):
+                mailbox.post(OUTCOME, outcome)
+            return outcome
+        if held and mailbox.wait(lambda names: not names.isdisjoint({PLAN, OUTCOME})) and OUTCOME not in mailbox.names:
+            plan = mailbox.read(PLAN, Plan)
+            parts = held.get(plan.number, {})
+            unwritten = {rank: part for rank, part in parts.items() if f"share-{rank}" not in mailbox.names}
+            writing.write_shares(context, unwritten, plan.name, mailbox)
+        return None
 
-    def _shards_folder(self, order: _Order) -> str:
-        folder, run = self._context.folder, self._context.start.run
-        if strategies.saves_shards(self._context.job.strategy):
-            return folder.partial_path(run, order.checkpoint.name)
-        return folder.work_path(run, f"shards-{order.checkpoint.number}")
+    def _whole_snapshots(self) -> dict[int, dict[int, Snapshot]]:
+        """Return the snapshots of which this host has all of its parts: by number, and then by rank."""
+        buffers = self._context.host.buffers
+        found: dict[int, dict[int, Snapshot]] = {}
+        for rank, own in buffers.items():
+            for snapshot in filter(None, (buffer.snapshot() for buffer in own)):
+                found.setdefault(snapshot.label.number, {})[rank] = snapshot
+        return {
+            number: parts
+            for number, parts in found.items()
+            if len(parts) == len(buffers) or not next(iter(parts.values())).label.is_sharded
+        }
 
-    def _check_still_valid(self) -> None:
-        if not self._snapshot.is_valid():
-            raise RefusedError(f"the weights of rank {self._rank} changed while they were being written")
-
-    def _describe_error(self, error: Exception) -> str:
-        if isinstance(error, RefusedError):
-            return str(error)
-        if strategies.is_write_error(error):
-            return f"{self._context.folder.dirpath} could not be written: {strategies.describe_write_error(error)}"
-        return f"it failed with {type(error).__name__}: {str(error).partition(chr(10))[0]}"
+    def _lead(self, held: dict[int, dict[int, Snapshot]]) -> Outcome:
+        """Choose the snapshot, and write it unless a checkpoint already holds it or a later one."""
+        context, kind = self._context, self._kind
+        labels = [held[number][0].label for number in sorted(held)]
+        if kind is not Kind.FINAL:  # a resume from an epoch's end would run that end with no batch before it
+            labels = [label for label in labels if not label.facts.is_epoch_end] or labels
+        newest = next((each for each in context.folder.checkpoints() if context.start.can_use(each)), None)
+        if not labels:
+            is_behind = self._step > (newest.step if newest else 0) and kind is not Kind.FINAL
+            return Outcome(refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None)
+        label = labels[-1]
+        is_final = kind is Kind.FINAL and label.facts.is_epoch_end and label.step == self._step
+        if newest is not None and newest.order >= (label.step + is_final, 0):
+            return Outcome(context.folder.path(newest.name), newest.step, was_there=True)
+        parts = held[label.number]
+        facts = replace(label.facts, epoch_is_over=is_final and self._epoch_is_over)
+        parts[0] = replace(parts[0], label=label._replace(facts=facts))
+        kind = Kind.PERIODIC if kind is Kind.FINAL and not is_final else kind
+        return writing.write_checkpoint(context, parts, kind, self._mailbox)

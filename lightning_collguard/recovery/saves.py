@@ -1,173 +1,221 @@
-"""Ordinary saves and loads, which all ranks make together through the strategy."""
+"""What the ranks do together at a safe point: take a snapshot, and perhaps have it written."""
 
 from __future__ import annotations
 
-import os
-import shutil
-import tempfile
+import functools
+import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+from contextlib import ExitStack
 
-import torch
+from msgspec.structs import replace as with_fields
 
 from lightning_collguard.compat import strategies
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
-from lightning_collguard.recovery import failures, tensors
-from lightning_collguard.recovery.agreement import Cause, first_cause
-from lightning_collguard.recovery.folder import Checkpoint, Kind
-from lightning_collguard.recovery.rescue import Context
-from lightning_collguard.utils.text import name_ranks
+from lightning_collguard.recovery import blocking, extras
+from lightning_collguard.recovery.buffers import Label
+from lightning_collguard.recovery.clock import UNKNOWN_PAUSE, Clock
+from lightning_collguard.recovery.context import Context
+from lightning_collguard.recovery.finite import TrainedValues
+from lightning_collguard.recovery.folder import Facts, Kind
+from lightning_collguard.recovery.job import StateDict
+from lightning_collguard.recovery.meetings import Report
+from lightning_collguard.recovery.snapshots import Snapshots
+from lightning_collguard.recovery.writer import Writer
+from lightning_collguard.recovery.writing import Outcome, identity_of
+from lightning_collguard.resume import rng
+from lightning_collguard.timing import RecoveryBudget
 
-_TASK = "Recovery's save"
-
-
-class Saved(NamedTuple):
-    """What came of a save. It is the same on every rank, but for ``seconds``."""
-
-    path: str | None
-    error: str | None
-    stop: Cause | None
-    """Why some rank wanted to stop by the end of the save."""
-    seconds: float
+_BUDGET = RecoveryBudget()
+NOT_YET = Outcome(refusal="this is no safe point")
+NOT_MET = Outcome(refusal="the ranks did not come to the same safe point")
 
 
 class Saver:
-    """Saves and loads for one attempt. Every rank must call each method, on the training thread."""
+    """Saves for one attempt. Every rank must call each method, on the training thread."""
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, clock: Clock) -> None:
+        self.writer = Writer(context, self._on_written)
+        self.snapshots = Snapshots(context, self.writer)
         self.is_saving = False
         """All ranks have come to a save, which has yet to end."""
+        self.why_blocking = ""
+        """Why the state cannot be held in memory, if it cannot."""
+        self.noisy_hook = ""
+        self.news = Report(pause=UNKNOWN_PAUSE, spare_seconds=math.inf)
+        """What the ranks told each other when they last met."""
         self._context = context
-        self._is_staged = context.folder.is_remote and strategies.needs_local_paths(context.job.strategy)
-        """Checkpoints pass through a local folder on their way to and from a URL."""
+        self._clock = clock
+        self._trained: TrainedValues | None = None
+        self._written = (0, "")
+        self._last_written: Label | None = None
+        self._said: set[str] = set()
 
-    def save(self, kind: Kind, wants_stop: Callable[[], Cause | None], *, stopped_early: bool = False) -> Saved:
-        """Write a checkpoint, and prune the older ones. An error of the disk is returned, and not raised."""
-        context, started = self._context, time.monotonic()
-        ranks, folder, step = context.ranks, context.folder, context.job.step
-        marks = activity.current()
-        last_checkpoint = marks and marks.last_checkpoint
-        with track(Task(_TASK, kind=TaskKind.WAIT)):
-            checkpoint = None
-            error = self._find_bad_weight()
-            with self._noting_errors() as errors:
-                if ranks.rank == 0:
-                    orders = context.gradient_order.orders
-                    checkpoint = folder.claim(step, kind, stopped_early=stopped_early, gradient_orders=orders)
-            answers = ranks.gather((checkpoint, error or next(iter(errors), None)))
-            self.is_saving = True
-            try:
-                checkpoint, error = answers[0][0], _first_error([error for _, error in answers])
-                error = error or _first_error(ranks.gather(self._write(checkpoint)))
-                if ranks.rank == 0:
-                    error = self._finish(checkpoint, error)
-                answers = ranks.gather((error, wants_stop()))
-            finally:
-                self.is_saving = False
-        error = answers[0][0]
-        path = None if error else folder.path(checkpoint.name)
-        if marks and last_checkpoint:  # the strategy's own save has noted the passing name
-            marks.last_checkpoint = last_checkpoint
-            if path:
-                marks.note_checkpoint(path, step)
-        return Saved(path, error, first_cause([stop for _, stop in answers]), time.monotonic() - started)
+    @property
+    def why_no_snapshots(self) -> str:
+        """Why snapshots are taken only for files, or never; empty if they are taken."""
+        return self.why_blocking or (self.noisy_hook and f"{self.noisy_hook} prints or writes files")
 
-    @contextmanager
-    def readable(self, checkpoint: Checkpoint) -> Iterator[str]:
-        """Give a path from which the strategy can load ``checkpoint``."""
-        folder = self._context.folder
-        if not self._is_staged:
-            yield folder.path(checkpoint.name)
-            return
-        with self._local_path(checkpoint) as path:
-            with track(Task("downloading the checkpoint", kind=TaskKind.LOADING, path=folder.path(checkpoint.name))):
-                if self._context.job.strategy.local_rank == 0:  # type: ignore[union-attr]
-                    folder.filesystem.get(folder.path(checkpoint.name), path, recursive=checkpoint.is_folder)
-                self._context.ranks.gather(None)
-            yield path
-
-    def _find_bad_weight(self) -> str | None:
-        """Name a trained parameter that is not finite. Saving it would push the good checkpoints out."""
-        names, sums = [], []
-        for module in self._context.job.modules().values():
-            for name, parameter in module.named_parameters():
-                if parameter.requires_grad and (values := tensors.local_values(parameter)) is not None:
-                    names.append((name, values))
-                    sums.append(values.sum().abs().float().to(self._context.job.strategy.root_device))
-        suspects = torch.stack(sums).isfinite().logical_not().nonzero().flatten().tolist() if sums else []
-        bad = [names[index][0] for index in suspects if not tensors.is_finite(names[index][1])]
-        return f"the parameter {bad[0]} has values that are not finite" if bad else None
-
-    def _write(self, checkpoint: Checkpoint) -> str | None:
-        context = self._context
-        partial = context.folder.partial_path(context.start.run, checkpoint.name)
-        if not self._is_staged:
-            return self._write_to(partial)
-        with self._local_path(checkpoint) as path:
-            if error := self._write_to(path):
-                return error
-            with self._noting_errors() as errors, track(Task(_TASK, kind=TaskKind.SAVING, path=partial)):
-                if context.job.strategy.local_rank == 0:  # type: ignore[union-attr]
-                    own = [os.path.join(root, name) for root, _, names in os.walk(path) for name in names]
-                    for file in own or [path] * os.path.isfile(path):
-                        context.folder.filesystem.put_file(file, partial + file.removeprefix(path))
-            return next(iter(errors), None)
-
-    def _write_to(self, path: str) -> str | None:
+    def begin_training(self) -> None:
+        """Note the state that training starts from."""
         job = self._context.job
-        with self._noting_errors() as errors, strategies.saving_synchronously(job.strategy):
-            job.save(path)
-        if errors:
-            job.strategy.barrier()  # the one that the failed save did not get to, and in which the other ranks wait
-        return next(iter(errors), None)
+        self._trained = TrainedValues(job)
+        if strategies.writes_by_itself(job.strategy):
+            self._block(f"{type(job.strategy).__name__} writes its checkpoints by itself")
 
-    def _finish(self, checkpoint: Checkpoint | None, error: str | None) -> str | None:
-        """On rank 0, make the checkpoint count and prune the older ones, or else delete it."""
-        context = self._context
-        folder, run = context.folder, context.start.run
-        if checkpoint is not None and error is None:
-            with self._noting_errors() as errors:
-                folder.commit(run, checkpoint)
-            error = next(iter(errors), None)
-        if checkpoint is not None and error is not None:
-            folder.abandon(run, checkpoint)
-        elif checkpoint is not None:
-            with suppress(OSError):  # they are tried again after the next save
-                folder.prune(run, context.keep)
-                failures.forget(folder, checkpoint.step)
-        return error
+    def save(self, kind: Kind | None, facts: Facts) -> Outcome:
+        """Take a snapshot, and with a ``kind`` write it. Only a periodic save returns before it is written."""
+        context, started, before = self._context, time.monotonic(), self.snapshots.latest
+        growing, device = self.snapshots.growing_seconds, context.job.strategy.root_device
+        name = "Recovery's snapshot" if kind is None else "Recovery's save"
+        with ExitStack() as stack:
+            stack.enter_context(track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at)))
+            stack.callback(rng.restore_global, rng.capture_global(device), device)  # a hook may draw random numbers
+            stack.callback(setattr, self, "is_saving", False)
+            outcome = self._meet_and_save(kind, facts)
+        seconds = time.monotonic() - started - (self.snapshots.growing_seconds - growing)
+        self._clock.held_up(time.time(), seconds, is_snapshot=kind is None and self.snapshots.latest is not before)
+        return outcome
 
-    @contextmanager
-    def _local_path(self, checkpoint: Checkpoint) -> Iterator[str]:
-        """Give a path in each host's temporary folder. It is the same on all, since strategies broadcast rank 0's."""
-        ranks = self._context.ranks
-        folder = ranks.broadcast(os.path.join(tempfile.gettempdir(), f"collguard-{self._context.start.run}"), 0)
-        os.makedirs(folder, mode=0o700, exist_ok=True)
-        ranks.gather(None)
-        yield os.path.join(folder, checkpoint.name)
-        ranks.gather(None)
-        shutil.rmtree(folder, ignore_errors=True)
-        ranks.gather(None)
+    def write_latest(self) -> Outcome:
+        """Write the latest snapshot unless that has been done, and wait until the writer is idle."""
+        outcome, latest = self._wait_for_writer(math.inf), self.snapshots.latest
+        if latest is not None and latest is not self._last_written:
+            self._start_writing(latest, Kind.PERIODIC)
+            outcome = self._wait_for_writer(math.inf)
+        return outcome
 
-    @contextmanager
-    def _noting_errors(self) -> Iterator[list[str]]:
-        """Give a list that holds, after the block, the error of the disk that ended it."""
-        errors: list[str] = []
-        try:
-            yield errors
-        except BaseException as error:  # torch's CheckpointException is no Exception
-            if not strategies.is_write_error(error):
-                raise
-            errors.append(
-                f"{self._context.folder.dirpath} could not be written: {strategies.describe_write_error(error)}"
+    def take_back(self, step: int) -> bool:
+        """Undo any snapshot or checkpoint of ``step`` that has turned out to be from no safe point; say if there is."""
+        if (latest := self.snapshots.latest) is None or latest.step != step or not latest.facts.is_tentative:
+            return False
+        self.snapshots.discard_latest()
+        self.writer.discard(latest)
+        return True
+
+    def has_part(self) -> bool:
+        """Whether this rank holds a part of the snapshots, and so has to see that the last of them is written."""
+        latest = self.snapshots.latest
+        return latest is not None and (latest.is_sharded or self._context.ranks.rank == 0)
+
+    def _meet_and_save(self, kind: Kind | None, facts: Facts) -> Outcome:
+        context, meetings = self._context, self._context.meetings
+        place = f"{context.job.step}/{facts.is_epoch_end}"
+        all_come = kind in (Kind.FINAL, Kind.MANUAL)
+        report = self._own_report(may_be_skipped=kind is None and not facts.is_epoch_end)
+        news = meetings.by_collective(report) if all_come else meetings.at(place, report)
+        if news is None:
+            return NOT_MET
+        self.is_saving, self.news = True, news
+        if news.written > self._written:
+            self.note_written(*news.written)
+        if news.problem:
+            self.write_latest()
+            return Outcome(refusal=news.problem)
+        if not all_come and (news.not_yet or (news.needs_gradients and not extras.can_save_gradients(news))):
+            return NOT_YET
+        if kind is None and news.has_no_free_buffer and not facts.is_epoch_end:
+            return Outcome()
+        if news.has_no_free_buffer or (kind is not None and news.is_writing):
+            earlier = self._wait_for_writer(_BUDGET.silent_write if kind in (None, Kind.PERIODIC) else math.inf)
+            if earlier is NOT_YET:
+                return Outcome(refusal="the writing of the last checkpoint has stalled")
+        with extras.for_a_save(context.job, news) as entry:
+            outcome = None if self.why_blocking else self._by_snapshot(kind, facts, entry, place)
+            return outcome if outcome is not None else self._by_blocking(kind, facts, entry)
+
+    def _own_report(self, *, may_be_skipped: bool) -> Report:
+        context, clock = self._context, self._clock
+        report = Report(is_writing=self.writer.busy_with is not None, written=self._written, pause=clock.pause)
+        if context.ranks.rank == 0:
+            report = with_fields(report, spare_seconds=clock.spare_seconds(time.time()))
+        if self.snapshots.free_buffer() is None:
+            report = with_fields(report, has_no_free_buffer=True)
+            if may_be_skipped:
+                return report
+        # This waits for the device, so a rank whose last collective hangs never comes to the meeting.
+        problem, is_newly_infinite = self._trained.check() if self._trained else ("", False)
+        gradients = extras.report_gradients(context.job)
+        fields = {name: getattr(gradients, name) for name in ("gradients", "minus_gradients", "needs_gradients")}
+        return with_fields(report, problem=problem, not_yet=is_newly_infinite, **fields)
+
+    def _by_snapshot(self, kind: Kind | None, facts: Facts, entry: StateDict, place: str) -> Outcome | None:
+        """Return ``None`` if a blocking save has to be tried."""
+        meetings, before = self._context.meetings, self.snapshots.latest
+        exchange = meetings.by_collective if kind else functools.partial(meetings.at, f"{place}/captured")
+        result = self.snapshots.take(entry, facts, exchange, self.write_latest)  # type: ignore[arg-type]
+        if result.cannot_hold:
+            self._block(result.cannot_hold)
+        if (latest := self.snapshots.latest) is None or latest is before:
+            if kind is not None and (result.problem or result.cannot_hold):
+                return None
+            return NOT_MET if result.not_yet else Outcome(refusal=result.problem or None)
+        self.noisy_hook = result.noisy_hook
+        if result.noisy_hook:
+            self.say_once(
+                f"note: {result.noisy_hook} prints or writes files, so Recovery calls it only when it saves a "
+                "checkpoint, and takes no snapshots in between. A fault then costs the work since the last checkpoint."
             )
+        if kind is None and not (result.noisy_hook and self.writer.busy_with is None and not facts.is_epoch_end):
+            return Outcome()
+        self._start_writing(latest, kind or Kind.PERIODIC)
+        return Outcome() if kind in (None, Kind.PERIODIC) else self._wait_for_writer(math.inf)
 
+    def _by_blocking(self, kind: Kind | None, facts: Facts, entry: StateDict) -> Outcome:
+        if kind is None:
+            return Outcome()
+        context, started = self._context, time.monotonic()
+        latest = self.snapshots.latest
+        label = Label(latest.number + 1 if latest else 1, context.job.step, False, facts)
+        self.snapshots.latest = self._last_written = label
+        outcome = blocking.save(context, kind, identity_of(context, label), facts, entry)
+        self._clock.saved(time.time(), time.monotonic() - started)
+        if outcome.path:
+            self.note_written(outcome.step, outcome.path)
+        return outcome
 
-def _first_error(errors: list[str | None]) -> str | None:
-    """Return the first rank's error, with the ranks that have it unless all do or only rank 0 writes."""
-    error = next(filter(None, errors), None)
-    ranks = [rank for rank, each in enumerate(errors) if each == error]
-    return error if error is None or len(ranks) == len(errors) or ranks == [0] else f"on {name_ranks(ranks)}, {error}"
+    def _start_writing(self, label: Label, kind: Kind) -> None:
+        self._last_written = label
+        self._clock.began_writing()
+        self.writer.start(label, kind)
+
+    def _wait_for_writer(self, patience: float) -> Outcome:
+        """Return rank 0's outcome on every rank; ``NOT_YET`` if some rank's write has stalled."""
+        outcomes = self._context.ranks.gather(self.writer.wait(patience))
+        if None in outcomes:
+            return NOT_YET
+        outcome: Outcome = outcomes[0]
+        if outcome.path:
+            self.note_written(outcome.step, outcome.path)
+        return outcome
+
+    def _on_written(self, label: Label, kind: Kind, outcome: Outcome, seconds: float) -> None:
+        """Rank 0's writer calls this on its own thread."""
+        self._clock.saved(time.time(), seconds)
+        if outcome.path:
+            self.note_written(outcome.step, outcome.path)
+        elif outcome.refusal and kind is Kind.PERIODIC:
+            self.warn_of_failure(label.step, outcome.refusal)
+
+    def warn_of_failure(self, step: int, cause: str) -> None:
+        self._context.say(
+            f"warning: step {step:,} was not saved, because {cause}. The earlier checkpoints are untouched, and "
+            "training goes on."
+        )
+
+    def note_written(self, step: int, path: str) -> None:
+        self._written = (step, path)
+        if marks := activity.watched():
+            marks.note_checkpoint(path, step, behind=self._context.job.step - step)
+
+    def _block(self, reason: str) -> None:
+        self.why_blocking = reason
+        self.say_once(
+            f"note: Recovery takes no snapshots, because {reason}. Training waits for each save, and a fault costs "
+            "the work since the last checkpoint."
+        )
+
+    def say_once(self, message: str) -> None:
+        if message not in self._said:
+            self._said.add(message)
+            self._context.say(message)

@@ -6,9 +6,27 @@ import numbers
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import NamedTuple
 
 from lightning_collguard.options import parse_folder, parse_seconds
 from lightning_collguard.report import files
+
+
+class Interval(NamedTuple):
+    """How often to do something. With neither field, ``Recovery`` chooses."""
+
+    steps: int | None = None
+    seconds: float | None = None
+
+    @classmethod
+    def parse(cls, name: str, value: object) -> Interval:
+        if isinstance(value, timedelta):
+            return cls(seconds=parse_seconds(name, value))
+        return cls() if value is None else cls(steps=_count(name, value, " of steps, a timedelta or None"))
+
+    def has_passed(self, since: int, step: int) -> bool:
+        """Whether a multiple of ``steps`` lies after the step ``since``, and up to ``step``."""
+        return self.steps is not None and step // self.steps > since // self.steps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,8 +36,8 @@ class Settings:
     dirpath: str
     """An absolute path, or a URL."""
 
-    every_steps: int | None = None
-    every_seconds: float | None = None
+    every: Interval
+    snapshot_every: Interval
 
     keep: int = 2
     """How many checkpoints are left when older ones are pruned."""
@@ -28,13 +46,14 @@ class Settings:
     """When ``stop_after`` runs out, as ``time.time()`` counts. A spawned rank gets it from its parent."""
 
     @classmethod
-    def parse(cls, dirpath: object, every: object, keep: object, stop_after: object) -> Settings:
+    def parse(
+        cls, dirpath: object, every: object, snapshot_every: object, keep: object, stop_after: object
+    ) -> Settings:
         """Check what the user passed. Raises ``TypeError`` or ``ValueError``, quoting the value."""
-        by_time = isinstance(every, timedelta)
         return cls(
             dirpath=files.absolute(parse_folder("dirpath", dirpath)),
-            every_steps=None if by_time or every is None else _count("every", every, " of steps, a timedelta or None"),
-            every_seconds=parse_seconds("every", every) if by_time else None,
+            every=Interval.parse("every", every),
+            snapshot_every=Interval.parse("snapshot_every", snapshot_every),
             keep=_count("keep", keep),
             stop_by=None if stop_after is None else time.time() + parse_seconds("stop_after", stop_after, ", or None"),
         )

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from lightning_collguard.recovery import slurm
 from lightning_collguard.recovery.agreement import Agreement, Cause, first_cause
@@ -15,21 +16,21 @@ from lightning_collguard.recovery.job import Job
 from lightning_collguard.recovery.stop_signals import StopSignals
 from lightning_collguard.timing import RecoveryBudget
 from lightning_collguard.utils.log import warn_on_error
+from lightning_collguard.utils.threads import run_in_background
 
 _BUDGET = RecoveryBudget()
 _SHORTEST_PAUSE = 0.05
 _PAUSE_WHILE_STOPPING = 0.1
-_LONGEST_PAUSE = 5.0
+_LONGEST_PAUSE = 2.0
 
 
 @dataclass(frozen=True)
 class StopActions:
-    """What the thread calls. None of them may block."""
+    """What the thread calls. Only ``stop_alone``, which gets a thread of its own, may block."""
 
     on_sigterm: Callable[[], None]
-    rescue_alone: Callable[[], None]
-    """No boundary has come, and the ranks cannot agree on anything."""
-    give_up: Callable[[], None]
+    stop_alone: Callable[[bool], None]
+    """No safe point has come, and the ranks cannot agree on anything. It is told whether the stop is overdue."""
     is_busy: Callable[[], bool]
     """Says whether a save or a rescue is under way."""
 
@@ -39,7 +40,6 @@ class StopWatcher:
 
     def __init__(self, job: Job, clock: Clock) -> None:
         self.signalled: Cause | None = None
-        self._job = job
         self._clock = clock
         self._agreement: Agreement | None = None
         self._is_closed = False
@@ -80,33 +80,32 @@ class StopWatcher:
                 if cause := self._clock.due_stop(now):
                     agreement.stop = cause
                     break
-                if self._clock.take_due_save(now):
-                    agreement.ask(save=True)
+                save, snapshot = self._clock.take_due_save(now), self._clock.take_due_snapshot(now)
+                if save or snapshot:
+                    agreement.ask(save=save, snapshot=snapshot)
                 self.signals.wait(min(max(self._clock.seconds_to_next(now), _SHORTEST_PAUSE), _LONGEST_PAUSE))
             if not self._is_closed:
                 agreement.ask()
                 self._see_stop_through(agreement, actions)
 
     def _see_stop_through(self, agreement: Agreement, actions: StopActions) -> None:
-        """Wait for the training thread to save and stop. If that takes too long, have the state rescued instead."""
+        """Wait for the training thread to save and stop. If that takes too long, have the latest snapshot written."""
         waiting_since = began = time.monotonic()
-        has_tried = has_seen_sigterm = False
+        has_seen_sigterm = False
         while not self._is_closed:
             now = time.monotonic()
             if self.signalled is Cause.SIGTERM and not has_seen_sigterm:
                 has_seen_sigterm = True
                 actions.on_sigterm()
             is_urgent = agreement.stop is Cause.SIGTERM
-            patience = _BUDGET.for_boundary if is_urgent else max(_BUDGET.for_boundary, 2 * self._clock.step_seconds)
-            if self._job.is_validating and not has_tried and not agreement.is_broken:
-                patience = _BUDGET.in_validation
+            is_overdue = is_urgent and now - began >= _BUDGET.after_sigterm
+            patience = max(_BUDGET.for_safe_point, 0 if is_urgent else 2 * self._clock.step_seconds)
             if actions.is_busy():
                 waiting_since = now
-            elif is_urgent and now - began >= _BUDGET.after_sigterm:
-                return actions.give_up()
             elif now - waiting_since >= patience:
                 waiting_since = now
-                has_tried = True
-                actions.rescue_alone() if agreement.is_broken else agreement.ask(at_once=True)
+                if agreement.is_broken or is_overdue:
+                    run_in_background("cannot end the job", partial(actions.stop_alone, is_overdue))
+                else:
+                    agreement.ask(at_once=True)
             self.signals.wait(_PAUSE_WHILE_STOPPING)
-        return None

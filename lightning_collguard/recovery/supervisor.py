@@ -1,4 +1,4 @@
-"""Looks after one attempt of a job on one rank: its start, its saves, its stop, and its rescue."""
+"""Looks after one attempt of a job on one rank: what is due at each safe point, and how the attempt ends."""
 
 from __future__ import annotations
 
@@ -6,36 +6,34 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Callable, Collection
-from contextlib import ExitStack, suppress
-from typing import NoReturn
+from collections.abc import Callable
+from contextlib import ExitStack
 
-from lightning_collguard.compat import launchers, process_groups, strategies
+from lightning_collguard.compat import launchers, process_groups, terminate
 from lightning_collguard.monitor import exit_hooks, monitor
 from lightning_collguard.monitor.shutdown import EXIT_CODE, STOPPED_CODE, exit_now
-from lightning_collguard.recovery import blocked, slurm, start
-from lightning_collguard.recovery.agreement import Agreement, Cause, Request
+from lightning_collguard.recovery import extras, slurm
+from lightning_collguard.recovery.agreement import Agreement, Cause, Request, combine
 from lightning_collguard.recovery.clock import Clock
-from lightning_collguard.recovery.folder import CheckpointFolder, Kind
+from lightning_collguard.recovery.context import Context
+from lightning_collguard.recovery.folder import CheckpointFolder, Facts, Kind
 from lightning_collguard.recovery.gradient_order import GradientOrder
-from lightning_collguard.recovery.job import Job, Place, Ranks
-from lightning_collguard.recovery.memory import Snapshot, StepMemory
-from lightning_collguard.recovery.rescue import Context, Outcome, Rescue
-from lightning_collguard.recovery.saves import Saved, Saver
+from lightning_collguard.recovery.host import Host
+from lightning_collguard.recovery.job import Job, Ranks, StateDict
+from lightning_collguard.recovery.meetings import Meetings, Report
+from lightning_collguard.recovery.rescue import Rescue
+from lightning_collguard.recovery.saves import NOT_MET, NOT_YET, Saver
 from lightning_collguard.recovery.settings import Settings
+from lightning_collguard.recovery.start import Start
 from lightning_collguard.recovery.stopping import StopActions, StopWatcher
+from lightning_collguard.recovery.writing import Outcome, in_background
 from lightning_collguard.report import console
 from lightning_collguard.store import restarts
-from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget, ShutdownBudget
-from lightning_collguard.utils.log import log, warn_on_error
+from lightning_collguard.timing import RecoveryBudget, ShutdownBudget
+from lightning_collguard.utils.log import log, log_once, warn_on_error
 from lightning_collguard.utils.threads import result_within, run_in_background, run_with_timeout
-from lightning_collguard.utils.worker import Worker
 
 _BUDGET = RecoveryBudget()
-_LAST = "end"
-"""The name of the rescue with which an attempt ends."""
-_LOOK_AGAIN_EVERY = 1000
-"""Boundaries between two searches for the model's tensors, in case the program has replaced some."""
 
 _latest: Supervisor | None = None
 
@@ -51,293 +49,239 @@ class Supervisor:
         global _latest
         if _latest is not None:
             _latest.at_exit(script_goes_on=True)
-        self.is_stopped = False
-        """The state has been saved for a stop, so the process is on its way out."""
+        self.epoch_is_over: Callable[[], bool] | None = None
+        """If this is set, the latest snapshot is written as the script exits. See :class:`Rescue` for its result."""
         self._job = job
-        self._settings = settings
-        self._ranks = ranks = Ranks(job.strategy)
-        self._boundaries = 0
-        self._saved_step = self._saved_updates = 0
-        self._unrescuable: str | None = None
-        self._missed_boundary = False
-        """The latest could not be noted."""
+        self._due = Request()
+        self._saved_step = self._snapshot_step = self._first_step = 0
+        """The steps at which a save and a snapshot were last due, and that at which this attempt began."""
+        self._waits_at_epoch_end = True
+        self._is_stopped = self._has_failed = self._is_unreported = False
         self._rescue: Rescue | None = None
-        """The one that follows an error, a verdict or the end of the script."""
         self._rescue_lock = threading.Lock()
         self._stop_lock = threading.Lock()
-        """Held while the state is rescued for a stop."""
-        self._has_failed = False
-        self.before_last_save: Callable[[], None] | None = None
-        """If this is set, the state is saved as the script exits, after a call of this."""
+        """Whichever thread ends the process for a stop keeps this."""
 
+        ranks, folder = Ranks(job.strategy), CheckpointFolder(settings.dirpath)
         limits = {Cause.TIME_LIMIT: slurm.end_time(), Cause.STOP_AFTER: settings.stop_by}
-        self._clock = Clock(time.time(), {cause: end for cause, end in limits.items() if end}, settings.every_seconds)
+        self._clock = Clock(time.time(), {cause: end for cause, end in limits.items() if end}, settings)
+        self._clock.keeps_intervals = ranks.rank == 0
         self._watcher = StopWatcher(job, self._clock)
+        self._gradient_order = GradientOrder(job, ranks)
         with ExitStack() as undo:
             undo.callback(self._watcher.close)
-            self.folder = CheckpointFolder(settings.dirpath)
-            self.start = start.begin(ranks, self.folder, saves_shards=strategies.saves_shards(job.strategy))
-            self.memory = StepMemory(job)
-            order = GradientOrder(job, ranks)
-            self._context = Context(job, ranks, self.folder, self.start, self.memory.reader, order, settings.keep)
-            self.saver = Saver(self._context)
+            start = Start(ranks, folder, job.strategy, settings.keep)
+            meetings = Meetings(start.run, ranks, self._is_ending)
+            self.context = Context(job, settings, ranks, folder, start, Host(ranks, start.run), meetings)
+            self._saver = Saver(self.context, self._clock)
             store = process_groups.default_store() if ranks.size > 1 else None
-            self._agreement = Agreement(self.start.run, ranks.size, store, self._on_decision)
+            self._agreement = Agreement(start.run, ranks.size, store, self._on_stop)
             undo.callback(self._agreement.close)
-            actions = StopActions(self._on_sigterm, self._rescue_alone, self._give_up, self._is_busy)
-            self._watcher.start(self._agreement, actions)
-            undo.callback(self.memory.close)
+            self._watcher.start(self._agreement, StopActions(self._on_sigterm, self._stop_at_once, self._is_busy))
             undo.callback(exit_hooks.at_exit(self.at_exit))
             if running := monitor.current():
                 running.runtime.rescuer = self
                 undo.callback(setattr, running.runtime, "rescuer", None)
+            if job.strategy.root_device.type == "cuda" and sys.platform == "linux":
+                with warn_on_error("Recovery cannot write its snapshot if torch aborts the process for a CUDA error"):
+                    undo.callback(terminate.before_abort(self._before_abort))
             self._undo = undo.pop_all()
         _latest = self
 
-    def say(self, message: str) -> None:
-        """Log ``message`` once for the job."""
-        if self._ranks.rank == 0:
-            log(message)
-
-    def begin_training(self) -> None:
-        """Say that the checkpoint has been loaded, and the optimizers are made."""
-        job = self._job
-        self._saved_step = job.step
-        if (checkpoint := self.start.checkpoint) and (running := monitor.current()):
-            running.activity.note_checkpoint(self.folder.path(checkpoint.name), checkpoint.step)
-        self._context.gradient_order.begin(checkpoint.gradient_orders if checkpoint else [])
-        optimizers = job.optimizers().values()
-        self._unrescuable = strategies.why_not_rescuable(job.strategy, optimizers)
-        if not optimizers:
-            self._unrescuable = "a job whose state holds no optimizer"
-        if self._unrescuable:
-            self.say(
-                f"note: Recovery cannot rescue the state of {self._unrescuable} after a fault. It still resumes, saves "
-                "and stops in order; set every= to bound what a fault costs."
-            )
+    def begin_training(self, entry: StateDict) -> None:
+        """Say that the optimizers are made, and any checkpoint is loaded. ``entry`` is that checkpoint's own."""
+        job, checkpoint = self._job, self.context.start.checkpoint
+        self._saved_step = self._snapshot_step = self._first_step = job.step
+        if checkpoint and (running := monitor.current()):
+            running.activity.note_checkpoint(self.context.folder.path(checkpoint.name), checkpoint.step)
+        self._gradient_order.begin(checkpoint.facts.gradient_orders if checkpoint else [])
+        extras.restore(job, entry)
+        self._saver.begin_training()
         if not self._watcher.signals.are_handled:
-            self.say("note: training runs off the main thread, so Recovery cannot stop it on a signal.")
+            self.context.say("note: training runs off the main thread, so Recovery cannot stop it on a signal.")
 
-    @property
-    def sees_updates(self) -> bool:
-        return self._unrescuable is None
+    def on_close(self, callback: Callable[[], None]) -> None:
+        self._undo.callback(callback)
 
-    def at_boundary(self, place: Callable[[], Place], *, is_routine: bool = True, may_save: bool = True) -> None:
-        """Note a boundary, and save or stop there if that is due. Every rank must come to the same boundaries.
+    def at_safe_point(self, *, pause_follows: bool = False, is_tentative: bool = False) -> None:
+        """Take a snapshot, save or stop here, if that is due. The ranks should come to the same safe points.
 
         Args:
-            place: Returns where the loop stands.
-            is_routine: It lies between two steps, and not at a validation or an epoch's start.
-            may_save: A save by steps can be made here. If not, one that is due waits for the next boundary.
+            pause_follows: A validation or an epoch's end follows the step that begins here.
+            is_tentative: It may turn out that no step begins here; see :meth:`take_back`.
         """
-        number = self._boundaries = self._boundaries + 1
-        self._context.gradient_order.at_boundary()
-        if self._unrescuable is None:
-            look_again = self._missed_boundary or not is_routine or not number % _LOOK_AGAIN_EVERY
-            try:
-                self.memory.note_boundary(number, place(), look_again=look_again)
-                self._missed_boundary = False
-            except Exception:
-                self._missed_boundary = True
-                with warn_on_error("Recovery cannot note the state between steps, and cannot rescue it until it can"):
-                    raise
-        self._clock.at_boundary(time.time(), has_trained=number > 2)
-        request = self._agreement.arrive(number)
-        every = self._settings.every_steps
-        if request is not None and request.stop:
-            self._save_and_stop(request.stop)
-        elif request is not None or (every and may_save and self._job.step // every > self._saved_step // every):
-            self.save(Kind.PERIODIC)
+        step, settings, saver = self._job.step, self.context.settings, self._saver
+        if self._rescue is not None:
+            with self._stop_lock:  # if another thread is ending the process, wait for that
+                return
+        self._clock.at_safe_point(time.time(), pause_follows=pause_follows)
+        if request := self._agreement.arrive(step):
+            self._due = combine([self._due, request])
+        due = self._due
+        if due.stop and not is_tentative:
+            return self._save_and_stop(due.stop)
+        saves = due.save or settings.every.has_passed(self._saved_step, step)
+        takes_snapshot = due.snapshot or bool(due.stop) or settings.snapshot_every.has_passed(self._snapshot_step, step)
+        if not any(settings.snapshot_every):
+            is_long = pause_follows and saver.news.pause >= _BUDGET.for_safe_point
+            takes_snapshot |= is_long or self._snapshot_step == self._first_step
+        if step == self._snapshot_step or not (saves or (takes_snapshot and not saver.why_no_snapshots)):
+            return None
+        outcome = saver.save(Kind.PERIODIC if saves else None, self._facts(is_tentative=is_tentative))
+        if outcome is NOT_YET:
+            return None
+        self._due, self._snapshot_step = Request(stop=due.stop), step
+        self._saved_step = step if saves else self._saved_step
+        self._after_save(outcome, was_save=saves)
+        return None
 
-    def save(self, kind: Kind, *, stopped_early: bool = False) -> Saved:
-        """Save now, and stop if a signal has come meanwhile. Every rank must call this."""
-        saved = self._save(kind, stopped_early=stopped_early)
-        if saved.error:
-            self.say(
-                f"warning: step {self._job.step:,} was not saved, because {saved.error}. The earlier checkpoints are "
-                "untouched, and training goes on."
-            )
-        if saved.stop and kind is not Kind.MANUAL:
-            self._stop(saved.stop, saved)
-        return saved
+    def at_epoch_end(self) -> bool:
+        """Take a snapshot where a Fabric loader has run out, since training may end there. Return whether it did."""
+        saver, before = self._saver, self._saver.snapshots.latest
+        is_affordable = saver.news.spare_seconds > 0 or any(self.context.settings.snapshot_every)
+        if self._rescue is None and self._waits_at_epoch_end and is_affordable and not saver.why_no_snapshots:
+            facts = self._facts(is_epoch_end=True)
+            # With streams of unequal length, the ranks' loaders run out at different steps.
+            self._waits_at_epoch_end = saver.save(None, facts) is not NOT_MET
+        has_taken = saver.snapshots.latest is not before
+        if has_taken and not saver.snapshots.is_small:
+            self._due = combine([self._due, Request(snapshot=True)])  # its only buffer should hold a safe point
+        return has_taken
 
-    def after_error(self, error: BaseException) -> None:
-        """Keep hold of the state, before Lightning moves it. If every rank has raised, rescue it at once."""
-        if self.is_stopped:
-            return
-        if isinstance(error, KeyboardInterrupt):  # whoever pressed Ctrl-C wants the job gone now
-            self.close()
-            return
-        self._has_failed = True
-        rescue = self._last_rescue(Kind.RESCUE)
-        if running := monitor.current():
-            running.exit_hooks.on_error(error)
-        self._agreement.close()
+    def take_back(self) -> None:
+        """Say that the last safe point, which was tentative, has turned out to be none."""
+        if self._saver.take_back(self._job.step):
+            self._agreement.ask(snapshot=True, save=self._saved_step == self._job.step)
 
-        def rescue_if_all_have_failed() -> None:
-            rescue.offer()
-            if rescue.all_have_offered(_BUDGET.after_error):
-                self._report(rescue, rescue.finish(()))
+    def save(self, kind: Kind, *, stopped_early: bool = False) -> Outcome:
+        """Save now, and wait until the checkpoint is written. Every rank must call this."""
+        self._saved_step = self._snapshot_step = self._job.step
+        return self._saver.save(kind, self._facts(stopped_early=stopped_early))
 
-        self._wait_for(rescue, rescue_if_all_have_failed)
-        if rescue.outcome is not None and self._ranks.size == len(self.start.peers):
-            self._clear_store()
-            self.close()
-        elif running is not None:
-            # Lightning's teardown moves the model to the host. Behind a hung kernel that copy would block the rescue's.
-            running.exit_hooks.wait_if_peer_failed()
+    def stop_is_asked(self) -> bool:
+        """Whether any rank has been asked to stop. This waits until the other ranks' threads have said so."""
+        return self._agreement.find_stop() is not None
 
-    def rescue_after_verdict(self, absent: Collection[int], made_progress: Callable[[], None]) -> str:
-        """Take part in the rescue, on a thread of the guard's. The training thread makes no further update."""
-        self.memory.tracker.gate.clear()
-
-        def take_part() -> Outcome:
-            rescue = self._last_rescue(Kind.RESCUE)
-            rescue.report_progress_to(made_progress)
-            return rescue.finish(absent)
-
-        def has_offered() -> bool:
-            return own.done() or (self._rescue is not None and self._rescue.has_offered)
-
-        own, outcome = Worker("background").submit(take_part), None
-        result_within(own, _BUDGET.for_own_offer)
-        if not has_offered():
-            with suppress(OSError):  # the rank's own part reports a folder that cannot be written
-                outcome = blocked.offer_places(self._context, _LAST, self.memory.places(), made_progress, has_offered)
-        outcome = outcome or own.result()
-        self._note(outcome)
-        return outcome.describe()
-
-    def at_exit(self, *, script_goes_on: bool = False) -> None:
-        """Finish a rescue that is due, or save a loop that has ended. The script is ending, or starts another run."""
-        if _latest is not self:
-            return
-        running = monitor.instance
-        has_failed = self._has_failed or (hasattr(sys, "last_value") and not hasattr(sys, "ps1"))
-        has_failed = has_failed or (running is not None and running.runtime.machine.status.uncaught)
-        was_interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-        self._agreement.close()
-        if not was_interrupted and (has_failed or (self.before_last_save and self._unrescuable is None)):
-            with warn_on_error("Recovery could not save the state as the script ended"):
-                self._save_at_exit(has_failed=has_failed, script_goes_on=script_goes_on)
-        self.close()
+    def end_training(self, *, stopped_early: bool) -> None:
+        """Save a Trainer's final checkpoint, and undo everything. Every rank must call this."""
+        if self._job.step != self._first_step:
+            outcome = self.save(Kind.FINAL, stopped_early=stopped_early)
+            if outcome.refusal:
+                self.context.say(
+                    f"warning: the final step {self._job.step:,} was not saved, because {outcome.refusal}."
+                )
+        self.close_after_training()
 
     def close_after_training(self) -> None:
         """Undo everything. A SIGTERM that has come too late for a stop has its usual effect now."""
-        self.close()
-        if self._watcher.signalled is Cause.SIGTERM and not self.is_stopped:
+        if self.close() and self._watcher.signalled is Cause.SIGTERM and not self._is_stopped:
             signal.raise_signal(signal.SIGTERM)
 
-    def close(self) -> None:
-        """Undo everything."""
+    def close(self, *, frees_memory: bool = True) -> bool:
+        """Undo everything, and return whether that was still to do."""
         global _latest
-        if _latest is self:
-            _latest = None
+        if _latest is not self:
+            return False
+        _latest = None
         self._undo.close()
-        self._rescue = None
 
-    # Saving and stopping on the training thread
+        def free() -> None:
+            self._saver.snapshots.release()
+            self.context.host.close()
 
-    def _save(self, kind: Kind, *, stopped_early: bool = False) -> Saved:
-        saved = self.saver.save(kind, lambda: self._agreement.stop, stopped_early=stopped_early)
-        self._clock.saved(time.time(), saved.seconds)
-        self._saved_step = self._job.step
-        if saved.path:
-            self._saved_updates = self.memory.tracker.count
-        return saved
+        if frees_memory:  # after any write, and on that thread since a hung device would block it
+            result_within(in_background(free, self._saver.writer.worker), _BUDGET.closing)
+        return True
 
-    def _save_and_stop(self, cause: Cause) -> NoReturn:
-        self._stop(cause, self._save(Kind.STOP))
+    def _facts(self, **known: bool) -> Facts:
+        return Facts(gradient_orders=self._gradient_order.read(), **known)  # type: ignore[arg-type]
 
-    def _stop(self, cause: Cause, saved: Saved) -> NoReturn:
-        self.is_stopped = True
+    def _after_save(self, outcome: Outcome, *, was_save: bool) -> None:
+        meetings = self.context.meetings
+        if outcome is NOT_MET:
+            self._clock.ask_again(meetings.retry_at, save=was_save)
+            self._watcher.signals.wake()
+            if meetings.failures >= 3:
+                log_once("unmet", f"warning: Recovery cannot save, because {outcome.refusal}. It will keep trying.")
+        elif outcome.refusal and was_save:
+            self._saver.warn_of_failure(self._job.step, outcome.refusal)
+        elif outcome.refusal:
+            self._saver.say_once(f"warning: Recovery takes no snapshot, because {outcome.refusal}.")
+
+    # Stopping
+
+    def _save_and_stop(self, cause: Cause) -> None:
+        """Save and exit, unless this turns out to be no place for it."""
+        step = self._job.step
+        outcome = Outcome() if step == self._first_step else self._saver.save(Kind.STOP, self._facts())
+        if outcome is NOT_YET or outcome is NOT_MET:
+            return
+        self._stop_lock.acquire()
+        self._is_stopped = True
         launchers.dismiss_observer()
         self._watcher.close(ignore_signals=True)  # a launcher answers the first exit with SIGTERM to the others
         self._agreement.close()
-        self._announce_stop(cause, Outcome(saved.path, self._job.step, saved.error))
-        self._ranks.gather(None)  # so that no rank exits before rank 0's launcher has been told
-        self._clear_store()
-        self._requeue(cause)
-        self.close()
-        sys.exit(EXIT_CODE if saved.error else STOPPED_CODE)
+        self._announce_stop(cause, outcome)
+        # So that no rank exits before rank 0's launcher has been told.
+        self.context.meetings.by_collective(Report())
+        self._prepare_restart(cause)
+        self.close(frees_memory=False)
+        sys.exit(EXIT_CODE if outcome.refusal else STOPPED_CODE)
 
     def _announce_stop(self, cause: Cause, outcome: Outcome) -> None:
+        stopping, say = f"stopping for {cause.value}", self.context.say
         if outcome.refusal:
-            self.say(f"warning: stopping for {cause.value} without a new checkpoint, because {outcome.refusal}.")
+            say(f"warning: {stopping} without a new checkpoint, because {outcome.refusal}.")
         elif outcome.path:
             path = console.relative_to_cwd(outcome.path)
-            self.say(f"stopping for {cause.value}: step {outcome.step:,} is saved in {path}. The same command goes on.")
+            say(f"{stopping}: step {outcome.step:,} is saved in {path}. Run the same command to resume.")
         else:
-            self.say(f"stopping for {cause.value}: no step has updated the weights since the last checkpoint.")
+            say(f"{stopping}: no step has been made since the last checkpoint.")
 
-    def _requeue(self, cause: Cause) -> None:
-        """Not after SIGTERM: that is also what ``scancel`` sends, and SLURM itself requeues a job that it pre-empts."""
-        if self._ranks.rank == 0 and cause is not Cause.SIGTERM and slurm.requeue_signal(self._job.strategy):
-            slurm.requeue()
-
-    def _clear_store(self) -> None:
-        if self._ranks.size > 1 and process_groups.initialized() and launchers.agent_holds_store():
+    def _prepare_restart(self, cause: Cause | None = None) -> None:
+        ranks = self.context.ranks
+        if ranks.size > 1 and process_groups.initialized() and launchers.agent_holds_store():
             store = process_groups.default_store()
             run_with_timeout("cannot prepare the store for a restart", lambda: restarts.clear_addresses(store), 1.0)
             restarts.clear_error_at_exit()
+        # Not after SIGTERM: that is also what scancel sends, and SLURM itself requeues a job that it pre-empts.
+        if ranks.rank == 0 and cause not in (None, Cause.SIGTERM) and slurm.requeue_signal(self._job.strategy):
+            slurm.requeue()
 
-    # Stopping when no boundary comes. These run on other threads.
+    # Stopping when no safe point comes. These run on other threads.
+
+    def _is_ending(self) -> bool:
+        running = monitor.instance
+        return self._rescue is not None or (running is not None and running.runtime.shutdown.begun)
 
     def _is_busy(self) -> bool:
         running = monitor.instance
-        is_ending = running is not None and running.runtime.shutdown.begun
-        return self.saver.is_saving or self._stop_lock.locked() or self.is_stopped or is_ending
+        has_verdict = running is not None and running.runtime.shutdown.begun
+        return self._saver.is_saving or self._stop_lock.locked() or has_verdict
 
     def _on_sigterm(self) -> None:
         """A launcher also sends it because another rank has died, and then the guard's verdict should say so."""
+        if (running := monitor.instance) is not None:
+            run_in_background("cannot tell the guard of SIGTERM", running.exit_hooks.before_kill)
 
-        def let_verdict_out() -> None:
-            if (running := monitor.instance) is not None:
-                running.exit_hooks.before_kill()
-
-        run_in_background("cannot tell the guard of SIGTERM", let_verdict_out)
-
-    def _on_decision(self, number: int, decision: Request) -> None:
+    def _on_stop(self, decision: Request) -> None:
         self._watcher.signals.wake()
         if decision.at_once:
-            self._stop_by_rescue(f"stop-{number}", needs_all=True)
+            self._stop_at_once(False)
 
-    def _rescue_alone(self) -> None:
-        run_in_background("cannot rescue the state for a stop", lambda: self._stop_by_rescue("stop", needs_all=False))
-
-    def _stop_by_rescue(self, name: str, *, needs_all: bool) -> None:
-        """Rescue the last boundary and exit. If that is refused, go on waiting for the next boundary."""
-        if not self._stop_lock.acquire(blocking=False):
+    def _stop_at_once(self, is_overdue: bool) -> None:
+        """Write the latest snapshot and exit. A job that has none waits on for a safe point, until it is overdue."""
+        if (self._saver.why_no_snapshots and not is_overdue) or not self._stop_lock.acquire(blocking=False):
             return
-        gate, cause = self.memory.tracker.gate, self._agreement.stop or Cause.SIGTERM
-        try:
-            gate.clear()
-            rescue = self._rescue or Rescue(self._context, name, self._snapshot(), Kind.STOP, self._saved_updates)
-            self._wait_for(rescue, lambda: rescue.finish((), needs_all=needs_all))
-            outcome = rescue.outcome or Outcome(refusal="its writing made no progress")
-            if self._has_failed:
-                self._report(rescue, outcome)
-                self._exit(EXIT_CODE)
-            elif outcome.refusal:
-                self.say(f"waiting for the step's end to stop. The state cannot be rescued, because {outcome.refusal}.")
-            elif not self.is_stopped:
-                self.is_stopped = True
-                self._announce_stop(cause, outcome)
-                self._clear_store()
-                self._requeue(cause)
-                self._exit(STOPPED_CODE)
-        finally:
-            running = monitor.instance
-            if running is None or not running.runtime.shutdown.begun:
-                gate.set()
-            self._stop_lock.release()
-
-    def _give_up(self) -> None:
-        def end() -> None:
-            self.say("warning: stopping for SIGTERM without a new checkpoint, because no step has ended since.")
-            self._exit(EXIT_CODE)
-
-        run_in_background("cannot end the job", end)
+        cause, rescue = self._agreement.stop or Cause.SIGTERM, self._begin_rescue(Kind.STOP)
+        outcome = self._note(rescue.outcome())
+        if self._has_failed:
+            self._report()
+        else:
+            self._is_stopped = True
+            self._announce_stop(cause, outcome)
+        self._prepare_restart(None if self._has_failed else cause)
+        self._exit(EXIT_CODE if self._has_failed or outcome.refusal else STOPPED_CODE)
 
     def _exit(self, code: int) -> None:
         """End the process from a thread other than the training thread, with the loggers finalised."""
@@ -352,71 +296,75 @@ class Supervisor:
 
     # Rescues
 
-    def _snapshot(self) -> Snapshot:
-        if self._unrescuable:
-            return Snapshot({}, f"cannot read the state of {self._unrescuable}")
-        if self._missed_boundary:
-            return Snapshot({}, "could not note its state after the last step")
-        return self.memory.snapshot()
+    def after_error(self, error: BaseException) -> None:
+        """Write the latest snapshot, since ``error`` has ended this rank's training."""
+        if self._is_stopped:
+            return
+        if isinstance(error, KeyboardInterrupt):  # whoever pressed Ctrl-C wants the job gone now
+            self.close(frees_memory=False)
+            return
+        if running := monitor.current():
+            running.exit_hooks.on_error(error)
+        all_have_failed = self.context.meetings.at("failed", Report(), _BUDGET.after_error) is not None
+        self._rescue_after_failure()
+        if all_have_failed or running is None:  # otherwise a verdict is to come, which has the last word
+            self._report()
+            self._prepare_restart()
+            self.close(frees_memory=all_have_failed)
 
-    def _last_rescue(self, kind: Kind) -> Rescue:
-        """Return the rescue with which this attempt ends. Only the first call takes a snapshot."""
+    def rescue_after_verdict(self, made_progress: Callable[[], None]) -> str:
+        """Take part in the rescue, on a thread of the guard's, and return in words what came of it."""
+        rescue = self._begin_rescue(Kind.RESCUE)
+        return rescue.describe(self._note(rescue.outcome(made_progress)))
+
+    def at_exit(self, *, script_goes_on: bool = False) -> None:
+        """Write the latest snapshot, after an error or a Fabric loop. The script is ending, or starts another run."""
+        if _latest is not self:
+            return
+        running, error = monitor.instance, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        is_uncaught = running is not None and running.runtime.machine.status.uncaught
+        if isinstance(error, KeyboardInterrupt):
+            pass
+        elif self._has_failed or error is not None or is_uncaught:
+            self._rescue_after_failure()
+            self._prepare_restart()
+            if running is not None and not script_goes_on:
+                running.finish()  # if the other ranks wait for this one, a verdict ends the process in here
+            self._report()
+        elif self.epoch_is_over is not None and self._saver.has_part():
+            self._agreement.close()
+            rescue = self._begin_rescue(Kind.FINAL, epoch_is_over=self.epoch_is_over())
+            if (refusal := self._note(rescue.outcome()).refusal) and rescue.is_author:
+                log(f"warning: the state was not saved as the script ended, because {refusal}.")
+        self.close(frees_memory=script_goes_on)
+
+    def _before_abort(self) -> None:
+        """After a CUDA error NCCL's watchdog aborts the process, often before the training thread has seen it."""
+        self._rescue_after_failure()
+        self._report()
+
+    def _begin_rescue(self, kind: Kind, *, epoch_is_over: bool = False) -> Rescue:
+        """Return the rescue with which this attempt ends. Only the first call begins it."""
         with self._rescue_lock:
             if self._rescue is None:
-                # At the end of a loop its place counts too, so even a checkpoint of the same step is out of date.
-                saved_updates = self._saved_updates if kind is Kind.RESCUE else 0
-                self._rescue = Rescue(self._context, _LAST, self._snapshot(), kind, saved_updates)
+                saver = self._saver
+                self._rescue = Rescue(self.context, saver.writer, kind, saver.why_no_snapshots, epoch_is_over)
+                self._is_unreported = True
             return self._rescue
 
-    def _save_at_exit(self, *, has_failed: bool, script_goes_on: bool) -> None:
-        if not has_failed and self.before_last_save is not None:
-            self.before_last_save()
-        rescue = self._last_rescue(Kind.RESCUE if has_failed else Kind.FINAL)
-        stays = has_failed or rescue.is_sharded or self._ranks.rank == self.start.peers[0]
-        self._wait_for(rescue, lambda: rescue.offer(can_write=stays))
-        if has_failed:
-            self._clear_store()
-        running = None if script_goes_on else monitor.instance
-        if running is not None and (has_failed or not rescue.all_have_offered(0.0)):
-            running.finish()  # if the other ranks wait for this one, a verdict ends the process in here
-        if stays and rescue.outcome is None:
-            patience = _BUDGET.for_offers if has_failed else _BUDGET.at_exit
-            self._wait_for(
-                rescue, lambda: self._report(rescue, rescue.finish((), patience), quiet=not has_failed), patience
-            )
+    def _rescue_after_failure(self) -> None:
+        self._has_failed = True
+        rescue = self._begin_rescue(Kind.RESCUE)
+        self._agreement.close()
+        self._note(rescue.outcome())
 
-    def note_end(self, place: Place) -> None:
-        """Note where a loop that has finished stands, for the save at the script's end."""
-        self._boundaries += 1
-        self.memory.note_end(self._boundaries, place)
+    def _report(self) -> None:
+        """Say what came of the rescue, once, where no verdict does."""
+        is_unreported, self._is_unreported = self._is_unreported, False
+        if is_unreported and self._rescue is not None and self._rescue.is_author:
+            log(self._rescue.describe(self._rescue.outcome()))
 
-    def _report(self, rescue: Rescue, outcome: Outcome, *, quiet: bool = False) -> None:
-        self._note(outcome)
-        if rescue.is_author and not quiet:
-            log(outcome.describe())
-        elif rescue.is_author and outcome.refusal:
-            log(f"note: the state was not saved as the script ended, because {outcome.refusal}.")
-
-    def _note(self, outcome: Outcome) -> None:
-        if outcome.path and (running := monitor.instance) is not None:
-            running.activity.note_checkpoint(outcome.path, outcome.step, behind=self._job.step - outcome.step)
-
-    def _wait_for(self, rescue: Rescue, work: Callable[[], object], patience: float = 0.0) -> None:
-        """Run ``work`` on another thread, and wait for as long as ``rescue`` shows progress, up to the cap."""
-        budget = ShutdownBudget()
-        started = progress_at = time.monotonic()
-
-        def made_progress() -> None:
-            nonlocal progress_at
-            progress_at = time.monotonic()
-
-        rescue.report_progress_to(made_progress)
-        future = Worker("background").submit(work)
-        if future.done() and isinstance(future.exception(), RuntimeError):
-            work()  # Python 3.12 starts no thread while it exits
-        while not future.done():
-            now = time.monotonic()
-            if now - progress_at >= budget.silent_save + patience or now - started >= budget.longest_save:
-                log("warning: the rescue has made no progress, and is given up.")
-                return
-            result_within(future, 5 * LOCAL_POLL)
+    def _note(self, outcome: Outcome) -> Outcome:
+        if outcome.path:
+            self._saver.note_written(outcome.step, outcome.path)
+        return outcome

@@ -1,143 +1,103 @@
-"""Describes a Trainer's ``fit`` to the supervisor, and tells it of each boundary."""
+"""Describes a Trainer's ``fit`` to the supervisor, and tells it of each safe point."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_collguard.compat import strategies, trainer_checkpoints
-from lightning_collguard.compat.fit_loop import FitLoopAdapter, Proceed, StepState
-from lightning_collguard.exact_resume import ExactResume
-from lightning_collguard.recovery.folder import Kind
-from lightning_collguard.recovery.job import Contents, Place, StateDict
+from lightning_collguard.compat.fit_loop import FitLoopAdapter, Proceed
+from lightning_collguard.recovery.job import StateDict, WatchHook
 from lightning_collguard.recovery.supervisor import Supervisor
-from lightning_collguard.resume import state
-from lightning_collguard.resume.recorder import PositionRecorder
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.recovery.updates import UpdateWatcher
+from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
-    from lightning.pytorch import Callback, Trainer
+    from lightning.pytorch import Trainer
     from lightning.pytorch.strategies import Strategy
-
-T = TypeVar("T")
-
-_MODEL = "model"
-_DATAMODULE = "the data module"
 
 
 class TrainerJob:
-    """A :class:`~lightning_collguard.recovery.job.Job`. Most of it works only after :meth:`follow`."""
+    """A :class:`~lightning_collguard.recovery.job.Job`."""
 
     _supervisor: Supervisor
     _loop: FitLoopAdapter
-    _recorder: PositionRecorder
-    _counters: trainer_checkpoints.LoopCounters
 
     def __init__(self, trainer: Trainer) -> None:
+        self.updates: UpdateWatcher | None = None
+        self.extras: StateDict = {}
+        """For the checkpoint that is being saved."""
+        self.loaded_entry: StateDict = {}
         self._trainer = trainer
-        self._sources: dict[str, Callable[[], object]] = {}
-        self._callback_keys: dict[str, str] = {}
-        """The ``state_key`` of each callback that has state, by its name among the sources."""
-        self._optimizers: dict[str, Optimizer] = {}
-        self._is_manual = False
-        self._last_boundary = (-1, -1)
-        """With manual optimization: the steps and batches by the last boundary."""
+        self._has_begun = False
+        self._uncounted_steps = 0
+        """Those that ``global_step`` lacks, since they did not go through a ``LightningOptimizer``'s ``step()``."""
+        self._seen = (0, 0)
+        """With manual optimization: the count of updates and ``global_step`` after the last batch."""
+        self._is_between_steps = True
 
-    def follow(self, supervisor: Supervisor, loop: FitLoopAdapter, recorder: PositionRecorder) -> None:
-        """Tell ``supervisor`` of the loop's boundaries from now on. ``ExactResume`` has noted each of them first."""
-        self._supervisor = supervisor
-        self._loop = loop
-        self._recorder = recorder
-        self._counters = trainer_checkpoints.LoopCounters(self._trainer)
-        self._is_manual = not self._trainer.lightning_module.automatic_optimization
-        self._find_sources()
-        loop.listen_inside(
-            {
-                "start_epoch": self._start_epoch,
-                "run_batch": self._run_batch,
-                "end_batch": self._end_batch,
-                "validate": self._validate,
-                "end_fit": self._end_fit,
-            }
-        )
+    def follow(self, supervisor: Supervisor, loop: FitLoopAdapter) -> None:
+        """Tell ``supervisor`` of the loop's safe points from now on. ``ExactResume`` has noted each of them first."""
+        self._supervisor, self._loop = supervisor, loop
+        if checkpoint := supervisor.context.start.checkpoint:
+            self._uncounted_steps = checkpoint.step - self._trainer.global_step
+        events = {"run_batch": self._run_batch, "end_batch": self._end_part, "end_epoch": self._end_part}
+        loop.listen_inside({**events, "end_fit": self._end_fit})
 
     # The loop's events
 
-    def _start_epoch(self, proceed: Proceed) -> None:
-        if self._is_between_steps():
-            self._find_sources()
-            self._supervisor.at_boundary(self._place_now, is_routine=False)
-        proceed()
-
     def _run_batch(self, proceed: Proceed) -> None:
-        if not self._loop.accumulating and self._is_between_steps():
-            self._supervisor.at_boundary(self._place_before_step)
-        proceed()
+        if not self._has_begun:
+            self._begin()
+        if self._is_between_steps and not self._loop.accumulating:
+            self._supervisor.at_safe_point(pause_follows=self._loop.validation_or_epoch_end_follows)
+            if self.updates is not None:
+                self.updates.begin_step()
+                self._seen = (self.updates.count(), self._trainer.global_step)
+        try:
+            proceed()
+        finally:
+            if self.updates is not None:
+                self._count_manual_step(self.updates)
 
-    def _end_batch(self, proceed: Proceed) -> None:
-        if self._loop.all_batches_begun:
-            self._before_other_work()
+    def _end_part(self, proceed: Proceed) -> None:
+        self._leave_stop_to_recovery()
         proceed()
-
-    def _validate(self, proceed: Callable[[], T]) -> T:
-        if not self._loop.accumulating and not self._loop.all_batches_begun:
-            self._before_other_work()
-        return proceed()
+        self._leave_stop_to_recovery()
 
     def _end_fit(self, proceed: Proceed) -> None:
-        self._supervisor.save(Kind.FINAL, stopped_early=self._trainer.should_stop)
-        self._supervisor.close_after_training()
+        if not self._has_begun:
+            self._begin()
+        self._supervisor.end_training(stopped_early=self._trainer.should_stop)
         proceed()
 
-    def _before_other_work(self) -> None:
-        """A checkpoint from here would resume with an epoch's end that lacks the metrics of its batches."""
-        if self._is_between_steps():
-            self._supervisor.at_boundary(self._place_now, is_routine=False, may_save=False)
+    def _begin(self) -> None:
+        self._has_begun = True
+        self._supervisor.begin_training(self.loaded_entry)
+        self.loaded_entry = {}
+        if not self._trainer.lightning_module.automatic_optimization:
+            self.updates = UpdateWatcher(self, [strategies.gradient_scaler(self.strategy)])
+            self._supervisor.on_close(self.updates.close)
 
-    def _is_between_steps(self) -> bool:
-        """With manual optimization, a batch that led to no update may have left gradients."""
-        if not self._is_manual:
-            return True
-        steps, batches = self._trainer.global_step, self._trainer.fit_loop.epoch_loop.batch_progress.total.ready
-        if steps == self._last_boundary[0] and batches != self._last_boundary[1]:
-            return False
-        self._last_boundary = (steps, batches)
-        return True
+    def _count_manual_step(self, updates: UpdateWatcher) -> None:
+        """A batch that led to no update is part of a step that goes on. With no backward pass, each is a step."""
+        before, self._seen = self._seen, (updates.count(), self._trainer.global_step)
+        self._is_between_steps = self._seen != before or not updates.backward_passes
+        self._uncounted_steps += self._is_between_steps and self._seen[1] == before[1]
 
-    def _place_before_step(self) -> Place:
-        return self._place(self._recorder.mark_step())
-
-    def _place_now(self) -> Place:
-        now = self._recorder.resume_state()
-        assert now is not None
-        return self._place(lambda: now)
-
-    def _place(self, to_state: Callable[[], ResumeState]) -> Place:
-        counters = (self._trainer.current_epoch, self._counters.note())
-        return Place(self._trainer.global_step, lambda: state.encode(to_state()), counters)
-
-    def _find_sources(self) -> None:
+    def _leave_stop_to_recovery(self) -> None:
+        """A program's own signal handler may set ``should_stop``, which would mark the run as finished for good."""
         trainer = self._trainer
-        self._optimizers = {f"optimizer_{index}": optimizer for index, optimizer in enumerate(trainer.optimizers)}
-        configs = trainer.lr_scheduler_configs
-        sources: dict[str, Callable[[], object]] = {
-            _scheduler_name(index): config.scheduler.state_dict for index, config in enumerate(configs)
-        }
-        self._callback_keys = {}
-        for callback in self._loop.callbacks:
-            if _has_own(callback, "state_dict", "Callback"):
-                name = type(callback).__name__
-                name = callback.state_key if name in sources else name
-                sources[name] = callback.state_dict
-                self._callback_keys[name] = callback.state_key
-        datamodule = trainer.datamodule  # type: ignore[attr-defined]
-        if datamodule is not None and _has_own(datamodule, "state_dict", "LightningDataModule"):
-            sources[_DATAMODULE] = datamodule.state_dict
-        self._sources = sources
+        if not trainer.should_stop:
+            return
+        stoppers = (each for each in self._loop.callbacks if is_a(each, "EarlyStopping"))
+        has_converged = any(each.stopped_epoch or getattr(each, "stopping_reason_message", None) for each in stoppers)  # type: ignore[attr-defined]
+        if not has_converged and self._supervisor.stop_is_asked():
+            trainer.should_stop = False
 
     # What the supervisor asks
 
@@ -151,89 +111,24 @@ class TrainerJob:
 
     @property
     def step(self) -> int:
-        return self._trainer.global_step
-
-    @property
-    def is_validating(self) -> bool:
-        return self._trainer.evaluating or self._trainer.sanity_checking
+        return self._trainer.global_step + self._uncounted_steps
 
     def describe_batch(self) -> str:
-        batches = self._trainer.fit_loop.epoch_loop.batch_progress.current
-        if self.is_validating:
-            return f"the validation in epoch {self._trainer.current_epoch}"
-        return f"batch {batches.completed} of epoch {self._trainer.current_epoch} (both counted from 0)"
+        trainer = self._trainer
+        if trainer.evaluating or trainer.sanity_checking:
+            return f"the validation in epoch {trainer.current_epoch}"
+        batch = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        return f"batch {batch} of epoch {trainer.current_epoch} (both counted from 0)"
 
-    def modules(self) -> Mapping[str, Module]:
-        return {_MODEL: self._trainer.lightning_module}
-
-    def wrapped_modules(self) -> Sequence[Module]:
+    def modules(self) -> Sequence[Module]:
         return [self.strategy.model or self._trainer.lightning_module]
 
-    def optimizers(self) -> Mapping[str, Optimizer]:
-        if list(self._optimizers.values()) != self._trainer.optimizers:
-            self._find_sources()
-        return self._optimizers
+    def optimizers(self) -> Sequence[Optimizer]:
+        return self._trainer.optimizers
 
-    def module_state(self, module: Module) -> StateDict:
-        return self.strategy.lightning_module_state_dict()
-
-    def sources(self) -> Mapping[str, Callable[[], object]]:
-        return self._sources
-
-    def place_after_update(self, *, all_optimizers: bool) -> Place | None:
-        return self.place_after_batch() if self._loop.step_state is StepState.PROCESSED else None
-
-    def place_after_batch(self) -> Place:
-        return self._place(self._recorder.mark_after_step())
-
-    def sources_due(self) -> set[str]:
-        intervals = ("step", "epoch") if self._loop.all_batches_begun else ("step",)
-        return {
-            _scheduler_name(index)
-            for index, config in enumerate(self._trainer.lr_scheduler_configs)
-            if config.interval in intervals and config.frequency == 1 and not config.reduce_on_plateau
-            if not self._is_manual
-        }
-
-    def save(self, path: str) -> None:
-        self._trainer.save_checkpoint(path, weights_only=False)
-
-    def build_checkpoint(self, contents: Contents) -> StateDict:
-        trainer, values = self._trainer, contents.values
-        epoch, counters = contents.place.counters
-        checkpoint: StateDict = {
-            "epoch": epoch,
-            "global_step": contents.place.step,
-            "pytorch-lightning_version": trainer_checkpoints.lightning_version(),
-            "state_dict": contents.modules[_MODEL],
-            "loops": self._counters.to_state(counters),
-            "callbacks": {key: values[name] for name, key in self._callback_keys.items() if values.get(name)},
-            "optimizer_states": list(contents.optimizers.values()),
-            "lr_schedulers": [values[_scheduler_name(index)] for index in range(len(trainer.lr_scheduler_configs))],
-            **trainer_checkpoints.hyperparameters(trainer),
-            state.KEY: state.make_entry(contents.positions, trainer.world_size),
-        }
-        if contents.scaler:
-            checkpoint[type(trainer.precision_plugin).__qualname__] = contents.scaler
-        if values.get(_DATAMODULE):
-            checkpoint[type(trainer.datamodule).__qualname__] = values[_DATAMODULE]  # type: ignore[attr-defined]
-        trainer.precision_plugin.on_save_checkpoint(checkpoint)
-        for callback in self._loop.callbacks:
-            if not isinstance(callback, ExactResume):
-                callback.on_save_checkpoint(trainer, trainer.lightning_module, checkpoint)
-        trainer.lightning_module.on_save_checkpoint(checkpoint)
-        return checkpoint
-
-    def take_sharded_part(self, checkpoint: StateDict) -> StateDict:
-        optimizers = {f"optimizer_{index}": each for index, each in enumerate(checkpoint.pop("optimizer_states"))}
-        return {strategies.sharded_model_key(self.strategy): checkpoint.pop("state_dict"), **optimizers}
-
-
-def _scheduler_name(index: int) -> str:
-    return f"scheduler {index}"
-
-
-def _has_own(instance: Callback | Any, method: str, base_name: str) -> bool:
-    """Whether ``instance`` overrides a method of its base class, of either Lightning package."""
-    owner = next(cls for cls in type(instance).__mro__ if method in vars(cls))
-    return owner.__name__ != base_name or method in vars(instance)
+    def save(self, path: str, extras: StateDict, watch: WatchHook) -> None:
+        self.extras = extras
+        try:
+            trainer_checkpoints.dump_and_save(self._trainer, path, watch)
+        finally:
+            self.extras = {}

@@ -1,149 +1,119 @@
-"""Follows the optimizers' updates, so that another thread can tell which of them the weights have had.
-
-On a GPU the host runs ahead of a collective that hangs, and queues the update behind it. So an event is recorded
-before each update, and the host waits for it once the update is queued. That leaves the device no gap, and keeps the
-host from going on into steps that would never run.
-"""
+"""Sees backward passes and updates in a loop that makes them by hand: one with Fabric, or manual optimization."""
 
 from __future__ import annotations
 
 import threading
-import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from lightning_collguard.compat import backends
-from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget
-
-_LONG_WAIT = 0.25
-"""Aborting a collective takes longer than this, so only after such a wait are the backends asked for errors."""
-
-_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+from lightning_collguard.compat import strategies
+from lightning_collguard.compat.patches import wrap
+from lightning_collguard.recovery import finite
+from lightning_collguard.recovery.job import Job
 
 
-@dataclass(frozen=True)
-class Reading:
-    """Which updates the weights have had."""
+class UpdateWatcher:
+    """Counts updates: any optimizer's ``step()``, even inside a wrapper such as SAM, and one that a scaler skips.
 
-    count: int
-    queued: Optimizer | None = None
-    """One more update of this optimizer is queued behind a collective. Its counters on the host include that one."""
-    problem: str | None = None
-    """Why the weights cannot be used, as the end of a sentence about the rank."""
+    Until it has seen one of those, it also compares the weights after each backward pass, which waits for the device.
 
+    Args:
+        job: The loop.
+        scalers: Objects among which are the loop's gradient scalers.
+    """
 
-class UpdateTracker:
-    """Hooks the optimizers. The training thread writes every field, but for the gate."""
+    def __init__(self, job: Job, scalers: Iterable[object]) -> None:
+        self.on_backward: Callable[[], None] = lambda: None
+        self.on_update: Callable[[], None] = lambda: None
+        self.updates_so_far = 0
+        """As of the last :meth:`count`, or the last ``step()``."""
+        self.is_after_update = False
+        """No backward pass has begun since the last update."""
+        self.thread = threading.get_ident()
+        """The one that makes the updates."""
+        self._job = job
+        self.backward_passes = 0
+        self._stepped_at: dict[Optimizer, int] = {}
+        """For each optimizer of this step, how many backward passes had begun by its last update."""
+        self._scalers = strategies.ScalerUpdates(scalers)
+        self._weights: list[float] | None = self._norms()
+        self._compared_at = 0
+        self._undo = ExitStack()
+        # Disabled for torch.compile, which would trace the hook once and then never call it.
+        self._undo.enter_context(register_optimizer_step_post_hook(torch.compiler.disable(self._after_step)))
+        self._undo.callback(wrap(torch.autograd, "backward", self._around_backward))
 
-    def __init__(self, device: torch.device) -> None:
-        self.count = 0
-        """The updates that have been done, or that the device will do with no collective before them."""
-        self.last_count_of: dict[Optimizer, int] = {}
-        self.gate = threading.Event()
-        """While it is clear, the training thread stops before its next update or boundary."""
-        self.gate.set()
-        self._device = device
-        self._running: Optimizer | None = None
-        self._can_be_queued: dict[Optimizer, bool] = {}
-        self._queued_at: float | None = None
-        """Since when the host has been waiting for the device to reach the update."""
-        self._problem: str | None = None
-        self._handles: list[Any] = []
-        self._events = (torch.cuda.Event(), torch.cuda.Event()) if device.type == "cuda" else None
-        """Before and after the latest update."""
+    def close(self) -> None:
+        self._undo.close()
 
-    def follow(self, optimizers: Iterable[Optimizer]) -> None:
-        """Hook these optimizers, and no others."""
-        for handle in self._handles:
-            handle.remove()
-        self._handles = []
-        self._can_be_queued.clear()
-        for optimizer in optimizers:
-            # Disabled for torch.compile, which would trace a hook once and then never call it.
-            self._handles.append(optimizer.register_step_pre_hook(torch.compiler.disable(self._before_step)))
-            self._handles.append(optimizer.register_step_post_hook(torch.compiler.disable(self._after_step)))
+    def count(self) -> int:
+        """Return how many updates there have been."""
+        if threading.get_ident() != self.thread:
+            return self.updates_so_far
+        if self._scalers.take_update():
+            self._weights = None
+            self._stepped_at.update(dict.fromkeys(self._job.optimizers(), self.backward_passes))
+            self.note_update()
+        elif self._weights is not None and self._compared_at != self.backward_passes:
+            self._compared_at = self.backward_passes
+            before, self._weights = self._weights, self._norms()
+            if repr(before) != repr(self._weights):  # as text, in which NaN equals NaN
+                self.note_update()
+        return self.updates_so_far
 
-    def read(self) -> Reading:
-        """Say, on any thread, which updates the weights have had.
+    def note_update(self) -> None:
+        self.updates_so_far += 1
+        self.is_after_update = True
+        self.on_update()
 
-        A healthy device gets a moment to catch up. That counts from when the host began to wait for it.
+    def begin_step(self) -> None:
+        """Forget which optimizers have made an update. Call this after a safe point, and any save there."""
+        self._stepped_at.clear()
+
+    def pending_gradients(self) -> tuple[dict[int, Tensor], bool]:
+        """Return the gradients that a later update may use, by their places in :func:`optimized_parameters`.
+
+        Also return whether that is likely: some belong to an optimizer that has made no update in this step.
         """
-        deadline = (self._queued_at or time.monotonic()) + RecoveryBudget().device
-        while (reading := self.read_now()).problem or reading.queued:
-            if self._problem or time.monotonic() >= deadline:
-                break
-            time.sleep(LOCAL_POLL)
-        return reading
-
-    def read_now(self) -> Reading:
-        count, running = self.count, self._running
-        if self._problem:
-            return Reading(count, problem=self._problem)
-        if running is not None and self._queued_at and self._events and not self._events[0].query():
-            return Reading(count, queued=running)
-        unfinished = self._events is not None and not self._events[1].query()
-        if running is not None or unfinished or count != self.count:
-            return Reading(count, problem="was in the middle of an optimizer's update")
-        return Reading(count)
-
-    def _before_step(self, optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
-        """A Trainer runs the forward and backward pass in a closure, so there the update begins when that returns."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
-        if not callable(closure):
-            self._begin(optimizer)
-            return None
-
-        def run_then_begin(*arguments: object, **keywords: object) -> object:
-            loss = closure(*arguments, **keywords)
-            self._begin(optimizer)
-            return loss
-
-        wrapped: Callable[..., object] = run_then_begin
-        return ((args[0], wrapped, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": wrapped})
-
-    def _begin(self, optimizer: Optimizer) -> None:
-        if self._running is not None:  # LBFGS calls its closure again, and a subclass calls its base's step()
-            return
-        if self._events is not None and not torch.cuda.is_current_stream_capturing():
-            self._events[0].record(torch.cuda.current_stream(self._device))
-            if not self._can_be_queued.get(optimizer):
-                self._wait_for_device()
-        while True:
-            self.gate.wait()
-            self._running = optimizer
-            if self.gate.is_set():  # a rescue that shuts the gate after this sees the update
-                return
-            self._running = None
+        updated_at = {id(parameter): at for each, at in self._stepped_at.items() for parameter in _parameters(each)}
+        pending, is_likely = {}, False
+        for index, parameter in enumerate(optimized_parameters(self._job)):
+            if parameter.grad is not None and updated_at.get(id(parameter)) != self.backward_passes:
+                pending[index] = parameter.grad
+                is_likely |= id(parameter) not in updated_at and self._weights is None
+        return pending, is_likely
 
     def _after_step(self, optimizer: Optimizer, *_: object) -> None:
-        if self._events is not None and not torch.cuda.is_current_stream_capturing():
-            self._queued_at = time.monotonic()
-            self._wait_for_device()
-            self._queued_at = None
-            self._events[1].record(torch.cuda.current_stream(self._device))
-            if optimizer not in self._can_be_queued:
-                self._can_be_queued[optimizer] = _has_only_counters_on_host(optimizer)
-        self.count += 1
-        self.last_count_of[optimizer] = self.count
-        self._running = None
+        self.thread = threading.get_ident()
+        self._weights = None
+        self._stepped_at[optimizer] = self.backward_passes
+        if len(self._stepped_at) > 64:  # a loop without safe points may make an optimizer for each batch
+            del self._stepped_at[next(iter(self._stepped_at))]
+        self.note_update()
 
-    def _wait_for_device(self) -> None:
-        assert self._events is not None
-        started = time.monotonic()
-        self._events[0].synchronize()
-        if time.monotonic() - started > _LONG_WAIT and backends.any_has_failed():
-            self._problem = "had updated its weights after a collective was aborted"
+    def _around_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        if self._scalers.take_update():
+            self.note_update()
+        self.backward_passes += 1
+        self.is_after_update = False
+        self.on_backward()
+        backward(*args, **kwargs)
+
+    def _norms(self) -> list[float]:
+        return finite.norms([each for module in self._job.modules() for each in module.parameters()])
 
 
-def _has_only_counters_on_host(optimizer: Optimizer) -> bool:
-    """Whether all that an update changes on the host is each parameter's ``step``, which a rescue can count back."""
-    on_device = all(parameter.is_cuda for group in optimizer.param_groups for parameter in group["params"])
-    return on_device and all(
-        name == "step" or value is None or getattr(value, "is_cuda", False)
-        for state in optimizer.state.values()
-        for name, value in (state.items() if isinstance(state, dict) else [("", state)])
-    )
+def optimized_parameters(job: Job) -> list[Tensor]:
+    """Return the parameters of the job's optimizers, or else of its modules, in an order that a restart keeps."""
+    optimized = [parameter for optimizer in job.optimizers() for parameter in _parameters(optimizer)]
+    return optimized or [parameter for module in job.modules() for parameter in module.parameters()]
+
+
+def _parameters(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]

@@ -1,170 +1,186 @@
-"""Writes a rescued state: as one file, or as each rank's shards and an index of them."""
+"""Writes a snapshot to ``dirpath``: as one file, or as each rank's shards and an index of them.
+
+It touches no device, collective, hook or live object, so it works whatever has become of the training thread.
+"""
 
 from __future__ import annotations
 
-import io
-import math
-import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import replace
-from typing import IO, Any, cast
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
 
+import msgspec
 import torch
-from torch import Tensor
 
 from lightning_collguard.compat import sharded_format
+from lightning_collguard.compat.frames import current_frames
 from lightning_collguard.compat.sharded_format import Item
-from lightning_collguard.recovery.folder import CheckpointFolder
-from lightning_collguard.recovery.job import Contents, Job, StateDict
-from lightning_collguard.recovery.plan import RefusedError
-from lightning_collguard.recovery.tensors import Chunk, HostReader, Shard, is_finite, map_leaves
+from lightning_collguard.probes.file_io import IoProbe
+from lightning_collguard.probes.other_threads import ThreadView
+from lightning_collguard.recovery import failures
+from lightning_collguard.recovery.buffers import Label, Snapshot
+from lightning_collguard.recovery.context import Context
+from lightning_collguard.recovery.folder import Checkpoint, Kind
+from lightning_collguard.recovery.mailbox import Mailbox
+from lightning_collguard.utils.text import name_ranks
+from lightning_collguard.utils.worker import Worker
 
-_WRITE_BYTES = 16 * 2**20
-_SYNC_BYTES = 256 * 2**20
-"""Left to the end, flushing a large file would be one long call that shows no progress."""
+T = TypeVar("T")
 
-
-class Writer:
-    """Writes one rank's share of a rescue. Every method may block, and calls ``made_progress`` as bytes move."""
-
-    def __init__(
-        self, job: Job, folder: CheckpointFolder, reader: HostReader, made_progress: Callable[[], None]
-    ) -> None:
-        self._job = job
-        self._folder = folder
-        self._reader = reader
-        self._made_progress = made_progress
-
-    def write_file(self, contents: Contents, path: str) -> None:
-        """Write a state that is not sharded, or has been put together, as one file."""
-        read = self._reading_each_once()
-        modules, optimizers = map_leaves((dict(contents.modules), dict(contents.optimizers)), read)
-        _check_finite({**modules, **optimizers})
-        contents = replace(contents, modules=modules, optimizers=optimizers, values=map_leaves(contents.values, read))
-        with self._open(path) as file:
-            torch.save(map_leaves(self._job.build_checkpoint(contents), read), file)
-
-    def write_shards(self, state: StateDict, folder: str, rank: int) -> list[Item]:
-        """Write ``state`` to this rank's file in ``folder``, a chunk at a time, and return where each lies."""
-        name = f"__{rank}_0.distcp"
-        items = []
-        with self._open(f"{folder}/{name}") as file:
-
-            def write(value: object) -> tuple[int, int]:
-                start = file.tell()
-                torch.save(value, file)
-                return start, file.tell() - start
-
-            for path, value in sharded_format.flatten(state).items():
-                if isinstance(value, Tensor):
-                    value = Shard(tuple(value.shape), value.dtype, (Chunk((0,) * value.dim(), value),))
-                if not isinstance(value, Shard):
-                    items.append(Item(path, name, *write(map_leaves(value, self._reader.read))))
-                    continue
-                for offsets, values in value.chunks:
-                    # A copy, since torch.save writes all of the memory that a view lies in.
-                    on_host = self._reader.read(values) if values.is_cuda else values.clone()
-                    _check_finite(on_host, path)
-                    dtype = str(value.dtype).removeprefix("torch.")
-                    items.append(Item(path, name, *write(on_host), dtype, value.shape, offsets, tuple(values.shape)))
-        return items
-
-    def finish_folder(self, items: Sequence[Item], rest: StateDict, folder: str) -> None:
-        """Make a sharded checkpoint of the ranks' files in ``folder``."""
-        with self._open(f"{folder}/{sharded_format.REST_FILE}") as file:
-            torch.save(map_leaves(rest, self._reader.read), file)
-        with self._open(f"{folder}/{sharded_format.INDEX_FILE}") as file:
-            sharded_format.write_index(items, file)
-
-    def put_together(self, items: Sequence[Item], folder: str) -> StateDict:
-        """Return the whole state whose chunks lie in the ranks' files in ``folder``."""
-        whole: dict[tuple[str | int, ...], Any] = {}
-        for name in dict.fromkeys(item.file for item in items):
-            with self._folder.filesystem.open(f"{folder}/{name}", "rb") as file:
-                for item in (item for item in items if item.file == name):
-                    file.seek(item.start)
-                    value = torch.load(io.BytesIO(file.read(item.length)), weights_only=True)
-                    self._made_progress()
-                    if item.dtype is None or item.sizes == item.shape:
-                        whole[item.path] = value
-                        continue
-                    if item.path not in whole:
-                        whole[item.path] = value.new_empty(item.shape)
-                    box = zip(item.offsets, item.sizes, strict=True)
-                    whole[item.path][tuple(slice(offset, offset + size) for offset, size in box)] = value
-        return sharded_format.unflatten(whole)
-
-    def _reading_each_once(self) -> Callable[[Tensor], Tensor]:
-        """Return a function that copies a tensor to the host, so that tied weights stay one tensor."""
-        copies: dict[object, Tensor] = {}
-
-        def read(tensor: Tensor) -> Tensor:
-            if not tensor.is_cuda or tensor.is_sparse:
-                return tensor
-            key = (tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype)
-            if key not in copies:
-                copies[key] = self._reader.read(tensor)
-                self._made_progress()
-            return copies[key]
-
-        return read
-
-    @contextmanager
-    def _open(self, path: str) -> Iterator[IO[bytes]]:
-        is_remote = self._folder.is_remote
-        if not is_remote:
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-        with self._folder.filesystem.open(path, "wb") if is_remote else open(path, "wb") as file:
-            yield cast(IO[bytes], _ReportingFile(file, self._made_progress, syncs=not is_remote))
+PLAN = "plan"
+"""The message in which the writer of rank 0's part names the checkpoint and the snapshot."""
+OUTCOME = "outcome"
+_LOOK_AT_PLUGIN_EVERY = 0.5
 
 
-class _ReportingFile:
-    """Passes writes on in pieces, and reports each."""
+class Outcome(msgspec.Struct, frozen=True):
+    """What came of a save. With neither ``path`` nor ``refusal``, there was nothing new to save."""
 
-    def __init__(self, file: IO[bytes], made_progress: Callable[[], None], *, syncs: bool) -> None:
-        self.tell = file.tell
-        self._file = file
-        self._made_progress = made_progress
-        self._syncs = syncs
-        self._unsynced = 0
-
-    def write(self, data: Any) -> int:
-        view = memoryview(data).cast("B")
-        for start in range(0, len(view), _WRITE_BYTES):
-            self._unsynced += self._file.write(view[start : start + _WRITE_BYTES])
-            if self._syncs and self._unsynced >= _SYNC_BYTES:
-                self._unsynced = 0
-                self._file.flush()
-                os.fsync(self._file.fileno())
-            self._made_progress()
-        return len(view)
-
-    def flush(self) -> None:
-        """Do nothing. torch calls this after each item, and closing the file flushes it."""
+    path: str | None = None
+    step: int = 0
+    refusal: str | None = None
+    was_there: bool = False
+    """A rescue has found that ``path`` is as new as the latest snapshot."""
 
 
-def merge(items: Iterable[Item]) -> list[Item]:
-    """Return ``items`` without the chunks that an earlier one repeats. Refuse unless they cover every tensor."""
-    first: dict[object, Item] = {}
-    for item in items:
-        first.setdefault((item.path, item.offsets), item)
-    missing: dict[tuple[str | int, ...], int] = {}
-    for item in first.values():
-        missing[item.path] = missing.get(item.path, math.prod(item.shape)) - math.prod(item.sizes)
-    if path := next((path for path, count in missing.items() if count), None):
-        raise RefusedError(f"the live ranks' shards do not make up all of {_name(path)}")
-    return list(first.values())
+class Plan(msgspec.Struct, frozen=True):
+    number: int
+    name: str
 
 
-def _check_finite(value: object, path: tuple[object, ...] = ()) -> None:
-    """Refuse a NaN anywhere, and an infinite value in an optimizer. A model may hold one on purpose, in a mask."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            _check_finite(item, (*path, key))
-    elif isinstance(value, Tensor) and not is_finite(value) and ("state" in path or value.isnan().any()):
-        raise RefusedError(f"{_name(path)} has values that are not finite")
+class _Share(msgspec.Struct, frozen=True):
+    """What has been written of one rank's part, or why it could not be."""
+
+    items: list[Item] = []
+    checksums: dict[str, int] = {}
+    refusal: str | None = None
 
 
-def _name(path: Sequence[object]) -> str:
-    return ".".join(map(str, path))
+class RefusedError(Exception):
+    """No checkpoint can be vouched for. The text says why."""
+
+
+def in_background(work: Callable[[], T], worker: Worker | None = None) -> Future[T]:
+    """Run ``work`` on a daemon thread; or here and now, as Python 3.12 starts none while it exits."""
+    future = (worker or Worker("checkpoint")).submit(work)
+    if future.done() and isinstance(future.exception(), RuntimeError) and "thread" in str(future.exception()):
+        future = Future()
+        future.set_result(work())
+    return future
+
+
+def identity_of(context: Context, label: Label) -> str:
+    """Return what the manifest of a checkpoint calls the snapshot that it was written from."""
+    return f"{context.start.run}-{label.number}"
+
+
+def describe_failure(context: Context, error: BaseException) -> str:
+    if isinstance(error, RefusedError):
+        return str(error)
+    return context.folder.describe_write_error(error)
+
+
+def commit(context: Context, checkpoint: Checkpoint, checksums: Mapping[str, int]) -> Outcome:
+    """Make a checkpoint that has been written count, and prune the older ones."""
+    folder, run = context.folder, context.start.run
+    folder.commit(run, checkpoint, checksums, context.host.note_progress)
+    with suppress(Exception):  # they are tried again after the next save
+        folder.prune(run, max(context.settings.keep, 1 + checkpoint.facts.is_tentative), context.start.passed_over)
+        failures.forget(folder, checkpoint.step)
+    return Outcome(folder.path(checkpoint.name), checkpoint.step)
+
+
+def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Kind, mailbox: Mailbox) -> Outcome:
+    """Write ``parts``, among which is rank 0's, wait for the other ranks' parts, and finish the checkpoint."""
+    folder, label = context.folder, parts[0].label
+    checkpoint = None
+    try:
+        checkpoint = folder.claim(label.step, kind, identity_of(context, label), label.facts)
+        path = folder.partial_path(context.start.run, checkpoint.name)
+        if label.is_sharded:
+            mailbox.post(PLAN, Plan(label.number, checkpoint.name))
+            write_shares(context, parts, checkpoint.name, mailbox)
+            checksums = _finish_folder(context, parts[0], path, mailbox)
+        else:
+            checksums = _write_file(context, parts[0], path, mailbox)
+        _check_intact(parts[0])
+        return commit(context, checkpoint, checksums)
+    except Exception as error:
+        refusal = describe_failure(context, error)
+        if checkpoint is not None:
+            folder.discard(context.start.run, checkpoint)
+        return Outcome(refusal=refusal)
+
+
+def write_shares(context: Context, parts: Mapping[int, Snapshot], name: str, mailbox: Mailbox) -> None:
+    """Write each of ``parts`` to its file in the checkpoint ``name``, and post where its items lie."""
+    folder = context.folder
+
+    def write(rank: int) -> None:
+        file_name = f"__{rank}_0{sharded_format.SHARDS_SUFFIX}"
+        path = f"{folder.partial_path(context.start.run, name)}/{file_name}"
+        try:
+            with folder.new_file(path, mailbox.made_progress) as file:
+                items = list(sharded_format.write_shards(parts[rank].read().shards or {}, file, file_name))
+            _check_intact(parts[rank])
+            share = _Share(items, {file_name: file.checksum})
+        except Exception as error:
+            share = _Share(refusal=describe_failure(context, error))
+            folder.remove(path)  # or a full disk would have no room for the message
+        mailbox.post(f"share-{rank}", share)
+
+    for future in [in_background(lambda rank=rank: write(rank)) for rank in parts]:  # type: ignore[misc]
+        future.result()
+
+
+def _finish_folder(context: Context, first: Snapshot, path: str, mailbox: Mailbox) -> dict[str, int]:
+    names = {f"share-{rank}": rank for rank in range(context.ranks.size)}
+    if not mailbox.wait(lambda posted: posted >= names.keys()):
+        silent = name_ranks(rank for name, rank in names.items() if name not in mailbox.names)
+        raise RefusedError(f"the model is sharded, and nothing came of the shards of {silent}")
+    shares = [mailbox.read(name, _Share) for name in names]
+    if refusal := next(filter(None, (share.refusal for share in shares)), None):
+        raise RefusedError(refusal)
+    checksums = {name: checksum for share in shares for name, checksum in share.checksums.items()}
+    with context.folder.new_file(f"{path}/{sharded_format.REST_FILE}", mailbox.made_progress) as rest:
+        torch.save(first.read().file, rest)
+    with context.folder.new_file(f"{path}/{sharded_format.INDEX_FILE}", mailbox.made_progress) as index:
+        sharded_format.write_index([item for share in shares for item in share.items], index)
+    return {**checksums, sharded_format.REST_FILE: rest.checksum, sharded_format.INDEX_FILE: index.checksum}
+
+
+def _write_file(context: Context, snapshot: Snapshot, path: str, mailbox: Mailbox) -> dict[str, int]:
+    state = snapshot.read()
+    if state.uses_plugin and context.start.plugin is not None:
+        context.folder.make_parent(path)
+        _save_by_plugin(context.start.plugin, state.file, path, mailbox)
+        return {}
+    # Lightning's own plugin would make two more copies in memory, and pass the file through TMPDIR.
+    with context.folder.new_file(path, mailbox.made_progress) as file:
+        torch.save(state.file, file)
+    return {"": file.checksum}
+
+
+def _save_by_plugin(plugin: Any, checkpoint: object, path: str, mailbox: Mailbox) -> None:
+    """Call the user's ``CheckpointIO``. It reports no progress, so its thread is watched as the guard watches any."""
+    threads: list[threading.Thread] = []
+
+    def save() -> None:
+        threads.append(threading.current_thread())
+        plugin.save_checkpoint(checkpoint, path, storage_options=None)
+
+    future, probe = in_background(save), IoProbe()
+    while not wait([future], _LOOK_AT_PLUGIN_EVERY).done:
+        frames = current_frames()
+        views = [ThreadView(t.ident, t.native_id or 0, frames[t.ident]) for t in threads if t.ident in frames]
+        with suppress(Exception):
+            if probe.advanced(views, path):
+                mailbox.made_progress()
+    future.result()
+
+
+def _check_intact(snapshot: Snapshot) -> None:
+    if not snapshot.is_intact():
+        raise RefusedError("its snapshot was given up while it was being written")

@@ -23,7 +23,7 @@ class NewerFormatError(ValueError):
 
 def is_remote(path: str) -> bool:
     """Whether ``path`` is a URL that needs fsspec, such as ``s3://bucket/logs``."""
-    return "://" in path and not path.startswith("file://")
+    return "://" in path and not path.startswith(("file://", "local://"))
 
 
 def join(folder: str, name: str) -> str:
@@ -33,7 +33,7 @@ def join(folder: str, name: str) -> str:
 
 def absolute(path: str) -> str:
     """Make a local path absolute, so that a later ``chdir`` does not move the reports."""
-    return path if is_remote(path) else os.path.abspath(os.path.expanduser(path.removeprefix("file://")))
+    return path if is_remote(path) else os.path.abspath(os.path.expanduser(path.split("://", 1)[-1]))
 
 
 def write_json(path: str, content: Mapping[str, object]) -> None:

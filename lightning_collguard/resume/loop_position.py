@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from lightning_collguard.compat import loader_control, third_party_loaders
 from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, RunContext, shape_of
+from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
 from lightning_collguard.resume.notices import Notices
+from lightning_collguard.resume.pass_counter import PassCounter
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import RngStates, capture_global, current_device, restore_global
@@ -18,100 +20,147 @@ from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.utils.log import warn_on_error
 
-Mark = Callable[[], ResumeState]
-"""Returns the state at the moment when it was made. It may be called later, and on another thread."""
-
 
 class LoopPosition:
     """Does for ``ResumableLoader`` what the recorder and the driver do for a Trainer.
 
-    Its methods run on the thread that iterates, and call no collective.
+    Its methods run on the thread that iterates, and call no collective. A *pass* is one iteration over the loader.
     """
 
     def __init__(self, loader: Iterable[Any], notices: Notices, seed: RunSeed | None, *, replay: bool) -> None:
-        self.epoch = 0
+        self.passes = PassCounter()
+        self.yielded = 0
+        self.length: int | None = None
+        self.untrained = 0
+        """For the next :meth:`state`: 1 if the last batch that was yielded has yet to be trained on."""
+        self.inexact_reason: str | None = None
         self._outer = loader
         self._notices = notices
         self._replay = replay
         self._tracker = LoaderTracker(
-            third_party_loaders.inside_fabric(loader), RunContext(notices, lambda: self.epoch, seed)
+            third_party_loaders.inside_fabric(loader), RunContext(notices, lambda: self.passes.number, seed)
         )
-        self._in_epoch = False
+        self._in_pass = False
         self._batches: Iterator[Any] = iter(())
-        self._yielded = 0
-        self._length: int | None = None
         self._device = third_party_loaders.fabric_device(loader)
         self._to_device: Callable[[Any], Any] | None = None
         self._target: ResumeState | None = None
-        """A loaded place inside an epoch, until the loop asks for that epoch's batches."""
+        """A loaded place inside a pass, until the loop asks for that pass's batches."""
+        self._postponed: Callable[[], None] | None = None
+        """Loads a state, once the script has made the passes again that it made before it began to train."""
         self._rng_at_loop_start: RngStates | None = None
         """From a checkpoint between two epochs, until the loop has begun."""
-        self._left_at: Mark | None = None
-        """Where the loop was left early. What the process does after that is no part of the run."""
+        self._left_at: Callable[[], ResumeState] | None = None
+        """Gives where the loop was left early. What the process does after that is no part of the run."""
+        self._repeats_start = self._ends_epoch = self._leaves_generators = False
 
-    def mark(self) -> Mark:
-        """Note the present place. This is cheap enough for every step."""
-        if (target := self._target) is not None:
-            return lambda: target
-        if self._left_at is not None:
-            return self._left_at
-        rng = self._rng_at_loop_start or capture_global(self._device or current_device())
-        return partial(_to_state, self._tracker.cursor(), rng, self.epoch, self._yielded, self._in_epoch)
+    def state(self) -> ResumeState:
+        """Return the present place."""
+        if self._target is None:
+            return (self._left_at or self._mark())()
+        return replace(self._target, rng=self._generators()) if self._leaves_generators else self._target
+
+    @property
+    def is_open(self) -> bool:
+        """Whether the loop is in the middle of a pass, in this process."""
+        return self._in_pass and self._left_at is None and self._target is None
+
+    @property
+    def was_left(self) -> bool:
+        """Whether the loop has left the latest pass before its end, as by ``break``."""
+        return self._left_at is not None
+
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether the loop has trained in the latest pass, and left it with batches to come."""
+        return self.was_left and self.passes.has_trained_in_this_pass and self.yielded != self.length
+
+    @property
+    def is_before_training(self) -> bool:
+        """Whether this pass is one that the script made before it began to train, and makes again after a resume."""
+        return self._postponed is not None
+
+    def has_yielded_all(self, *, but: int = 0) -> bool:
+        """Whether the loader's length says that the pass has just ``but`` batches left."""
+        return self.is_open and self.yielded + but == self.length
 
     # The loop's events
 
-    def loop_begins(self) -> None:
-        """Take back what was drawn since a checkpoint from between two epochs was loaded. Only the first call does."""
-        if self._rng_at_loop_start is not None:
-            restore_global(self._rng_at_loop_start, self._device or current_device())
-            self._rng_at_loop_start = None
+    def read_epoch(self) -> int:
+        """Return the epoch to run next. After a load from between two, the first call takes back what was drawn."""
+        self.passes.on_read(was_left=self.was_left)
+        self._restore_generators_at_loop_start()
+        return self.passes.epoch
 
-    def start_epoch(self) -> None:
-        """Begin the next epoch, or go on with the one that was loaded."""
-        target = self._target
-        if self._in_epoch and target is None:  # the previous one was left early
-            self.epoch += 1
-        self._left_at = None
-        self._rng_at_loop_start = None
-        _, self._to_device = third_party_loaders.unwrap_fabric(self._outer, self.epoch)
-        self._length = loader_control.length(self._outer)
-        self._in_epoch = True
+    def start_pass(self) -> None:
+        """Begin the next pass, or go on with the one that was loaded."""
+        if self._postponed is not None and not self.passes.take_opening_pass():
+            self._postponed()
+        if self._repeats_start:
+            self._restore_generators_at_loop_start()
+        target = self._target if self._postponed is None else None
         if target is None:
-            self._yielded = 0
+            self.passes.begin(last_was_left=self._in_pass)
+        self._left_at = self._rng_at_loop_start = None
+        _, self._to_device = third_party_loaders.unwrap_fabric(self._outer, self.passes.number)
+        self.length = loader_control.length(self._outer)
+        self._in_pass = True
+        if target is None:
+            self.yielded = 0
             self._batches = iter(self._tracker)
         else:
             self._go_to(target)
             self._target = None
 
     def fetch(self) -> Any:
-        """Return the epoch's next batch, on the device if Fabric would have moved it there."""
-        self._tracker.expect_fetch(may_be_repeated=self._length is None or self._yielded + 1 >= self._length)
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._in_epoch = False
-            self.epoch += 1
-            self._yielded = 0
-            self._tracker.release()
-            raise
-        self._yielded += 1
+        """Return the pass's next batch, on the device if Fabric would have moved it there."""
+        if self._postponed is not None and self.passes.has_trained_in_this_pass:
+            raise RuntimeError(
+                "The run that is being resumed went over this ResumableLoader before it began to train, as with "
+                "next(iter(loader)), and this run has trained in that pass. Make the same passes on every start."
+            )
+        self._tracker.expect_fetch(may_be_repeated=self.length is None or self.yielded + 1 >= self.length)
+        batch = next(self._batches)
+        self.yielded += 1
         return batch if self._to_device is None else self._to_device(batch)
 
-    def leave_epoch(self) -> None:
+    def end_pass(self) -> None:
+        """Note that the pass is over, and let go of the loader's iterator."""
+        self._in_pass, self._left_at = False, None
+        self.passes.end()
+        self.yielded = 0
+        self._tracker.release()
+
+    def leave_pass(self) -> None:
         """Keep the present place for later checkpoints, and let go of the loader's iterator and its workers."""
         with warn_on_error("cannot note where the loop was left, so later checkpoints will resume inexactly"):
-            self._left_at = self.mark()
+            self._left_at = self._mark()
             self._tracker.release()
 
+    def leave_generators_alone(self) -> None:
+        """Say that training goes on, so that a resume of this loader must not set the global generators back."""
+        self._leaves_generators, self._rng_at_loop_start = True, None
+
     def close(self) -> None:
-        """Break the reference cycles that hold the loader. After this, only the marks made earlier may be used."""
+        """Break the reference cycles that hold the loader."""
         self._tracker.close()
         del self._tracker, self._batches, self._left_at, self._outer, self._to_device
 
     # Resuming
 
+    def forget_earlier_passes(self) -> None:
+        """For ``recover``: training has yet to begin."""
+        self.passes.forget_earlier_passes(in_pass=self._in_pass)
+
+    def on_next_load(self, *, ends_epoch: bool) -> None:
+        """For ``recover``: the whole script runs again. With ``ends_epoch``, the state's epoch counts as over."""
+        self._repeats_start, self._ends_epoch = True, ends_epoch
+
     def load(self, saved: ResumeState, saved_world_size: int, world_size: int, inexact_reason: str | None) -> None:
         """Resume from ``saved``: now if that lies between two epochs, or else when its epoch is started."""
+        if self._ends_epoch:
+            self._ends_epoch, epoch = False, saved.counters.epoch + 1
+            saved = replace(saved, counters=Counters(Stage.EPOCH_START, epoch, 0, 0, 0, is_last_batch=False))
         target, change = rescale.fit_to_loaders(
             saved,
             [shape_of(self._tracker.loader)],
@@ -120,22 +169,33 @@ class LoopPosition:
             accumulate=1,
         )
         self._notices.all_inexact([inexact_reason, change, *target.inexact_reasons])
+        self._leaves_generators = False
+        if self._repeats_start and any(target.opening_passes):
+            self.passes.expect_opening(target.counters.epoch - target.idle_passes, target.opening_passes)
+            self._postponed, self._target = partial(self._load, target), target
+        else:
+            self._load(target)
+
+    def _load(self, target: ResumeState) -> None:
         self._tracker.release()
-        self._left_at = None
-        self.epoch = target.counters.epoch
-        self._in_epoch = target.counters.in_epoch
-        if self._in_epoch:
+        if self._postponed is not None:  # a resume has to start its workers itself
+            loader_control.stop_workers(self._tracker.loader)  # type: ignore[arg-type]
+        self._left_at = self._postponed = None
+        self.passes.load(target.counters.epoch, target.idle_passes, target.opening_passes)
+        self._in_pass = target.counters.in_epoch
+        if self._in_pass:
             self._target = target
             self._rng_at_loop_start = None
         else:  # not later, when it would undo the set_epoch() that the user calls for the next epoch
             self._target = None
             self._go_to(target)
-            self._rng_at_loop_start = target.rng
+            self._rng_at_loop_start = None if self._leaves_generators else target.rng
 
     def _go_to(self, target: ResumeState) -> None:
         """Bring the loader to its position, and then restore the generators, since the skip draws from them."""
         tracker = self._tracker
         counters = target.counters
+        generators = self._generators() if self._leaves_generators else target.rng
         (position,) = target.positions
         tracker.adopt_seed(position.details)
         if counters.in_epoch or counters.epoch > 0:
@@ -145,13 +205,32 @@ class LoopPosition:
                 self._batches = iter(tracker)
             finally:
                 tracker.end_resume()
-        self._yielded = position.fetched if counters.in_epoch else 0
+        self.yielded = position.fetched - position.prefetched if counters.in_epoch else 0
         tracker.restore_rng(position.rng_now)
-        restore_global(target.rng or {}, self._device or current_device())
+        restore_global(generators or {}, self._device or current_device())
 
+    def _generators(self) -> RngStates:
+        return capture_global(self._device or current_device())
 
-def _to_state(cursor: Cursor, rng: RngStates, epoch: int, batch: int, in_epoch: bool) -> ResumeState:
-    stage = Stage.BATCH if in_epoch else Stage.EPOCH_START
-    counters = Counters(stage, epoch, batch, total_batches=batch, logger_step=0, is_last_batch=False)
-    position, reason = cursor.tracker.position_at(cursor, prefetched=False, pass_ended=counters.pass_ended)
-    return ResumeState(counters, [position], rng, inexact_reasons=[reason] if reason else [])
+    def _restore_generators_at_loop_start(self) -> None:
+        if self._rng_at_loop_start is not None:
+            restore_global(self._rng_at_loop_start, self._device or current_device())
+            self._rng_at_loop_start = None
+
+    def _mark(self) -> Callable[[], ResumeState]:
+        """Note the present place cheaply, and return a function that works out the rest."""
+        cursor, rng, passes = self._tracker.cursor(), self._rng_at_loop_start or self._generators(), self.passes
+        stage, batch = (Stage.BATCH, self.yielded - self.untrained) if self._in_pass else (Stage.EPOCH_START, 0)
+        counters = Counters(stage, passes.number, batch, total_batches=batch, logger_step=0, is_last_batch=False)
+        idle, is_prefetched = passes.idle(), bool(self.untrained)
+
+        def to_state() -> ResumeState:
+            position, reason = cursor.tracker.position_at(
+                cursor, prefetched=is_prefetched, pass_ended=counters.pass_ended
+            )
+            reasons = list(filter(None, [reason, self.inexact_reason]))
+            return ResumeState(
+                counters, [position], rng, inexact_reasons=reasons, idle_passes=idle, opening_passes=passes.opening
+            )
+
+        return to_state

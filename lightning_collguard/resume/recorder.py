@@ -92,17 +92,6 @@ class PositionRecorder:
             reasons.insert(0, _MID_ACCUMULATION)
         return self._to_state(self._before_step, reasons)
 
-    def mark_step(self) -> Callable[[], ResumeState]:
-        """Return a function that gives, later and on any thread, the state before the step that is beginning."""
-        point = self._before_step
-        assert point is not None
-        return lambda: self._to_state(point, [], with_metrics=False)
-
-    def mark_after_step(self) -> Callable[[], ResumeState]:
-        """Like :meth:`mark_step`, for the moment after the step's update. Any thread may call this."""
-        point = self._point(Stage.VALIDATION)
-        return lambda: self._to_state(point, [], with_metrics=False)
-
     def freeze(self, state: ResumeState | None) -> None:
         """Give ``state`` to every checkpoint until :meth:`unfreeze`, or the next epoch's start."""
         self._frozen = state
@@ -218,7 +207,7 @@ class PositionRecorder:
             rng_at_loader_setup=self._rng_at_loader_setup,
         )
 
-    def _to_state(self, point: _ResumePoint, inexact_reasons: list[str], *, with_metrics: bool = True) -> ResumeState:
+    def _to_state(self, point: _ResumePoint, inexact_reasons: list[str]) -> ResumeState:
         """Work out all that a checkpoint needs to resume from ``point``. Reading metrics waits for the device."""
         counters = point.counters
         if counters.stage is Stage.PLATEAU_SCHEDULERS and not counters.is_last_batch:
@@ -246,7 +235,7 @@ class PositionRecorder:
             rng_at_loader_setup=point.rng_at_loader_setup,
             cycled=point.cycled,
             validation_workers_alive=any(map(loader_control.has_live_workers, self._loop.validation_loaders)),
-            metrics=self._scalar_metrics() if with_metrics else {},
+            metrics=self._scalar_metrics(),
             unsaved_checkpointers=unsaved,
             inexact_reasons=reasons,
         )

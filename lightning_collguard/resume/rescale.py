@@ -38,16 +38,17 @@ def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
         return ChosenState(None, world_size, reason)
 
 
-def choose_from(entry: Entry, rank: int, world_size: int) -> ChosenState:
-    """Return this rank's state, or one made from the lowest rank's. Raises ``ValueError`` if that is damaged."""
+def choose_from(entry: Entry, rank: int, world_size: int, *, own_counters: bool = False) -> ChosenState:
+    """Return this rank's state, or one made from the lowest rank's. Raises ``ValueError`` if that is damaged.
+
+    Without ``own_counters``, all ranks get the same counters, as they do in a Trainer, which keeps rank 0's.
+    """
     first = entry.state_of(min(entry.ranks))
     if entry.world_size != world_size:
         reason = f"the checkpoint was saved with a world size of {entry.world_size}, and this job's is {world_size}"
         return ChosenState(first.for_another_rank(rank), entry.world_size, f"{reason}. {_SAME_SAMPLE}")
-    # The ranks must agree on the counters, as they do in Lightning, which keeps rank 0's.
-    own = (
-        replace(entry.state_of(rank), counters=first.counters) if rank in entry.ranks else first.for_another_rank(rank)
-    )
+    own = entry.state_of(rank) if rank in entry.ranks else first.for_another_rank(rank)
+    own = own if own_counters else replace(own, counters=first.counters)
     missing = [other for other in range(world_size) if other not in entry.ranks]
     if not missing:
         return ChosenState(own, world_size)

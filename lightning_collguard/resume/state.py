@@ -29,6 +29,8 @@ STATE_KEYS = {
     "metrics": "metrics",
     "unsaved": "unsaved_checkpointers",
     "flaws": "inexact_reasons",
+    "idle": "idle_passes",
+    "opening": "opening_passes",
 }
 COUNTER_KEYS = {
     "stage": "stage",
@@ -141,6 +143,10 @@ class ResumeState:
     """The ``state_key`` of each checkpoint callback that has yet to save at this step."""
     inexact_reasons: list[str] = field(default_factory=list)
     """Why a resume from here will not be exact, for the warning that it gives."""
+    idle_passes: int = 0
+    """How many of a ``ResumableLoader``'s passes trained nothing. ``counters.epoch`` includes them."""
+    opening_passes: tuple[int, int] = (0, 0)
+    """How many of those came between ``recover`` and the first step: before ``loader.epoch`` was read, and after."""
 
     def for_another_rank(self, rank: int) -> ResumeState:
         """Return what a rank with no state of its own can use: the counts, and the generators of a shared order.

@@ -63,3 +63,8 @@ def duration(seconds: float) -> str:
     if seconds < 2 * 3600:
         return f"{seconds / 60:.0f} min"
     return f"{seconds / 3600:.1f} h".replace(".0", "")
+
+
+def size_in_bytes(count: int) -> str:
+    """Format an amount of memory: ``40 MB``, ``4.3 GB``."""
+    return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -20,7 +20,7 @@ SPAWN = {"launcher": "self", "strategy": {"start_method": "spawn"}}
 
 @pytest.mark.sampled(2)
 def test_torchrun_restarts_the_job_and_no_step_is_done_twice(api, tmp_path):
-    attempts = Attempts(tmp_path, api=api, dropout=0.0, faults=FAULTS)
+    attempts = Attempts(tmp_path, api=api, faults=FAULTS)
     job = attempts.run(**restarting(len(FAULTS)), deadline=200)
     assert job.codes == [0] and job.result()["weights"] == attempts.unbroken()["weights"], job.gist
     resumed = [line.rpartition("/")[2] for line in job.output.splitlines() if "resuming from" in line]
@@ -68,10 +68,10 @@ def idles_after_a_restart(run):
 @pytest.mark.gpu
 @pytest.mark.parametrize("fault", [Fault("SIGKILL"), Fault("raise")], ids=str)
 def test_torchrun_restarts_a_job_on_nccl_that_torch_does_not_blame_for_the_last_error(api, tmp_path, fault):
-    attempts = Attempts(tmp_path, api=api, gpu=True, dropout=0.0, faults=[fault])
+    attempts = Attempts(tmp_path, api=api, gpu=True, faults=[fault])
     job = attempts.run(hooks={"after": idles_after_a_restart}, **restarting(1))
     assert job.codes == [0] and job.result()["weights"] == attempts.unbroken()["weights"], job.gist
-    assert "dump signal" not in job.output.partition("The same command goes on")[2], job.gist
+    assert "dump signal" not in job.output.partition("Run the same command")[2], job.gist
 
 
 def flags_an_error(run):
@@ -116,9 +116,9 @@ def test_sigterm_to_the_launcher_alone_costs_no_step(api, tmp_path, launch):
     ids=str,
 )
 def test_lightnings_own_launchers_leave_time_to_save(api, tmp_path, launch, fault, allowed):
-    attempts = Attempts(tmp_path, api=api, dropout=0.0, faults=[fault])
+    attempts = Attempts(tmp_path, api=api, faults=[fault])
     job = attempts.run(**launch)
     assert attempts.checkpoints() in [[name] for name in allowed], job.gist
     assert not job.leftovers and all(job.codes), job.gist
     assert fault.what != "SIGTERM" or job.codes == [85], job.gist
-    attempts.goes_on_from(attempts.saved_steps()[0], buffers=fault.rank != 0)
+    attempts.goes_on_from(attempts.saved_steps()[0])

@@ -1,60 +1,53 @@
-"""After a fault, a surviving rank writes the last finished step, or says why it cannot."""
+"""After a fault, a surviving rank writes the latest snapshot, or says why it cannot."""
 
-import functools
-import gc
-import threading
-import time
+import os
+import signal
+from pathlib import Path
 
 import pytest
-import torch
 
 from harness import run, train
 from harness.gallery import is_killed
+from harness.jobs import until
 from harness.network import two_hosts
 from harness.recovering import Attempts, Fault
-from lightning_collguard.monitor import monitor
+from lightning_collguard.recovery import buffers, snapshots
 
+FSDP = {"kind": "fsdp", "strategy": {"state_dict_type": "sharded"}}
+FSDP2_IN_ONE_FILE = {"kind": "fsdp2", "strategy": {"save_distributed_checkpoint": False}}
 RESCUES = {
     "raised": (Fault("raise"), "raised", {}),
     "raised in backward on rank 0": (Fault("raise", rank=0, where="backward"), "raised", {}),
-    "dead": (Fault("SIGKILL"), "dead", {"dropout": 0.0}),
-    "rank 0 dead": (Fault("SIGKILL", rank=0), "dead", {"dropout": 0.0}),
+    "dead": (Fault("SIGKILL"), "dead", {}),
+    "rank 0 dead": (Fault("SIGKILL", rank=0), "dead", {}),
+    "dead in its update": (Fault("SIGKILL", rank=2, where="update"), "dead", {"world": 3}),
+    "raised between two updates": (Fault("raise", where="updated"), "raised", {"optimizers": 2}),
     "stalled": (Fault("hang"), "stalled", {"stall_timeout": 2}),
-    "frozen": (Fault("SIGSTOP"), "stalled", {"stall_timeout": 2, "dropout": 0.0}),
+    "rank 0 frozen": (Fault("SIGSTOP", rank=0), "stalled", {"stall_timeout": 2}),
     "diverged": (Fault("diverge"), "diverged", {}),
     "transport": (Fault("mismatch", rank=None), "transport", {"stall_timeout": 2}),
     "accumulating": (Fault("raise", skip=1), "raised", {"accumulate": 3}),
-    "two optimizers": (Fault("raise"), "raised", {"optimizers": 2}),
     "an epoch's first step": (Fault("raise", step=6), "raised", {"validates": True}),
-    "in validation": (Fault("raise", step=6, where="validation"), "raised", {"validates": True}),
     "mixed precision": (Fault("raise"), "raised", {"precision": "bf16-mixed"}),
+    "skipped steps": (Fault("raise"), "raised", {"overflows": (0, 1, 3)}),
+    "zero": (Fault("SIGKILL"), "dead", {"zero": True}),
     "fsdp2 raised": (Fault("raise"), "raised", {"kind": "fsdp2"}),
+    "fsdp2 dead": (Fault("SIGKILL", rank=0), "dead", {"kind": "fsdp2"}),
     "fsdp2 stalled": (Fault("hang", rank=0, where="backward"), "stalled", {"kind": "fsdp2", "stall_timeout": 2}),
-    "fsdp raised": (Fault("raise"), "raised", {"kind": "fsdp", "strategy": {"state_dict_type": "sharded"}}),
-}
-
-ON_NCCL = {
-    **{
-        name: RESCUES[name] for name in ("raised", "rank 0 dead", "stalled", "diverged", "fsdp2 stalled", "fsdp raised")
-    },
-    "fp16": (Fault("hang", skip=1), "stalled", {"precision": "16-mixed", "accumulate": 2}),
-    "fsdp in one file": (Fault("hang"), "stalled", {"kind": "fsdp"}),
+    "fsdp2 in one file": (Fault("SIGKILL"), "dead", FSDP2_IN_ONE_FILE),
+    "fsdp dead": (Fault("SIGKILL"), "dead", FSDP),
+    "to a URL": (Fault("SIGKILL"), "dead", {"kind": "fsdp2", "dirpath": "bucket://ckpts"}),
 }
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", RESCUES)
-def test_a_fault_costs_no_finished_step(api, tmp_path, name):
+def test_a_fault_costs_no_step_before_the_latest_snapshot(api, tmp_path, name):
     check_rescue(api, tmp_path, *RESCUES[name])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ON_NCCL)
-def test_a_fault_on_nccl_costs_no_finished_step(api, tmp_path, name):
-    fault, kind, settings = ON_NCCL[name]
-    check_rescue(
-        api, tmp_path, fault, kind, {**settings, "gpu": True, "stall_timeout": 12 if kind == "stalled" else None}
-    )
+def test_a_scaler_in_a_fabric_state_is_followed_too(tmp_path):
+    check_rescue("fabric", tmp_path, Fault("raise"), "raised", {"overflows": (2, 3), "own_scaler": True})
 
 
 def check_rescue(api, folder, fault, kind, settings):
@@ -63,56 +56,67 @@ def check_rescue(api, folder, fault, kind, settings):
     kept = job.verdict(kind, [] if fault.rank is None else [fault.rank])["kept"]
     step = fault.step * (settings.get("optimizers", 1) if api == "trainer" else 1)
     assert attempts.checkpoints() == [f"{step}-rescue"], job.gist
-    assert (kept["step"], kept["steps_lost"]) == (step, 0), kept
+    assert kept["step"] == step and kept["steps_lost"] <= (fault.where in ("update", "updated")) * 2, kept
     assert job.output.count("rescued step") == 1, job.gist
-    is_lost = fault.what in ("SIGKILL", "SIGSTOP")
-    resumed = attempts.goes_on_from(fault.step, buffers=not (is_lost and fault.rank == 0))
-    assert ("reseeded" in resumed.output) == is_lost, resumed.gist
+    assert "collguard: warning" not in attempts.goes_on_from(fault.step).output
 
 
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize(("api", "own_scaler"), [("fabric", False), ("fabric", True), ("trainer", False)])
-@pytest.mark.parametrize("overflows", [(0, 3), (0, 1, 2), (2, 3)], ids=str)
-def test_a_step_that_the_gradient_scaler_skips_counts_as_finished(api, tmp_path, own_scaler, overflows):
-    check_rescue(api, tmp_path, Fault("raise"), "raised", {"overflows": overflows, "own_scaler": own_scaler})
+ON_NCCL = {
+    "ddp": {},
+    "fsdp": {"kind": "fsdp", "precision": "bf16-mixed"},
+    "sharded fsdp": {**FSDP, "precision": "bf16-mixed"},
+    "fsdp2": {"kind": "fsdp2"},
+}
+NCCL_FAULTS = {
+    "raise": Fault("raise"),
+    "kill": Fault("SIGKILL", rank=0),
+    "hang": Fault("hang", where="backward"),
+    "assert": Fault("assert", rank=None),
+}
 
 
-@pytest.mark.sampled(5)
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("where", ["backward", "updated", "after"])
-def test_a_fault_in_a_skipped_step_costs_that_step_at_most(api, tmp_path, rank, where):
-    fault = Fault("raise", rank, step=6 if where == "after" else 5, where=where)
-    attempts = Attempts(tmp_path, api=api, overflows=(4, 5), faults=[fault])
-    job = attempts.run()
-    assert attempts.checkpoints() in (["5-rescue"], ["6-rescue"]), job.gist
-    resumed = attempts.goes_on_from(attempts.saved_steps()[0], buffers=False)  # either rank may write
-    assert "reseeded" not in resumed.output, resumed.gist
+@pytest.mark.gpu
+@pytest.mark.parametrize("fault", NCCL_FAULTS)
+@pytest.mark.parametrize("strategy", ON_NCCL)
+def test_a_fault_on_nccl_costs_no_step_before_the_latest_snapshot(api, tmp_path, strategy, fault):
+    attempts = Attempts(tmp_path, api=api, gpu=True, faults=[NCCL_FAULTS[fault]], **ON_NCCL[strategy])
+    job = attempts.run(stall_timeout=15 if fault == "hang" else None)
+    assert attempts.checkpoints() == ["4-rescue"] and all(job.codes) and not job.leftovers, job.gist
+    attempts.goes_on_from(4)
 
 
-@pytest.mark.sampled(5)
-@pytest.mark.parametrize("rank", [0, 2])
-@pytest.mark.parametrize("where", ["update", "updated"])
-def test_a_rank_that_dies_in_its_update_is_made_up_for_by_the_others(api, tmp_path, rank, where):
-    attempts = Attempts(tmp_path, api=api, world=3, dropout=0.0, faults=[Fault("SIGKILL", rank, where=where)])
-    job = attempts.run()
-    job.verdict("dead", [rank])
-    assert attempts.checkpoints() == ["5-rescue"], job.gist
-    attempts.goes_on_from(5, buffers=rank != 0)
-
-
-@pytest.mark.sampled(5)
-@pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("where", ["update", "updated"])
-def test_a_rank_that_raises_in_its_update_keeps_its_generators(api, tmp_path, rank, where):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("raise", rank, where=where)])
-    job = attempts.run()
-    assert attempts.checkpoints() == ["5-rescue"] and "reseeded" not in job.output, job.gist
-    attempts.goes_on_from(5, buffers=rank != 0)
+@pytest.mark.gpu
+def test_a_rank_whose_gpu_driver_is_blocked_is_rescued(tmp_path):
+    """Rank 1 hangs, so rank 0's collective does too, and rank 0 copies a tensor to the host behind it."""
+    faults = [Fault("diverge, and copy", rank=0), Fault("hang")]
+    attempts = Attempts(tmp_path, api="fabric", gpu=True, stall_timeout=15, faults=faults)
+    assert "rescued step 4" in attempts.run().output
+    attempts.goes_on_from(4)
 
 
 @pytest.mark.sampled(2)
-def test_a_broken_network_costs_no_finished_step(api, tmp_path):
-    attempts = Attempts(tmp_path, api=api, dropout=0.0, faults=[Fault("pause")])
+def test_on_default_options_a_fault_costs_the_steps_since_the_last_snapshot(api, tmp_path):
+    """There is one after the first step, and one before the step that the first epoch's end follows."""
+    faults = [Fault("SIGKILL", step=3), Fault("raise", step=8)]
+    attempts = Attempts(tmp_path, api=api, faults=faults, recovery={"snapshot_every": None})
+    assert attempts.run().verdict("dead", [1])["kept"]["steps_lost"] == 2
+    attempts.run()
+    assert attempts.checkpoints() == ["1-rescue", "5-rescue"]
+    attempts.goes_on_from(5)
+
+
+@pytest.mark.sampled(2)
+def test_a_fault_in_a_validation_goes_back_to_before_the_last_batch(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, validates=True, faults=[Fault("raise", step=6, where="validation")])
+    attempts.run()
+    assert attempts.checkpoints() == ["5-rescue"]
+    attempts.goes_on_from(5)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_broken_network_costs_no_finished_step(api, tmp_path, kind):
+    attempts = Attempts(tmp_path, api=api, kind=kind, faults=[Fault("pause")])
     with two_hosts() as hosts:
         job = attempts.start(hosts=hosts.place(), timeout=5)
         job.await_mark()
@@ -120,6 +124,16 @@ def test_a_broken_network_costs_no_finished_step(api, tmp_path):
         (tmp_path / "go-on").touch()
         job.wait()
     assert attempts.checkpoints() == ["4-rescue"] and all(job.codes), job.gist
+    attempts.goes_on_from(4)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_lost_host_costs_the_steps_since_the_last_file_and_the_job_says_so(api, tmp_path, kind):
+    attempts = Attempts(tmp_path, api=api, kind=kind, faults=[Fault("SIGKILL", 0, 5)], recovery={"every": 2}, pause=0.3)
+    with two_hosts() as hosts:
+        job = attempts.run(hosts=hosts.place())
+    assert attempts.checkpoints()[-1] == "4-periodic" and "nothing was rescued, because" in job.output, job.gist
     attempts.goes_on_from(4)
 
 
@@ -132,128 +146,68 @@ def test_an_error_on_every_rank_is_rescued_and_raised(api, tmp_path):
     attempts.goes_on_from(4)
 
 
-def cannot_be_read_on(*ranks):
-    return {"forward": functools.partial(blocks_other_threads, ranks=ranks)}
+def dies_in_the_copy_of_step_4(run):
+    """With only one buffer, as a large state has."""
+    snapshots.SMALL_STATE = 0
+    clear = buffers.Buffer.clear
+
+    def clear_and_die(buffer):
+        clear(buffer)
+        if run.step == 4 and not Path("died").exists():
+            Path("died").touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    buffers.Buffer.clear = clear_and_die
 
 
-def blocks_other_threads(run, ranks):
-    def block(*_):
-        if threading.current_thread() is not threading.main_thread():
-            time.sleep(1000)
-
-    if run.step == 1 and run.rank in ranks:
-        run.model.register_state_dict_pre_hook(block)
-
-
-@pytest.mark.sampled(3)
-@pytest.mark.parametrize("blocked", [0, 1])
-def test_a_rank_that_cannot_read_its_state_still_gives_its_generators(api, tmp_path, blocked):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("hang")], stall_timeout=2)
-    job = attempts.run(hooks=cannot_be_read_on(blocked))
-    assert job.verdict("stalled", [1])["kept"]["steps_lost"] == 0, job.gist
-    assert job.output.count("rescued step 4") == 1 and "reseeded" not in job.output, job.gist
-    attempts.goes_on_from(4, buffers=blocked != 0)
-
-
-@pytest.mark.sampled(2)
-def test_a_rank_that_cannot_read_its_state_after_its_update_gives_its_generators_too(api, tmp_path):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("hang", where="updated")], stall_timeout=2)
-    job = attempts.run(hooks=cannot_be_read_on(1))
-    assert job.output.count("rescued step 5") == 1 and "reseeded" not in job.output, job.gist
-    attempts.goes_on_from(5)
-
-
-def test_a_job_whose_ranks_all_cannot_read_their_state_says_so(tmp_path):
-    attempts = Attempts(tmp_path, faults=[Fault("hang")], stall_timeout=2, hooks=cannot_be_read_on(0, 1))
+def test_half_a_snapshot_is_never_written(tmp_path):
+    attempts = Attempts(tmp_path, hooks={"before": dies_in_the_copy_of_step_4}, pause=0.2)
     job = attempts.run()
-    job.verdict("stalled", [1])
-    assert "nothing was rescued, because rank 0 could not read its state" in job.output, job.gist
-    assert not attempts.checkpoints()
+    assert not attempts.checkpoints() and "no whole snapshot was in memory" in job.output, job.gist
 
 
-def blocking_the_gpu_of_rank_0(folder, what):
-    """Rank 1 hangs, so rank 0's collective does too, and rank 0 does ``what`` behind it."""
-    return Attempts(folder, api="fabric", gpu=True, stall_timeout=12, faults=[Fault(what, rank=0), Fault("hang")])
+def turns_a_weight(value):
+    return {"after": {"nan": turns_nan, "inf": turns_infinite}[value]}
 
 
-@pytest.mark.gpu
-def test_a_rank_that_hangs_in_a_copy_from_its_gpu_says_why_it_cannot_write(tmp_path):
-    attempts = blocking_the_gpu_of_rank_0(tmp_path, "diverge, and copy")
-    job = attempts.run(hooks=cannot_be_read_on(1))
-    assert "nothing was rescued, because rank 0 could not read its state" in job.output, job.gist
-    assert not attempts.checkpoints()
-
-
-@pytest.mark.gpu
-def test_a_rank_that_hangs_in_loading_a_kernel_still_gives_its_generators(tmp_path):
-    attempts = blocking_the_gpu_of_rank_0(tmp_path, "diverge, and load a kernel")
-    job = attempts.run()
-    assert job.output.count("rescued step 4") == 1 and "reseeded" not in job.output, job.gist
-    attempts.goes_on_from(4, buffers=False)
-
-
-def spoils_one_note(run):
-    def fail_once():
-        del schedule.state_dict
-        raise OSError("not now")
-
-    if run.step == 1:
-        (schedule,) = (each for each in gc.get_objects() if type(each) is torch.optim.lr_scheduler.StepLR)
-        schedule.state_dict = fail_once
-
-
-def test_one_step_whose_state_cannot_be_noted_does_not_end_the_rescues(tmp_path):
-    attempts = Attempts(
-        tmp_path, api="fabric", world=1, faults=[Fault("raise", rank=0)], hooks={"forward": spoils_one_note}
-    )
-    job = attempts.run()
-    assert "cannot note the state" in job.output and attempts.checkpoints() == ["4-rescue"], job.gist
-
-
-def spoils_a_weight(run):
-    if run.step == 2:
+def turns_nan(run):
+    if run.step == 3:
         next(run.model.parameters()).data[0, 0] = float("nan")
 
 
-def moves_its_weights(run):
-    if (run.step, run.rank) == (3, 1):
-        next(run.model.parameters()).data.add_(1)
-
-
-def drifts_until_that_is_reported(run):
-    if (run.step, run.rank) == (1, 1):
-        next(run.model.parameters()).data.add_(1)
-    while run.step == 3 and not monitor.drift_reported():
-        time.sleep(0.05)
-
-
-REFUSALS = {
-    "half an update": ({"faults": [Fault("raise", None, 3, "update")]}, "in the middle of an optimizer's update"),
-    "one of two optimizers": (
-        {"faults": [Fault("raise", None, 3, "updated")], "optimizers": 2},
-        "only some of a step's optimizer updates",
-    ),
-    "a scheduler that is behind": ({"faults": [Fault("raise", None, 3, "updated")]}, "had yet to advance"),
-    "not finite": ({"faults": [Fault("raise", step=3)], "hooks": {"forward": spoils_a_weight}}, "not finite"),
-    "drifted": ({"faults": [Fault("raise", step=3)], "hooks": {"after": moves_its_weights}}, "have drifted"),
-    "drifted, with one survivor": (
-        {"faults": [Fault("SIGKILL", step=3)], "hooks": {"forward": drifts_until_that_is_reported}},
-        "were found to have drifted",
-    ),
-    "a lost shard": ({"faults": [Fault("SIGKILL", step=3)], "kind": "fsdp2"}, "the shards of rank 1 are gone"),
-}
+def turns_infinite(run):
+    if run.step == 3:
+        next(run.model.parameters()).data[0, 0] = float("inf")
 
 
 @pytest.mark.sampled(3)
-@pytest.mark.parametrize("name", REFUSALS)
-def test_a_state_in_doubt_is_refused_and_the_periodic_checkpoint_stays(api, tmp_path, name):
-    settings, reason = REFUSALS[name]
-    every = 2 * (settings.get("optimizers", 1) if api == "trainer" else 1)
-    attempts = Attempts(tmp_path, api=api, recovery={"every": every, "keep": 1}, **settings)
-    job = attempts.run()
-    assert all(job.codes) and "nothing was rescued, because" in job.output, job.gist
-    assert reason in " ".join(job.output.split()), job.gist
-    assert attempts.checkpoints() == [f"{every}-periodic"]
+@pytest.mark.parametrize("value", ["nan", "inf"])
+def test_weights_that_are_not_finite_replace_no_good_snapshot(api, tmp_path, value):
+    attempts = Attempts(tmp_path, api=api, recovery={"every": 4, "keep": 1})
+    job = attempts.run(hooks=turns_a_weight(value), faults=[Fault("raise", step=9)])
+    assert "step 8 was not saved, because the parameter" in job.output, job.gist
+    assert attempts.checkpoints() == ["2-periodic"]
+    attempts.goes_on_from(2)
+
+
+def notes_the_buffers(run):
+    if run.step == 2:
+        links = [os.readlink(path) for path in Path("/proc/self/fd").iterdir() if path.exists()]
+        Path(f"buffers-{run.rank}").write_text(next(link for link in links if "memfd:collguard" in link))
+
+
+def test_no_memory_stays_allocated_once_the_job_is_gone(tmp_path):
+    Attempts(tmp_path, workers=1, hooks={"forward": notes_the_buffers}, faults=[Fault("SIGKILL", None, 3)]).run()
+    name = (tmp_path / "buffers-0").read_text()
+    assert until(lambda: not any(name in target for target in open_files_of_all_processes()), 10)
+
+
+def open_files_of_all_processes():
+    for path in Path("/proc").glob("[0-9]*/fd/*"):
+        try:
+            yield os.readlink(path)
+        except OSError:
+            continue
 
 
 @pytest.mark.sampled(2)

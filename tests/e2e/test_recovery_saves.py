@@ -126,12 +126,12 @@ def test_an_unwritable_dirpath_is_found_before_the_first_step(api, tmp_path):
 @pytest.mark.sampled(2)
 def test_hosts_that_share_no_disk_agree_on_the_newest_checkpoint(api, tmp_path):
     fault = Fault("SIGKILL", rank=0, step=5)
-    attempts = Attempts(tmp_path, api=api, dirpath="disk-{rank}", dropout=0.0, faults=[fault], recovery={"every": 2})
+    attempts = Attempts(tmp_path, api=api, dirpath="disk-{rank}", faults=[fault], recovery={"every": 2})
     job = attempts.run()
     assert (attempts.checkpoints("disk-0")[-1], attempts.checkpoints("disk-1")) == ("4-periodic", ["5-rescue"]), (
         job.gist
     )
-    assert "copying step-00000005-rescue.ckpt" in attempts.goes_on_from(5, buffers=False).output
+    assert "copying step-00000005-rescue.ckpt" in attempts.goes_on_from(5).output
 
 
 def test_sharded_checkpoints_on_separate_disks_are_refused(tmp_path):

@@ -47,12 +47,12 @@ def test_a_signal_costs_no_step(api, tmp_path, fault, settings):
 
 
 def rank_0_hears_late(run):
-    """Keep rank 0 out of the ranks' agreement until it has gone on from step 5."""
+    """Keep rank 0 out of the ranks' agreement until it has gone on from step 4."""
     arrive, take_part, has_gone_on = Agreement.arrive, Agreement._take_part, threading.Event()
 
     def arrive_and_tell(self, boundary):
         request = arrive(self, boundary)
-        if run.step == 5:
+        if run.step == 4:
             has_gone_on.set()
         return request
 
@@ -66,9 +66,9 @@ def rank_0_hears_late(run):
 
 @pytest.mark.sampled(2)
 def test_if_a_rank_hears_of_the_signal_after_the_steps_end_all_ranks_do_one_more_step(api, tmp_path):
-    attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM", rank=1, step=4)])
-    assert stop(attempts, hooks={"before": rank_0_hears_late}) == 6
-    assert "not exact" not in attempts.goes_on_from(6).output
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM", rank=1, step=3)])
+    assert stop(attempts, hooks={"before": rank_0_hears_late}) == 5
+    assert "not exact" not in attempts.goes_on_from(5).output
 
 
 @pytest.mark.sampled(2)

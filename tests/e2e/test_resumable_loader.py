@@ -1,11 +1,8 @@
 """A hand-written loop over a ``ResumableLoader`` resumes exactly with plain ``fabric.save`` and ``fabric.load``."""
 
-import copy
 import gc
 import multiprocessing
-import threading
 import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import lightning as L
 import pytest
@@ -91,15 +88,6 @@ def test_a_dropped_loader_takes_its_workers_with_it(name, seed_batches):
         gc.enable()
 
 
-def test_a_mark_outlives_its_loader():
-    loader = ResumableLoader(LOADERS["shuffled"]())
-    next(iter(loader))
-    mark = loader.mark()
-    expected = mark()
-    del loader
-    assert mark() == expected
-
-
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "own state", "stateful stream", "litdata"])
 @pytest.mark.sampled(2)
 def test_a_resume_of_a_resume(loader, tmp_path):
@@ -113,44 +101,10 @@ def test_a_resume_of_a_resume(loader, tmp_path):
         at += more
 
 
-@pytest.mark.parametrize("loader", ["shuffled", "own state", "stream", "stateful stream", "litdata"])
-@pytest.mark.sampled(2)
-def test_a_mark_is_encoded_later_on_another_thread(loader, tmp_path):
-    def note(loop):
-        rest = {name: copy.deepcopy(loop.state[name].state_dict()) for name in ("model", "optimizer")}
-        marks.append((loop.loader.mark(), {**rest, "step": loop.state["step"]}, len(loop.seen)))
-
-    needs(loader)
-    marks = []
-    whole = Loop(loader, hook=note, epochs=2)
-    assert len(marks) == 2 * (6 + 1)
-    for encode, rest, at in marks:
-        with ThreadPoolExecutor(1) as other:
-            saved = whole.loader.state_from({0: other.submit(encode).result(30)})
-        torch.save({**rest, "loader": saved}, tmp_path / "marked.ckpt")
-        Loop(loader, checkpoint=tmp_path / "marked.ckpt", epochs=2).continues(whole, at)
-
-
-def test_a_mark_does_not_touch_a_loader_that_hangs_in_a_fetch():
-    class Hangs(OwnLoader):
-        def __iter__(self):
-            for batch in super().__iter__():
-                if self.at == 3:
-                    hanging.set()
-                    released.wait(30)
-                yield batch
-
-    hanging, released, marks = threading.Event(), threading.Event(), []
-    loader = ResumableLoader(Hangs())
-    loader.before_fetch = lambda: marks.append(loader.mark())
-    with ThreadPoolExecutor(1) as training:
-        whole = training.submit(lambda: list(map(values, loader)))
-        assert hanging.wait(30)
-        saved = loader.state_from({0: marks[-1]()})
-        released.set()
-    resumed = ResumableLoader(OwnLoader())
-    resumed.load_state_dict(saved)
-    assert list(map(values, resumed)) == whole.result()[2:]
+def test_a_look_at_the_first_batch_is_no_epoch():
+    loader = ResumableLoader([1, 2, 3])
+    next(iter(loader))
+    assert [(epoch, loader.epoch) for epoch in range(loader.epoch, 2) for _ in loader] == [(0, 0)] * 3 + [(1, 1)] * 3
 
 
 def test_bad_input():
@@ -217,7 +171,7 @@ def loses_two_ranks():
     whole = Loop("shuffled", ".", ["batch"], epochs=2, fabric=fabric)
     path, at = list(whole.saved.items())[2]  # after the first of the second epoch's two batches
     content = torch.load(path, weights_only=True)
-    content["loader"] = whole.loader.state_from({2: content["loader"]["ranks"][2].numpy().tobytes()})
+    del content["loader"]["ranks"][0], content["loader"]["ranks"][1]
     torch.save(content, own := f"rescued-{fabric.global_rank}.ckpt")
     resumed = Loop("shuffled", checkpoint=own, epochs=2, fabric=fabric)
     assert [record for record in resumed.seen if record[0] == 1] == whole.seen[at:-1]

@@ -4,6 +4,7 @@ import functools
 import os
 import pickle
 import signal
+import threading
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ import lightning as L
 import psutil
 import torch
 from fsspec.implementations.local import LocalFileSystem
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.utils.data import DataLoader, TensorDataset
 
 from harness import economy, jobs
@@ -56,6 +58,10 @@ class Run:
     """The steps whose gradients are infinite. If this is set, there is a gradient scaler, on a CPU too."""
     own_scaler = False
     """That scaler is in a Fabric's ``state``, and not in its precision plugin."""
+    zero = False
+    """The optimizer is a ``ZeroRedundancyOptimizer``."""
+    plugin = None
+    """Makes a ``CheckpointIO``."""
     protected = True
     faults = ()
     dirpath = "ckpts"
@@ -68,6 +74,7 @@ class Run:
     def __init__(self, settings):
         self.recovery, self.strategy, self.trainer, self.hooks = {}, {}, {}, {}
         vars(self).update(settings)
+        self.recovery = {"snapshot_every": 1, **self.recovery}  # these jobs are over before a default interval is
         self.rank, self.step, self.owner, self.passed, self.trained = 0, 0, None, {}, []
 
     def at(self, where):
@@ -82,8 +89,16 @@ class Run:
                 ):
                     with record.open("a") as file:
                         file.write("x")
+                    if fault.what == "SIGKILL" and fault.rank is None:
+                        self.await_writes()
                     Path(f"mark-fault-{self.rank}").touch()
                     self.strike(fault.what)
+
+    def await_writes(self):
+        """Return on every rank once the checkpoints so far are written, so that a test knows which there are."""
+        jobs.until(lambda: not any(each.name == "collguard-checkpoint" for each in threading.enumerate()), 60)
+        Path(f"mark-written-{self.rank}").touch()
+        jobs.until(lambda: len(list(Path().glob("mark-written-*"))) == int(os.environ["JOB_WORLD"]), 60)
 
     def strike(self, what):
         if what == "raise":
@@ -99,9 +114,8 @@ class Run:
         elif what == "diverge, and copy":
             torch.distributed.all_reduce(lone := torch.ones(8, device=self.owner.strategy.root_device))
             lone.cpu()
-        elif what == "diverge, and load a kernel":
-            torch.distributed.all_reduce(lone := torch.ones(8, device=self.owner.strategy.root_device))
-            lone.atan().sum().item()
+        elif what == "assert":
+            torch.zeros(2, device="cuda")[torch.tensor([5], device="cuda")] += 1
         elif what == "twice":
             self.strike("SIGTERM")
             self.strike("SIGTERM")
@@ -124,7 +138,8 @@ class Run:
     def make_optimizers(self, model):
         parameters = list(model.parameters())
         parts = [parameters[index :: self.optimizers] for index in range(self.optimizers)]
-        optimizers = [torch.optim.Adam(part, lr=0.01) for part in parts]
+        make = functools.partial(ZeroRedundancyOptimizer, optimizer_class=torch.optim.Adam) if self.zero else None
+        optimizers = [(make or torch.optim.Adam)(part, lr=0.01) for part in parts]
         optimizers[0].register_step_post_hook(lambda *_: self.at("update"))  # before Recovery's own hook
         return optimizers, torch.optim.lr_scheduler.StepLR(optimizers[0], 2, 0.9)
 
@@ -192,6 +207,8 @@ def train(api="trainer", **settings):
     strategy = make_strategy(api, run.kind, run.timeout, **run.strategy)
     if run.kind == "fsdp" and os.environ["JOB_DEVICE"] == "cpu":
         _allow_on_cpu(strategy)
+    if run.plugin is not None:
+        strategy.checkpoint_io = run.plugin()
     line_up()
     if api == "fabric":
         if run.protected and (run.stall_timeout or run.strategy.get("start_method")):
@@ -357,6 +374,7 @@ _SHAPE_THE_RESULT = (
     "overflows",
     "own_scaler",
     "width",
+    "zero",
 )
 
 
@@ -393,12 +411,12 @@ class Attempts:
         names = [name for name in _SHAPE_THE_RESULT if name in self.settings]
         return _unbroken(**{name: self.settings[name] for name in names})
 
-    def goes_on_from(self, step, *, buffers=True, **changes):
+    def goes_on_from(self, step, **changes):
         """Assert that the next attempt trains the steps after ``step``, and ends as the unbroken run does."""
         job = self.run(**changes).finished()
         result, expected = job.result(), self.unbroken()
         assert "Traceback" not in job.output, job.gist
         assert result["trained"] == expected["trained"][step:], job.gist
         assert (result["weights"], result["lr"]) == (expected["weights"], expected["lr"]), job.gist
-        assert not buffers or result["buffers"] == expected["buffers"], job.gist
+        assert result["buffers"] == expected["buffers"], job.gist
         return job

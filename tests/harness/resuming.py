@@ -144,9 +144,7 @@ class Loop:
     ``saves``: among ``"batch"``, ``"epoch"`` and ``"start"``. ``stop``: the step after which it breaks, and saves.
     """
 
-    def __init__(
-        self, loader, folder=".", saves=(), *, checkpoint=None, stop=None, epochs=3, fabric=None, hook=None, **options
-    ):
+    def __init__(self, loader, folder=".", saves=(), *, checkpoint=None, stop=None, epochs=3, fabric=None, **options):
         economy.prepare()
         L.seed_everything(7, verbose=False)
         self.fabric = fabric = fabric or L.Fabric(accelerator="cpu", devices=1)
@@ -158,8 +156,6 @@ class Loop:
         self.loader = ResumableLoader(self.set_up(self.source), **options)
         torch.manual_seed(fabric.global_rank)
         self.state = {"model": self.model, "optimizer": self.optimizer, "loader": self.loader, "step": 0}
-        if hook:
-            self.loader.before_fetch = lambda: hook(self)
         if checkpoint:
             fabric.load(checkpoint, self.state)
             draw()

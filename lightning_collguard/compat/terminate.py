@@ -1,33 +1,30 @@
-"""Hearing that gloo is about to abort this process, which it does when a peer sends more data than was expected.
+"""Hearing that a C++ exception which nothing catches is about to abort this process.
 
-gloo throws on a thread of its own, where nothing catches the exception, so C++ calls its terminate handler.
+gloo throws one when a peer sends more data than was expected, and NCCL's watchdog does after a CUDA error.
 """
 
 from __future__ import annotations
 
 import ctypes
-import sys
 from collections.abc import Callable
-
-import torch.distributed as dist
 
 from lightning_collguard.compat.patches import Undo
 
-_Handler = ctypes.CFUNCTYPE(None)
-_EXCEPTION = b"N4gloo13EnforceNotMetE"
+GLOO_MISMATCH = b"N4gloo13EnforceNotMetE"
 """``gloo::EnforceNotMet``, as C++ names its type."""
 
+_Handler = ctypes.CFUNCTYPE(None)
 _handlers: list[object] = []
 """Never freed, since another library may have kept one to call it later."""
 
 
-def applies() -> bool:
-    """Whether this is a gloo job on Linux. NCCL's watchdog must be able to abort a rank without waiting for the GIL."""
-    return sys.platform == "linux" and dist.get_backend() in ("gloo", "cpu:gloo")
+def before_abort(action: Callable[[], None], exception: bytes | None = None) -> Undo:
+    """Run ``action`` on the thread that aborts, on Linux. It needs the GIL, and other threads run on until it returns.
 
-
-def before_abort(action: Callable[[], None]) -> Undo:
-    """Run ``action`` on gloo's thread before such an abort. The other threads run on until it returns."""
+    Args:
+        action: What to do first.
+        exception: The only type of exception for which to do it; by default any.
+    """
     runtime = ctypes.CDLL("libstdc++.so.6")
     get_handler = ctypes.CFUNCTYPE(ctypes.c_void_p)(("_ZSt13get_terminatev", runtime))
     set_handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(("_ZSt13set_terminatePFvvE", runtime))
@@ -38,7 +35,7 @@ def before_abort(action: Callable[[], None]) -> Undo:
 
     def on_terminate() -> None:
         try:
-            if active and (thrown := thrown_type()) and thrown[1] == _EXCEPTION:
+            if active and (exception is None or ((thrown := thrown_type()) and thrown[1] == exception)):
                 action()
         finally:
             _Handler(previous)()

@@ -1,0 +1,29 @@
+"""What the parts of ``Recovery`` share for the length of one attempt."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lightning_collguard.recovery.folder import CheckpointFolder
+from lightning_collguard.recovery.host import Host
+from lightning_collguard.recovery.job import Job, Ranks
+from lightning_collguard.recovery.meetings import Meetings
+from lightning_collguard.recovery.settings import Settings
+from lightning_collguard.recovery.start import Start
+from lightning_collguard.utils.log import log
+
+
+@dataclass(frozen=True)
+class Context:
+    job: Job
+    settings: Settings
+    ranks: Ranks
+    folder: CheckpointFolder
+    start: Start
+    host: Host
+    meetings: Meetings
+
+    def say(self, message: str) -> None:
+        """Log ``message`` once for the job."""
+        if self.ranks.rank == 0:
+            log(message)
