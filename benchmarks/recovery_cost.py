@@ -119,7 +119,7 @@ def time_saves(trainer, supervisor):
 
     def by_dcp():
         state = dict(zip("mo", get_state_dict(trainer.model, trainer.optimizers[0]), strict=True))
-        return dcp.async_save(state, checkpoint_id="other-dcp", no_dist=True)
+        return dcp.async_save(state, checkpoint_id="other-dcp", process_group=on_cpu)
 
     def ours():
         supervisor._agreement.ask(save=True)
@@ -128,7 +128,7 @@ def time_saves(trainer, supervisor):
         return supervisor._saver.writer.busy_with is None
 
     yield
-    tensors, found = state_of(trainer), {}
+    tensors, found, on_cpu = state_of(trainer), {}, torch.distributed.new_group(backend="gloo")
     size = sum(each.nbytes for each in tensors)
     copies = [torch.empty_like(each, device="cpu", pin_memory=ON_GPU) for each in tensors]
     limits = []

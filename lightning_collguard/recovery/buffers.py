@@ -34,6 +34,8 @@ class Label(NamedTuple):
     step: int
     is_sharded: bool
     """Every rank has a part. Otherwise rank 0 has it all."""
+    is_small: bool
+    """Each rank's part is small enough for two buffers, so that snapshots go on while one is being written."""
     facts: Facts
 
 

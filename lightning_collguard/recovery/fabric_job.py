@@ -76,10 +76,18 @@ class FabricJob:
         return entry
 
     def fingerprint(self) -> object:
-        """Return a value that changes when ``state`` does, apart from its loaders. This waits for the device."""
+        """Return a value that changes when ``state`` does, apart from its loaders. This waits for the device.
+
+        It is ``None`` if that would take the user's own ``state_dict()``, which may draw, print or call a collective.
+        """
+        others = [value for value in self.state.values() if not isinstance(value, Module | Optimizer | ResumableLoader)]
+        if any(
+            _is_stateful(value) and not str(getattr(value.state_dict, "__module__", "")).startswith("torch.")
+            for value in others
+        ):
+            return None
         tensors = [each for module in self.modules() for each in (*module.parameters(), *module.buffers())]
         groups = [{**group, "params": None} for optimizer in self.optimizers() for group in optimizer.param_groups]
-        others = (value for value in self.state.values() if not isinstance(value, Module | Optimizer | ResumableLoader))
         packed = Packed([groups, [value.state_dict() if _is_stateful(value) else value for value in others]])
         return packed.layout.pickled, repr(finite.norms([*tensors, *packed.tensors]))
 

@@ -7,9 +7,12 @@ from __future__ import annotations
 
 import gc
 import itertools
+import sys
 import threading
+import traceback
 from collections import Counter
 from collections.abc import Iterator
+from types import CodeType
 from typing import Any
 
 import torch
@@ -21,9 +24,13 @@ from lightning_collguard.recovery.updates import UpdateWatcher
 from lightning_collguard.resume.loop_position import LoopPosition
 from lightning_collguard.utils.log import warn_on_error
 
+_Place = tuple[tuple[CodeType, int], ...]
+"""The lines of the calls that lead to a fetch."""
+
 _STEPS_UNTIL_TOLD = 3
 _UPDATES_WITHOUT_A_FETCH = 64
 _READS_AHEAD = "it fetches a batch before it has finished the step on the one before"
+_NOT_KNOWN = "too little of it has run yet"
 _ON_A_THREAD = "another thread reads its ResumableLoader"
 _CYCLES = (
     "warning: this loop cannot be resumed exactly, even if it calls step(): itertools.cycle keeps the batches of the "
@@ -47,7 +54,7 @@ class _ReadAhead:
         """The fetches by the last backward pass of each of the first two steps."""
 
     def begin_pass(self, position: LoopPosition) -> None:
-        if self._by_first_backward is None:  # the pass before was only a look at the data
+        if self._by_first_backward is None and not position.passes.was_an_epoch:  # that was only a look at the data
             self.fetches[position] = 0
 
     def on_backward(self) -> None:
@@ -95,8 +102,11 @@ class LoopWatcher:
         """Whether each module was in training mode at the last update."""
         self._missed = 0
         """Steps in a row with no safe point."""
-        self._fetches_in_step = self._longest_step = 0
-        self._is_tentative = self._is_due_after_fetch = self._has_ended_pass = False
+        self._fetches_in_step = 0
+        self._is_due_after_fetch = self._has_ended_pass = False
+        self._pass_began_at: dict[LoopPosition, _Place] = {}
+        self._trains_from: dict[_Place, bool] = {}
+        """Whether the last pass that began at each place in the program made an update."""
         self._obstacle = ""
         """Why no fetch is a safe point, if that is known for good."""
         self._told: set[str] = set()
@@ -115,6 +125,8 @@ class LoopWatcher:
         self._count_step()
         if self._prepare_loaders():
             self._safe_point(pause_follows=any(position.has_yielded_all(but=1) for position in self._positions))
+        elif self._obstacle is not _CYCLES:
+            self._supervisor.at_safe_point(pause_follows=False, is_in_doubt=True)
 
     def before_own_save(self) -> None:
         """Bring the count of steps and the loaders' positions up to date, for ``save()`` on the handle."""
@@ -131,8 +143,11 @@ class LoopWatcher:
     # The loaders' events
 
     def before_pass(self, position: LoopPosition, batches: Iterator[Any]) -> None:
-        self._count_work()
-        self._take_back_if_idle()
+        if (place := self._pass_began_at.get(position)) is not None:
+            self._trains_from[place] = position.passes.was_an_epoch
+        self._pass_began_at[position] = tuple(
+            (frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())
+        )
         self._read_ahead.begin_pass(position)
         if position.was_cut_short and len(self._positions) == 1 and not self._job.is_stepped_by_hand:
             self._tell(_LEAVES_EPOCHS)
@@ -148,14 +163,14 @@ class LoopWatcher:
             self._obstacle = self._obstacle or (_ON_A_THREAD if self._updates.count() else "")
             return
         if position.has_yielded_all() or not self._is_first_after_update():
-            if self._fetches_in_step >= self._longest_step and not position.has_yielded_all():
-                self._take_back_if_idle()
             return
         if self._job.is_stepped_by_hand:
             return
         if obstacle := self._why_unsafe(position):
             self._missed += 1
-            if self._missed >= _STEPS_UNTIL_TOLD and obstacle != "wait":
+            if obstacle is _NOT_KNOWN:  # on another rank it may be known
+                self._supervisor.at_safe_point(pause_follows=False, is_in_doubt=True)
+            elif self._missed >= _STEPS_UNTIL_TOLD:
                 self._ask_for_step(obstacle)
         elif position.length is None:  # the fetch may find the end
             self._is_due_after_fetch = True
@@ -176,7 +191,6 @@ class LoopWatcher:
         was_due, self._is_due_after_fetch = self._is_due_after_fetch, False
         follows_update = was_due or self._is_first_after_update() or self._fetches_in_step == 0
         self._has_ended_pass = follows_update and self._counted > 0
-        self._take_back_if_idle()
         if self._has_ended_pass and not self._why_unsafe(position) and self._prepare_loaders():
             is_alone = self._supervisor.at_epoch_end() and len(self._positions) == 1
             with warn_on_error("cannot tell whether an epoch's end changes the state, so a resume runs it again"):
@@ -202,25 +216,24 @@ class LoopWatcher:
         self._job.step += 1
         self._counted = self._updates.count()
         self._read_ahead.on_step()
-        self._longest_step = max(self._longest_step, self._fetches_in_step) if self._missed == 0 else self._longest_step
         self._fetches_in_step = 0
-        self._is_tentative, self._state_at_epoch_end = False, None
+        self._state_at_epoch_end = None
 
     def _why_unsafe(self, position: LoopPosition) -> str:
-        """Say why the fetch that follows an update is no safe point. ``"wait"``: that is no fault of the loop."""
+        """Say why the fetch that follows an update is no safe point."""
         ahead = [self._read_ahead.batches(each) for each in self._positions if each.is_open]
         if self._obstacle or any(ahead) or not self._updates.is_after_update:
             return self._obstacle or _READS_AHEAD
         if not torch.is_grad_enabled() or self._modes != [module.training for module in self._job.modules()]:
             return "it fetches its batches under no_grad(), or with a module in another mode than at the update"
-        return "wait" if None in ahead or (position.yielded == 0 and not position.passes.all_are_epochs) else ""
+        # A pass that begins elsewhere than the last epoch did may only score the data, even with other weights.
+        may_be_idle = position.yielded == 0 and not self._trains_from.get(self._pass_began_at.get(position, ()))
+        return _NOT_KNOWN if None in ahead or may_be_idle else ""
 
     def _at_fetch(self, position: LoopPosition, fetched: int) -> None:
         self._prepare_loaders()
         position.untrained = fetched
-        # A pass that is beginning may only score the data, perhaps with other weights swapped in.
-        self._is_tentative = position.yielded == fetched and position.length != 1
-        self._safe_point(pause_follows=position.has_yielded_all(but=1), is_tentative=self._is_tentative)
+        self._safe_point(pause_follows=position.has_yielded_all(but=1))
 
     def _prepare_loaders(self, *, is_safe_point: bool = True) -> bool:
         """Tell each loader what the loop has trained on. Return whether that is known."""
@@ -236,18 +249,13 @@ class LoopWatcher:
                 self._tell(f"warning: a resume will not be exact: {position.inexact_reason}. Let the loader prefetch.")
         return is_known
 
-    def _safe_point(self, *, pause_follows: bool, is_tentative: bool = False) -> None:
+    def _safe_point(self, *, pause_follows: bool) -> None:
         self._missed = 0
-        self._supervisor.at_safe_point(pause_follows=pause_follows, is_tentative=is_tentative)
+        self._supervisor.at_safe_point(pause_follows=pause_follows)
         self._updates.begin_step()
         self._seen = self._counted = self._updates.count()  # saving an FSDP2 optimizer may make it take an empty step
         for position in self._positions:
             position.untrained = 0
-
-    def _take_back_if_idle(self) -> None:
-        if self._is_tentative and self._updates.count() == self._counted:
-            self._is_tentative = False
-            self._supervisor.take_back()
 
     def _on_update(self) -> None:
         self._modes = [module.training for module in self._job.modules()]

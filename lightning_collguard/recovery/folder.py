@@ -11,7 +11,7 @@ import re
 import stat
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from enum import Enum
 
 from lightning_collguard.recovery.storage import Storage, sync
@@ -36,7 +36,7 @@ class Kind(str, Enum):
 
 @dataclass(frozen=True)
 class Facts:
-    """What is known of a state, apart from its contents. A manifest holds the fields in ``_STORED_FACTS``."""
+    """What is known of a state, apart from its contents. Its manifest holds these."""
 
     stopped_early: bool = False
     """Training was ended by ``should_stop``, which a checkpoint does not remember."""
@@ -48,11 +48,11 @@ class Facts:
     """It is from the end of a Fabric epoch's batches, and the rest of that epoch changed nothing."""
     is_epoch_end: bool = False
     """It is from the end of a Fabric epoch's batches, which may be the end of training."""
-    is_tentative: bool = False
-    """It is from the start of a pass over a Fabric loader, which may yet turn out to train nothing."""
 
-
-_STORED_FACTS = ("stopped_early", "gradient_orders", "nonfinite", "epoch_is_over")
+    @property
+    def repeats_epoch_end(self) -> bool:
+        """Whether a resume runs the rest of an epoch whose batches are all done."""
+        return self.is_epoch_end and not self.epoch_is_over
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,7 @@ class CheckpointFolder(Storage):
         return self.path(HIDDEN, f"{name}.json")
 
     def _write_manifest(self, checkpoint: Checkpoint, sizes: dict[str, int] | None, checksums: dict[str, int]) -> None:
-        facts = {name: getattr(checkpoint.facts, name) for name in _STORED_FACTS}
+        facts = asdict(checkpoint.facts)
         manifest = {"format": FORMAT, "number": checkpoint.number, "identity": checkpoint.identity, **facts}
         self.write_json(self._manifest_path(checkpoint.name), {**manifest, "files": sizes, "checksums": checksums})
 
@@ -192,7 +192,7 @@ class CheckpointFolder(Storage):
             kind=Kind(name[2]),
             number=manifest.get("number", int(name[3] or 0)),
             identity=manifest.get("identity", ""),
-            facts=Facts(**{fact: manifest[fact] for fact in _STORED_FACTS if fact in manifest}),
+            facts=Facts(**{fact: manifest[fact] for fact in asdict(Facts()) if fact in manifest}),
             sizes=expected or sizes,
             checksums=manifest.get("checksums", {}),
             is_own=is_claimed,

@@ -20,6 +20,7 @@ from lightning_collguard.recovery.job import Ranks
 SHARE_OF_LIMIT = 0.25
 _SHARE_OF_FREE = 0.5
 _CGROUPS = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
 _TIME = struct.Struct("<d")
 
 
@@ -101,7 +102,7 @@ def memory_for_snapshots() -> tuple[int, int]:
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
     """Yield the limit of each cgroup that this process is in, and the memory in use there that is no cache."""
     with suppress(OSError):
-        for line in Path("/proc/self/cgroup").read_text().splitlines():
+        for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, path = line.split(":", 2)
             if controllers and "memory" not in controllers.split(","):
                 continue

@@ -44,6 +44,7 @@ class Report(msgspec.Struct, frozen=True, omit_defaults=True):
     """A save hook that has printed, or written a file."""
     nonfinite: int = 0
     """How many tensors have values that are not finite. Combined, it is the sum."""
+    ends_epochs_apart: bool = False
     pause: float = 0.0
     """The seconds that the last validation or epoch end took."""
     spare_seconds: float = 0.0

@@ -47,6 +47,11 @@ class Rescue:
         self._epoch_is_over = epoch_is_over
         self._step, self._batch = context.job.step, context.job.describe_batch()
         self._warning: str | None = None
+        if (loaded := context.start.checkpoint) and loaded.step == self._step and loaded.facts.repeats_epoch_end:
+            self._warning = (
+                f"{loaded.name} is from the end of an epoch's batches, so the rest of that epoch has run with no batch "
+                "before it. If your code cannot do that, delete the checkpoint to resume from the one before."
+            )
         path = context.folder.work_path(context.start.run, "rescue")
         self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
         writer.stop_waiting_for_others()
@@ -106,7 +111,7 @@ class Rescue:
         if self._kind is Kind.RESCUE:
             with suppress(Exception):
                 failures.record(context.folder, context.start.run, self._step, self._batch)
-            self._warning = failures.warning(context.folder)
+            self._warning = self._warning or failures.warning(context.folder)
         if OUTCOME in mailbox.look():
             return mailbox.read(OUTCOME, Outcome)
         held = self._whole_snapshots()
@@ -140,15 +145,17 @@ class Rescue:
         """Choose the snapshot, and write it unless a checkpoint already holds it or a later one."""
         context, kind = self._context, self._kind
         labels = [held[number][0].label for number in sorted(held)]
-        if kind is not Kind.FINAL:  # a resume from an epoch's end would run that end with no batch before it
-            labels = [label for label in labels if not label.facts.is_epoch_end] or labels
+        # A resume from an epoch's end runs that end with no batch before it. That is worth it only for a large state,
+        # whose one buffer holds nothing else.
+        if kind is not Kind.FINAL:
+            labels = [label for label in labels if not (label.facts.is_epoch_end and label.is_small)]
         newest = next((each for each in context.folder.checkpoints() if context.start.can_use(each)), None)
         if not labels:
             is_behind = self._step > (newest.step if newest else 0) and kind is not Kind.FINAL
             return Outcome(refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None)
         label = labels[-1]
         is_final = kind is Kind.FINAL and label.facts.is_epoch_end and label.step == self._step
-        if newest is not None and newest.order >= (label.step + is_final, 0):
+        if newest is not None and newest.step >= label.step + is_final:
             return Outcome(context.folder.path(newest.name), newest.step, was_there=True)
         parts = held[label.number]
         facts = replace(label.facts, epoch_is_over=is_final and self._epoch_is_over)

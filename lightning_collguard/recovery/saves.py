@@ -42,6 +42,8 @@ class Saver:
         self.why_blocking = ""
         """Why the state cannot be held in memory, if it cannot."""
         self.noisy_hook = ""
+        self.ends_epochs_apart = False
+        """The ranks' loaders run out at different steps, as streams of unequal length do."""
         self.news = Report(pause=UNKNOWN_PAUSE, spare_seconds=math.inf)
         """What the ranks told each other when they last met."""
         self._context = context
@@ -77,6 +79,11 @@ class Saver:
         self._clock.held_up(time.time(), seconds, is_snapshot=kind is None and self.snapshots.latest is not before)
         return outcome
 
+    def decline(self) -> Outcome:
+        """Tell the ranks that have come for a save here that this rank is at no safe point."""
+        met = self._context.meetings.at(f"{self._context.job.step}/False", Report(not_yet=True))
+        return NOT_MET if met is None else NOT_YET
+
     def write_latest(self) -> Outcome:
         """Write the latest snapshot unless that has been done, and wait until the writer is idle."""
         outcome, latest = self._wait_for_writer(math.inf), self.snapshots.latest
@@ -84,14 +91,6 @@ class Saver:
             self._start_writing(latest, Kind.PERIODIC)
             outcome = self._wait_for_writer(math.inf)
         return outcome
-
-    def take_back(self, step: int) -> bool:
-        """Undo any snapshot or checkpoint of ``step`` that has turned out to be from no safe point; say if there is."""
-        if (latest := self.snapshots.latest) is None or latest.step != step or not latest.facts.is_tentative:
-            return False
-        self.snapshots.discard_latest()
-        self.writer.discard(latest)
-        return True
 
     def has_part(self) -> bool:
         """Whether this rank holds a part of the snapshots, and so has to see that the last of them is written."""
@@ -101,9 +100,11 @@ class Saver:
     def _meet_and_save(self, kind: Kind | None, facts: Facts) -> Outcome:
         context, meetings = self._context, self._context.meetings
         place = f"{context.job.step}/{facts.is_epoch_end}"
+        patience = _BUDGET.meeting if facts.is_epoch_end else None
         all_come = kind in (Kind.FINAL, Kind.MANUAL)
         report = self._own_report(may_be_skipped=kind is None and not facts.is_epoch_end)
-        news = meetings.by_collective(report) if all_come else meetings.at(place, report)
+        news = meetings.by_collective(report) if all_come else meetings.at(place, report, patience)
+        self.ends_epochs_apart |= facts.is_epoch_end if news is None else news.ends_epochs_apart
         if news is None:
             return NOT_MET
         self.is_saving, self.news = True, news
@@ -127,6 +128,7 @@ class Saver:
     def _own_report(self, *, may_be_skipped: bool) -> Report:
         context, clock = self._context, self._clock
         report = Report(is_writing=self.writer.busy_with is not None, written=self._written, pause=clock.pause)
+        report = with_fields(report, ends_epochs_apart=self.ends_epochs_apart)
         if context.ranks.rank == 0:
             report = with_fields(report, spare_seconds=clock.spare_seconds(time.time()))
         if self.snapshots.free_buffer() is None:
@@ -166,7 +168,7 @@ class Saver:
             return Outcome()
         context, started = self._context, time.monotonic()
         latest = self.snapshots.latest
-        label = Label(latest.number + 1 if latest else 1, context.job.step, False, facts)
+        label = Label(latest.number + 1 if latest else 1, context.job.step, False, False, facts)
         self.snapshots.latest = self._last_written = label
         outcome = blocking.save(context, kind, identity_of(context, label), facts, entry)
         self._clock.saved(time.time(), time.monotonic() - started)

@@ -22,7 +22,7 @@ from lightning_collguard.recovery.writer import Writer
 from lightning_collguard.utils.text import size_in_bytes
 
 SMALL_STATE = 32 * 2**20
-"""A state up to this size gets a second buffer, so that snapshots go on while one is being written."""
+"""A rank's part of a state up to this size gets a second buffer."""
 
 Exchange = Callable[[Report], Report | None]
 """Gives this rank's report to the others, and returns the combined one."""
@@ -36,10 +36,13 @@ class Snapshots:
         """It is the same on every rank, whether or not the rank holds a part."""
         self.growing_seconds = 0.0
         """The time that went into making and pinning buffers, which later snapshots do not take."""
-        self.is_small = False
         self._context = context
         self._writer = writer
         self._buffers = context.host.buffers[context.ranks.rank]
+
+    @property
+    def is_small(self) -> bool:
+        return self.latest is not None and self.latest.is_small
 
     def free_buffer(self) -> Buffer | None:
         """Return the buffer for the next snapshot; ``None`` while the only one is being written."""
@@ -69,20 +72,13 @@ class Snapshots:
                 return combined or Report(not_yet=True)
             if self.latest is not None and combined.nonfinite > self.latest.facts.nonfinite:
                 keep_latest()
-            is_sharded = strategies.saves_shards(context.job.strategy)
+            is_sharded, is_small = strategies.saves_shards(context.job.strategy), combined.size <= SMALL_STATE
             facts = replace(facts, nonfinite=combined.nonfinite)
-            label = Label(self.latest.number + 1 if self.latest else 1, context.job.step, is_sharded, facts)
+            label = Label(self.latest.number + 1 if self.latest else 1, context.job.step, is_sharded, is_small, facts)
             if packed is not None:
                 buffer.fill(label, packed)
         self.latest = label
-        self.is_small = combined.size <= SMALL_STATE
         return combined
-
-    def discard_latest(self) -> None:
-        """Keep the latest snapshot from being written, or from counting if that has begun."""
-        for buffer in self._buffers:
-            if self.latest is not None and buffer.number == self.latest.number:
-                buffer.clear()
 
     def release(self) -> None:
         for buffer in self._buffers:

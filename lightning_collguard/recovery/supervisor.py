@@ -55,7 +55,6 @@ class Supervisor:
         self._due = Request()
         self._saved_step = self._snapshot_step = self._first_step = 0
         """The steps at which a save and a snapshot were last due, and that at which this attempt began."""
-        self._waits_at_epoch_end = True
         self._is_stopped = self._has_failed = self._is_unreported = False
         self._rescue: Rescue | None = None
         self._rescue_lock = threading.Lock()
@@ -103,12 +102,12 @@ class Supervisor:
     def on_close(self, callback: Callable[[], None]) -> None:
         self._undo.callback(callback)
 
-    def at_safe_point(self, *, pause_follows: bool = False, is_tentative: bool = False) -> None:
+    def at_safe_point(self, *, pause_follows: bool, is_in_doubt: bool = False) -> None:
         """Take a snapshot, save or stop here, if that is due. The ranks should come to the same safe points.
 
         Args:
             pause_follows: A validation or an epoch's end follows the step that begins here.
-            is_tentative: It may turn out that no step begins here; see :meth:`take_back`.
+            is_in_doubt: This rank cannot vouch for the point, so anything that is due waits for the next.
         """
         step, settings, saver = self._job.step, self.context.settings, self._saver
         if self._rescue is not None:
@@ -118,16 +117,16 @@ class Supervisor:
         if request := self._agreement.arrive(step):
             self._due = combine([self._due, request])
         due = self._due
-        if due.stop and not is_tentative:
+        if due.stop and not is_in_doubt:
             return self._save_and_stop(due.stop)
-        saves = due.save or settings.every.has_passed(self._saved_step, step)
-        takes_snapshot = due.snapshot or bool(due.stop) or settings.snapshot_every.has_passed(self._snapshot_step, step)
+        saves = due.save or bool(due.stop) or settings.every.has_passed(self._saved_step, step)
+        takes_snapshot = due.snapshot or settings.snapshot_every.has_passed(self._snapshot_step, step)
         if not any(settings.snapshot_every):
             is_long = pause_follows and saver.news.pause >= _BUDGET.for_safe_point
             takes_snapshot |= is_long or self._snapshot_step == self._first_step
         if step == self._snapshot_step or not (saves or (takes_snapshot and not saver.why_no_snapshots)):
             return None
-        outcome = saver.save(Kind.PERIODIC if saves else None, self._facts(is_tentative=is_tentative))
+        outcome = saver.decline() if is_in_doubt else saver.save(Kind.PERIODIC if saves else None, self._facts())
         if outcome is NOT_YET:
             return None
         self._due, self._snapshot_step = Request(stop=due.stop), step
@@ -139,19 +138,12 @@ class Supervisor:
         """Take a snapshot where a Fabric loader has run out, since training may end there. Return whether it did."""
         saver, before = self._saver, self._saver.snapshots.latest
         is_affordable = saver.news.spare_seconds > 0 or any(self.context.settings.snapshot_every)
-        if self._rescue is None and self._waits_at_epoch_end and is_affordable and not saver.why_no_snapshots:
-            facts = self._facts(is_epoch_end=True)
-            # With streams of unequal length, the ranks' loaders run out at different steps.
-            self._waits_at_epoch_end = saver.save(None, facts) is not NOT_MET
+        if self._rescue is None and not saver.ends_epochs_apart and is_affordable and not saver.why_no_snapshots:
+            saver.save(None, self._facts(is_epoch_end=True))
         has_taken = saver.snapshots.latest is not before
         if has_taken and not saver.snapshots.is_small:
             self._due = combine([self._due, Request(snapshot=True)])  # its only buffer should hold a safe point
         return has_taken
-
-    def take_back(self) -> None:
-        """Say that the last safe point, which was tentative, has turned out to be none."""
-        if self._saver.take_back(self._job.step):
-            self._agreement.ask(snapshot=True, save=self._saved_step == self._job.step)
 
     def save(self, kind: Kind, *, stopped_early: bool = False) -> Outcome:
         """Save now, and wait until the checkpoint is written. Every rank must call this."""

@@ -60,18 +60,6 @@ class Writer:
         if self._mailbox is not None:
             self._mailbox.patience = 0.0
 
-    def discard(self, label: Label) -> None:
-        """Delete any checkpoint that has been written from a snapshot, once the write that is under way is over."""
-        context = self._context
-
-        def discard() -> None:
-            for checkpoint in context.folder.checkpoints():
-                if checkpoint.identity == writing.identity_of(context, label):
-                    context.folder.discard(context.start.run, checkpoint)
-
-        if context.ranks.rank == 0:
-            writing.in_background(discard, self.worker)
-
     def _write(self, label: Label, kind: Kind, mailbox: Mailbox) -> Outcome:
         context, started = self._context, time.monotonic()
         try:
@@ -99,4 +87,4 @@ class Writer:
                 mailbox.post(OUTCOME, outcome)
             else:
                 context.folder.remove(mailbox.path)
-        return outcome if own.is_intact() else Outcome()
+        return outcome

@@ -87,7 +87,7 @@ def commit(context: Context, checkpoint: Checkpoint, checksums: Mapping[str, int
     folder, run = context.folder, context.start.run
     folder.commit(run, checkpoint, checksums, context.host.note_progress)
     with suppress(Exception):  # they are tried again after the next save
-        folder.prune(run, max(context.settings.keep, 1 + checkpoint.facts.is_tentative), context.start.passed_over)
+        folder.prune(run, context.settings.keep, context.start.passed_over)
         failures.forget(folder, checkpoint.step)
     return Outcome(folder.path(checkpoint.name), checkpoint.step)
 

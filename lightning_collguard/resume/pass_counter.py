@@ -23,7 +23,7 @@ class PassCounter:
         self._updates_at_start: int | None = None
         """When the latest pass began; ``None`` if it is not to be judged by its updates."""
         self._is_known_idle = self._is_over = self._began_after_read = False
-        self._was_read = self._was_loaded = self._has_idled_in_training = False
+        self._was_read = self._was_loaded = False
         self._loaded_epoch: int | None = None
         """While the opening passes are made again."""
         self._opening_left = 0
@@ -38,9 +38,9 @@ class PassCounter:
         return self._updates_at_start is not None and not self._latest_is_idle()
 
     @property
-    def all_are_epochs(self) -> bool:
-        """Whether there has been an epoch, and no idle pass since."""
-        return self.epoch > 0 and not self._has_idled_in_training
+    def was_an_epoch(self) -> bool:
+        """Whether the latest pass has had an update, in this process or before a resume."""
+        return not self._latest_is_idle()
 
     def idle(self) -> int:
         """Return how many of the passes before :attr:`number` were idle."""
@@ -57,11 +57,9 @@ class PassCounter:
         updates = self.count_updates() if self.count_updates else None
         self.number += last_was_left
         self._idle += self._latest_is_idle()
-        if self._updates_at_start is not None and self._latest_is_idle():
-            self._has_idled_in_training |= bool(updates)
-            if not updates and not self._was_loaded:
-                before, after = self.opening
-                self.opening = (before, after + 1) if self._began_after_read else (before + 1, after)
+        if updates == self._updates_at_start == 0 and not self._was_loaded:
+            before, after = self.opening
+            self.opening = (before, after + 1) if self._began_after_read else (before + 1, after)
         self._updates_at_start, self._began_after_read = updates, self._was_read
         self._is_known_idle = self._is_over = False
 

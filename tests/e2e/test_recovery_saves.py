@@ -1,17 +1,28 @@
 """Periodic saves, the choice of the checkpoint to resume from, and disks that fail."""
 
+import gzip
+import os
+import pickle
 import resource
 import time
 import zipfile
 from datetime import timedelta
+from functools import partial
+from pathlib import Path
 
+import fsspec
+import numpy as np
 import pytest
 import torch
+from lightning.fabric.plugins.io import TorchCheckpointIO
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 
 from harness import run, train
-from harness.recovering import Attempts, Fault
+from harness.jobs import until
+from harness.recovering import Attempts, Bucket, Fault
+from harness.stateful_jobs import flattened
 from lightning_collguard import recover
+from lightning_collguard.recovery import host
 
 KILLED = Fault("SIGKILL", rank=None, step=7)
 """No rank is left to rescue anything."""
@@ -89,6 +100,202 @@ def test_a_truncated_checkpoint_is_passed_over(api, tmp_path, kind):
     file = next(newest.glob("*.distcp")) if newest.is_dir() else newest
     file.write_bytes(file.read_bytes()[:500])
     assert "step-00000006-periodic.ckpt is damaged" in attempts.goes_on_from(4).output
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_checkpoint_with_a_flipped_bit_is_passed_over(api, tmp_path, kind):
+    attempts = Attempts(tmp_path, api=api, kind=kind, faults=[KILLED], recovery={"every": 2, "keep": 2})
+    attempts.run()
+    newest = tmp_path / "ckpts/step-00000006-periodic.ckpt"
+    file = newest / "__1_0.distcp" if newest.is_dir() else newest
+    content = bytearray(file.read_bytes())
+    content[len(content) // 2] ^= 1
+    file.write_bytes(content)
+    assert "does not match its checksum" in attempts.goes_on_from(4).output
+
+
+@pytest.mark.sampled(2)
+def test_a_file_that_does_not_parse_gives_way_to_the_next_older(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, faults=[KILLED], recovery={"every": 2})
+    attempts.run()
+    (tmp_path / "ckpts/step-00000009-stop.ckpt").write_bytes(b"not a checkpoint")
+    assert "step-00000009-stop.ckpt cannot be loaded" in attempts.goes_on_from(6).output
+
+
+class RunsCode:
+    def __reduce__(self):
+        return (os.mkdir, ("unpickled",))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_a_file_that_others_can_write_is_not_unpickled(api, tmp_path, kind):
+    attempts = Attempts(tmp_path, api=api, kind=kind, faults=[KILLED], recovery={"every": 2})
+    attempts.run()
+    planted = tmp_path / "ckpts/step-00000006-periodic.ckpt"
+    (tmp_path / f"ckpts/.collguard/{planted.name}.json").unlink()
+    if planted.is_dir():
+        (planted := planted / ".metadata").write_bytes(pickle.dumps(RunsCode()))
+    else:
+        torch.save({"anything": RunsCode()}, planted)
+    planted.chmod(0o666)
+    job = attempts.run()
+    assert all(job.codes) and "other users can write to it" in job.output and "weights_only=False" in job.output
+    assert not (tmp_path / "unpickled").exists()
+
+
+def keeps_a_generator(rank, weights_only):
+    fsspec.register_implementation(Bucket.protocol, Bucket)
+    state = {"model": rank.model, "generator": np.random.default_rng(0)}
+    handle = recover(rank.fabric, state, "bucket://ckpts", weights_only=weights_only)
+    rank.notes["draw"] = state["generator"].random()
+    handle.save()
+
+
+def test_objects_at_a_url_are_loaded_only_if_the_user_says_so(tmp_path):
+    def attempt(weights_only):
+        return run(train, world=1, folder=tmp_path, start=partial(keeps_a_generator, weights_only=weights_only))
+
+    assert attempt(None).finished().result()["draw"] == np.random.default_rng(0).random()
+    assert "it is not on a local disk" in attempt(None).output
+    assert attempt(False).finished().result()["draw"] == np.random.default_rng(0).random(2)[1]
+
+
+class Gzipped(TorchCheckpointIO):
+    """It writes no zip file, and writes a second file beside the first."""
+
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        with gzip.open(path, "wb") as file:
+            torch.save(checkpoint, file)
+        Path(f"{path}.keys").write_text(" ".join(checkpoint))
+
+    def load_checkpoint(self, path, **_):
+        with gzip.open(path) as file:
+            checkpoint = torch.load(file)
+        assert Path(f"{path}.keys").read_text() == " ".join(checkpoint)
+        return checkpoint
+
+
+@pytest.mark.sampled(2)
+def test_files_go_through_the_users_checkpoint_io(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, plugin=Gzipped, faults=[Fault("SIGKILL", 0, 5)], recovery={"every": 2})
+    attempts.run(pause=0.1)
+    attempts.goes_on_from(5)
+    names = [f"step-000000{name}.ckpt{suffix}" for name in ("10-periodic", "12-final") for suffix in ("", ".keys")]
+    assert sorted(path.name for path in (tmp_path / "ckpts").glob("step-*")) == names
+
+
+class WaitsForStep9(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint, path, storage_options=None):
+        until(Path("step-9").exists, 30)
+        super().save_checkpoint(checkpoint, path)
+
+
+def marks_step_9(run):
+    if run.step == 9:
+        Path("step-9").touch()
+
+
+@pytest.mark.sampled(2)
+def test_training_goes_on_while_a_checkpoint_is_written(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, plugin=WaitsForStep9, faults=[Fault("SIGKILL", None, 9)])
+    attempts.run(recovery={"every": 5}, hooks={"after": marks_step_9})
+    assert attempts.checkpoints() == ["5-periodic"]
+    attempts.goes_on_from(5)
+
+
+class Outage(Exception):
+    """The clients of object stores raise errors that are no ``OSError``."""
+
+
+def has_an_outage_in_steps_3_to_6(run):
+    def fail(*_, **__):
+        raise Outage("the service is unavailable")
+
+    run.await_writes(together=False)
+    for name in ("_open", "ls"):
+        setattr(Bucket, name, fail if 3 <= run.step <= 6 else getattr(Bucket.__base__, name))
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
+def test_an_outage_of_the_object_store_is_a_warning(api, tmp_path, kind):
+    attempts = Attempts(tmp_path, api=api, kind=kind, dirpath="bucket://ckpts", recovery={"every": 2})
+    job = attempts.run(hooks={"after": has_an_outage_in_steps_3_to_6}).finished()
+    assert "step 4 was not saved, because bucket://ckpts could not be written: Outage: the service" in job.output
+    assert job.result()["weights"] == attempts.unbroken()["weights"] and attempts.checkpoints()[-1] == "12-final"
+
+
+def has_little_memory(run):
+    host.memory_for_snapshots = lambda: (1000, 4000)
+
+
+@pytest.mark.sampled(3)
+@pytest.mark.parametrize("settings", [{}, {"kind": "fsdp2", "dirpath": "bucket://ckpts"}], ids=str)
+def test_a_state_that_does_not_fit_in_memory_is_saved_while_training_waits(api, tmp_path, settings):
+    attempts = Attempts(tmp_path, api=api, faults=[Fault("raise", step=5)], recovery={"every": 2}, **settings)
+    job = attempts.run(hooks={"before": has_little_memory})
+    assert job.output.count("note: Recovery takes no snapshots") == 1, job.gist
+    assert attempts.checkpoints() == ["2-periodic", "4-periodic"]
+    attempts.goes_on_from(4)
+
+
+def prints(run):
+    print("in the save hook")
+
+
+def appends_to_a_file(run):
+    if run.rank == 1:
+        with open("exports", "a") as file:
+            file.write("in the save hook\n")
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("hook", [prints, appends_to_a_file])
+def test_a_save_hook_with_output_is_called_only_for_files(tmp_path, hook):
+    attempts = Attempts(tmp_path, recovery={"every": 5, "keep": 9}, hooks={"save": hook})
+    job = attempts.run(env={"PYTHONUNBUFFERED": ""}).finished()
+    assert attempts.checkpoints() == ["1-periodic", "5-periodic", "10-periodic", "12-final"]
+    calls = (job.output + "".join(map(Path.read_text, tmp_path.glob("exports")))).count("in the save hook")
+    assert calls == 4 * (2 if hook is prints else 1)
+    assert job.output.count("Module.on_save_checkpoint prints or writes files") == 1, job.gist
+
+
+def fails_before_step_3(run):
+    assert run.step >= 3, "nothing to save yet"
+
+
+def test_a_save_hook_that_raises_ends_no_healthy_job(tmp_path):
+    attempts = Attempts(tmp_path, hooks={"save": fails_before_step_3})
+    job = attempts.run().finished()
+    assert job.output.count("AssertionError: nothing to save yet") == 1 and attempts.checkpoints() == ["12-final"]
+
+
+def spoils_the_statistics(run):
+    if run.step == 5:
+        run.model[1].running_mean.fill_(torch.nan)
+
+
+@pytest.mark.sampled(2)
+def test_nan_in_a_buffer_prunes_no_finite_checkpoint(api, tmp_path):
+    attempts = Attempts(tmp_path, api=api, recovery={"every": 3, "keep": 1}, hooks={"after": spoils_the_statistics})
+    attempts.run().finished()
+    assert attempts.checkpoints() == ["4-periodic", "12-final"]
+
+
+def saves_as_usual_too(run):
+    if run.step == 3:
+        run.owner.save_checkpoint("ordinary.ckpt")
+
+
+def test_a_snapshot_equals_the_ordinary_checkpoint(tmp_path):
+    attempts = Attempts(tmp_path, faults=[Fault("SIGKILL", step=3)], hooks={"after": saves_as_usual_too})
+    attempts.run()
+    ours, ordinary = (torch.load(tmp_path / name) for name in ("ckpts/step-00000003-rescue.ckpt", "ordinary.ckpt"))
+    assert ours.keys() == ordinary.keys()
+    for key in ours.keys() - {"loops", "collguard_resume"}:  # those count the batch as completed only after its hooks
+        assert dict(flattened(ours[key])) == dict(flattened(ordinary[key])), key
 
 
 @pytest.mark.sampled(2)

@@ -1,13 +1,18 @@
-"""A signal or a time limit costs no step: all ranks save at one boundary, and exit with code 85."""
+"""A signal or a time limit costs no step: all ranks save at one safe point, and exit with code 85."""
 
 import os
+import signal
+import subprocess
 import threading
 import time
+from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader, default_collate
 
 from harness.recovering import Attempts, Fault
 from lightning_collguard.recovery.agreement import Agreement
+from lightning_collguard.recovery.start import Start
 
 STOPPED = 85
 
@@ -50,8 +55,8 @@ def rank_0_hears_late(run):
     """Keep rank 0 out of the ranks' agreement until it has gone on from step 4."""
     arrive, take_part, has_gone_on = Agreement.arrive, Agreement._take_part, threading.Event()
 
-    def arrive_and_tell(self, boundary):
-        request = arrive(self, boundary)
+    def arrive_and_tell(self, step):
+        request = arrive(self, step)
         if run.step == 4:
             has_gone_on.set()
         return request
@@ -77,6 +82,49 @@ def test_a_stop_does_not_wait_until_the_gradients_are_finite_again(api, tmp_path
     saved = stop(attempts)
     assert 5 <= saved <= 10
     attempts.goes_on_from(saved)
+
+
+def signals_itself_at_the_start(run):
+    def signal_then_load(*arguments):
+        os.kill(os.getpid(), signal.SIGTERM)
+        return load(*arguments)
+
+    load, Start.load_newest = Start.load_newest, signal_then_load
+
+
+@pytest.mark.sampled(2)
+def test_a_signal_before_the_first_step_stops_the_job_at_once(api, tmp_path):
+    job = Attempts(tmp_path, api=api, faults=[Fault("SIGKILL", None, 1)]).run(
+        hooks={"before": signals_itself_at_the_start}
+    )
+    assert job.codes == [STOPPED] * 2 and not job.marked(), job.gist
+
+
+def sets_should_stop_on_sigterm(run):
+    signal.signal(signal.SIGTERM, lambda *_: setattr(run.owner, "should_stop", True))
+
+
+@pytest.mark.parametrize("fault", [Fault("SIGTERM"), Fault("SIGTERM", None, 6, "validation")], ids=str)
+def test_a_handler_that_sets_should_stop_does_not_finish_the_run(tmp_path, fault):
+    attempts = Attempts(tmp_path, validates=True, faults=[fault], hooks={"before": sets_should_stop_on_sigterm})
+    attempts.goes_on_from(stop(attempts))
+
+
+def ends_a_program(batch):
+    decoder = subprocess.Popen(["sleep", "600"])
+    blocked = Path(f"/proc/{decoder.pid}/status").read_text().partition("SigBlk:")[2].split()[0]
+    decoder.terminate()
+    assert (decoder.wait(20), int(blocked, 16)) == (-signal.SIGTERM, 0)
+    return default_collate(batch)
+
+
+def collates_with_a_program(run):
+    make = run.make_loader
+    run.make_loader = lambda: DataLoader(make().dataset, 4, num_workers=1, collate_fn=ends_a_program)
+
+
+def test_a_program_that_a_loader_worker_starts_can_be_terminated(tmp_path):
+    Attempts(tmp_path, world=1, hooks={"before": collates_with_a_program}).run().finished(quiet=True)
 
 
 def test_without_recovery_a_signal_leaves_no_checkpoint(api, tmp_path):

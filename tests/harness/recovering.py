@@ -94,11 +94,12 @@ class Run:
                     Path(f"mark-fault-{self.rank}").touch()
                     self.strike(fault.what)
 
-    def await_writes(self):
+    def await_writes(self, together=True):
         """Return on every rank once the checkpoints so far are written, so that a test knows which there are."""
         jobs.until(lambda: not any(each.name == "collguard-checkpoint" for each in threading.enumerate()), 60)
-        Path(f"mark-written-{self.rank}").touch()
-        jobs.until(lambda: len(list(Path().glob("mark-written-*"))) == int(os.environ["JOB_WORLD"]), 60)
+        if together:
+            Path(f"mark-written-{self.rank}").touch()
+            jobs.until(lambda: len(list(Path().glob("mark-written-*"))) == int(os.environ["JOB_WORLD"]), 60)
 
     def strike(self, what):
         if what == "raise":

@@ -85,7 +85,7 @@ class Codebook(Part):
         self.net.codebook = nn.Parameter(torch.zeros(chance.choice([1, 100_000]), 4), requires_grad=False)
 
     def shape_input(self, x):
-        self.net.codebook.data[0].lerp_(everyones(x).mean(0), 0.3)
+        self.net.codebook.data[0].lerp_(everyones(x).float().mean(0), 0.3)
         return x - self.net.codebook[0]
 
 
@@ -271,8 +271,8 @@ class Sam(torch.optim.Optimizer):
     def step(self, closure=None):
         self.base.step()
 
-    def load_state_dict(self, state):
-        self.base.load_state_dict(state)
+    def load_state_dict(self, state_dict):
+        self.base.load_state_dict(state_dict)
         self.param_groups, self.state = self.base.param_groups, self.base.state
 
 

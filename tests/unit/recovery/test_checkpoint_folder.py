@@ -1,6 +1,9 @@
 """Finding and pruning checkpoints, on a disk and in an object store."""
 
+import errno
 import json
+import os
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,23 +11,25 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_collguard.recovery import failures
-from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Kind, outdated
+from lightning_collguard.recovery import checking, failures
+from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts, Kind, outdated
+from lightning_collguard.report import files
 from lightning_collguard.report.files import NewerFormatError
 
 
-@pytest.fixture(params=["disk", "object store"])
+@pytest.fixture(params=["disk", "local://", "object store"])
 def folder(request, tmp_path):
-    return CheckpointFolder(str(tmp_path) if request.param == "disk" else f"memory://{tmp_path.name}")
+    """Its name would be a pattern to fsspec."""
+    prefix = {"disk": tmp_path, "local://": f"local://{tmp_path}", "object store": f"memory://{tmp_path.name}"}
+    return CheckpointFolder(files.absolute(f"{prefix[request.param]}/run[1]"))
 
 
-def write(folder, step, kind=Kind.PERIODIC, *, commit=True, **fields):
-    checkpoint = folder.claim(step, kind, **fields)
-    folder.filesystem.makedirs(folder.work_path("run"), exist_ok=True)
-    with folder.filesystem.open(folder.partial_path("run", checkpoint.name), "wb") as file:
+def write(folder, step, kind=Kind.PERIODIC, *, commit=True, **facts):
+    checkpoint = folder.claim(step, kind, "", Facts(**facts))
+    with folder.new_file(folder.partial_path("run", checkpoint.name), lambda: None) as file:
         torch.save({"step": step}, file)
     if commit:
-        folder.commit("run", checkpoint)
+        folder.commit("run", checkpoint, {"": file.checksum}, lambda: None)
     return checkpoint
 
 
@@ -36,7 +41,7 @@ def test_a_checkpoint_counts_only_once_it_is_committed(folder):
     write(folder, 2, gradient_orders=[[1, 0]])
     write(folder, 4, commit=False)
     assert whole(folder) == [(2, "periodic")]
-    assert folder.checkpoints()[1].gradient_orders == [[1, 0]]
+    assert folder.checkpoints()[1].facts.gradient_orders == [[1, 0]]
 
 
 def test_a_second_checkpoint_of_one_step_replaces_no_file(folder):
@@ -52,6 +57,32 @@ def test_a_truncated_checkpoint_is_damaged(folder):
     assert "it has 2 bytes, and had" in folder.checkpoints()[0].damage and not whole(folder)
 
 
+@pytest.mark.parametrize("has_checksums", [True, False])
+def test_a_flipped_bit_is_found_by_the_manifests_checksum_or_else_by_the_zips(folder, has_checksums):
+    path = folder.path(write(folder, 2).name)
+    checkpoint = replace(folder.checkpoints()[0], **{} if has_checksums else {"checksums": {}})
+    assert checking.find_damage(folder, checkpoint, "", lambda: None) is None
+    folder.filesystem.pipe_file(path, folder.filesystem.cat_file(path).replace(b"step", b"stem", 1))
+    assert checking.find_damage(folder, checkpoint, "", lambda: None)
+
+
+def test_a_folder_that_cannot_be_synced_is_no_error(tmp_path, monkeypatch):
+    def fsync(descriptor):
+        if os.path.isdir(descriptor):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    write(folder := CheckpointFolder(str(tmp_path)), 2)
+    assert whole(folder) == [(2, "periodic")]
+
+
+def test_checkpoints_that_are_not_finite_or_are_passed_over_push_no_good_one_out(folder):
+    for step, nonfinite in [(1, 1), (2, 1), (3, 2), (4, 2), (9, 1)]:
+        write(folder, step, nonfinite=nonfinite)
+    folder.prune("run", keep=1, passed_over={"step-00000009-periodic.ckpt"})
+    assert [step for step, _ in whole(folder)] == [9, 4, 2]
+
+
 def test_a_rescue_leaves_the_last_periodic_checkpoint(folder):
     for step, kind in [(2, Kind.PERIODIC), (3, Kind.RESCUE), (4, Kind.RESCUE), (5, Kind.RESCUE)]:
         write(folder, step, kind)
@@ -60,7 +91,7 @@ def test_a_rescue_leaves_the_last_periodic_checkpoint(folder):
 
 
 def test_a_checkpoint_that_was_copied_in_is_used_and_never_pruned(folder):
-    with folder.filesystem.open(folder.path("step-00000001-stop.ckpt"), "wb") as file:
+    with folder.new_file(folder.path("step-00000001-stop.ckpt"), lambda: None) as file:
         torch.save({}, file)
     assert whole(folder) == [(1, "stop")]
     for step in (2, 4):
@@ -92,10 +123,10 @@ def test_pruning_keeps_the_newest_whole_checkpoint_and_all_that_are_not_its_own(
 
 
 def test_three_failures_at_one_step_give_a_warning_until_training_gets_past_it(folder):
-    for step in (3, 4, 4):
-        failures.record(folder, step, "batch 4")
+    for attempt, step in zip("abcc", (3, 4, 4, 4), strict=True):
+        failures.record(folder, attempt, step, "batch 4")
     assert failures.warning(folder) is None
-    failures.record(folder, 4, "batch 4")
+    failures.record(folder, "d", 4, "batch 4")
     failures.forget(folder, 4)
     assert "3 times in a row" in failures.warning(folder)
     failures.forget(folder, 5)

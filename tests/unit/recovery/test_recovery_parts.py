@@ -1,20 +1,19 @@
-"""Recovery's arguments, its clock, its notes of the state, and the geometry of shards."""
+"""Recovery's arguments, its clock, its votes, and its checks of memory and of values."""
 
-import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from lightning_collguard import Recovery, recover
 from lightning_collguard.compat.strategies import ScalerUpdates
-from lightning_collguard.recovery import notes
+from lightning_collguard.recovery import finite, host
 from lightning_collguard.recovery.agreement import Cause, Request, combine
 from lightning_collguard.recovery.clock import Clock
-from lightning_collguard.recovery.tensors import boxes
+from lightning_collguard.recovery.settings import Settings
+from lightning_collguard.recovery.votes import Votes
 
 
 @pytest.mark.parametrize(
@@ -24,6 +23,8 @@ from lightning_collguard.recovery.tensors import boxes
         ({"every": 1.5}, TypeError),
         ({"every": True}, TypeError),
         ({"every": timedelta(0)}, ValueError),
+        ({"snapshot_every": 0}, ValueError),
+        ({"snapshot_every": "10s"}, TypeError),
         ({"keep": 0}, ValueError),
         ({"stop_after": -1}, ValueError),
         ({"stop_after": "1h"}, ValueError),
@@ -47,70 +48,94 @@ def test_a_spawned_rank_gets_its_parents_deadline():
     assert pickle.loads(pickle.dumps(callback))._settings == callback._settings
 
 
+def clock(limits=(), **given):
+    return Clock(0, dict(limits), Settings.parse("ckpts", given.get("every"), given.get("snapshot_every"), 2, None))
+
+
+def trained(clock):
+    for now in (0, 1):
+        clock.at_safe_point(now, pause_follows=False)
+    return clock
+
+
 def test_a_stop_is_due_in_time_for_two_steps_and_two_saves():
-    clock = Clock(0, {Cause.TIME_LIMIT: 3600}, every=None)
-    clock.at_boundary(0, has_trained=False)
-    assert clock.due_stop(3599) is None
-    clock.at_boundary(10, has_trained=True)
-    clock.saved(110, seconds=100)
-    assert (clock.due_stop(3319), clock.due_stop(3320)) == (None, Cause.TIME_LIMIT)
+    own = clock({Cause.TIME_LIMIT: 3600})
+    own.at_safe_point(0, pause_follows=False)
+    assert own.due_stop(3599) is None
+    own.at_safe_point(10, pause_follows=False)
+    own.saved(110, seconds=100)
+    assert (own.due_stop(3319), own.due_stop(3320)) == (None, Cause.TIME_LIMIT)
 
 
 def test_the_interval_between_saves_runs_from_the_end_of_the_last():
-    clock = Clock(0, {}, every=60)
-    clock.at_boundary(1, has_trained=True)
-    assert [clock.take_due_save(now) for now in (59, 60, 61)] == [False, True, False]
-    clock.saved(100, seconds=40)
-    assert [clock.take_due_save(now) for now in (159, 160)] == [False, True]
+    own = trained(clock(every=timedelta(seconds=60)))
+    assert [own.take_due_save(now) for now in (59, 60, 61)] == [False, True, False]
+    own.began_writing()
+    assert not own.take_due_save(1000)
+    own.saved(100, seconds=40)
+    assert [own.take_due_save(now) for now in (159, 160)] == [False, True]
 
 
-def test_the_ranks_stop_at_a_boundary_that_none_has_passed():
+@pytest.mark.parametrize(("writing", "interval"), [(5, 600), (100, 1000)])
+def test_by_default_a_save_is_due_every_ten_minutes_unless_writing_is_slow(writing, interval):
+    own = trained(clock())
+    own.saved(0, writing)
+    assert [own.take_due_save(now) for now in (interval - 1, interval)] == [False, True]
+
+
+@pytest.mark.parametrize(("cost", "interval"), [(0.01, 10), (0.5, 100)])
+def test_by_default_snapshots_take_half_a_percent_of_the_time(cost, interval):
+    own = trained(clock())
+    own.held_up(0, cost, is_snapshot=True)
+    assert [own.take_due_snapshot(now) for now in (interval - 1, interval)] == [False, True]
+
+
+def test_the_ranks_stop_at_a_step_that_none_has_passed():
     requests = [Request(7, stop=Cause.STOP_AFTER), Request(8, save=True), Request(7, stop=Cause.SIGTERM)]
     assert combine(requests) == Request(8, save=True, stop=Cause.SIGTERM)
 
 
-def test_a_note_gives_the_state_as_it_was():
-    state = {"count": 1, "rates": [0.1], "best": torch.ones(2), "history": [0.5] * 100}
-    note = notes.NoteTaker().take({"state": lambda: state})["state"]
-    state["count"], state["rates"][0] = 2, 0.2
-    state["best"].zero_()
-    state["history"].append(0.4)
-    restored = notes.restore(note)
-    assert restored.pop("best").tolist() == [1, 1]
-    assert restored == {"count": 1, "rates": [0.1], "history": [0.5] * 100}
+def test_a_vote_that_one_rank_gives_up_on_is_abandoned_for_all():
+    store, ranks = torch.distributed.HashStore(), [Votes("run", 2) for _ in range(2)]
+    assert [each.decide(store, "first", 1, sum, lambda: True) for each in ranks] == [None, None]
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(lambda each: each.decide(store, "second", 2, sum, lambda: False), ranks)) == [4, 4]
 
 
-def test_a_large_tensor_is_not_copied_and_a_change_to_it_is_noticed():
-    average = torch.zeros(10_000)
-    note = notes.NoteTaker().take({"average": lambda: average})["average"]
-    assert notes.restore(note) is average
-    average.add_(1)
-    with pytest.raises(notes.ChangedError):
-        notes.restore(note)
-
-
-@settings(max_examples=100)
-@given(st.lists(st.integers(1, 4), max_size=4), st.data())
-def test_boxes_cover_a_range_of_a_flattened_tensor_in_order(shape, data):
-    start = data.draw(st.integers(0, math.prod(shape)))
-    stop = data.draw(st.integers(start, math.prod(shape)))
-    whole, covered = torch.arange(math.prod(shape)).reshape(shape), []
-    for offsets, sizes in boxes(shape, start, stop):
-        covered += whole[tuple(slice(a, a + n) for a, n in zip(offsets, sizes, strict=True))].flatten().tolist()
-    assert covered == list(range(start, stop))
-
-
-def test_only_the_scalers_steps_of_the_given_optimizers_count():
+def test_a_scalers_step_counts_even_if_it_is_skipped():
     scaler = torch.amp.GradScaler("cpu")
     weight = torch.ones(1, requires_grad=True)
-    ours, other = (torch.optim.SGD([weight], lr=0.1) for _ in range(2))
+    optimizer = torch.optim.SGD([weight], lr=0.1)
     updates = ScalerUpdates([None, scaler, torch.amp.GradScaler("cpu", enabled=False)])
     counted = []
-    for optimizer in (ours, other, None, ours):
-        updates.reset()
+    for steps in (True, False, True):
         scaler.scale(weight.sum() * torch.inf).backward()
-        if optimizer is not None:
+        if steps:
             scaler.step(optimizer)
             scaler.update()
-        counted.append(updates.has_updated([ours]))
-    assert counted == [True, False, False, True] and weight.item() == 1
+        counted.append(updates.take_update())
+    assert counted == [True, False, True] and weight.item() == 1
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_snapshots_may_take_a_quarter_of_the_tightest_cgroup(version, tmp_path, monkeypatch):
+    names = {1: ("memory", "memory.limit_in_bytes", "total_rss"), 2: ("", "memory.max", "anon")}[version]
+    for group, limit in (("job", 4000), ("job/step", "max" if version == 2 else 2**62)):
+        (folder := tmp_path / names[0] / group).mkdir(parents=True)
+        (folder / names[1]).write_text(f"{limit}\n")
+        (folder / "memory.stat").write_text(f"{names[2]} 1000\ncache 2500\n")
+    (tmp_path / "own").write_text(f"3:cpu:/other\n4:{names[0]}:/job/step\n")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host, "_OWN_CGROUPS", tmp_path / "own")
+    assert host.memory_for_snapshots() == (1000, 4000)
+
+
+def test_only_real_infinities_and_nans_are_found():
+    values = [
+        torch.full((4,), 6e4).half(),
+        torch.tensor([1, -torch.inf]),
+        "text",
+        torch.tensor([torch.nan]),
+        torch.ones(0),
+    ]
+    assert list(finite.nonfinite(values)) == [(1, "infinite"), (3, "NaN")]
