@@ -44,8 +44,8 @@ class Attempt:
         self.number, self.rank = int(os.environ["TORCHELASTIC_RESTART_COUNT"]), int(os.environ["RANK"])
         self.settings, self.steps, self.barrier = settings, 0, None
         chance = random.Random(f"{settings.seed}-{self.number}")
-        kinds = [kind for kind in SIGNALS + FAULTS if kind != "SIGKILL" or not settings.dropout]
-        self.kind, victim = chance.choice(kinds), chance.randrange(settings.ranks)
+        self.pause = settings.pause if self.number < faults else 0
+        self.kind, victim = chance.choice(SIGNALS + FAULTS), chance.randrange(settings.ranks)
         self.after = chance.randint(3, 30) if self.number < faults and victim == self.rank else None
         self.aim, self.chance = chance.choice(["any", "any", "update", "save"]), chance
 
@@ -61,9 +61,10 @@ class Attempt:
         self.log(event, step=step, checksum=checksum)
         self.steps += event == "step"
         if self.aim == "any" or (self.aim == "save" and step % EVERY == 0):
-            self.set_timer(0.03)
+            self.set_timer(0.03 + self.pause * (self.aim == "any"))
 
     def before_update(self):
+        time.sleep(self.pause)
         if self.aim == "update":
             self.set_timer(0.001)
 
@@ -86,6 +87,10 @@ class Attempt:
             self.barrier()
         else:
             os.kill(os.getpid(), getattr(signal, self.kind))
+
+
+def intervals(settings):
+    return {"every": settings.every, "snapshot_every": settings.snapshot_every}
 
 
 def make_model(settings):
@@ -141,7 +146,7 @@ def train(settings, arm, faults):
         train_by_hand(fabric, attempt, epochs, protected=arm == "Recovery")
         return
     saver = ModelCheckpoint("ckpts", "last", every_n_train_steps=EVERY, enable_version_counter=False)
-    callbacks = {"Recovery": [Recovery("ckpts", every=EVERY)], "stock": [saver], "unbroken": []}[arm]
+    callbacks = {"Recovery": [Recovery("ckpts", **intervals(settings))], "stock": [saver], "unbroken": []}[arm]
     trainer = L.Trainer(
         strategy=strategy,
         callbacks=callbacks,
@@ -165,7 +170,7 @@ def train_by_hand(fabric, attempt, epochs, protected):
     state = {"model": model, "optimizer": optimizer, "schedule": schedule, "step": 0}
     if protected:
         loader = state["loader"] = ResumableLoader(loader)
-        recover(fabric, state, "ckpts", every=EVERY)
+        recover(fabric, state, "ckpts", **intervals(attempt.settings))
     attempt.barrier = fabric.barrier
     attempt.note("start", state["step"], model, optimizer)
     for _ in range(loader.epoch if protected else 0, epochs):
@@ -203,6 +208,7 @@ def run(settings, arm):
 
 def summarise(job, attempts, reference):
     """Return the table's column for one job."""
+    lost = []
     redone, seconds, places = {"signal": [], "fault": []}, [], collections.Counter()
     for events, following in itertools.pairwise(attempts):
         fault = next((event for event in reversed(events) if event["event"] == "fault"), None)
@@ -210,6 +216,8 @@ def summarise(job, attempts, reference):
         if fault and first_step:
             reached = max(event.get("step", 0) for event in events)
             redone["signal" if fault["kind"] in SIGNALS else "fault"].append(reached - following[0]["step"])
+            kept = next((each for each in events if each.get("step") == following[0]["step"]), events[0])
+            lost += [max(fault["time"] - kept["time"], 0)] * (fault["kind"] not in SIGNALS)
             seconds.append(first_step["time"] - fault["time"])
             places[fault["where"]] += 1
     starts = [events[0] for events in attempts[1:]]
@@ -220,7 +228,7 @@ def summarise(job, attempts, reference):
         "signals, faults": f"{len(redone['signal'])}, {len(redone['fault'])}",
         "steps redone per signal: mean, most": f"{statistics.mean(signals):.2f}, {max(signals)}",
         "steps redone per fault: mean, most": f"{statistics.mean(faults):.2f}, {max(faults)}",
-        "faults that cost at most 1 step": f"{statistics.mean(count <= 1 for count in faults):.0%}",
+        "seconds of work lost per fault: mean, most": f"{statistics.mean(lost or [0]):.1f}, {max(lost or [0]):.1f}",
         "seconds to the next step: median, most": f"{statistics.median(seconds):.1f}, {max(seconds):.1f}",
         "loads that differ from the unbroken run": sum(each["checksum"] != reference[each["step"]] for each in starts),
         "the last attempt": f"exit code {job.codes[0]}, at step {last.get('step')} of {max(reference)}",
@@ -236,7 +244,10 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--timeout", type=float, default=8, help="the process group's, in seconds")
     parser.add_argument("--api", choices=["trainer", "fabric"], default="trainer")
-    parser.add_argument("--dropout", type=float, default=0.0, help="with it no rank is killed, so no generator is lost")
+    parser.add_argument("--dropout", type=float, default=0.1)
+    parser.add_argument("--pause", type=float, default=0.0, help="seconds that are added to each step")
+    parser.add_argument("--every", type=int, help="for Recovery; stock Lightning saves every 20 steps")
+    parser.add_argument("--snapshot-every", type=int)
     parser.add_argument("--gpu", action="store_true")
     parser.add_argument("--only", choices=["Recovery", "stock"], help="with --api fabric there is no stock job")
     settings = parser.parse_args()
@@ -245,7 +256,7 @@ def main():
     only = "Recovery" if settings.api == "fabric" else settings.only
     for arm in [only] if only else ["Recovery", "stock"]:
         job, attempts = run(settings, arm)
-        show([f"a save every {EVERY} steps", arm], summarise(job, attempts, reference).items())
+        show(["", arm], summarise(job, attempts, reference).items())
         if refusals := collections.Counter(re.findall(r"nothing was rescued, because (.*)", job.output)):
             show(["rescues refused, because", "times"], refusals.most_common())
 

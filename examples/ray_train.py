@@ -1,7 +1,7 @@
 """Ray Train with its Lightning strategy, guarded: ``python examples/ray_train.py``. It needs ``ray[train]``.
 
 With ``--bug``, one worker alone calls ``ray.train.report``, which waits for all of them.
-With ``--crash``, a worker dies once: the other rescues the state, and Ray starts both again.
+With ``--crash``, a worker dies once: the other writes the latest snapshot, and Ray starts both again.
 """
 
 import os
@@ -34,7 +34,7 @@ class Crash(L.Callback):
 
 def train(config):
     # A worker's own directory is temporary, so the checkpoints and the reports get a lasting one.
-    recovery = Recovery(os.path.join(config["folder"], "checkpoints"))
+    recovery = Recovery(os.path.join(config["folder"], "checkpoints"), snapshot_every=1)  # this job is a short one
     guard = CollGuard(stall_timeout=10, report_dir=os.path.join(config["folder"], "collguard"))
     trainer = L.Trainer(
         accelerator="cpu",

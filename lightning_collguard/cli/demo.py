@@ -57,7 +57,8 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     _introduce(
         console,
         "4. A lost rank, with recover()",
-        f"The job has no periodic saves. Rank 1 is killed in step {lost_rank.KILLED_IN}, and the job is started again.",
+        "The job keeps a snapshot of each step in memory, and has written no file. Rank 1 is killed in step "
+        f"{lost_rank.KILLED_IN}, and the job is started again.",
     )
     codes = demo_launcher.launch(folder / "recovered", partial(lost_rank.train, kill=True))
     console.print()

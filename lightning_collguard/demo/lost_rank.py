@@ -28,7 +28,7 @@ def train(*, protected: bool = True, kill: bool = False) -> None:
     state: dict[str, Any] = {"model": network, "optimizer": optimizer, "loader": loader, "step": 0}
     if protected:
         state["loader"] = ResumableLoader(loader)
-        recover(fabric, state, "checkpoints")
+        recover(fabric, state, "checkpoints", snapshot_every=1)  # by default every 10 s, and this job is over sooner
 
     first_step = state["step"] + 1
     for tokens in state["loader"]:

@@ -187,7 +187,7 @@ class OnRankZero(Part):
 
     def shape_input(self, x):
         if self.rank == 0:
-            self.total += x.sum(0)
+            self.total += x.detach().sum(0)
         return x
 
 
