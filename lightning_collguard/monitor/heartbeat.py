@@ -20,7 +20,7 @@ from lightning_collguard.monitor.runtime import Runtime, Snapshot
 from lightning_collguard.monitor.shutdown import Stage
 from lightning_collguard.probes import processes
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand, SilentFault
+from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, ShutdownCounter, Topic
 from lightning_collguard.store.client import Store, count_attempt
@@ -199,7 +199,6 @@ class HeartbeatThread:
         old = runtime.connection.control
         runtime.connection.control = control
         runtime.connection.heard_at = runtime.clock()
-        runtime.identity.drifted |= SilentFault.DRIFT in control.silent_faults
         if control.report_dir and runtime.options.report_dir is None and runtime.rank != 0:
             self._reporter.report_dir = control.report_dir  # only rank 0's logger knows its version
         self._reporter.run.adopt(control.attempt_id)

@@ -53,14 +53,6 @@ def current() -> Monitor | None:
     return monitor if monitor is not None and monitor.sessions else None
 
 
-def drift_reported() -> bool:
-    """Return whether a ``drifted`` verdict has been given in this job. Any thread of any rank may ask, at no cost.
-
-    The leader knows at once, and the other ranks within a heartbeat. It stays true while the process group lives.
-    """
-    return any(identity.drifted for identity in list(_identities.values()))
-
-
 def attach(session: Session) -> Monitor | None:
     """Start guarding, on the training thread. Return ``None`` if there is no process group, or that fails."""
     global instance

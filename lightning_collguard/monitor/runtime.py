@@ -43,8 +43,6 @@ class StoreIdentity:
     """How many processes have held this rank. The heartbeat thread gets it from the store, once."""
     heartbeats: int = 0
     runs: int = 0
-    drifted: bool = False
-    """A leader has reported that the replicas differ. The heartbeat thread writes this."""
 
 
 @dataclass

@@ -106,7 +106,6 @@ def test_a_trainer_with_three_silent_faults_hears_of_each_once():
     assert "'cat' on rank 0; 'dog' on rank 1" in by_kind["diverged"]["summary"]
     summary = by_kind["drifted"]["summary"]
     assert "at step 12: 0.01 on rank 0; 0.001 on rank 1" in summary and "monitors 'val_loss'" in summary
-    assert job.result(0)["drift_reported"]
 
 
 @pytest.mark.parametrize("keys", [{}, {1: ["dog", "cat"]}], ids=["same order", "another order"])
@@ -115,5 +114,4 @@ def test_keys_are_compared_by_their_order_and_training_is_unchanged(keys):
     plan = Plan(validation_keys=keys)
     job = run(drifting.fit, plan=plan).finished(quiet=not keys)
     assert [each["kind"] for each in job.incidents] == ["diverged"] * len(keys), job.gist
-    assert not job.result(1)["drift_reported"]
     assert not keys or job.result(1) == run(drifting.fit, plan=plan, guarded=False).finished().result(1)

@@ -416,4 +416,4 @@ def fit(plan, guarded=True):
     trainer = L.Trainer(strategy=make_strategy("trainer"), callbacks=callbacks, max_epochs=3, **hardware(), **quiet)
     trainer.fit(model := Classifier(plan))
     weights = [each.tolist() for each in model.parameters()]
-    Rank({}, {}).publish({"weights": weights, "drift_reported": monitor.drift_reported()})
+    Rank({}, {}).publish({"weights": weights})
