@@ -7,11 +7,14 @@ Lightning's strategies write in three ways: through the ``CheckpointIO``, by ``t
 from __future__ import annotations
 
 import os
+import secrets
+import shutil
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -75,9 +78,14 @@ def capture(strategy: Any, save: Callable[[str], None]) -> SavedState:
     """
     state, thread = SavedState(), threading.get_ident()
     with ExitStack() as undo:
-        # The sharding strategies make the folder that they are given. It stays empty.
-        folder = undo.enter_context(tempfile.TemporaryDirectory(prefix="collguard-"))
+        folder = os.path.join(tempfile.gettempdir(), f"collguard-{secrets.token_hex(6)}")
+        undo.callback(shutil.rmtree, folder, ignore_errors=True)
         path = os.path.join(folder, "snapshot.ckpt")
+
+        def make_no_folder(original: Callable[..., None], name: object, *args: Any, **kwargs: Any) -> None:
+            """The sharding strategies make the folder that they are given, which a full disk would refuse."""
+            if str(name) not in (folder, path):
+                original(name, *args, **kwargs)
 
         def by_plugin(checkpoint: Any, _: str) -> None:
             state.file, state.uses_plugin = checkpoint, True
@@ -105,6 +113,7 @@ def capture(strategy: Any, save: Callable[[str], None]) -> SavedState:
             import torch.distributed.checkpoint as dcp
             from torch.distributed.checkpoint import state_dict as dcp_state_dict
 
+            undo.callback(wrap(Path, "mkdir", make_no_folder))
             undo.callback(wrap(torch, "save", by_torch))
             undo.callback(wrap(dcp, "save", by_shards))
             undo.callback(wrap(strategy, "broadcast", keep_own_path))

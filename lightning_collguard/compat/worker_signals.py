@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import weakref
 from collections.abc import Callable
+from multiprocessing import forkserver
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -28,6 +30,8 @@ def shield_new_workers(numbers: tuple[int, ...]) -> Undo:
         if process._target is None or not _called_by_a_loader():
             return start(process)
         process._target = functools.partial(_run_shielded, numbers, process._target)
+        if (process._start_method or multiprocessing.get_start_method()) == "forkserver":
+            forkserver.ensure_running()  # or else it, and every process that it ever forks, would inherit the mask
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, {*numbers, _end_signal()})  # the worker is born with this mask
         try:
             start(process)

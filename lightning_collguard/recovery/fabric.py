@@ -81,7 +81,7 @@ class RecoveryHandle:
             supervisor.close()
             raise
         self._loop = LoopWatcher(job, supervisor)
-        supervisor.epoch_is_over = self._loop.epoch_is_over
+        supervisor.describe_end = self._loop.describe_end
 
     def step(self) -> None:
         """Say that a step is complete, with its counters advanced. The job may take a snapshot here, save, or stop.

@@ -60,12 +60,21 @@ class FabricJob:
                 f"{'them' if missing[1:] else 'that'} to state after recover(); to start afresh, use another dirpath."
             )
         entry = read_entry(rest)
+        for optimizer in self.optimizers():  # an attempt in this process may have failed after its backward pass
+            optimizer.zero_grad()
         for name, saved in rest.items():
             current = self.state.get(name)
             if hasattr(current, "load_state_dict"):
                 current.load_state_dict(saved)  # type: ignore[union-attr]
-            elif isinstance(current, torch.Tensor) and type(saved) is torch.Tensor:
-                self.state[name] = saved.to(current.device)
+            elif isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
+                if (
+                    (current.shape, current.dtype) == (saved.shape, saved.dtype)
+                    and current.is_leaf
+                    and current.requires_grad
+                ):
+                    current.detach().copy_(saved.detach())  # an optimizer holds this very object
+                else:
+                    self.state[name] = saved.to(current.device)
             elif name != KEY and (name in self.state or not strategies.writes_by_itself(self.strategy)):
                 self.state[name] = saved  # DeepSpeed adds entries of its own
         if entry.get("scaler") and (scaler := strategies.gradient_scaler(self.strategy)):

@@ -18,11 +18,13 @@ from typing import Any
 import torch
 
 from lightning_collguard.compat import strategies
+from lightning_collguard.recovery.epoch_ends import EpochEnds
 from lightning_collguard.recovery.fabric_job import FabricJob
+from lightning_collguard.recovery.fetch_sites import FetchSites
+from lightning_collguard.recovery.folder import Facts
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.updates import UpdateWatcher
 from lightning_collguard.resume.loop_position import LoopPosition
-from lightning_collguard.utils.log import warn_on_error
 
 _Place = tuple[tuple[CodeType, int], ...]
 """The lines of the calls that lead to a fetch."""
@@ -35,6 +37,10 @@ _ON_A_THREAD = "another thread reads its ResumableLoader"
 _CYCLES = (
     "warning: this loop cannot be resumed exactly, even if it calls step(): itertools.cycle keeps the batches of the "
     "first epoch, and after a resume would repeat only the rest of them. Write `while True: yield from loader`."
+)
+_LACKS_DRAWS = (
+    "warning: this resume is not exact: the run had finished, and its last epoch's end drew random numbers after the "
+    "checkpoint. To make a run longer exactly, call save() on recover()'s handle after the loop."
 )
 _LEAVES_EPOCHS = (
     "note: this loop leaves its epochs early. A resume is exact if the count that decides that is in state, but "
@@ -110,11 +116,13 @@ class LoopWatcher:
         self._obstacle = ""
         """Why no fetch is a safe point, if that is known for good."""
         self._told: set[str] = set()
-        self._state_at_epoch_end: object = None
+        self._epoch_ends = EpochEnds(job)
+        self._fetch_sites = FetchSites(job)
         self._updates.on_backward, self._updates.on_update = self._read_ahead.on_backward, self._on_update
         for loader in job.loaders:
             loader.observer = self
             loader.position.passes.count_updates = self._count_work
+        self._updates.on_step = self._fetch_sites.on_step
         supervisor.on_close(self._close)
 
     def step_by_hand(self) -> None:
@@ -134,11 +142,9 @@ class LoopWatcher:
             self._count_step()
         self._prepare_loaders(is_safe_point=False)
 
-    def epoch_is_over(self) -> bool:
-        """Whether the state is still as it was when the loop's only loader last ran out."""
-        with warn_on_error("cannot tell whether the last epoch's end changed the state, so a resume runs it again"):
-            return self._state_at_epoch_end is not None and self._state_at_epoch_end == self._job.fingerprint()
-        return False
+    def describe_end(self) -> Facts:
+        """Say what has happened since the loop's only loader last ran out. The script is ending."""
+        return self._epoch_ends.describe()
 
     # The loaders' events
 
@@ -149,6 +155,7 @@ class LoopWatcher:
             (frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())
         )
         self._read_ahead.begin_pass(position)
+        self._epoch_ends.before_pass()
         if position.was_cut_short and len(self._positions) == 1 and not self._job.is_stepped_by_hand:
             self._tell(_LEAVES_EPOCHS)
         if not self._counted and any(type(holder) is itertools.cycle for holder in gc.get_referrers(batches)):
@@ -162,11 +169,12 @@ class LoopWatcher:
         if threading.get_ident() != self._updates.thread:
             self._obstacle = self._obstacle or (_ON_A_THREAD if self._updates.count() else "")
             return
-        if position.has_yielded_all() or not self._is_first_after_update():
+        if not self._updates.updates_so_far:
+            self._fetch_sites.note_first_step()
+        follows_end = self._has_ended_pass
+        if position.has_yielded_all() or not self._is_first_after_update() or self._job.is_stepped_by_hand:
             return
-        if self._job.is_stepped_by_hand:
-            return
-        if obstacle := self._why_unsafe(position):
+        if obstacle := self._why_unsafe(position) or self._fetch_sites.why_not_at_top(follows_end=follows_end):
             self._missed += 1
             if obstacle is _NOT_KNOWN:  # on another rank it may be known
                 self._supervisor.at_safe_point(pause_follows=False, is_in_doubt=True)
@@ -191,10 +199,9 @@ class LoopWatcher:
         was_due, self._is_due_after_fetch = self._is_due_after_fetch, False
         follows_update = was_due or self._is_first_after_update() or self._fetches_in_step == 0
         self._has_ended_pass = follows_update and self._counted > 0
-        if self._has_ended_pass and not self._why_unsafe(position) and self._prepare_loaders():
-            is_alone = self._supervisor.at_epoch_end() and len(self._positions) == 1
-            with warn_on_error("cannot tell whether an epoch's end changes the state, so a resume runs it again"):
-                self._state_at_epoch_end = self._job.fingerprint() if is_alone else None
+        is_safe = self._has_ended_pass and not self._why_unsafe(position) and self._prepare_loaders()
+        if is_safe and self._supervisor.at_epoch_end() and len(self._positions) == 1:
+            self._epoch_ends.begin()
 
     def _is_first_after_update(self) -> bool:
         """Whether no batch has been fetched since the last update. This counts the step that the update has ended."""
@@ -217,7 +224,7 @@ class LoopWatcher:
         self._counted = self._updates.count()
         self._read_ahead.on_step()
         self._fetches_in_step = 0
-        self._state_at_epoch_end = None
+        self._epoch_ends.forget()
 
     def _why_unsafe(self, position: LoopPosition) -> str:
         """Say why the fetch that follows an update is no safe point."""
@@ -251,6 +258,7 @@ class LoopWatcher:
 
     def _safe_point(self, *, pause_follows: bool) -> None:
         self._missed = 0
+        self._fetch_sites.begin_step()
         self._supervisor.at_safe_point(pause_follows=pause_follows)
         self._updates.begin_step()
         self._seen = self._counted = self._updates.count()  # saving an FSDP2 optimizer may make it take an empty step
@@ -259,6 +267,12 @@ class LoopWatcher:
 
     def _on_update(self) -> None:
         self._modes = [module.training for module in self._job.modules()]
+        if (
+            (loaded := self._supervisor.context.start.checkpoint)
+            and loaded.facts.epoch_is_over
+            and loaded.facts.lacks_draws
+        ):
+            self._tell(_LACKS_DRAWS)
         if not self._job.is_stepped_by_hand:
             unseen = self._updates.updates_so_far - self._seen
             if self._obstacle is _ON_A_THREAD:
@@ -280,6 +294,7 @@ class LoopWatcher:
 
     def _close(self) -> None:
         self._updates.close()
+        self._epoch_ends.close()
         for loader in self._job.loaders:
             if loader.observer is self:
                 loader.observer = None

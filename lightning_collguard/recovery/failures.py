@@ -10,13 +10,20 @@ from lightning_collguard.report import files
 _TOO_OFTEN = 3
 
 
-def record(folder: CheckpointFolder, run: str, step: int, batch: str) -> None:
-    """Note that the attempt ``run`` has failed in the step after the first ``step`` ones. ``batch`` names its batch."""
+def record(folder: CheckpointFolder, run: str, step: int, batch: str, to_avoid: str = "") -> None:
+    """Note that the attempt ``run`` has failed in the step after the first ``step`` ones.
+
+    ``batch`` names its batch, and ``to_avoid`` a checkpoint that the next attempt should not resume from.
+    """
     if (last := _read(folder)).get("attempt") != run:
         times = last.get("times", 0) + 1 if last.get("step") == step else 1
-        folder.write_json(
-            _path(folder), {"format": FORMAT, "step": step, "batch": batch, "times": times, "attempt": run}
-        )
+        content = {"step": step, "batch": batch, "times": times, "attempt": run, "avoid": to_avoid}
+        folder.write_json(_path(folder), {"format": FORMAT, **content})
+
+
+def checkpoint_to_avoid(folder: CheckpointFolder) -> str:
+    """Return the name of the checkpoint from which the last attempt could not go on, if there is one."""
+    return str(_read(folder).get("avoid", ""))
 
 
 def forget(folder: CheckpointFolder, step: int) -> None:

@@ -46,6 +46,8 @@ class Facts:
     """How many of its tensors have values that are not finite."""
     epoch_is_over: bool = False
     """It is from the end of a Fabric epoch's batches, and the rest of that epoch changed nothing."""
+    lacks_draws: bool = False
+    """With ``epoch_is_over``: the rest of that epoch drew random numbers, which a resume does not draw."""
     is_epoch_end: bool = False
     """It is from the end of a Fabric epoch's batches, which may be the end of training."""
 

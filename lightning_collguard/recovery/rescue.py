@@ -14,7 +14,7 @@ from dataclasses import replace
 from lightning_collguard.recovery import failures, writing
 from lightning_collguard.recovery.buffers import Snapshot
 from lightning_collguard.recovery.context import Context
-from lightning_collguard.recovery.folder import Kind
+from lightning_collguard.recovery.folder import Facts, Kind
 from lightning_collguard.recovery.host import Use
 from lightning_collguard.recovery.mailbox import Mailbox
 from lightning_collguard.recovery.writer import Writer
@@ -33,24 +33,24 @@ class Rescue:
         writer: This rank's. A write that it has begun is finished first.
         kind: ``RESCUE`` after a fault, ``STOP`` for a stop, or ``FINAL`` where a Fabric script has ended.
         why_no_snapshots: Why the job takes none, if it does not.
-        epoch_is_over: For ``FINAL``: nothing in the state has changed since the last epoch's batches ran out.
+        end: For ``FINAL``: what has happened since the last epoch's batches ran out.
     """
 
-    def __init__(
-        self, context: Context, writer: Writer, kind: Kind, why_no_snapshots: str, epoch_is_over: bool
-    ) -> None:
+    def __init__(self, context: Context, writer: Writer, kind: Kind, why_no_snapshots: str, end: Facts) -> None:
         self.is_author = False
         """This rank has found out what came of the rescue, and has not only been told."""
         self._context = context
         self._kind = kind
         self._why_no_snapshots = why_no_snapshots
-        self._epoch_is_over = epoch_is_over
+        self._end = end
         self._step, self._batch = context.job.step, context.job.describe_batch()
         self._warning: str | None = None
+        self._to_avoid = ""
         if (loaded := context.start.checkpoint) and loaded.step == self._step and loaded.facts.repeats_epoch_end:
+            self._to_avoid = loaded.name
             self._warning = (
                 f"{loaded.name} is from the end of an epoch's batches, so the rest of that epoch has run with no batch "
-                "before it. If your code cannot do that, delete the checkpoint to resume from the one before."
+                "before it. In case your code cannot do that, the next attempt goes back to before that checkpoint."
             )
         path = context.folder.work_path(context.start.run, "rescue")
         self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
@@ -110,7 +110,7 @@ class Rescue:
         context, mailbox = self._context, self._mailbox
         if self._kind is Kind.RESCUE:
             with suppress(Exception):
-                failures.record(context.folder, context.start.run, self._step, self._batch)
+                failures.record(context.folder, context.start.run, self._step, self._batch, self._to_avoid)
             self._warning = self._warning or failures.warning(context.folder)
         if OUTCOME in mailbox.look():
             return mailbox.read(OUTCOME, Outcome)
@@ -147,18 +147,20 @@ class Rescue:
         labels = [held[number][0].label for number in sorted(held)]
         # A resume from an epoch's end runs that end with no batch before it. That is worth it only for a large state,
         # whose one buffer holds nothing else.
-        if kind is not Kind.FINAL:
+        if kind is not Kind.FINAL or not self._end.is_epoch_end:
             labels = [label for label in labels if not (label.facts.is_epoch_end and label.is_small)]
         newest = next((each for each in context.folder.checkpoints() if context.start.can_use(each)), None)
         if not labels:
             is_behind = self._step > (newest.step if newest else 0) and kind is not Kind.FINAL
             return Outcome(refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None)
         label = labels[-1]
-        is_final = kind is Kind.FINAL and label.facts.is_epoch_end and label.step == self._step
+        is_final = self._end.is_epoch_end and label.facts.is_epoch_end and label.step == self._step
         if newest is not None and newest.step >= label.step + is_final:
             return Outcome(context.folder.path(newest.name), newest.step, was_there=True)
         parts = held[label.number]
-        facts = replace(label.facts, epoch_is_over=is_final and self._epoch_is_over)
+        facts = replace(
+            label.facts, epoch_is_over=is_final and self._end.epoch_is_over, lacks_draws=self._end.lacks_draws
+        )
         parts[0] = replace(parts[0], label=label._replace(facts=facts))
         kind = Kind.PERIODIC if kind is Kind.FINAL and not is_final else kind
         return writing.write_checkpoint(context, parts, kind, self._mailbox)

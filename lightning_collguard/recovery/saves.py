@@ -49,7 +49,8 @@ class Saver:
         self._context = context
         self._clock = clock
         self._trained: TrainedValues | None = None
-        self._written = (0, "")
+        self.written = (0, "")
+        """The step and the path of the newest checkpoint."""
         self._last_written: Label | None = None
         self._said: set[str] = set()
 
@@ -102,20 +103,20 @@ class Saver:
         place = f"{context.job.step}/{facts.is_epoch_end}"
         patience = _BUDGET.meeting if facts.is_epoch_end else None
         all_come = kind in (Kind.FINAL, Kind.MANUAL)
-        report = self._own_report(may_be_skipped=kind is None and not facts.is_epoch_end)
+        report = self._own_report(may_be_skipped=kind is None)
         news = meetings.by_collective(report) if all_come else meetings.at(place, report, patience)
         self.ends_epochs_apart |= facts.is_epoch_end if news is None else news.ends_epochs_apart
         if news is None:
             return NOT_MET
         self.is_saving, self.news = True, news
-        if news.written > self._written:
+        if news.written > self.written:
             self.note_written(*news.written)
         if news.problem:
             self.write_latest()
             return Outcome(refusal=news.problem)
         if not all_come and (news.not_yet or (news.needs_gradients and not extras.can_save_gradients(news))):
             return NOT_YET
-        if kind is None and news.has_no_free_buffer and not facts.is_epoch_end:
+        if kind is None and news.has_no_free_buffer:
             return Outcome()
         if news.has_no_free_buffer or (kind is not None and news.is_writing):
             earlier = self._wait_for_writer(_BUDGET.silent_write if kind in (None, Kind.PERIODIC) else math.inf)
@@ -127,7 +128,7 @@ class Saver:
 
     def _own_report(self, *, may_be_skipped: bool) -> Report:
         context, clock = self._context, self._clock
-        report = Report(is_writing=self.writer.busy_with is not None, written=self._written, pause=clock.pause)
+        report = Report(is_writing=self.writer.busy_with is not None, written=self.written, pause=clock.pause)
         report = with_fields(report, ends_epochs_apart=self.ends_epochs_apart)
         if context.ranks.rank == 0:
             report = with_fields(report, spare_seconds=clock.spare_seconds(time.time()))
@@ -158,7 +159,7 @@ class Saver:
                 f"note: {result.noisy_hook} prints or writes files, so Recovery calls it only when it saves a "
                 "checkpoint, and takes no snapshots in between. A fault then costs the work since the last checkpoint."
             )
-        if kind is None and not (result.noisy_hook and self.writer.busy_with is None and not facts.is_epoch_end):
+        if kind is None and not (result.noisy_hook and not self.news.is_writing and not facts.is_epoch_end):
             return Outcome()
         self._start_writing(latest, kind or Kind.PERIODIC)
         return Outcome() if kind in (None, Kind.PERIODIC) else self._wait_for_writer(math.inf)
@@ -206,7 +207,7 @@ class Saver:
         )
 
     def note_written(self, step: int, path: str) -> None:
-        self._written = (step, path)
+        self.written = (step, path)
         if marks := activity.watched():
             marks.note_checkpoint(path, step, behind=self._context.job.step - step)
 

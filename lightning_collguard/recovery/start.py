@@ -48,6 +48,7 @@ class Start:
         self._folder = folder
         self._strategy = strategy
         self._keep = keep
+        self._has_found_damage = False
         with track(Task("finding the checkpoint", kind=TaskKind.WAIT)):
             hellos = ranks.gather((socket.gethostname(), secrets.token_hex(6)))
             self._hosts = [host for host, _ in hellos]
@@ -56,6 +57,9 @@ class Start:
             self._disk_of = self._find_disks()
         self.peers = [rank for rank, disk in enumerate(self._disk_of) if disk == self._disk_of[ranks.rank]]
         """The ranks that see the same folder as this one, itself included."""
+        self.passed_over.update(
+            filter(None, [ranks.broadcast(ranks.rank == 0 and failures.checkpoint_to_avoid(folder), 0)])
+        )
         if strategies.saves_shards(strategy):
             self._require_one_disk()
 
@@ -78,6 +82,7 @@ class Start:
             except BaseException as raised:  # torch's CheckpointException is no Exception
                 # These say nothing against the file, and an older checkpoint would lose work.
                 is_other = isinstance(raised, OSError | MemoryError | ImportError | KeyboardInterrupt | SystemExit)
+                is_other |= self._folder.is_remote and bool(checkpoint.checksums)  # stores have errors of their own
                 if is_other or backends.is_backend_error(raised) or "out of memory" in str(raised):
                     raise
                 error = raised
@@ -89,6 +94,11 @@ class Start:
             self._pass_over(checkpoint, cause, "cannot be loaded")
         if first_error is not None:  # none loads, so the program is the likelier cause
             raise first_error
+        if any(self._ranks.gather(self._has_found_damage)):
+            raise OSError(
+                f"Every checkpoint in {self._folder.dirpath} is damaged. Restore one from a copy, or pass "
+                'resume="never" to set them aside and start afresh.'
+            )
         return None
 
     @contextmanager
@@ -201,6 +211,7 @@ class Start:
 
     def _pass_over(self, checkpoint: Checkpoint, cause: str, state: str = "is damaged") -> None:
         self.passed_over.add(checkpoint.name)
+        self._has_found_damage |= checkpoint.is_own
         if self._ranks.rank == self.peers[0]:
             path = console.relative_to_cwd(self._folder.path(checkpoint.name))
             log(f"warning: {path} {state}, and is passed over: {cause}.")

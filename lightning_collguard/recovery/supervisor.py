@@ -49,7 +49,7 @@ class Supervisor:
         global _latest
         if _latest is not None:
             _latest.at_exit(script_goes_on=True)
-        self.epoch_is_over: Callable[[], bool] | None = None
+        self.describe_end: Callable[[], Facts] | None = None
         """If this is set, the latest snapshot is written as the script exits. See :class:`Rescue` for its result."""
         self._job = job
         self._due = Request()
@@ -323,24 +323,33 @@ class Supervisor:
             if running is not None and not script_goes_on:
                 running.finish()  # if the other ranks wait for this one, a verdict ends the process in here
             self._report()
-        elif self.epoch_is_over is not None and self._saver.has_part():
+        elif self.describe_end is not None:
+            self._save_as_script_ends(Facts() if self._watcher.signalled else self.describe_end())
+        self.close(frees_memory=script_goes_on)
+
+    def _save_as_script_ends(self, end: Facts) -> None:
+        if self._saver.has_part():
             self._agreement.close()
-            rescue = self._begin_rescue(Kind.FINAL, epoch_is_over=self.epoch_is_over())
+            rescue = self._begin_rescue(Kind.FINAL, end)
             if (refusal := self._note(rescue.outcome()).refusal) and rescue.is_author:
                 log(f"warning: the state was not saved as the script ended, because {refusal}.")
-        self.close(frees_memory=script_goes_on)
+        if (step := max(self._saver.written[0], self._first_step)) < self._job.step:
+            self.context.say(
+                f"note: the newest checkpoint is from step {step:,} of {self._job.step:,}, so running the script again "
+                "repeats the steps since. To keep the last one, call save() on recover()'s handle after the loop."
+            )
 
     def _before_abort(self) -> None:
         """After a CUDA error NCCL's watchdog aborts the process, often before the training thread has seen it."""
         self._rescue_after_failure()
         self._report()
 
-    def _begin_rescue(self, kind: Kind, *, epoch_is_over: bool = False) -> Rescue:
+    def _begin_rescue(self, kind: Kind, end: Facts | None = None) -> Rescue:
         """Return the rescue with which this attempt ends. Only the first call begins it."""
         with self._rescue_lock:
             if self._rescue is None:
                 saver = self._saver
-                self._rescue = Rescue(self.context, saver.writer, kind, saver.why_no_snapshots, epoch_is_over)
+                self._rescue = Rescue(self.context, saver.writer, kind, saver.why_no_snapshots, end or Facts())
                 self._is_unreported = True
             return self._rescue
 

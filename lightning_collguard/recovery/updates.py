@@ -31,6 +31,7 @@ class UpdateWatcher:
     def __init__(self, job: Job, scalers: Iterable[object]) -> None:
         self.on_backward: Callable[[], None] = lambda: None
         self.on_update: Callable[[], None] = lambda: None
+        self.on_step: Callable[[Optimizer], None] = lambda _: None
         self.updates_so_far = 0
         """As of the last :meth:`count`, or the last ``step()``."""
         self.is_after_update = False
@@ -95,6 +96,7 @@ class UpdateWatcher:
         self._stepped_at[optimizer] = self.backward_passes
         if len(self._stepped_at) > 64:  # a loop without safe points may make an optimizer for each batch
             del self._stepped_at[next(iter(self._stepped_at))]
+        self.on_step(optimizer)
         self.note_update()
 
     def _around_backward(self, backward: Callable[..., None], *args: Any, **kwargs: Any) -> None:
