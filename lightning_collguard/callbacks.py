@@ -247,7 +247,8 @@ class _GuardedSave:
             try:
                 with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))) as task:
                     save(*args, **kwargs)
-                if marks := activity.current():
+                # Under Recovery, only it knows which file a restart will use.
+                if (marks := activity.current()) and not (monitor.instance and monitor.instance.runtime.rescuer):
                     marks.note_checkpoint(task.path)
             except Exception as error:
                 if running is not None and backends.is_backend_error(error):

@@ -6,7 +6,7 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_collguard.compat import fit_loop, launchers, trainer_steps
+from lightning_collguard.compat import fit_loop, launchers, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
@@ -94,12 +94,13 @@ class ExactResume(AnyCallback):
             if own_state is not None:
                 checkpoint[state.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
-    def _loop(self) -> fit_loop.FitLoopAdapter | None:
-        """For ``Recovery``: return the running ``fit``'s loop, or ``None`` if this callback does not follow it."""
-        return self._run.loop if self._run is not None and self._undo is not None else None
+    def _running_fit(self) -> _Fit | None:
+        """For ``Recovery``: return the running ``fit``, or ``None`` if this callback does not follow it."""
+        return self._run if self._undo is not None else None
 
     def _attach(self, trainer: Trainer) -> None:
         loop = fit_loop.FitLoopAdapter(trainer)
+        trainer_checkpoints.follow_loading(trainer)
         # Lightning's barrier after the setup hooks is the one that a gather needs before its first use.
         gather = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
         driver = ResumeDriver(trainer, loop, gather, replay=self._replay, seed_batches=self._seed_batches)

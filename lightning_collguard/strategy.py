@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
 
 from lightning_collguard.callbacks import CollGuard, paths_of
-from lightning_collguard.compat import flight_recorder, launchers
+from lightning_collguard.compat import flight_recorder, launchers, logger_runs
 from lightning_collguard.compat.patches import mix_into
 from lightning_collguard.monitor import monitor, session, startup
 from lightning_collguard.monitor.session import Session
@@ -110,13 +110,14 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
 
     def setup_environment(self) -> None:
         paths = None
-        with warn_on_error(monitor.UNGUARDED):
+        with warn_on_error(monitor.UNGUARDED), logger_runs.leaving_versions_open(self._collguard_loggers or ()):
             # Before the ranks meet: a logger picks its version by the folders that exist, and rank 0 will add one.
             paths = ReportPaths.find(self._collguard_options, self._collguard_loggers)
         with rendezvous.watching(self, self._collguard_options.warn_after):
             super().setup_environment()
         if paths is not None and not disabled():
-            _begin(self, paths, _loggers_of_calling_fabric(self._collguard_loggers or []))
+            with logger_runs.leaving_versions_open(self._collguard_loggers or ()):
+                _begin(self, paths, _loggers_of_calling_fabric(self._collguard_loggers or []))
 
     def teardown(self) -> None:
         super().teardown()
@@ -156,7 +157,7 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         super().barrier(*args, **kwargs)
-        if self._collguard_saving and (running := monitor.current()):
+        if self._collguard_saving and (running := monitor.current()) and not running.runtime.rescuer:
             running.activity.note_checkpoint(self._collguard_saving)
         self._collguard_saving = None
 

@@ -18,6 +18,7 @@ from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report import console, files, folder, page, status, tables
 from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.record import Outcome
+from lightning_collguard.utils import locations
 from lightning_collguard.utils.text import counted
 
 _REFRESH_SECONDS = 1.0
@@ -198,7 +199,7 @@ def _write_page(text: str, path: str) -> None:
         sys.stdout.write(text.encode("ascii", "xmlcharrefreplace").decode())
         return
     try:
-        files.write_bytes(files.absolute(path), text.encode())
+        files.write_bytes(locations.absolute(path), text.encode())
     except (OSError, ValueError, ImportError) as error:
         raise InputError(f"cannot write the page to {path}: {getattr(error, 'strerror', None) or error}") from None
     print(f"Wrote {console.plain(path)}")

@@ -6,6 +6,7 @@ whose counters have advanced.
 
 from __future__ import annotations
 
+import os
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,10 +14,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from lightning_collguard.compat import lightning_packages
-from lightning_collguard.compat.patches import Undo, mix_into
+from lightning_collguard.compat.patches import Undo, mix_into, wrap
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -76,15 +77,11 @@ class Counters:
         return self.is_last_batch if self.in_epoch else self.epoch > 0
 
 
-class EpochEndPart(NamedTuple):
-    """One of the calls that make up an epoch's end."""
-
-    name: str
-    saves_checkpoints: bool
-
-
 class Listener(Protocol):
     """Is called in place of the loop's methods, and decides whether to ``proceed`` with each."""
+
+    def run_fit(self, proceed: Proceed) -> None:
+        """Run the whole loop. If nothing is left to train, that only makes the loaders."""
 
     def make_loaders(self, proceed: Proceed) -> None:
         """Call ``train_dataloader()`` and the first ``iter()``."""
@@ -154,6 +151,7 @@ class _Routed:
 
 
 class _FitLoopEvents:
+    run = _Routed("run_fit")
     _load_combined_loader_states = _Routed("loaders_made")
     on_advance_start = _Routed("start_epoch")
     on_advance_end = _Routed("end_epoch")
@@ -188,26 +186,6 @@ class _IteratesOverStandIns(Iterable[Any]):
             return super().__iter__()  # type: ignore[safe-super]
         finally:
             self._flattened = loaders
-
-
-class _Catching:
-    """Stands in for a method, and returns ``None`` in place of an error that ``excuse`` accepts."""
-
-    def __init__(self, method: Callable[..., object], excuse: Callable[[Exception], bool]) -> None:
-        self._method = method
-        self._excuse = excuse
-
-    def __reduce__(self) -> tuple[object, ...]:
-        """Pickle as the plain method: a hook may copy or save the module that holds this."""
-        return (partial, (self._method,))
-
-    def __call__(self, *args: object, **kwargs: object) -> object:
-        try:
-            return self._method(*args, **kwargs)
-        except Exception as error:
-            if not self._excuse(error):
-                raise
-            return None
 
 
 class FitLoopAdapter:
@@ -292,6 +270,10 @@ class FitLoopAdapter:
         vars(combined)["_collguard_stand_ins"] = list(stand_ins)
         self._undo_stand_ins.callback(delattr, combined, "_collguard_stand_ins")
         self._undo_stand_ins.callback(mix_into(combined, _IteratesOverStandIns))
+
+    def open_loaders(self) -> None:
+        """Call ``iter()`` on the loaders again."""
+        iter(self._fetcher)
 
     def take_loader_states(self) -> list[object]:
         """Return the loader states that Lightning saved, which are rank 0's. It will no longer load them."""
@@ -400,8 +382,7 @@ class FitLoopAdapter:
 
     def restart_at(self, counters: Counters, loader_setup_epoch: int, cycled: Sequence[bool]) -> None:
         """Make the loop look as if it had run up to ``counters`` itself. Call this once the loaders are open."""
-        for loop, _ in self._mixins:
-            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
+        self._forget_restart()
         self.set_epoch(counters.epoch, begun=counters.in_epoch)
         batches = self._epoch_loop.batch_progress
         length = self._fit_loop.max_batches
@@ -438,29 +419,28 @@ class FitLoopAdapter:
     def step_plateau_schedulers(self) -> None:
         self._epoch_loop.update_lr_schedulers("epoch", update_plateau_schedulers=True)
 
-    @contextmanager
-    def catching_at_epoch_end(self, excuse: Callable[[EpochEndPart, Exception], bool]) -> Iterator[None]:
-        """Let each part of an epoch's end fail by itself, so that the parts after it still run.
+    def begin_training(self) -> None:
+        """Call the ``on_train_start`` hooks of a ``fit`` that Lightning has skipped, since it has nothing to train."""
+        self._forget_restart()
+        self._fit_loop.on_run_start()
 
-        The parts are each ``on_train_epoch_end``, and the step of the plateau schedulers. An error is raised as usual
-        unless ``excuse`` returns true for it.
-        """
+    def end_training(self) -> None:
+        self._fit_loop._skip_backward = False  # StochasticWeightAveraging's, from its last epoch's start
+        self._fit_loop.on_run_end()
+
+    def call_epoch_start_hooks(self) -> None:
+        """Call ``on_train_epoch_start`` for an epoch that has begun before. They can neither log nor save."""
         trainer = self._trainer
-        methods: list[tuple[object, str]] = [(self._epoch_loop, "update_lr_schedulers")]
-        methods += [(owner, "on_train_epoch_end") for owner in (*self.callbacks, trainer.lightning_module)]
+        calls = sys.modules[type(self._fit_loop).__module__].call
         with ExitStack() as undo:
-            for owner, name in methods:
-                method = getattr(owner, name)
-                if not callable(method):
-                    continue
-                if name in vars(owner):  # as in a LambdaCallback
-                    undo.callback(vars(owner).update, {name: method})
-                else:
-                    undo.callback(vars(owner).pop, name, None)
-                saves_checkpoints = any(owner is callback for callback in trainer.checkpoint_callbacks)
-                part = EpochEndPart(f"{type(owner).__name__}.{name}", saves_checkpoints)
-                vars(owner)[name] = _Catching(method, partial(excuse, part))
-            yield
+            for owner, name in [(trainer, "save_checkpoint"), *((each, "log_metrics") for each in trainer.loggers)]:
+                undo.callback(wrap(owner, name, lambda *_, **__: None))
+            calls._call_callback_hooks(trainer, "on_train_epoch_start")
+            calls._call_lightning_module_hook(trainer, "on_train_epoch_start")
+
+    def _forget_restart(self) -> None:
+        for loop, _ in self._mixins:
+            loop._restarting = loop._loaded_from_state_dict = loop._resuming_from_checkpoint = False
 
 
 def _current(progress: _Progress) -> _ProcessedTracker:
@@ -483,6 +463,12 @@ def in_save_checkpoint() -> bool:
     )
 
 
+def is_outside_users_code(trainer: Trainer) -> bool:
+    """Whether a save is neither the user's own ``save_checkpoint``, nor one after an error."""
+    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
+    return not trainer.interrupted and ("save_checkpoint" not in callers or "_save_checkpoint" in callers)
+
+
 def has_saved_at(checkpointer: ModelCheckpoint, step: int) -> bool:
     return checkpointer._last_global_step_saved == step
 
@@ -490,6 +476,12 @@ def has_saved_at(checkpointer: ModelCheckpoint, step: int) -> bool:
 def mark_saved_at(checkpointer: ModelCheckpoint, step: int) -> None:
     """Tell ``checkpointer`` that it has saved at ``step``. It forgets that across a restart, and would save again."""
     checkpointer._last_global_step_saved = step
+
+
+def recall_last_save(checkpointer: ModelCheckpoint) -> None:
+    """Tell ``checkpointer`` that it has saved before. It would write ``last.ckpt`` anew as training ends."""
+    if (path := checkpointer.last_model_path) and not checkpointer._last_checkpoint_saved:
+        checkpointer._last_checkpoint_saved = os.path.realpath(path) if os.path.islink(path) else path
 
 
 def saves_by_steps(checkpointer: ModelCheckpoint) -> bool:

@@ -2,50 +2,137 @@
 
 from __future__ import annotations
 
+import os
 import re
+from abc import ABC
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from lightning_collguard.compat import strategies
 from lightning_collguard.compat.patches import Undo, mix_into
+from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 Load = Callable[[str, bool], None]
 """Reads the checkpoint at a path, with or without ``weights_only``."""
-Resume = Callable[[Any, bool | None, Load], bool]
-"""Is given the ``ckpt_path`` and ``weights_only`` of ``fit``, and returns whether it has read another checkpoint."""
+Choose = Callable[[Any, bool | None, Load], Callable[[], None] | None]
+"""Is given the ``ckpt_path`` and ``weights_only`` of ``fit``. If it has read another file, it returns how to again."""
 
 
-class _ResumeSlot:
-    """Holds a function on the connector, and leaves it behind when a Trainer is pickled."""
+class _Loading:
+    """Holds functions on the connector, and leaves them behind when a Trainer is pickled."""
 
-    def __init__(self, resume: Resume | None = None) -> None:
-        self.resume = resume
+    def __init__(self) -> None:
+        self.choose: Choose | None = None
+        self.is_for_fit = False
+        """The checkpoint is the one that ``fit`` starts from, and not a finder's."""
+        self.read_again: Callable[[], None] | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
-        return (_ResumeSlot, ())
+        return (_Loading, ())
 
 
-class _LoadsChosenPath:
+class _FollowsLoading:
+    def _restore_modules_and_callbacks(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._collguard_loading.is_for_fit = True
+        try:
+            super()._restore_modules_and_callbacks(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._collguard_loading.is_for_fit = False
+
     def resume_start(self: Any, checkpoint_path: Any = None, *args: Any, **kwargs: Any) -> None:
-        proceed = super().resume_start  # type: ignore[misc]
-        resume, self._collguard_resume.resume = self._collguard_resume.resume, None
+        proceed, loading = super().resume_start, self._collguard_loading  # type: ignore[misc]
 
         def load(path: str, weights_only: bool) -> None:
             proceed(path, **strategies.load_options(proceed, weights_only))
 
-        if resume is None or not resume(checkpoint_path, kwargs.get("weights_only", args[0] if args else None), load):
-            proceed(checkpoint_path, *args, **kwargs)
+        if loading.is_for_fit and (choose := loading.choose):
+            loading.choose = None
+            loading.read_again = choose(checkpoint_path, kwargs.get("weights_only", args[0] if args else None), load)
+            if loading.read_again:
+                return
+        loading.read_again = partial(proceed, checkpoint_path, *args, **kwargs)
+        loading.read_again()
 
 
-def choose_checkpoint(trainer: Trainer, resume: Resume) -> Undo:
-    """Let ``resume`` read a checkpoint, once, when Lightning is about to read ``ckpt_path``."""
-    connector: Any = trainer._checkpoint_connector
-    connector._collguard_resume = _ResumeSlot(resume)
-    return mix_into(connector, _LoadsChosenPath)
+def follow_loading(trainer: Trainer) -> _Loading:
+    """Remember from now on how the Trainer reads its checkpoints."""
+    connector = trainer._checkpoint_connector
+    mix_into(connector, _FollowsLoading)
+    loading: _Loading = vars(connector).setdefault("_collguard_loading", _Loading())
+    return loading
+
+
+def choose_checkpoint(trainer: Trainer, choose: Choose) -> Undo:
+    """Let ``choose`` read a checkpoint, once, when Lightning is about to read ``ckpt_path``.
+
+    A ``LearningRateFinder`` or ``BatchSizeFinder`` runs first, on the state that it had in the first attempt.
+    """
+    loading = follow_loading(trainer)
+    loading.choose = choose
+    if finders_of(trainer) and not trainer.strategy.restore_checkpoint_after_setup:
+        undo = mix_into(trainer.strategy, _LoadsAfterFitStart)
+
+        def after_finders(*args: Any) -> Callable[[], None] | None:
+            undo()
+            if read_again := choose(*args):
+                trainer.fit_loop._combined_loader = None  # the finder has made the loaders
+            return read_again
+
+        loading.choose = after_finders
+    return partial(setattr, loading, "choose", None)
+
+
+class _LoadsAfterFitStart(ABC):  # noqa: B024
+    restore_checkpoint_after_setup = True
+
+
+def finders_of(trainer: Any) -> list[Any]:
+    return [each for each in trainer.callbacks if is_a(each, "LearningRateFinder", "BatchSizeFinder")]
+
+
+def is_tuning(trainer: Trainer) -> bool:
+    """Whether a ``Tuner`` has made this call of ``fit``."""
+    return any(finder._early_exit for finder in finders_of(trainer))
+
+
+def is_finders_checkpoint(trainer: Trainer) -> bool:
+    """Whether the checkpoint that is being loaded is the one with which a finder undoes its trial."""
+    return os.path.basename(str(trainer.ckpt_path)).startswith((".lr_find", ".scale_batch_size"))
+
+
+def load_again(trainer: Trainer, *, with_datamodule: bool) -> None:
+    """Put the checkpoint's state back, apart from the loops'. Every rank must call this."""
+    connector, read_again = trainer._checkpoint_connector, follow_loading(trainer).read_again
+    if read_again is None:
+        return
+    for optimizer in trainer.optimizers if trainer.strategy.lightning_restore_optimizer else ():
+        optimizer.state.clear()  # so that the device never holds it twice
+    try:
+        read_again()
+        connector.restore_model()
+        if with_datamodule:
+            connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_optimizers_and_schedulers()
+    finally:
+        connector._loaded_checkpoint = {}
+
+
+def keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    """Have each ``ModelCheckpoint`` load its scores from ``checkpoint``, even if its folder has changed."""
+    for callback in trainer.checkpoint_callbacks:
+        if "dirpath" in (state := checkpoint.get("callbacks", {}).get(callback.state_key, {})):
+            state["dirpath"] = getattr(callback, "dirpath", None)
+
+
+def let_checkpoint_be_removed(trainer: Trainer) -> None:
+    """``ModelCheckpoint`` never removes the file that was resumed from, though an unbroken run would have."""
+    trainer._checkpoint_connector._ckpt_path = None
 
 
 class _LeavesSignalsAlone:

@@ -26,6 +26,7 @@ from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.report.terminal import Terminal, progress_table
 from lightning_collguard.timing import WRITE, ShutdownBudget
+from lightning_collguard.utils import locations
 from lightning_collguard.utils.log import log, log_once, warn_on_error, writes_past_sys_stderr
 from lightning_collguard.utils.threads import all_of, result_within, run_in_background
 from lightning_collguard.utils.worker import Worker
@@ -224,7 +225,7 @@ class Reporter:
 
     def write_output(self, name: str, data: bytes) -> None:
         """Write what a rank printed after the verdict."""
-        result_within(self._write(lambda: files.write_bytes(files.join(self.report_dir, name), data)), WRITE / 2)
+        result_within(self._write(lambda: files.write_bytes(locations.join(self.report_dir, name), data)), WRITE / 2)
 
     def announce(
         self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event
@@ -288,7 +289,7 @@ class Reporter:
         return run_in_background(warning, job, self._writer)
 
     def _write_json(self, name: str, content: Mapping[str, Any]) -> str:
-        path = files.join(self.report_dir, name)
+        path = locations.join(self.report_dir, name)
         files.write_json(path, content)
         return path
 

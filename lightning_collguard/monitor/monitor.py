@@ -8,6 +8,7 @@ import threading
 import time
 import weakref
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
@@ -29,6 +30,7 @@ from lightning_collguard.monitor.watchdog import Watchdog
 from lightning_collguard.probes import activity, open_files, step_hooks, workers
 from lightning_collguard.probes.fetches import FetchHook
 from lightning_collguard.protocol.messages import START_UP, Fate, RankState
+from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.store import client
 from lightning_collguard.timing import FIRST_HEARTBEAT, HURRY, LOCAL_POLL, ExitBudget
 from lightning_collguard.utils.log import warn_on_error
@@ -246,6 +248,17 @@ class Monitor:
         runtime.timeouts.strategy_timeout = session.strategy_timeout
         # A lone rank gets no verdict, so nothing would end a hang in place of torch's timeout.
         runtime.timeouts.follow(runtime.policy if runtime.world_size > 1 else None)
+
+    def describe_attempt(self) -> tuple[str, list[str]]:
+        """Return, on rank 0, the id of this attempt's record, and the folders of its reports."""
+        paths = self.sessions[-1].paths
+        return self._reporter.run.lead(), [paths.report_dir, os.path.dirname(paths.history)]
+
+    def follow_moved_loggers(self) -> None:
+        """Keep the reports in the first logger's folder, which has changed."""
+        session = self.sessions[-1]
+        self.sessions[-1] = replace(session, paths=ReportPaths.find(session.options, session.paths.loggers))
+        self._reporter.move_to(session.options, self.sessions[-1].paths)
 
     def patch_torch(self) -> None:
         """Install the patches that show new groups, fetches and saves."""

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.monitor import monitor, size_mismatch
 from lightning_collguard.monitor.monitor import Monitor
@@ -26,8 +28,9 @@ def begin(session: Session) -> Monitor | None:
     for logger in session.paths.loggers or ():
         # A CSVLogger that finds reports in its new folder warns that the folder is in use. TensorBoard's writer must
         # not be opened yet, since wandb's `sync_tensorboard` follows only those that are opened after `wandb.init`.
+        # One that is opened in a folder that exists deletes the rows there, which `recover` may want to keep.
         with warn_on_error("cannot prepare the logger's folder"):
-            if logger.log_dir and not writer.is_tensorboard(logger):
+            if logger.log_dir and not writer.is_tensorboard(logger) and not os.path.exists(logger.log_dir):
                 getattr(logger, "experiment", None)
     runtime = running.runtime
     if runtime.world_size > 1:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lightning_collguard.recovery.admission import Run
 from lightning_collguard.recovery.folder import CheckpointFolder
 from lightning_collguard.recovery.host import Host
 from lightning_collguard.recovery.job import Job, Ranks
@@ -20,6 +21,7 @@ class Context:
     ranks: Ranks
     folder: CheckpointFolder
     start: Start
+    run: Run
     host: Host
     meetings: Meetings
 

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import MutableMapping
+from contextlib import suppress
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from torch.nn import Module
 
+from lightning_collguard.monitor import monitor
 from lightning_collguard.recovery.fabric_job import FabricJob
 from lightning_collguard.recovery.fabric_loop import LoopWatcher
 from lightning_collguard.recovery.folder import Kind
 from lightning_collguard.recovery.job import StateDict
+from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.report import console
@@ -32,6 +36,7 @@ def recover(
     snapshot_every: int | timedelta | None = None,
     keep: int = 2,
     stop_after: float | timedelta | None = None,
+    resume: Literal["auto", "always", "never"] = "auto",
     weights_only: bool | None = None,
 ) -> RecoveryHandle:
     """Load the newest whole checkpoint in ``dirpath`` into ``state``, and look after that state from here on.
@@ -49,23 +54,42 @@ def recover(
             0.5% of the time, and at least 10 s apart.
         keep: How many of its checkpoints to keep.
         stop_after: Save and stop before this many seconds, or this ``timedelta``, have passed since this call.
+        resume: ``"auto"`` goes on only with the run that ``dirpath`` holds, and refuses a job that differs from it.
+            ``"always"`` goes on despite differences. ``"never"`` sets the checkpoints aside and starts afresh, except
+            when a launcher has restarted this job.
         weights_only: ``False`` unpickles any checkpoint, and ``True`` only tensors and plain values. By default a
             checkpoint may hold other objects only if it is local, and no other user could have written it.
 
     Raises:
         OSError: ``dirpath`` cannot be written or read, or its checkpoint is not safe to load.
+        RuntimeError: ``dirpath`` holds another run, or another job is using it.
     """
     if not is_a(fabric, "Fabric"):
         raise TypeError(f"recover() takes a Fabric first, got {fabric!r}. For a Trainer, use the Recovery callback.")
     if not isinstance(state, MutableMapping) or not any(isinstance(value, Module) for value in state.values()):
         raise TypeError(f"state must be a dict that holds the model, as for fabric.save, got {state!r:.200}.")
-    settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after)
+    settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after, resume)
     if weights_only is not None and not isinstance(weights_only, bool):
         raise TypeError(f"weights_only must be True, False or None, got {weights_only!r}.")
     if fabric.world_size > 1 and not fabric._launched:
         raise RuntimeError("Call fabric.launch(), and set up the model and the optimizer, before recover().")
+    _adopt_loggers(fabric, settings)
     guard_launched(fabric, state.values())
     return RecoveryHandle(FabricJob(fabric, state), settings, weights_only)
+
+
+def _adopt_loggers(fabric: Fabric, settings: Settings) -> None:
+    """Point the loggers at the earlier attempts' run. A guard that has begun to report in a new version moves too."""
+    running = monitor.current()
+    guarded = (running.sessions[-1].paths.loggers or ()) if running else ()
+    was_unread = bool(guarded) and getattr(guarded[0], "_version", 0) is None
+    if loggers.adopt(fabric.loggers, settings, is_writer=fabric.is_global_zero) and running and guarded:
+        old = running.sessions[-1].paths.report_dir
+        running.follow_moved_loggers()
+        if was_unread and fabric.is_global_zero and old != running.sessions[-1].paths.report_dir:
+            with suppress(OSError):  # only the guard has used that version's folder
+                shutil.rmtree(old, ignore_errors=True)
+                os.rmdir(os.path.dirname(old))
 
 
 class RecoveryHandle:
@@ -108,11 +132,14 @@ class RecoveryHandle:
         context = self._supervisor.context
         for loader in job.loaders:
             loader.position.forget_earlier_passes()
-        if (checkpoint := context.start.load_newest(job.read, weights_only)) is None:
+        context.run.check(job.describe(), "class", "shape", "layer", "state", "seed", "optimizer", "loader")
+        checkpoint = context.start.load_newest(job.read, weights_only)
+        context.run.accept(checkpoint.step if checkpoint else 0, [])
+        if checkpoint is None:
             folder = console.relative_to_cwd(context.folder.dirpath)
             context.say(f"{folder} holds no checkpoint; starting from the state as it is")
             return {}
-        self.resumed_from = context.folder.path(checkpoint.name)
+        self.resumed_from = context.start.path
         context.say(f"resuming from {console.relative_to_cwd(self.resumed_from)}")
         job.step = checkpoint.step
         for loader in job.loaders:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, MutableMapping, Sequence
 from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.nn import Module
@@ -13,9 +15,11 @@ from lightning_collguard.compat import lightning_packages, strategies
 from lightning_collguard.recovery import finite
 from lightning_collguard.recovery.job import FORMAT, KEY, StateDict, WatchHook, read_entry
 from lightning_collguard.recovery.packing import Packed
+from lightning_collguard.recovery.run import description
+from lightning_collguard.recovery.run.description import Description
 from lightning_collguard.recovery.updates import UpdateWatcher
 from lightning_collguard.resumable_loader import ResumableLoader
-from lightning_collguard.resume import rng, serialization
+from lightning_collguard.resume import even_loader, module_state, rng, serialization
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import log
@@ -26,8 +30,15 @@ if TYPE_CHECKING:
     from lightning.fabric.strategies import Strategy
 
 
+_SETTINGS = re.compile(r"h(yper_?)?param(eter)?s|config|cfg|conf|args|options|settings")
+"""The names in ``state`` that hold the run's hyper-parameters."""
+_first_settings: WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = WeakKeyDictionary()
+
+
 class FabricJob:
     """A :class:`~lightning_collguard.recovery.job.Job`."""
+
+    is_stopping_early = False
 
     def __init__(self, fabric: Fabric, state: MutableMapping[str, Any]) -> None:
         self.step = 0
@@ -43,6 +54,19 @@ class FabricJob:
         self._unwrap = lightning_packages.in_use(lightning_packages.FABRICS, "wrappers")._unwrap_objects
         self._loaded: StateDict = {}
         self._saves = 0
+
+    def describe(self) -> Description:
+        """Describe the run, before a checkpoint is loaded."""
+        loaders = [even_loader.split(loader.loader)[0] for loader in self.loaders]
+        described = {**description.of_process(self._fabric.world_size), **description.of_loaders(loaders)}
+        for name, value in self.state.items():
+            if isinstance(value, Module):
+                described.update(description.of_model(str(name), self._unwrap(value)))
+            elif _SETTINGS.fullmatch(str(name)):
+                described.update(description.of_hyperparameters(f"state[{name!r}]", value))
+        for optimizer in self.optimizers():  # a second recover() in one process finds the rate that training has left
+            _first_settings.setdefault(optimizer, [{**group, "params": None} for group in optimizer.param_groups])
+        return {**described, **description.of_optimizers(self.optimizers(), _first_settings.__getitem__)}
 
     def read(self, path: str, weights_only: bool) -> None:
         """Load a checkpoint's modules and optimizers, and keep the rest. Every rank must call this."""
@@ -81,6 +105,10 @@ class FabricJob:
             scaler.load_state_dict(entry["scaler"])
         if not self.loaders:
             self._restore_generators(entry.get("generators", {}))
+        if (metrics := entry.get("metrics", {}).get(self._fabric.global_rank)) is not None:
+            states = serialization.unpack(metrics.cpu().numpy().tobytes())
+            if lost := module_state.restore_metrics(self._named_modules(), states):
+                self._gather.log_once("lost", f"note: {', '.join(lost)} had too large a state for the checkpoint.")
         self.is_stepped_by_hand = entry.get("stepped_by_hand", False)
         return entry
 
@@ -110,8 +138,17 @@ class FabricJob:
         rng.restore_global(states, self._fabric.device)
 
     def _gather_generators(self) -> dict[int, torch.Tensor]:
-        own = serialization.pack(rng.capture_global(self._fabric.device))
-        by_rank = self._gather.collect("recovery", str(self._saves), own, MAX_GATHER_SECONDS)
+        return self._from_each_rank("recovery", rng.capture_global(self._fabric.device))
+
+    def _gather_metrics(self) -> dict[int, torch.Tensor]:
+        states = module_state.metric_states(self._named_modules())
+        return self._from_each_rank("metrics", states) if states else {}
+
+    def _named_modules(self) -> dict[str, Module]:
+        return {str(name): self._unwrap(value) for name, value in self.state.items() if isinstance(value, Module)}
+
+    def _from_each_rank(self, series: str, value: object) -> dict[int, torch.Tensor]:
+        by_rank = self._gather.collect(series, str(self._saves), serialization.pack(value), MAX_GATHER_SECONDS)
         return {rank: torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in sorted(by_rank.items())}
 
     # What the supervisor asks
@@ -144,6 +181,7 @@ class FabricJob:
             "step": self.step,
             "scaler": scaler.state_dict() if scaler else {},
             "generators": {} if self.loaders else self._gather_generators(),
+            "metrics": self._gather_metrics(),
             "stepped_by_hand": self.is_stepped_by_hand,
         }
         state = dict(self.state)

@@ -16,6 +16,7 @@ from enum import Enum
 
 from lightning_collguard.recovery.storage import Storage, sync
 from lightning_collguard.report import files
+from lightning_collguard.utils import locations
 
 FORMAT = 1
 HIDDEN = ".collguard"
@@ -101,9 +102,17 @@ class CheckpointFolder(Storage):
 
     def clear_work(self, *, but: str) -> None:
         """Delete what earlier attempts left unfinished."""
-        for name in self.names_in(self.path(HIDDEN)):
-            if name.startswith(_WORK) and name != _WORK + but:
-                self.remove(self.path(HIDDEN, name))
+        for attempt in set(self.attempts_with_work()) - {but}:
+            self.remove(self.work_path(attempt))
+
+    def attempts_with_work(self) -> list[str]:
+        return [name.removeprefix(_WORK) for name in self.names_in(self.path(HIDDEN)) if name.startswith(_WORK)]
+
+    def move_to(self, dirpath: str, checkpoints: Collection[Checkpoint]) -> None:
+        """Move checkpoints, with their manifests, to another folder on the same filesystem."""
+        for name in (checkpoint.name for checkpoint in checkpoints):
+            for entry in (*_entries_of(name, self.names_in(self.dirpath)), f"{HIDDEN}/{name}.json"):
+                self.move(self.path(entry), locations.join(dirpath, entry))
 
     def checkpoints(self) -> list[Checkpoint]:
         """Return the checkpoints, the newest first. Raises ``NewerFormatError`` if a later release has written here."""
@@ -161,7 +170,7 @@ class CheckpointFolder(Storage):
             for parent in {posixpath.dirname(self.partial_path(run, checkpoint.name)), self.dirpath}:
                 for entry in _entries_of(checkpoint.name, self.names_in(parent)):
                     if entry == checkpoint.name or parent != self.dirpath or f"../{entry}" in checkpoint.sizes:
-                        self.remove(files.join(parent, entry))
+                        self.remove(locations.join(parent, entry))
             self.remove(self._manifest_path(checkpoint.name))
 
     def prune(self, run: str, keep: int, passed_over: Collection[str] = ()) -> None:
@@ -207,15 +216,15 @@ class CheckpointFolder(Storage):
         return {
             posixpath.join("" if entry == name else f"../{entry}", inner).rstrip("/"): size
             for entry in entries
-            for inner, size in self.sizes_under(files.join(parent, entry)).items()
+            for inner, size in self.sizes_under(locations.join(parent, entry)).items()
         }
 
 
 def file_in(checkpoint_path: str, name: str) -> str:
     """Return the path of one of a checkpoint's files."""
     if name.startswith("../"):
-        return files.join(posixpath.dirname(checkpoint_path), name.removeprefix("../"))
-    return files.join(checkpoint_path, name) if name else checkpoint_path
+        return locations.join(posixpath.dirname(checkpoint_path), name.removeprefix("../"))
+    return locations.join(checkpoint_path, name) if name else checkpoint_path
 
 
 def _entries_of(name: str, names: Collection[str]) -> set[str]:

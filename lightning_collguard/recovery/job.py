@@ -51,6 +51,10 @@ class Job(Protocol):
     def step(self) -> int:
         """The number of steps since training began."""
 
+    @property
+    def is_stopping_early(self) -> bool:
+        """Whether the run has been told to end for good, before its length. Only the training thread may ask."""
+
     def describe_batch(self) -> str:
         """Name the batch that is being trained on, as in ``batch 17 of epoch 2``."""
 

@@ -11,8 +11,8 @@ from typing import TypeVar
 import msgspec
 
 from lightning_collguard.recovery.folder import CheckpointFolder
-from lightning_collguard.report import files
 from lightning_collguard.timing import LOCAL_POLL
+from lightning_collguard.utils import locations
 
 T = TypeVar("T")
 
@@ -41,10 +41,14 @@ class Mailbox:
         self._signed_at = self._progress_at = time.monotonic()
 
     def post(self, name: str, message: object) -> None:
-        self._folder.write_bytes(files.join(self.path, name), msgspec.msgpack.encode(message))
+        self._folder.write_bytes(locations.join(self.path, name), msgspec.msgpack.encode(message))
 
     def read(self, name: str, kind: type[T]) -> T:
-        return msgspec.msgpack.decode(self._folder.filesystem.cat_file(files.join(self.path, name)), type=kind)
+        """Return a message that has been seen. On some remote filesystems a file appears before its content does."""
+        path, deadline = locations.join(self.path, name), time.monotonic() + self.patience
+        while not (content := self._folder.filesystem.cat_file(path)) and time.monotonic() < deadline:
+            time.sleep(LOCAL_POLL)
+        return msgspec.msgpack.decode(content, type=kind)
 
     def made_progress(self) -> None:
         """Say that this rank is at work. The others hear of it several times within their patience."""

@@ -34,15 +34,19 @@ class Rescue:
         kind: ``RESCUE`` after a fault, ``STOP`` for a stop, or ``FINAL`` where a Fabric script has ended.
         why_no_snapshots: Why the job takes none, if it does not.
         end: For ``FINAL``: what has happened since the last epoch's batches ran out.
+        written: The step and the path of the newest checkpoint that this rank knows of, in any folder.
     """
 
-    def __init__(self, context: Context, writer: Writer, kind: Kind, why_no_snapshots: str, end: Facts) -> None:
+    def __init__(
+        self, context: Context, writer: Writer, kind: Kind, why_no_snapshots: str, end: Facts, written: tuple[int, str]
+    ) -> None:
         self.is_author = False
         """This rank has found out what came of the rescue, and has not only been told."""
         self._context = context
         self._kind = kind
         self._why_no_snapshots = why_no_snapshots
         self._end = end
+        self._written = written
         self._step, self._batch = context.job.step, context.job.describe_batch()
         self._warning: str | None = None
         self._to_avoid = ""
@@ -150,13 +154,16 @@ class Rescue:
         if kind is not Kind.FINAL or not self._end.is_epoch_end:
             labels = [label for label in labels if not (label.facts.is_epoch_end and label.is_small)]
         newest = next((each for each in context.folder.checkpoints() if context.start.can_use(each)), None)
+        step, path = (newest.step, context.folder.path(newest.name)) if newest else (0, "")
+        if self._written[0] > step and not self._written[1].startswith(context.folder.path("step-")):
+            step, path = self._written
         if not labels:
-            is_behind = self._step > (newest.step if newest else 0) and kind is not Kind.FINAL
+            is_behind = self._step > step and kind is not Kind.FINAL
             return Outcome(refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None)
         label = labels[-1]
         is_final = self._end.is_epoch_end and label.facts.is_epoch_end and label.step == self._step
-        if newest is not None and newest.step >= label.step + is_final:
-            return Outcome(context.folder.path(newest.name), newest.step, was_there=True)
+        if path and step >= label.step + is_final:
+            return Outcome(path, step, was_there=True)
         parts = held[label.number]
         facts = replace(
             label.facts, epoch_is_over=is_final and self._end.epoch_is_over, lacks_draws=self._end.lacks_draws

@@ -20,6 +20,7 @@ from lightning_collguard.recovery.finite import TrainedValues
 from lightning_collguard.recovery.folder import Facts, Kind
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.meetings import Report
+from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.snapshots import Snapshots
 from lightning_collguard.recovery.writer import Writer
 from lightning_collguard.recovery.writing import Outcome, identity_of
@@ -75,6 +76,8 @@ class Saver:
             stack.enter_context(track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at)))
             stack.callback(rng.restore_global, rng.capture_global(device), device)  # a hook may draw random numbers
             stack.callback(setattr, self, "is_saving", False)
+            if context.ranks.rank == 0:
+                loggers.flush(context.job.loggers)
             outcome = self._meet_and_save(kind, facts)
         seconds = time.monotonic() - started - (self.snapshots.growing_seconds - growing)
         self._clock.held_up(time.time(), seconds, is_snapshot=kind is None and self.snapshots.latest is not before)
@@ -207,6 +210,8 @@ class Saver:
         )
 
     def note_written(self, step: int, path: str) -> None:
+        if step < self.written[0]:  # ModelCheckpoint has overtaken the writer
+            return
         self.written = (step, path)
         if marks := activity.watched():
             marks.note_checkpoint(path, step, behind=self._context.job.step - step)

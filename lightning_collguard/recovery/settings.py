@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from lightning_collguard.options import parse_folder, parse_seconds
-from lightning_collguard.report import files
+from lightning_collguard.utils import locations
 
 
 class Interval(NamedTuple):
@@ -42,16 +42,27 @@ class Settings:
     keep: int = 2
     """How many checkpoints are left when older ones are pruned."""
 
+    resume: str = "auto"
+
     stop_by: float | None = None
     """When ``stop_after`` runs out, as ``time.time()`` counts. A spawned rank gets it from its parent."""
 
     @classmethod
     def parse(
-        cls, dirpath: object, every: object, snapshot_every: object, keep: object, stop_after: object
+        cls,
+        dirpath: object,
+        every: object,
+        snapshot_every: object,
+        keep: object,
+        stop_after: object,
+        resume: object = "auto",
     ) -> Settings:
         """Check what the user passed. Raises ``TypeError`` or ``ValueError``, quoting the value."""
+        if not isinstance(resume, str) or resume not in ("auto", "always", "never"):
+            raise ValueError(f'resume must be "auto", "always" or "never", got {resume!r}.')
         return cls(
-            dirpath=files.absolute(parse_folder("dirpath", dirpath)),
+            resume=resume,
+            dirpath=locations.absolute(parse_folder("dirpath", dirpath)),
             every=Interval.parse("every", every),
             snapshot_every=Interval.parse("snapshot_every", snapshot_every),
             keep=_count("keep", keep),

@@ -17,6 +17,8 @@ from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.recovery import checking, failures
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, file_in
 from lightning_collguard.recovery.job import Ranks
+from lightning_collguard.recovery.run.claim import Claim
+from lightning_collguard.recovery.run.record import RunRefusedError
 from lightning_collguard.report import console
 from lightning_collguard.utils.log import log
 from lightning_collguard.utils.text import name_ranks
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from lightning_collguard.monitor.session import AnyStrategy
 
 T = TypeVar("T")
+Load = Callable[[str, bool], None]
 
 _COPY_BYTES = 64 * 2**20
 _MAX_NAMED_HOSTS = 6
@@ -35,12 +38,18 @@ class Start:
 
     Raises:
         OSError: The folder cannot be written or read.
+        RunRefusedError: Another job is using it.
         RuntimeError: Sharded checkpoints would be spread over disks that the hosts do not share.
     """
 
-    def __init__(self, ranks: Ranks, folder: CheckpointFolder, strategy: AnyStrategy, keep: int) -> None:
+    def __init__(
+        self, ranks: Ranks, folder: CheckpointFolder, strategy: AnyStrategy, keep: int, undo: ExitStack
+    ) -> None:
         self.checkpoint: Checkpoint | None = None
         """The one that has been loaded."""
+        self.path = ""
+        """That checkpoint's."""
+        self.load_again: Callable[[], None] = lambda: None
         self.passed_over: set[str] = set()
         """The checkpoints on this rank's disk that have turned out to be damaged."""
         self.plugin = strategies.custom_plugin(strategy)
@@ -54,6 +63,13 @@ class Start:
             self._hosts = [host for host, _ in hellos]
             self.run: str = hellos[0][1]
             """Names this attempt, in the store and in the folder."""
+            self.claim = Claim(folder, self.run)
+            undo.callback(self.claim.release)
+            if holder := self.on_all("write to", self.claim.take, takes_part=ranks.rank == 0)[0]:
+                raise RunRefusedError(
+                    f"{folder.dirpath} is in use by another job ({holder}), so this one has not been started. Give "
+                    "each job a dirpath of its own, say with its SLURM_ARRAY_TASK_ID in it, or end the other one."
+                )
             self._disk_of = self._find_disks()
         self.peers = [rank for rank, disk in enumerate(self._disk_of) if disk == self._disk_of[ranks.rank]]
         """The ranks that see the same folder as this one, itself included."""
@@ -66,32 +82,43 @@ class Start:
     def can_use(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.is_whole and checkpoint.name not in self.passed_over
 
-    def load_newest(self, load: Callable[[str, bool], None], weights_only: bool | None) -> Checkpoint | None:
+    def load_newest(
+        self, load: Load, weights_only: bool | None, other: tuple[CheckpointFolder, Checkpoint] | None = None
+    ) -> Checkpoint | None:
         """Call ``load(path, weights_only)`` for the newest whole checkpoint. If that fails, go on to the next older.
+
+        ``other`` is one that ``ModelCheckpoint`` has written, with its folder.
 
         Raises:
             PermissionError: The checkpoint could run code as it is loaded, and someone else may have written it.
         """
         first_error: BaseException | None = None
-        while (checkpoint := self._find_newest()) is not None:
-            error: BaseException | None = None
+        while (checkpoint := self._find_newest()) is not None or other is not None:
+            folder, error = self._folder, None
+            if other is not None and (checkpoint is None or other[1].step > checkpoint.step):
+                (folder, checkpoint), other = other, None
+                if cause := next(filter(None, self._find_damage(folder, checkpoint)), None):
+                    self._pass_over(checkpoint, cause, folder=folder)
+                    continue
+            assert checkpoint is not None
             try:
-                is_restricted = self._must_restrict(checkpoint, weights_only)
-                with self._readable(checkpoint) as path:
-                    load(path, is_restricted)
+                self.load_again = partial(
+                    self._load, folder, checkpoint, load, self._must_restrict(folder, checkpoint, weights_only)
+                )
+                self.load_again()
             except BaseException as raised:  # torch's CheckpointException is no Exception
                 # These say nothing against the file, and an older checkpoint would lose work.
                 is_other = isinstance(raised, OSError | MemoryError | ImportError | KeyboardInterrupt | SystemExit)
-                is_other |= self._folder.is_remote and bool(checkpoint.checksums)  # stores have errors of their own
+                is_other |= folder.is_remote and bool(checkpoint.checksums)  # stores have errors of their own
                 if is_other or backends.is_backend_error(raised) or "out of memory" in str(raised):
                     raise
                 error = raised
             causes = self._ranks.gather(error and strategies.describe_error(error))
             if (cause := next(filter(None, causes), None)) is None:
-                self.checkpoint = checkpoint
+                self.checkpoint, self.path = checkpoint, folder.path(checkpoint.name)
                 return checkpoint
             first_error = first_error or error or RuntimeError(f"{checkpoint.name} cannot be loaded: {cause}")
-            self._pass_over(checkpoint, cause, "cannot be loaded")
+            self._pass_over(checkpoint, cause, "cannot be loaded", folder)
         if first_error is not None:  # none loads, so the program is the likelier cause
             raise first_error
         if any(self._ranks.gather(self._has_found_damage)):
@@ -117,7 +144,7 @@ class Start:
         shutil.rmtree(folder, ignore_errors=True)
         ranks.gather(None)
 
-    def _on_all(self, action: str, work: Callable[[], T], *, takes_part: bool = True) -> list[T]:
+    def on_all(self, action: str, work: Callable[[], T], *, takes_part: bool = True) -> list[T]:
         """Return what ``work`` gives on each rank. If it fails on any, raise on all that ``action`` is impossible."""
         result, error = None, None
         try:
@@ -155,10 +182,10 @@ class Start:
 
         # Of the ranks of a host that see one folder, only the first touches it.
         firsts: dict[object, int] = {}
-        places = zip(self._hosts, self._on_all("write to", identify), strict=True)
+        places = zip(self._hosts, self.on_all("write to", identify), strict=True)
         first_on_host = [firsts.setdefault(place, other) for other, place in enumerate(places)]
-        self._on_all("write to", leave_mark, takes_part=first_on_host[rank] == rank)
-        lowest = self._on_all("read", read_marks, takes_part=first_on_host[rank] == rank)
+        self.on_all("write to", leave_mark, takes_part=first_on_host[rank] == rank)
+        lowest = self.on_all("read", read_marks, takes_part=first_on_host[rank] == rank)
         return [lowest[first] for first in first_on_host]
 
     def _require_one_disk(self) -> None:
@@ -173,9 +200,9 @@ class Start:
         """Return the newest checkpoint that matches its checksums. A host whose own disk lacks it gets a copy."""
         with track(Task("checking the checkpoint", kind=TaskKind.WAIT)) as task:
             while True:
-                found = self._on_all("read", self._newest_on_disk, takes_part=self._ranks.rank == self.peers[0])
+                found = self.on_all("read", self._newest_on_disk, takes_part=self._ranks.rank == self.peers[0])
                 own = found[self.peers[0]]
-                damage = self._on_all("read", partial(self._read_own_share, own, task))
+                damage = self.on_all("read", partial(self._read_own_share, own, task))
                 if not any(damage):
                     break
                 if own is not None and (cause := next(filter(None, (damage[rank] for rank in self.peers)), None)):
@@ -209,47 +236,53 @@ class Start:
         damage = (checking.find_damage(self._folder, checkpoint, name, partial(_advance, task)) for name in names)
         return next(filter(None, damage), None)
 
-    def _pass_over(self, checkpoint: Checkpoint, cause: str, state: str = "is damaged") -> None:
+    def _pass_over(
+        self, checkpoint: Checkpoint, cause: str, state: str = "is damaged", folder: CheckpointFolder | None = None
+    ) -> None:
         self.passed_over.add(checkpoint.name)
         self._has_found_damage |= checkpoint.is_own
         if self._ranks.rank == self.peers[0]:
-            path = console.relative_to_cwd(self._folder.path(checkpoint.name))
+            path = console.relative_to_cwd((folder or self._folder).path(checkpoint.name))
             log(f"warning: {path} {state}, and is passed over: {cause}.")
 
-    def _must_restrict(self, checkpoint: Checkpoint, weights_only: bool | None) -> bool:
-        doubt = "weights_only=True was given" if weights_only else checking.why_not_trusted(self._folder, checkpoint)
+    def _must_restrict(self, folder: CheckpointFolder, checkpoint: Checkpoint, weights_only: bool | None) -> bool:
+        doubt = "weights_only=True was given" if weights_only else checking.why_not_trusted(folder, checkpoint)
         if weights_only is False or doubt is None:
             return False
         is_plugins_job = weights_only and self.plugin is not None
-        if not is_plugins_job and (
-            unsafe := checking.find_unsafe(self._folder, checkpoint, has_plugin=bool(self.plugin))
-        ):
+        if not is_plugins_job and (unsafe := checking.find_unsafe(folder, checkpoint, has_plugin=bool(self.plugin))):
             raise PermissionError(
-                f"Recovery will not load {self._folder.path(checkpoint.name)}, because {unsafe}, and {doubt}. "
+                f"Recovery will not load {folder.path(checkpoint.name)}, because {unsafe}, and {doubt}. "
                 "Unpickling can run any code. If you trust everyone who can write there, pass weights_only=False to "
                 "trainer.fit() or recover()."
             )
         return True
 
-    @contextmanager
-    def _readable(self, checkpoint: Checkpoint) -> Iterator[str]:
-        """Give a path from which the strategy can load ``checkpoint``."""
-        path = self._folder.path(checkpoint.name)
+    def _load(self, folder: CheckpointFolder, checkpoint: Checkpoint, load: Load, weights_only: bool) -> None:
+        """Load ``checkpoint``, from a local copy if the strategy cannot take a URL."""
+        path = folder.path(checkpoint.name)
 
         def download(local: str) -> None:
             for name in checkpoint.sizes:
                 os.makedirs(os.path.dirname(target := file_in(local, name)), exist_ok=True)
-                with self._folder.filesystem.open(file_in(path, name)) as source, open(target, "wb") as file:
+                with folder.filesystem.open(file_in(path, name)) as source, open(target, "wb") as file:
                     shutil.copyfileobj(source, file, _COPY_BYTES)
 
         with self.local_stand_in(checkpoint.name) as local:
             if local is not None:
                 with track(Task("downloading the checkpoint", kind=TaskKind.LOADING, path=path)):
                     is_first = self._strategy.local_rank == 0  # type: ignore[union-attr]
-                    self._on_all(
+                    self.on_all(
                         f"copy {checkpoint.name} to {local} from", partial(download, local), takes_part=is_first
                     )
-            yield local or path
+            load(local or path, weights_only)
+
+    def _find_damage(self, folder: CheckpointFolder, checkpoint: Checkpoint) -> list[str | None]:
+        """Check a checkpoint that all ranks see, each rank a share of its files."""
+        names = sorted(checkpoint.sizes)[self._ranks.rank :: self._ranks.size]
+        with track(Task("checking the checkpoint", kind=TaskKind.WAIT)) as task:
+            damage = (checking.find_damage(folder, checkpoint, name, partial(_advance, task)) for name in names)
+            return self.on_all("read", lambda: next(filter(None, damage), None))
 
     def _copy(self, checkpoint: Checkpoint, source: int, targets: list[int]) -> None:
         """Send a checkpoint from the disk of rank ``source`` to those of ``targets``, over the process group."""
@@ -274,8 +307,8 @@ class Start:
                 own = stack.enter_context(folder.filesystem.open(path)) if ranks.rank == source else None
                 while data := ranks.broadcast(own and own.read(_COPY_BYTES), source):
                     task.done += len(data)
-                    self._on_all(action, partial(append, name, data), takes_part=is_target)
-            self._on_all(action, commit, takes_part=is_target)
+                    self.on_all(action, partial(append, name, data), takes_part=is_target)
+            self.on_all(action, commit, takes_part=is_target)
 
     def _name_hosts(self, ranks: Iterable[int]) -> str:
         by_host: dict[str, list[int]] = {}

@@ -19,6 +19,7 @@ import fsspec
 
 from lightning_collguard.compat import strategies
 from lightning_collguard.report import files
+from lightning_collguard.utils import locations
 
 _PIECE_BYTES = 16 * 2**20
 _SYNC_BYTES = 256 * 2**20
@@ -30,11 +31,11 @@ class Storage:
 
     def __init__(self, dirpath: str) -> None:
         self.dirpath = dirpath.rstrip("/") or "/"
-        self.is_remote = files.is_remote(dirpath)
+        self.is_remote = locations.is_remote(dirpath)
         self.filesystem: fsspec.AbstractFileSystem = fsspec.core.url_to_fs(dirpath)[0]
 
     def path(self, *parts: str) -> str:
-        return files.join(self.dirpath, "/".join(parts))
+        return locations.join(self.dirpath, "/".join(parts))
 
     def names_in(self, path: str) -> set[str]:
         """Return the names in a folder, as they are now; none if it does not exist."""
@@ -59,10 +60,24 @@ class Storage:
             if not self.is_remote:
                 return shutil.rmtree(path) if os.path.isdir(path) else os.unlink(path)
             for name in self.sizes_under(path):
-                self.filesystem.rm_file(files.join(path, name) if name else path)
+                self.filesystem.rm_file(locations.join(path, name) if name else path)
             for folder in sorted(self.filesystem.find(path, withdirs=True), reverse=True):  # where there are folders
                 self.filesystem.rmdir(folder)
         return None
+
+    def stamp(self, path: str) -> str:
+        """Return a text that changes whenever a file under ``path`` does."""
+        names = sorted(self.sizes_under(path))
+        keys = (self.filesystem.ukey(locations.join(path, name) if name else path) for name in names)
+        return f"{zlib.crc32(repr([*keys]).encode()):08x}"
+
+    def move(self, source: str, target: str) -> None:
+        """Move a file or a folder, if it is there."""
+        for name in self.sizes_under(source):
+            old, new = (locations.join(each, name) if name else each for each in (source, target))
+            self.make_parent(new)
+            self.filesystem.cp_file(old, new) if self.is_remote else shutil.move(old, new)
+        self.remove(source)
 
     def make_parent(self, path: str) -> None:
         """Make the folder for a file. An object store needs none, and may not let us ask for its bucket."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import signal
 import sys
 import threading
 import time
@@ -13,6 +12,7 @@ from lightning_collguard.compat import launchers, process_groups, terminate
 from lightning_collguard.monitor import exit_hooks, monitor
 from lightning_collguard.monitor.shutdown import EXIT_CODE, STOPPED_CODE, exit_now
 from lightning_collguard.recovery import extras, slurm
+from lightning_collguard.recovery.admission import Run
 from lightning_collguard.recovery.agreement import Agreement, Cause, Request, combine
 from lightning_collguard.recovery.clock import Clock
 from lightning_collguard.recovery.context import Context
@@ -22,6 +22,7 @@ from lightning_collguard.recovery.host import Host
 from lightning_collguard.recovery.job import Job, Ranks, StateDict
 from lightning_collguard.recovery.meetings import Meetings, Report
 from lightning_collguard.recovery.rescue import Rescue
+from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.saves import NOT_MET, NOT_YET, Saver
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.start import Start
@@ -69,9 +70,10 @@ class Supervisor:
         self._gradient_order = GradientOrder(job, ranks)
         with ExitStack() as undo:
             undo.callback(self._watcher.close)
-            start = Start(ranks, folder, job.strategy, settings.keep)
+            start = Start(ranks, folder, job.strategy, settings.keep, undo)
+            run = Run(job, settings, ranks, folder, start)
             meetings = Meetings(start.run, ranks, self._is_ending)
-            self.context = Context(job, settings, ranks, folder, start, Host(ranks, start.run), meetings)
+            self.context = Context(job, settings, ranks, folder, start, run, Host(ranks, start.run), meetings)
             self._saver = Saver(self.context, self._clock)
             store = process_groups.default_store() if ranks.size > 1 else None
             self._agreement = Agreement(start.run, ranks.size, store, self._on_stop)
@@ -91,8 +93,9 @@ class Supervisor:
         """Say that the optimizers are made, and any checkpoint is loaded. ``entry`` is that checkpoint's own."""
         job, checkpoint = self._job, self.context.start.checkpoint
         self._saved_step = self._snapshot_step = self._first_step = job.step
-        if checkpoint and (running := monitor.current()):
-            running.activity.note_checkpoint(self.context.folder.path(checkpoint.name), checkpoint.step)
+        if checkpoint:
+            self._saver.note_written(checkpoint.step, self.context.start.path)
+        self._undo.enter_context(loggers.training(job.loggers))
         self._gradient_order.begin(checkpoint.facts.gradient_orders if checkpoint else [])
         extras.restore(job, entry)
         self._saver.begin_training()
@@ -145,19 +148,33 @@ class Supervisor:
             self._due = combine([self._due, Request(snapshot=True)])  # its only buffer should hold a safe point
         return has_taken
 
-    def save(self, kind: Kind, *, stopped_early: bool = False) -> Outcome:
+    def after_other_save(self, exact_path: str | None, *, must_save: bool) -> None:
+        """Take a snapshot at the next safe point, since ``ModelCheckpoint`` has saved, and may have removed a file.
+
+        Args:
+            exact_path: Its file, if a restart can resume from that.
+            must_save: Write the snapshot too.
+        """
+        self._due = combine([self._due, Request(snapshot=True, save=must_save)])
+        if exact_path is not None:
+            if self.context.ranks.rank == 0:
+                loggers.flush(self._job.loggers)
+            self.context.run.note_other(exact_path, self._job.step, self._facts())
+            self._saver.note_written(self._job.step, exact_path)
+
+    def save(self, kind: Kind) -> Outcome:
         """Save now, and wait until the checkpoint is written. Every rank must call this."""
         self._saved_step = self._snapshot_step = self._job.step
-        return self._saver.save(kind, self._facts(stopped_early=stopped_early))
+        return self._saver.save(kind, self._facts())
 
     def stop_is_asked(self) -> bool:
         """Whether any rank has been asked to stop. This waits until the other ranks' threads have said so."""
         return self._agreement.find_stop() is not None
 
-    def end_training(self, *, stopped_early: bool) -> None:
+    def end_training(self) -> None:
         """Save a Trainer's final checkpoint, and undo everything. Every rank must call this."""
         if self._job.step != self._first_step:
-            outcome = self.save(Kind.FINAL, stopped_early=stopped_early)
+            outcome = self.save(Kind.FINAL)
             if outcome.refusal:
                 self.context.say(
                     f"warning: the final step {self._job.step:,} was not saved, because {outcome.refusal}."
@@ -165,9 +182,11 @@ class Supervisor:
         self.close_after_training()
 
     def close_after_training(self) -> None:
-        """Undo everything. A SIGTERM that has come too late for a stop has its usual effect now."""
+        """Undo everything. A SIGTERM that has come too late for a stop ends the job now."""
         if self.close() and self._watcher.signalled is Cause.SIGTERM and not self._is_stopped:
-            signal.raise_signal(signal.SIGTERM)
+            self.context.say("stopping for SIGTERM: training is complete. Run the same command for what follows it.")
+            launchers.dismiss_observer()
+            sys.exit(STOPPED_CODE)
 
     def close(self, *, frees_memory: bool = True) -> bool:
         """Undo everything, and return whether that was still to do."""
@@ -186,7 +205,7 @@ class Supervisor:
         return True
 
     def _facts(self, **known: bool) -> Facts:
-        return Facts(gradient_orders=self._gradient_order.read(), **known)  # type: ignore[arg-type]
+        return Facts(self._job.is_stopping_early, self._gradient_order.read(), **known)  # type: ignore[arg-type]
 
     def _after_save(self, outcome: Outcome, *, was_save: bool) -> None:
         meetings = self.context.meetings
@@ -349,7 +368,9 @@ class Supervisor:
         with self._rescue_lock:
             if self._rescue is None:
                 saver = self._saver
-                self._rescue = Rescue(self.context, saver.writer, kind, saver.why_no_snapshots, end or Facts())
+                self._rescue = Rescue(
+                    self.context, saver.writer, kind, saver.why_no_snapshots, end or Facts(), saver.written
+                )
                 self._is_unreported = True
             return self._rescue
 
@@ -366,6 +387,6 @@ class Supervisor:
             log(self._rescue.describe(self._rescue.outcome()))
 
     def _note(self, outcome: Outcome) -> Outcome:
-        if outcome.path:
+        if outcome.path and outcome.step >= self._saver.written[0]:
             self._saver.note_written(outcome.step, outcome.path)
         return outcome

@@ -11,8 +11,12 @@ from torch.optim import Optimizer
 from lightning_collguard.compat import strategies, trainer_checkpoints
 from lightning_collguard.compat.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.recovery.job import StateDict, WatchHook
+from lightning_collguard.recovery.model_checkpoints import ModelCheckpoints
+from lightning_collguard.recovery.run import description
+from lightning_collguard.recovery.run.description import Description
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.updates import UpdateWatcher
+from lightning_collguard.resume.driver import ResumeDriver
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
@@ -26,12 +30,15 @@ class TrainerJob:
 
     _supervisor: Supervisor
     _loop: FitLoopAdapter
+    _checkpoints: ModelCheckpoints
 
     def __init__(self, trainer: Trainer) -> None:
         self.updates: UpdateWatcher | None = None
         self.extras: StateDict = {}
         """For the checkpoint that is being saved."""
         self.loaded_entry: StateDict = {}
+        self.optimizer_settings: Description = {}
+        """As they were before any checkpoint's replaced them."""
         self._trainer = trainer
         self._has_begun = False
         self._uncounted_steps = 0
@@ -40,13 +47,37 @@ class TrainerJob:
         """With manual optimization: the count of updates and ``global_step`` after the last batch."""
         self._is_between_steps = True
 
-    def follow(self, supervisor: Supervisor, loop: FitLoopAdapter) -> None:
+    def describe(self) -> Description:
+        """Describe what is known of the run before a checkpoint is loaded."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        return {
+            **description.of_model("model", module),
+            **description.of_hyperparameters("hparams", module.hparams),
+            **description.of_hyperparameters("datamodule", getattr(trainer.datamodule, "hparams", {})),  # type: ignore[attr-defined]
+        }
+
+    def follow(self, supervisor: Supervisor, loop: FitLoopAdapter, driver: ResumeDriver) -> None:
         """Tell ``supervisor`` of the loop's safe points from now on. ``ExactResume`` has noted each of them first."""
         self._supervisor, self._loop = supervisor, loop
-        if checkpoint := supervisor.context.start.checkpoint:
-            self._uncounted_steps = checkpoint.step - self._trainer.global_step
+        self._checkpoints = ModelCheckpoints(self._trainer, loop, supervisor, driver.recorder.working)
+        driver.repeats_end, driver.on_loaders_made = True, self._check_data
         events = {"run_batch": self._run_batch, "end_batch": self._end_part, "end_epoch": self._end_part}
         loop.listen_inside({**events, "end_fit": self._end_fit})
+
+    def _check_data(self) -> None:
+        """Make the last checks of the job against the run's record, before any batch is fetched."""
+        trainer, context = self._trainer, self._supervisor.context
+        if context.run.is_accepted:
+            return
+        if checkpoint := context.start.checkpoint:
+            self._uncounted_steps = checkpoint.step - trainer.global_step
+        data = {} if trainer.reload_dataloaders_every_n_epochs else description.of_loaders(self._loop.loaders)  # type: ignore[attr-defined]
+        settings = {name: repr(getattr(trainer, name)) for name in ("limit_train_batches", "overfit_batches")}
+        context.run.check({**self.optimizer_settings, **data, **settings}, "optimizer", "loader", *settings)
+        logged = trainer.fit_loop.epoch_loop._batches_that_stepped  # one behind, in a save from the end of a batch
+        context.run.accept(logged + (trainer.global_step == logged + 1), self._checkpoints.files())
+        if self._is_out_of_time():
+            context.say("nothing is left to train: the run has used up its max_time. Raise that to go on.")
 
     # The loop's events
 
@@ -63,22 +94,28 @@ class TrainerJob:
         finally:
             if self.updates is not None:
                 self._count_manual_step(self.updates)
+        self._checkpoints.after_event()
 
     def _end_part(self, proceed: Proceed) -> None:
         self._leave_stop_to_recovery()
         proceed()
         self._leave_stop_to_recovery()
+        self._checkpoints.after_event()
 
     def _end_fit(self, proceed: Proceed) -> None:
         if not self._has_begun:
             self._begin()
-        self._supervisor.end_training(stopped_early=self._trainer.should_stop)
+        self._supervisor.end_training()
         proceed()
 
     def _begin(self) -> None:
         self._has_begun = True
         self._supervisor.begin_training(self.loaded_entry)
         self.loaded_entry = {}
+        if (loaded := self._supervisor.context.start.checkpoint) and not (
+            loaded.is_own or self._supervisor.context.run.is_rollback
+        ):
+            trainer_checkpoints.let_checkpoint_be_removed(self._trainer)
         if not self._trainer.lightning_module.automatic_optimization:
             self.updates = UpdateWatcher(self, [strategies.gradient_scaler(self.strategy)])
             self._supervisor.on_close(self.updates.close)
@@ -91,13 +128,16 @@ class TrainerJob:
 
     def _leave_stop_to_recovery(self) -> None:
         """A program's own signal handler may set ``should_stop``, which would mark the run as finished for good."""
-        trainer = self._trainer
-        if not trainer.should_stop:
-            return
+        if self._trainer.should_stop and not self._has_converged() and self._supervisor.stop_is_asked():
+            self._trainer.should_stop = False
+
+    def _has_converged(self) -> bool:
         stoppers = (each for each in self._loop.callbacks if is_a(each, "EarlyStopping"))
-        has_converged = any(each.stopped_epoch or getattr(each, "stopping_reason_message", None) for each in stoppers)  # type: ignore[attr-defined]
-        if not has_converged and self._supervisor.stop_is_asked():
-            trainer.should_stop = False
+        return any(each.stopped_epoch or getattr(each, "stopping_reason_message", None) for each in stoppers)  # type: ignore[attr-defined]
+
+    def _is_out_of_time(self) -> bool:
+        left = (each.time_remaining() for each in self._loop.callbacks if is_a(each, "Timer"))  # type: ignore[attr-defined]
+        return any(seconds is not None and seconds <= 0 for seconds in left)
 
     # What the supervisor asks
 
@@ -112,6 +152,10 @@ class TrainerJob:
     @property
     def step(self) -> int:
         return self._trainer.global_step + self._uncounted_steps
+
+    @property
+    def is_stopping_early(self) -> bool:
+        return self._trainer.should_stop and (self._has_converged() or not self._is_out_of_time())
 
     def describe_batch(self) -> str:
         trainer = self._trainer

@@ -10,6 +10,8 @@ from typing import Any
 
 import fsspec
 
+from lightning_collguard.utils.locations import is_remote
+
 FORMAT = 1
 """The version of the reports' layout, which each file holds under ``"format"``."""
 
@@ -19,21 +21,6 @@ Json = dict[str, Any]
 
 class NewerFormatError(ValueError):
     """The file is from a later release, and must not be overwritten."""
-
-
-def is_remote(path: str) -> bool:
-    """Whether ``path`` is a URL that needs fsspec, such as ``s3://bucket/logs``."""
-    return "://" in path and not path.startswith(("file://", "local://"))
-
-
-def join(folder: str, name: str) -> str:
-    """Like ``os.path.join``, but for URLs too."""
-    return f"{folder.rstrip('/')}/{name}" if is_remote(folder) else os.path.join(folder, name)
-
-
-def absolute(path: str) -> str:
-    """Make a local path absolute, so that a later ``chdir`` does not move the reports."""
-    return path if is_remote(path) else os.path.abspath(os.path.expanduser(path.split("://", 1)[-1]))
 
 
 def write_json(path: str, content: Mapping[str, object]) -> None:

@@ -14,9 +14,10 @@ import fsspec
 
 from lightning_collguard.report import files
 from lightning_collguard.report.files import Json
-from lightning_collguard.report.paths import without_version
+from lightning_collguard.report.paths import RUN_RECORD, without_version
 from lightning_collguard.report.run import record, summary
 from lightning_collguard.report.run.summary import Run
+from lightning_collguard.utils import locations
 
 
 class _Kind(Enum):
@@ -51,16 +52,25 @@ class Reports:
     """Those of other jobs that used the same folders, oldest first."""
 
 
-def gather(locations: Sequence[str]) -> Reports:
+def gather(places: Sequence[str]) -> Reports:
     """Read report files, and the reports at any depth in folders. Raises ``OSError`` if a location does not exist.
 
-    For a ``version_N`` folder, the records of attempts are also looked for beside it.
+    For a ``version_N`` folder, the records of attempts are also looked for beside it. For a ``dirpath`` of
+    ``Recovery``'s, the reports are those of its run, wherever they are.
     """
     reports = Reports()
     incidents: dict[tuple[str, str], Json] = {}
-    paths = [path for location in locations for path in _find(location)]
+    paths = [path for location in places for path in _find(location)]
+    own_attempts: set[str] = set()
+    for dirpath in map(locations.absolute, places):
+        with suppress(OSError, ValueError, KeyError):
+            run = files.read_json(locations.join(dirpath, RUN_RECORD))
+            own_attempts.update(run["attempts"])
+            for folder in run["reports"]:
+                with suppress(FileNotFoundError):
+                    paths += _find(locations.resolve(folder, dirpath))
     attempts = []
-    for path in dict.fromkeys([*paths, *_records_beside(paths, locations)]):
+    for path in dict.fromkeys([*paths, *_records_beside(paths, places)]):
         try:
             content = files.read_json(path)
             kind = _kind_of(path, content)
@@ -78,7 +88,13 @@ def gather(locations: Sequence[str]) -> Reports:
         else:
             reports.stragglers = _newer(reports.stragglers, content)
     reports.incidents = sorted(incidents.values(), key=lambda incident: (str(incident.get("time")), incident["fatal"]))
-    runs = summary.find_runs(record.merge(attempts), time.time())
+    merged = record.merge(attempts)
+    if own := [attempt for attempt in merged if attempt.id in own_attempts]:
+        reports.run = summary.summarise(own, time.time())
+        others = {attempt.id for attempt in merged} - own_attempts
+        reports.incidents = [each for each in reports.incidents if each.get("attempt") not in others]
+        return reports
+    runs = summary.find_runs(merged, time.time())
     reports.run = _run_of(reports.status, runs)
     reports.other_runs = [run for run in runs if run is not reports.run]
     return reports
@@ -92,12 +108,12 @@ def _run_of(status: Json | None, runs: Sequence[Run]) -> Run | None:
     return next((run for run in runs if run.has(status.get("attempt"))), begun[-1] if begun else None)
 
 
-def _records_beside(paths: Sequence[str], locations: Sequence[str]) -> Iterator[str]:
+def _records_beside(paths: Sequence[str], places: Sequence[str]) -> Iterator[str]:
     """Yield the records that lie outside the ``version_N`` folders in which a status was found."""
-    statuses = (path for path in paths if os.path.basename(path) == "status.json" and path not in locations)
+    statuses = (path for path in paths if os.path.basename(path) == "status.json" and path not in places)
     for folder in dict.fromkeys(without_version(os.path.dirname(path)) for path in statuses):
         with suppress(FileNotFoundError):
-            yield from _find(files.join(folder, record.FOLDER))
+            yield from _find(locations.join(folder, record.FOLDER))
 
 
 def _newer(old: Json | None, new: Json) -> Json:
@@ -105,11 +121,11 @@ def _newer(old: Json | None, new: Json) -> Json:
 
 
 def _find(location: str) -> Iterator[str]:
-    remote = files.is_remote(location)
+    remote = locations.is_remote(location)
     if remote:
         filesystem, root = fsspec.core.url_to_fs(location)
     else:
-        filesystem, root = fsspec.filesystem("file"), files.absolute(location)
+        filesystem, root = fsspec.filesystem("file"), locations.absolute(location)
     if not filesystem.exists(root):
         raise FileNotFoundError(f"{location} does not exist")
     if not filesystem.isdir(root):

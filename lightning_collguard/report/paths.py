@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from lightning_collguard.options import Options
-from lightning_collguard.report import files
+from lightning_collguard.utils import locations
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
 
+RUN_RECORD = ".collguard/run.json"
+"""In a ``dirpath`` of ``Recovery``'s. Among other things, it lists the folders of the run's reports."""
 _VERSION = re.compile(r"[/\\]version_\d+(?=[/\\]|$)")
 
 
@@ -36,9 +38,9 @@ class ReportPaths:
             # MLflow takes every folder in its `save_dir` for an experiment.
             logger = next((each for each in loggers or () if not is_a(each, "MLFlowLogger")), None)
             log_dir = getattr(logger, "log_dir", None) or getattr(logger, "save_dir", None) or root
-            folder = files.join(os.fspath(log_dir), "collguard")
-        folder = files.absolute(folder)
-        return cls(folder, files.join(without_version(folder), "history.json"), loggers)
+            folder = locations.join(os.fspath(log_dir), "collguard")
+        folder = locations.absolute(folder)
+        return cls(folder, locations.join(without_version(folder), "history.json"), loggers)
 
 
 def without_version(folder: str) -> str:

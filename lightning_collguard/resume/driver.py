@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import copy
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from lightning_collguard.compat import fit_loop, loader_control, third_party_loaders
-from lightning_collguard.compat.fit_loop import Counters, EpochEndPart, FitLoopAdapter, Proceed, Stage
-from lightning_collguard.resume import empty_epoch, rescale
+from lightning_collguard.compat import (
+    fit_loop,
+    loader_control,
+    logged_results,
+    third_party_loaders,
+    trainer_checkpoints,
+)
+from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage
+from lightning_collguard.resume import rescale
 from lightning_collguard.resume.details import StateKind
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
 from lightning_collguard.resume.notices import Notices
@@ -20,8 +27,8 @@ from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import capture_global, restore_global
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import Position, ResumeState
+from lightning_collguard.resume.working_state import Saved, is_library_code
 from lightning_collguard.store.gather import StoreGather
-from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import log
 
 if TYPE_CHECKING:
@@ -29,16 +36,30 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_NEED_EPOCH_START = ("ProgressBar", "GradientAccumulationScheduler")
-"""Callbacks whose state is not in a checkpoint, and comes from ``on_train_epoch_start``."""
+_STATELESS_AT_EPOCH_START = ("Callback", "ModelHooks", "LearningRateMonitor", "GradientAccumulationScheduler")
+"""With the progress bars: Lightning's classes whose ``on_train_epoch_start`` changes nothing in a checkpoint."""
+_MAX_NAMED = 6
+
+
+class _NotYetOpen:
+    """Stands in for a loader that will be opened later."""
+
+    def __init__(self, loader: Sized) -> None:
+        self._loader = loader
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(())
 
 
 class ResumeDriver:
     """Takes the fit loop from a loaded checkpoint to the batch at which it was saved.
 
     It restores loaders, random states and counters, runs any validation or epoch end that was still due, and from then
-    on only hands the loop's events to its :class:`PositionRecorder`. It runs on every rank, and calls no collective
-    itself. The event methods are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
+    on only hands the loop's events to its :class:`PositionRecorder`. It runs on every rank. The
+    event methods are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
     """
 
     def __init__(
@@ -48,6 +69,9 @@ class ResumeDriver:
         seed = RunSeed(lambda: (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
         run = RunContext(self._notices, self._epoch, seed if seed_batches else None)
         self.recorder = PositionRecorder(trainer, loop, run)
+        self.repeats_end = False
+        """With nothing left to train, still call ``on_train_start`` and ``on_train_end``. ``Recovery`` sets this."""
+        self.on_loaders_made: Callable[[], None] = lambda: None
         self._trainer = trainer
         self._loop = loop
         self._gather = gather
@@ -56,18 +80,28 @@ class ResumeDriver:
         """What the checkpoint held, from its loading until the loaders are restored."""
         self._target: ResumeState | None = None
         """Where the loop is being taken, from the making of the loaders until it is there."""
+        self._unfinished: ResumeState | None = None
+        """What the checkpoint held, until the loop has begun."""
+        self._is_repeating = self._opens_later = False
         self._validation_workers_due = False
         self._no_batch_since_resume = False
 
     def load(self, entry: object) -> None:
         """Resume from a checkpoint when the loop starts. ``entry`` is its ``collguard_resume``, or ``None``."""
-        self._loaded = rescale.choose_state(entry, self._gather.rank, self._gather.world_size)
+        if not self._is_repeating and not trainer_checkpoints.is_finders_checkpoint(self._trainer):
+            self._loaded = rescale.choose_state(entry, self._gather.rank, self._gather.world_size)
+            self._unfinished = self._loaded.state
 
     def _epoch(self) -> int:
         """Return the epoch that the loaders are in. While they are restored, the Trainer's count is not yet set."""
         return self._trainer.current_epoch if self._target is None else self._target.counters.epoch
 
     # The loop's events, in their order
+
+    def run_fit(self, proceed: Proceed) -> None:
+        proceed()
+        if self.repeats_end and self._unfinished is not None and self.recorder.trackers:
+            self._repeat_end(self._unfinished)
 
     def make_loaders(self, proceed: Proceed) -> None:
         loaded = self._loaded
@@ -82,20 +116,29 @@ class ResumeDriver:
 
     def loaders_made(self, proceed: Proceed) -> None:
         self.recorder.track_loaders()
+        self.on_loaders_made()
         if self._loaded is None or self._target is None:
             proceed()
-        else:  # not proceed(), which would load rank 0's loader states on every rank
-            self._target = self._fit_to_loaders(self._target, self._loaded)
-            self._restore_loaders(self._target)
+            return
+        # Not proceed(), which would load rank 0's loader states on every rank.
+        target = self._target = self._fit_to_loaders(self._target, self._loaded)
+        # After the first epoch, a pass begins after on_train_epoch_start, which may change the dataset.
+        self._opens_later = target.counters.in_epoch and target.counters.epoch > 0 and self._has_epoch_start_hooks()
+        if self._opens_later:
+            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.recorder.trackers])
+        else:
+            self._restore_loaders(target)
 
     def start_epoch(self, proceed: Proceed) -> None:
-        target = self._target
+        target, self._unfinished = self._target, None
+        self.recorder.working.begin()
         if target is not None:
-            self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in target.metrics.items()})
             self._validation_workers_due = target.validation_workers_alive
             if target.counters.in_epoch:
-                self._repeat_needed_epoch_start_hooks()
+                self._enter_epoch(target)
                 return
+            self._restore_working_state(target, target.working, follows_batch=False)
+            logged_results.close_epoch(self._trainer)
             self._arrive(target)
             if target.counters.stage is Stage.PLATEAU_SCHEDULERS:
                 self._loop.step_plateau_schedulers()
@@ -136,12 +179,16 @@ class ResumeDriver:
         self.recorder.end_validation(proceed)
 
     def end_epoch(self, proceed: Proceed) -> None:
-        if not self._no_batch_since_resume:
+        is_empty, self._no_batch_since_resume = self._no_batch_since_resume, False
+        try:
             self.recorder.end_epoch(proceed)
-            return
-        self._no_batch_since_resume = False
-        with self._loop.catching_at_epoch_end(self._excuse_empty_epoch):
-            self.recorder.end_epoch(proceed)
+        except Exception:
+            if is_empty:
+                log(
+                    "note: this epoch has run no batch since the resume. A list that collects its outputs is restored "
+                    "if on_train_epoch_start assigns it, or if on_save_checkpoint saves it."
+                )
+            raise
 
     def end_fit(self, proceed: Proceed) -> None:
         self.recorder.end_fit(proceed)
@@ -150,7 +197,7 @@ class ResumeDriver:
 
     def _remake_loaders(self, saved: ResumeState, proceed: Proceed) -> None:
         """Have Lightning make and open the loaders as they were, and then set the loop's counters."""
-        setup_epoch = saved.counters.epoch if saved.loader_setup_epoch is None else saved.loader_setup_epoch
+        setup_epoch = _setup_epoch(saved)
         # train_dataloader() may depend on the epoch, or draw a random split.
         self._loop.set_epoch(setup_epoch)
         restore_global(saved.rng_at_loader_setup or {})
@@ -232,15 +279,87 @@ class ResumeDriver:
     def _prevent_repeated_saves(self, target: ResumeState) -> None:
         """Keep each ``ModelCheckpoint`` from saving at the loaded step, unless its save there was still due."""
         for checkpointer in self._loop.model_checkpoints:
+            fit_loop.recall_last_save(checkpointer)
             due = checkpointer.state_key in target.unsaved_checkpointers and not fit_loop.saves_by_steps(checkpointer)
             if not due or self._trainer.ckpt_path == checkpointer.last_model_path:
                 fit_loop.mark_saved_at(checkpointer, self._trainer.global_step)
 
-    def _repeat_needed_epoch_start_hooks(self) -> None:
-        """Call ``on_train_epoch_start`` only where it must be: the epoch has already begun in the interrupted run."""
-        for callback in self._loop.callbacks:
-            if is_a(callback, *_NEED_EPOCH_START):
-                callback.on_train_epoch_start(self._trainer, self._trainer.lightning_module)
+    def _enter_epoch(self, target: ResumeState) -> None:
+        """Go into the epoch that the interrupted run had begun."""
+        self._repeat_epoch_start(with_datamodule=self._opens_later)
+        self._restore_working_state(target, target.working, follows_batch=target.counters.batch > 0)
+        if self._opens_later:
+            self._loop.iterate_over(self.recorder.trackers)
+            try:
+                self._restore_loaders(target)
+                self._loop.open_loaders()
+            finally:
+                for tracker in self.recorder.trackers:
+                    tracker.end_resume()
+            self._loop.restart_at(target.counters, _setup_epoch(target), target.cycled)
+
+    def _repeat_end(self, saved: ResumeState) -> None:
+        """Leave the script what the run that trained left it."""
+        at_end = saved.at_end or {"epoch": self._trainer.current_epoch, "rng": saved.rng, "working": saved.working}
+        self._unfinished = None
+        self._loop.begin_training()
+        self.recorder.working.begin()
+        self._loop.set_epoch(max(at_end["epoch"] - 1, 0), begun=True)
+        self._repeat_epoch_start(with_datamodule=True)
+        self._loop.set_epoch(at_end["epoch"])
+        self._restore_working_state(saved, at_end["working"], follows_batch=False)
+        for checkpointer in self._loop.model_checkpoints:
+            fit_loop.recall_last_save(checkpointer)
+        self._target = None
+        restore_global(at_end["rng"] or {}, self._trainer.strategy.root_device)
+        self._loop.end_training()
+
+    def _has_epoch_start_hooks(self) -> bool:
+        hooks = [
+            self._trainer.lightning_module.on_train_epoch_start,
+            *(each.on_train_epoch_start for each in self._loop.callbacks),
+        ]
+        owners = (
+            getattr(hook, "__qualname__", "").partition(".")[0] if is_library_code(hook) else "" for hook in hooks
+        )
+        return any(name not in _STATELESS_AT_EPOCH_START and not name.endswith("ProgressBar") for name in owners)
+
+    def _repeat_epoch_start(self, *, with_datamodule: bool) -> None:
+        """Call ``on_train_epoch_start`` again, and then put the checkpoint's state back over what it has done.
+
+        The optimizers' and schedulers' settings become what they were just before: ``on_train_start`` may change them.
+        """
+        trainer = self._trainer
+        groups = {
+            each: [copy.deepcopy({**group, "params": None}) for group in each.param_groups]
+            for each in trainer.optimizers
+        }
+        schedulers = [(each.scheduler, copy.copy(each.scheduler.state_dict())) for each in trainer.lr_scheduler_configs]
+        self._loop.call_epoch_start_hooks()
+        if not self._has_epoch_start_hooks():
+            return
+        self._is_repeating = True
+        try:
+            trainer_checkpoints.load_again(trainer, with_datamodule=with_datamodule)
+        finally:
+            self._is_repeating = False
+        for optimizer, settings in groups.items():
+            for group, before in zip(optimizer.param_groups, settings, strict=False):
+                group.update(before, params=group["params"])
+        for scheduler, state in schedulers:
+            scheduler.load_state_dict(state)
+
+    def _restore_working_state(self, state: ResumeState, working: Saved, *, follows_batch: bool) -> None:
+        if not working:
+            self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in state.metrics.items()})
+        lost = self.recorder.working.restore(working, follows_batch=follows_batch)
+        if lost:
+            named = ", ".join(lost[:_MAX_NAMED]) + (f" and {len(lost) - _MAX_NAMED} more" if lost[_MAX_NAMED:] else "")
+            self._gather.log_once(
+                "lost",
+                f"note: {named} had changed in training, and the checkpoint does not hold that. If results depend on "
+                "it, save it in on_save_checkpoint or in a callback's state_dict.",
+            )
 
     def _arrive(self, target: ResumeState) -> None:
         """End the resume by restoring the generators. This comes last, since the steps before it draw from them."""
@@ -258,10 +377,6 @@ class ResumeDriver:
             loader_control.start_workers(loader)
         restore_global(rng)
 
-    def _excuse_empty_epoch(self, part: EpochEndPart, error: Exception) -> bool:
-        """Whether to go on after ``error`` in the end of an epoch that has run no batch. Either way, say so."""
-        if empty_epoch.comes_from_no_batches(error, saves_checkpoints=part.saves_checkpoints):
-            self._notices.inexact(f"hook {part.name}", empty_epoch.describe(part.name, error))
-            return True
-        log(f"note: {part.name} raised at the end of an epoch that has run no batch since the resume.")
-        return False
+
+def _setup_epoch(state: ResumeState) -> int:
+    return state.counters.epoch if state.loader_setup_epoch is None else state.loader_setup_epoch

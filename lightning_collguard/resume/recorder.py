@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
-import torch
-
 from lightning_collguard.compat import fit_loop, loader_control
 from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage, StepState
 from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, RunContext
 from lightning_collguard.resume.rng import RngStates, capture_global
 from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.working_state import WorkingState
 from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
@@ -50,6 +49,7 @@ class PositionRecorder:
     """
 
     def __init__(self, trainer: Trainer, loop: FitLoopAdapter, run: RunContext) -> None:
+        self.working = WorkingState(trainer)
         self._trainer = trainer
         self._loop = loop
         self._run = run
@@ -134,7 +134,8 @@ class PositionRecorder:
         self._data_exhausted = False
         self._before_stage = self._point(Stage.EPOCH_START)
         self._stage = Stage.EPOCH_START
-        proceed()
+        with self.working.starting_epoch():
+            proceed()
 
     def run_batch(self, proceed: Proceed) -> None:
         first_tracker = self._trackers[0]
@@ -168,9 +169,11 @@ class PositionRecorder:
                 self._stage = Stage.BATCH
 
     def validate(self, proceed: Callable[[], T]) -> T:
-        if not self._trainer.sanity_checking:
-            self._before_stage = self._point(Stage.VALIDATION)
-        return proceed()
+        if self._trainer.sanity_checking:
+            return proceed()
+        self._before_stage = self._point(Stage.VALIDATION)
+        with self.working.validating():
+            return proceed()
 
     def end_validation(self, proceed: Proceed) -> None:
         if not self._trainer.sanity_checking:
@@ -192,6 +195,10 @@ class PositionRecorder:
 
     def end_fit(self, proceed: Proceed) -> None:
         self.stop()
+        if self._frozen is not None:
+            rng, working = capture_global(self._trainer.strategy.root_device), self.working.capture(is_settled=True)
+            at_end = {"epoch": self._trainer.current_epoch, "rng": rng, "working": working}
+            self._frozen = replace(self._frozen, at_end=at_end)
         proceed()
 
     def _point(self, stage: Stage) -> _ResumePoint:
@@ -208,7 +215,7 @@ class PositionRecorder:
         )
 
     def _to_state(self, point: _ResumePoint, inexact_reasons: list[str]) -> ResumeState:
-        """Work out all that a checkpoint needs to resume from ``point``. Reading metrics waits for the device."""
+        """Work out all that a checkpoint needs to resume from ``point``."""
         counters = point.counters
         if counters.stage is Stage.PLATEAU_SCHEDULERS and not counters.is_last_batch:
             # Lightning steps no scheduler for an epoch whose data ran out early.
@@ -235,16 +242,11 @@ class PositionRecorder:
             rng_at_loader_setup=point.rng_at_loader_setup,
             cycled=point.cycled,
             validation_workers_alive=any(map(loader_control.has_live_workers, self._loop.validation_loaders)),
-            metrics=self._scalar_metrics(),
+            working=self.working.capture(
+                is_settled=fit_loop.is_outside_users_code(self._trainer),
+                repeats_validation=counters.stage is Stage.VALIDATION,
+                has_sums=point.counters.stage is not Stage.EPOCH_START,
+            ),
             unsaved_checkpointers=unsaved,
             inexact_reasons=reasons,
         )
-
-    def _scalar_metrics(self) -> dict[str, float]:
-        """Return the scalars among ``callback_metrics``. Reading one waits for the device, which a save does anyway."""
-        metrics = {}
-        for name, value in self._trainer.callback_metrics.items():
-            if isinstance(value, torch.Tensor) and value.numel() == 1:
-                local = value.to_local() if hasattr(value, "to_local") else value  # a DTensor
-                metrics[name] = float(local.item())
-        return metrics

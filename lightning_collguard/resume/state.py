@@ -31,6 +31,8 @@ STATE_KEYS = {
     "flaws": "inexact_reasons",
     "idle": "idle_passes",
     "opening": "opening_passes",
+    "working": "working",
+    "ended": "at_end",
 }
 COUNTER_KEYS = {
     "stage": "stage",
@@ -138,7 +140,7 @@ class ResumeState:
     validation_workers_alive: bool = False
     """A validation loader's persistent workers have been started."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """What plateau schedulers and monitoring callbacks will read before the next batch."""
+    """``callback_metrics``, in the checkpoints that have no :attr:`working`."""
     unsaved_checkpointers: list[str] = field(default_factory=list)
     """The ``state_key`` of each checkpoint callback that has yet to save at this step."""
     inexact_reasons: list[str] = field(default_factory=list)
@@ -147,6 +149,10 @@ class ResumeState:
     """How many of a ``ResumableLoader``'s passes trained nothing. ``counters.epoch`` includes them."""
     opening_passes: tuple[int, int] = (0, 0)
     """How many of those came between ``recover`` and the first step: before ``loader.epoch`` was read, and after."""
+    working: dict[str, Any] = field(default_factory=dict)
+    """Logged values, metrics and so on: see ``WorkingState``."""
+    at_end: dict[str, Any] | None = None
+    """If training has ended: the ``epoch``, the generators (``rng``) and the ``working`` state as they were then."""
 
     def for_another_rank(self, rank: int) -> ResumeState:
         """Return what a rank with no state of its own can use: the counts, and the generators of a shared order.
@@ -163,7 +169,8 @@ class ResumeState:
             )
             for position in self.positions
         ]
-        return replace(self, positions=positions, rng=reseeded(self.rng, rank))
+        at_end = self.at_end and {**self.at_end, "rng": reseeded(self.at_end["rng"], rank)}
+        return replace(self, positions=positions, rng=reseeded(self.rng, rank), at_end=at_end)
 
 
 def encode(state: ResumeState) -> bytes:

@@ -330,7 +330,7 @@ class Work:
         if self.is_struck and number == self.plan.batch:
             self.is_struck = False
             if self.rank == self.plan.victim or self.plan.fault.endswith("on all"):
-                self.arm()
+                arm(self.plan.fault, self.plan.calls, self.rank)
         return model(x) * (torch.inf if self.plan.update == "scaler" and number % 5 == 3 else 1)
 
     def train_by_hand(self, model, x, number, optimizers, backward):
@@ -351,29 +351,31 @@ class Work:
                     if update != "zeroed first":
                         optimizer.zero_grad()
 
-    def arm(self):
-        left, fault = self.plan.calls, self.plan.fault.removesuffix(" on all")
-
-        def count(frame, event, _):
-            nonlocal left
-            left -= event == "call"
-            # An error comes from the program or its libraries. Python's own code and this package's raise none.
-            can_raise = frame.f_globals.get("__name__", "").startswith(("torch.", "lightning.", "harness."))
-            if left < 0 and event == "call" and (fault != "raise" or can_raise):
-                sys.setprofile(None)
-                Path(f"mark-fault-{self.rank}").touch()
-                if fault == "raise":
-                    raise ValueError("a bad batch")
-                time.sleep(1000) if fault == "hang" else os.kill(os.getpid(), getattr(signal, fault))
-
-        sys.setprofile(count)
-
     def finish(self, optimizers, **more):
         sys.setprofile(None)
         net = self.net
         values = {"weights": net.state_dict(), "optimizers": [each.state_dict() for each in optimizers], **more}
         values["parts"] = {name: part.state_dict() for name, part in net.parts.items()}
         Path(f"result-{self.rank}").write_bytes(pickle.dumps(dict(flattened(copy.copy(values)))))
+
+
+def arm(fault, left, rank):
+    """Have ``fault`` strike after ``left`` more Python calls."""
+    fault = fault.removesuffix(" on all")
+
+    def count(frame, event, _):
+        nonlocal left
+        left -= event == "call"
+        # An error comes from the program or its libraries. Python's own code and this package's raise none.
+        can_raise = frame.f_globals.get("__name__", "").startswith(("torch.", "lightning.", "harness."))
+        if left < 0 and event == "call" and (fault != "raise" or can_raise):
+            sys.setprofile(None)
+            Path(f"mark-fault-{rank}").touch()
+            if fault == "raise":
+                raise ValueError("a bad batch")
+            time.sleep(1000) if fault == "hang" else os.kill(os.getpid(), getattr(signal, fault))
+
+    sys.setprofile(count)
 
 
 def flattened(value, path=""):

@@ -113,6 +113,8 @@ if __name__ == "__main__":
 
     for name in lightning_collguard.__all__:
         getattr(lightning_collguard, name)
+    for name in os.environ.get("ZYGOTE_IMPORTS", "").split():  # for a benchmark whose every job needs them
+        __import__(name)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1).step()
     economy.prepare()
     gc.enable()

@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.messages import Use
 from lightning_collguard.report import files
+from lightning_collguard.utils import locations
 
 FOLDER = "attempts"
 PATTERN = "attempt-*.json"
@@ -114,7 +115,7 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
 
 def folder_beside(history: str) -> str:
     """Return the folder of the records, given the path of ``history.json``, which no restart moves."""
-    return files.join(os.path.dirname(history), FOLDER)
+    return locations.join(os.path.dirname(history), FOLDER)
 
 
 def write(folder: str, attempt: Attempt) -> None:
@@ -142,7 +143,7 @@ def parse(path: str, content: files.Json) -> Attempt:
 
 def read_folder(folder: str) -> list[Attempt]:
     """Return the newest attempts in ``folder``, leaving out files that cannot be read. This may block."""
-    if files.is_remote(folder):
+    if locations.is_remote(folder):
         filesystem, key = fsspec.core.url_to_fs(folder)
         names = map(os.path.basename, filesystem.ls(key, detail=False) if filesystem.exists(key) else ())
     else:
@@ -150,7 +151,7 @@ def read_folder(folder: str) -> list[Attempt]:
     parts = []
     for name in sorted(fnmatch.filter(names, PATTERN))[-_MAX_FILES_READ_BY_A_JOB:]:
         try:
-            parts.append(read(files.join(folder, name)))
+            parts.append(read(locations.join(folder, name)))
         except (OSError, ValueError):
             continue  # `collguard show` names it
     return merge(parts)
@@ -165,7 +166,7 @@ def merge(parts: Iterable[Attempt]) -> list[Attempt]:
 
 
 def _path(folder: str, attempt: Attempt) -> str:
-    return files.join(folder, f"attempt-{attempt.id}-rank-{attempt.writer}.json")
+    return locations.join(folder, f"attempt-{attempt.id}-rank-{attempt.writer}.json")
 
 
 def _merge_one(parts: Sequence[Attempt]) -> Attempt:

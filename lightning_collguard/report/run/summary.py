@@ -97,7 +97,7 @@ def find_runs(attempts: Iterable[Attempt], now: float) -> list[Run]:
             chains.append([attempt])
         else:
             chain.append(attempt)
-    return [_summarise(chain, now) for chain in sorted(chains, key=lambda chain: chain[-1].updated)]
+    return [summarise(chain, now) for chain in sorted(chains, key=lambda chain: chain[-1].updated)]
 
 
 def _has_finished(attempt: Attempt) -> bool:
@@ -120,7 +120,7 @@ def _likeness(attempt: Attempt, previous: Attempt) -> tuple[bool, bool, bool, fl
     return (attempt.command == previous.command, attempt.folder == previous.folder, same_step, previous.updated)
 
 
-def _summarise(chain: Sequence[Attempt], now: float) -> Run:
+def summarise(chain: Sequence[Attempt], now: float) -> Run:
     numbered = _number_steps(chain)
     redone = _count_redone([steps for steps, _ in numbered])
     summaries: list[AttemptSummary] = []

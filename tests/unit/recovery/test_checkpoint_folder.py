@@ -13,15 +13,15 @@ from hypothesis import strategies as st
 
 from lightning_collguard.recovery import checking, failures
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts, Kind, outdated
-from lightning_collguard.report import files
 from lightning_collguard.report.files import NewerFormatError
+from lightning_collguard.utils import locations
 
 
 @pytest.fixture(params=["disk", "local://", "object store"])
 def folder(request, tmp_path):
     """Its name would be a pattern to fsspec."""
     prefix = {"disk": tmp_path, "local://": f"local://{tmp_path}", "object store": f"memory://{tmp_path.name}"}
-    return CheckpointFolder(files.absolute(f"{prefix[request.param]}/run[1]"))
+    return CheckpointFolder(locations.absolute(f"{prefix[request.param]}/run[1]"))
 
 
 def write(folder, step, kind=Kind.PERIODIC, *, commit=True, **facts):

@@ -1,0 +1,93 @@
+"""``run.json``, which says what run a ``dirpath`` belongs to, and what else belongs to that run. See docs/files.md."""
+
+from __future__ import annotations
+
+import os
+import secrets
+from typing import Any
+
+import msgspec
+
+from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts
+from lightning_collguard.report import files
+from lightning_collguard.report.paths import RUN_RECORD
+from lightning_collguard.utils import locations
+
+Launch = dict[str, tuple[str, int]]
+"""For each launcher of this job: what names the job there, and how often it has restarted it."""
+
+
+class RunRefusedError(RuntimeError):
+    """``dirpath`` belongs to another run, or to a job that is still running. Nothing has been trained or changed."""
+
+
+class OtherCheckpoint(msgspec.Struct, frozen=True):
+    """A file that the run's ``ModelCheckpoint`` has written, or has begun to."""
+
+    path: str
+    step: int
+    stamp: str = ""
+    """It changes if the file does. It is empty unless a resume from the file would be exact."""
+    facts: Facts = Facts()
+
+
+class Record(msgspec.Struct, kw_only=True):
+    """Local paths in it are relative to ``dirpath``, so a project can be moved or copied as a whole."""
+
+    format: int = 1
+    id: str = msgspec.field(default_factory=lambda: secrets.token_hex(6))
+    description: dict[str, str] = {}
+    launch: Launch = {}
+    process: str = ""
+    """Names the process of the latest attempt's rank 0."""
+    use: int = 0
+    """How often that process had used this ``dirpath`` before."""
+    rollback: str = ""
+    """The ``ckpt_path`` that the run was last rolled back to."""
+    logs_since: float = 0.0
+    """What was logged before this time belongs to steps that have been given up."""
+    loggers: list[dict[str, Any]] = []
+    checkpoints: list[OtherCheckpoint] = []
+    reports: list[str] = []
+    """The guard's folders."""
+    attempts: list[str] = []
+    """The ids of the guard's records."""
+
+
+def read(folder: CheckpointFolder) -> tuple[Record | None, list[Checkpoint]]:
+    """Return the folder's record and its checkpoints. Once the user has deleted all of those, the record is void.
+
+    Raises:
+        NewerFormatError: A later release has written here.
+    """
+    known = folder.checkpoints()
+    existing = [checkpoint for checkpoint in known if checkpoint.exists]
+    if not existing and any(checkpoint.checksums for checkpoint in known):
+        return None, []
+    try:
+        return msgspec.convert(files.read_json(folder.path(RUN_RECORD)), Record), existing
+    except files.NewerFormatError:
+        raise
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None, existing
+
+
+def write(dirpath: str, record: Record) -> None:
+    files.write_json(locations.join(dirpath, RUN_RECORD), msgspec.to_builtins(record))
+
+
+def this_launch() -> Launch:
+    variables = os.environ
+    # torchrun's is <its own temporary folder>/attempt_N/<local rank>/error.json
+    torchrun = variables.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")[0]
+    launchers = {
+        "torchrun": (torchrun, "TORCHELASTIC_RESTART_COUNT"),
+        "slurm": (variables.get("SLURM_JOB_ID", ""), "SLURM_RESTART_COUNT"),
+    }
+    return {name: (job, int(variables.get(count) or 0)) for name, (job, count) in launchers.items()}
+
+
+def is_restart_of(earlier: Launch) -> bool:
+    """Whether a launcher has started this job in place of the one that ``earlier`` describes."""
+    pairs = ((own, earlier.get(name, ("", 0))) for name, own in this_launch().items())
+    return any(job == earlier_job and count > earlier_count for (job, count), (earlier_job, earlier_count) in pairs)

@@ -1,0 +1,165 @@
+"""What one rank of a Trainer holds in the middle of training, and Lightning's checkpoints leave out."""
+
+from __future__ import annotations
+
+import functools
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch.nn import Module
+
+from lightning_collguard.compat import logged_results
+from lightning_collguard.resume import module_state, plain_values
+from lightning_collguard.utils.classes import is_a
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+
+Saved = dict[str, Any]
+"""Only plain values. A key that is missing restores nothing."""
+
+_ABSENT = object()
+
+
+class WorkingState:
+    """Covers logged values, metrics, the modules' switches, and the attributes that ``on_train_epoch_start`` assigns.
+
+    It also notes which other attributes of the user's module and callbacks have changed, to say if they are lost.
+    """
+
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self._first_switches: module_state.Switches | None = None
+        self._first_summaries: dict[str, str] = {}
+        self._settled_switches: module_state.Switches = {}
+        """As they were when the epoch's batches or its last validation began."""
+        self._assigned: set[str] = set()
+        self._before_validation: Saved | None = None
+
+    def begin(self) -> None:
+        """Note how things stand after ``on_train_start``, which is how a resumed run will find them."""
+        if self._first_switches is None:
+            self._first_switches = self._settled_switches = module_state.switches(self._roots())
+            self._first_summaries = self._summaries()
+
+    @contextmanager
+    def starting_epoch(self) -> Iterator[None]:
+        """Note the attributes that the block assigns."""
+        before = {key: vars(owner)[name] for key, owner, name in self._attributes()}
+        yield
+        self._assigned |= {
+            key for key, owner, name in self._attributes() if before.get(key, _ABSENT) is not vars(owner)[name]
+        }
+        self._settled_switches = module_state.switches(self._roots())
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """Keep what a validation changes, for a checkpoint from inside it. That stays if it raises."""
+        self._settled_switches = module_state.switches(self._roots())
+        self._before_validation = self._counts()
+        yield
+        self._before_validation = None
+
+    def capture(self, *, is_settled: bool, repeats_validation: bool = False, has_sums: bool = True) -> Saved:
+        """Return a copy of the state.
+
+        Args:
+            is_settled: No code of the user's is under way, which may have changed a mode for the moment.
+            repeats_validation: A resume will run any validation that is under way from its start.
+            has_sums: The logged values are not those of a hook that a resume will run again.
+        """
+        roots, first = self._roots(), self._first_switches or {}
+        is_settled = is_settled and self._before_validation is None
+        switches = module_state.switches(roots) if is_settled else self._settled_switches
+        attributes, room = {}, float(module_state.MAX_BYTES)
+        for key, owner, name in self._attributes():
+            if key in self._assigned and (size := plain_values.size_of(value := vars(owner)[name])) <= room:
+                attributes[key] = (plain_values.copy_of(value), plain_values.is_on_cpu(value))
+                room -= size
+        summaries = self._summaries().items() if first else ()
+        return {
+            **((repeats_validation and self._before_validation) or self._counts()),
+            "latest": logged_results.latest_values(self._trainer),
+            "sums": logged_results.running_sums(self._trainer) if has_sums else {},
+            "to_reset": logged_results.metrics_to_reset(self._trainer),
+            "switches": {key: value for key, value in switches.items() if first.get(key, value) != value},
+            "pruned": module_state.pruned_tensors(roots),
+            "attributes": attributes,
+            "changed": {key: text for key, text in summaries if text != self._first_summaries.get(key)},
+        }
+
+    def restore(self, saved: Saved, *, follows_batch: bool) -> list[str]:
+        """Put back the result of :meth:`capture`. Return the names of what it could not hold, and differs now."""
+        roots, device = self._roots(), self._trainer.strategy.root_device
+        logged = (saved.get(key, {}) for key in ("latest", "sums", "validation_steps"))
+        logged_results.restore(self._trainer, *logged, follows_batch=follows_batch)
+        lost = module_state.restore_metrics(roots, saved.get("metrics", {}))
+        for name in saved.get("to_reset", ()):
+            with suppress(AttributeError):
+                roots["module"].get_submodule(name).reset()  # type: ignore[operator]
+        if "switches" in saved:
+            module_state.set_switches(roots, {**(self._first_switches or {}), **saved["switches"]})
+        module_state.prune_again(roots, saved.get("pruned", []))
+        owners = self._owners()
+        for key, (value, is_on_cpu) in saved.get("attributes", {}).items():
+            owner, _, name = key.rpartition(".")
+            if owner in owners:
+                vars(owners[owner])[name] = value if is_on_cpu else plain_values.on_device(value, device)
+                self._assigned.add(key)
+        self._settled_switches = module_state.switches(roots)
+        now = self._summaries()
+        return lost + [key for key, text in saved.get("changed", {}).items() if now.get(key) != text]
+
+    def _counts(self) -> Saved:
+        metrics = module_state.metric_states(self._roots())
+        return {"metrics": metrics, "validation_steps": logged_results.validation_steps(self._trainer)}
+
+    def _owners(self) -> dict[str, object]:
+        """Return the module, and the callbacks that the user has written, by their classes' names."""
+        owners: dict[str, object] = {}
+        for owner in (self._trainer.lightning_module, *self._trainer.callbacks):  # type: ignore[attr-defined]
+            if not owners or not is_library_code(type(owner)):
+                name = type(owner).__name__
+                owners[f"{name} {len(owners)}" if name in owners else name] = owner
+        return owners
+
+    def _roots(self) -> dict[str, Module]:
+        held = ((key, vars(owner)[name]) for key, owner, name in self._attributes())
+        metrics = {key: value for key, value in held if is_a(value, "Metric", "MetricCollection")}
+        return {"module": self._trainer.lightning_module, **metrics}
+
+    def _attributes(self) -> Iterator[tuple[str, object, str]]:
+        for label, owner in self._owners().items():
+            inherited = _inherited_attributes(owner.__class__)  # type: ignore[arg-type]
+            for name in list(vars(owner)):
+                if name not in inherited and not name.startswith(("_hparams", "_collguard")):
+                    yield f"{label}.{name}", owner, name
+
+    def _summaries(self) -> dict[str, str]:
+        """Describe each attribute that is a number or a container, in a way that takes no time."""
+        summaries = {}
+        for key, owner, name in self._attributes():
+            value = vars(owner)[name]
+            if isinstance(value, list | dict | set | deque):
+                summaries[key] = f"{len(value)} items"
+            elif isinstance(value, int | float):
+                summaries[key] = repr(value)
+            elif type(value) is torch.Tensor:
+                summaries[key] = f"a tensor of {list(value.shape)}"
+        return summaries
+
+
+def is_library_code(code: object) -> bool:
+    """Whether a class or a function is Lightning's own, or this package's."""
+    package = str(getattr(code, "__module__", "")).partition(".")[0]
+    return package in ("lightning", "pytorch_lightning", "lightning_collguard")
+
+
+@functools.cache
+def _inherited_attributes(cls: type) -> frozenset[str]:
+    """Return the attributes that ``LightningModule`` or ``Callback`` gives each instance."""
+    base = next((each for each in cls.__mro__ if each.__name__ == "LightningModule" and is_library_code(each)), None)
+    return frozenset(vars(base())) if base else frozenset()
