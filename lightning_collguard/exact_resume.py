@@ -83,6 +83,7 @@ class ExactResume(AnyCallback):
             self._detach()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
+        trainer_checkpoints.mend_spike_detection(trainer)
         if self._run is not None and self._undo is not None and "loops" in checkpoint:
             self._run.driver.load(checkpoint.get(state.KEY))
 

@@ -95,3 +95,8 @@ def no_leaks():
 @pytest.fixture(params=["fabric", "trainer"])
 def api(request):
     return request.param
+
+
+@pytest.fixture
+def in_tmp_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)

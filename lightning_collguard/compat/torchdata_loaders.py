@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import inspect
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeGuard
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
+from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.compat.third_party_loaders import is_stateful
 
 _PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning")
@@ -24,6 +27,31 @@ def is_unchanged(loader: object) -> TypeGuard[DataLoader[Any]]:
 def has_begun_pass(loader: Any) -> bool:
     """Whether its next pass is already decided: by a state that was loaded, or by an early ``state_dict()``."""
     return loader.next_iter_state is not None or bool(loader._initial_iter_for_state_dict)
+
+
+def forget_loaded_state(loader: object) -> None:
+    """Drop a state that the user's own code has loaded, which is rank 0's, and has yet to take effect."""
+    if is_unchanged(loader):
+        vars(loader)["next_iter_state"] = None
+
+
+def leave_unopened_loaders_alone() -> Undo:
+    """Undo what ``state_dict()`` does to a loader that has not been used: it opens the first pass, with its draws."""
+
+    def around(original: Callable[[Any], object], loader: Any) -> object:
+        if loader._iterator is not None:
+            return original(loader)
+        owners, pending = (loader, *samplers_of(loader)), loader.next_iter_state
+        generators: list[Any] = [own for each in owners if (own := getattr(each, "generator", None)) is not None]
+        before = [(generator, generator.get_state()) for generator in generators]
+        state = original(loader)
+        loader._iterator, loader._initial_iter_for_state_dict, loader.next_iter_state = None, False, pending
+        for generator, own in before:
+            generator.set_state(own)
+        return state
+
+    cls = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
+    return wrap(cls, "state_dict", around) if cls else lambda: None
 
 
 def only_counts_indices(loader: DataLoader[Any]) -> bool:

@@ -123,6 +123,13 @@ def load_again(trainer: Trainer, *, with_datamodule: bool) -> None:
         connector._loaded_checkpoint = {}
 
 
+def mend_spike_detection(trainer: Any) -> None:
+    """Let ``SpikeDetection`` load its state, for which Lightning 2.6 uses an attribute that it does not have."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "SpikeDetection") and not hasattr(callback, "running"):
+            callback.running = callback.running_mean.to(trainer.strategy.root_device)  # it moves only in batch 0
+
+
 def keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Have each ``ModelCheckpoint`` load its scores from ``checkpoint``, even if its folder has changed."""
     for callback in trainer.checkpoint_callbacks:

@@ -126,7 +126,7 @@ class FabricJob:
         tensors = [each for module in self.modules() for each in (*module.parameters(), *module.buffers())]
         groups = [{**group, "params": None} for optimizer in self.optimizers() for group in optimizer.param_groups]
         packed = Packed([groups, [value.state_dict() if _is_stateful(value) else value for value in others]])
-        return packed.layout.pickled, repr(finite.norms([*tensors, *packed.tensors]))
+        return packed.layout.pickled, finite.digest([*tensors, *packed.tensors])
 
     def _restore_generators(self, by_rank: Mapping[int, torch.Tensor]) -> None:
         rank = self._fabric.global_rank

@@ -60,7 +60,8 @@ class _ReadAhead:
         """The fetches by the last backward pass of each of the first two steps."""
 
     def begin_pass(self, position: LoopPosition) -> None:
-        if self._by_first_backward is None and not position.passes.was_an_epoch:  # that was only a look at the data
+        # The last pass was only a look at the data, or its last batch was dropped, as zip() does.
+        if self._by_first_backward is None and (position.was_left or not position.passes.was_an_epoch):
             self.fetches[position] = 0
 
     def on_backward(self) -> None:

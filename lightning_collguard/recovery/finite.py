@@ -22,6 +22,12 @@ def local_values(value: object) -> Tensor | None:
     return value if value.element_size() > 1 and not value.is_meta and value.untyped_storage().nbytes() else None
 
 
+def digest(tensors: Sequence[Tensor]) -> str:
+    """Return a text that all but surely changes if one of ``tensors`` does. This waits for the device."""
+    local = (each if type(each) is Tensor and not each.is_floating_point() else local_values(each) for each in tensors)
+    return repr([norms(tensors), [each.detach().sum().item() for each in local if each is not None]])
+
+
 def norms(values: Sequence[object]) -> list[float]:
     """Return the 2-norm of this rank's part of each value, or 0. This waits for the device, and takes no memory."""
     groups: dict[object, dict[int, Tensor]] = defaultdict(dict)

@@ -97,7 +97,7 @@ class ModelCheckpoints:
         trainer, module = self._trainer, self._trainer.lightning_module
         return serialization.pack(
             [
-                finite.norms([*module.parameters(), *module.buffers()]),
+                finite.digest([*module.parameters(), *module.buffers()]),
                 repr([{**group, "params": None} for each in trainer.optimizers for group in each.param_groups]),
                 rng.capture_global(trainer.strategy.root_device),
                 {**self._working.capture(is_settled=True), "changed": None, "latest": None},

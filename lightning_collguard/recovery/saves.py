@@ -9,7 +9,7 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace as with_fields
 
-from lightning_collguard.compat import strategies
+from lightning_collguard.compat import strategies, torchdata_loaders
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.recovery import blocking, extras
@@ -75,6 +75,7 @@ class Saver:
         with ExitStack() as stack:
             stack.enter_context(track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at)))
             stack.callback(rng.restore_global, rng.capture_global(device), device)  # a hook may draw random numbers
+            stack.callback(torchdata_loaders.leave_unopened_loaders_alone())
             stack.callback(setattr, self, "is_saving", False)
             if context.ranks.rank == 0:
                 loggers.flush(context.job.loggers)

@@ -14,6 +14,7 @@ from lightning_collguard.compat import (
     loader_control,
     logged_results,
     third_party_loaders,
+    torchdata_loaders,
     trainer_checkpoints,
 )
 from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage
@@ -181,14 +182,13 @@ class ResumeDriver:
     def end_epoch(self, proceed: Proceed) -> None:
         is_empty, self._no_batch_since_resume = self._no_batch_since_resume, False
         try:
-            self.recorder.end_epoch(proceed)
+            with self.recorder.working.ending_epoch() as lost:
+                self.recorder.end_epoch(proceed)
         except Exception:
             if is_empty:
-                log(
-                    "note: this epoch has run no batch since the resume. A list that collects its outputs is restored "
-                    "if on_train_epoch_start assigns it, or if on_save_checkpoint saves it."
-                )
+                log("note: this epoch has run no batch since the resume, in case that explains the error.")
             raise
+        self._tell_of_lost(lost)
 
     def end_fit(self, proceed: Proceed) -> None:
         self.recorder.end_fit(proceed)
@@ -244,6 +244,8 @@ class ResumeDriver:
         stateful = [tracker for tracker in trackers if third_party_loaders.is_stateful(tracker.loader)]
         fallbacks = dict(zip(stateful, lightning_states, strict=True)) if len(lightning_states) == len(stateful) else {}
         for index, (tracker, position) in enumerate(zip(trackers, target.positions, strict=True)):
+            if position.details is not None:
+                torchdata_loaders.forget_loaded_state(tracker.loader)
             third_party_loaders.set_sampler_epoch(tracker.loader, counters.epoch)
             position, state = self._choose_loader_state(tracker, position, fallbacks.get(tracker), counters)
             task_name = f"{TASK_NAME} of loader {index}" if len(trackers) > 1 else TASK_NAME
@@ -352,11 +354,13 @@ class ResumeDriver:
     def _restore_working_state(self, state: ResumeState, working: Saved, *, follows_batch: bool) -> None:
         if not working:
             self._trainer.callback_metrics.update({name: torch.tensor(value) for name, value in state.metrics.items()})
-        lost = self.recorder.working.restore(working, follows_batch=follows_batch)
+        self._tell_of_lost(self.recorder.working.restore(working, follows_batch=follows_batch))
+
+    def _tell_of_lost(self, lost: list[str]) -> None:
         if lost:
             named = ", ".join(lost[:_MAX_NAMED]) + (f" and {len(lost) - _MAX_NAMED} more" if lost[_MAX_NAMED:] else "")
             self._gather.log_once(
-                "lost",
+                f"lost {lost[0]}",
                 f"note: {named} had changed in training, and the checkpoint does not hold that. If results depend on "
                 "it, save it in on_save_checkpoint or in a callback's state_dict.",
             )

@@ -10,22 +10,29 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import prune
 
+from lightning_collguard.compat import process_groups
 from lightning_collguard.resume.plain_values import copy_of, on_device, size_of
 from lightning_collguard.utils.classes import is_a
 
-MAX_BYTES = 32 * 2**20
-"""The limit on one rank's metrics, and on its attributes. Both go through the store in each snapshot."""
+_COUNTS = ("_update_count", "_num_vals_seen")
+"""What torchmetrics keeps beside a metric's declared states."""
 
 Switches = dict[str, Any]
 """By name: each parameter's ``requires_grad``, each module's mode, and the numbers that torch's own layers have."""
 
 
+def size_limit() -> int:
+    """Return how many bytes one rank's metrics may take, or its attributes. Rank 0 collects those of all ranks."""
+    ranks = torch.distributed.get_world_size() if process_groups.initialized() else 1
+    return min(32 * 2**20, 256 * 2**20 // ranks)
+
+
 def metric_states(roots: Mapping[str, Module]) -> dict[str, Any]:
     """Return a copy of this rank's state of each torchmetrics ``Metric``; ``None`` for one that is over the limit."""
     states: dict[str, Any] = {}
-    room = MAX_BYTES
+    room = size_limit()
     for path, metric in _metrics(roots):
-        values = {name: getattr(metric, name, None) for name in (*metric._defaults, "_update_count")}
+        values = {name: getattr(metric, name) for name in (*metric._defaults, *_COUNTS) if hasattr(metric, name)}
         size = size_of(values)
         states[path] = copy_of(values) if size <= room else None
         room -= int(size) if size <= room else 0
@@ -36,7 +43,7 @@ def restore_metrics(roots: Mapping[str, Module], states: Mapping[str, Any]) -> l
     """Put back the result of :func:`metric_states`, and return the names of the metrics that it lacks."""
     for path, metric in _metrics(roots):
         if values := states.get(path):
-            for name in values.keys() & {*metric._defaults, "_update_count"}:
+            for name in values.keys() & {*metric._defaults, *_COUNTS}:
                 setattr(metric, name, on_device(values[name], metric.device))
             metric._computed = None
     return [path for path, values in states.items() if values is None]

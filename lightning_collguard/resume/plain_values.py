@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
-_ITEM_BYTES = 256
-"""What an item counts as beside its data, since each takes time to pack."""
+_ITEM_BYTES = 64
+_ARRAY_BYTES = 1024
+"""What an item and an array count as beside their data, since each takes time to pack."""
 _MAX_DEPTH = 8
 _SEQUENCES = (list, tuple, set, deque)
 
@@ -23,9 +24,9 @@ def size_of(value: Any, depth: int = 0) -> float:
     if kind is str:
         return _ITEM_BYTES + len(value)
     if kind is torch.Tensor and value.layout == torch.strided and not (value.is_quantized or value.is_meta):
-        return float(_ITEM_BYTES + value.numel() * value.element_size())
+        return float(_ARRAY_BYTES + value.numel() * value.element_size())
     if (kind is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind in "biuf":
-        return float(_ITEM_BYTES + value.nbytes)
+        return float(_ARRAY_BYTES + value.nbytes)
     if depth < _MAX_DEPTH and (kind is dict or kind in _SEQUENCES):
         return _ITEM_BYTES + sum(size_of(item, depth + 1) for item in (value.items() if kind is dict else value))
     return math.inf

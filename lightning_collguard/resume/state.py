@@ -34,6 +34,8 @@ STATE_KEYS = {
     "working": "working",
     "ended": "at_end",
 }
+_LATER_KEYS = ("idle", "opening", "working", "ended")
+"""The first release lacked these. They are stored only if they say something."""
 COUNTER_KEYS = {
     "stage": "stage",
     "epoch": "epoch",
@@ -225,6 +227,9 @@ def _to_stored(state: ResumeState) -> dict[str, object]:
     counters = _by_key(state.counters, COUNTER_KEYS)
     counters["stage"] = _STORED_STAGES[state.counters.stage]
     stored = _by_key(state, STATE_KEYS)
+    stored = {
+        key: value for key, value in stored.items() if key not in _LATER_KEYS or value not in (0, (0, 0), {}, None)
+    }
     stored["counters"] = counters
     stored["positions"] = [_position_to_stored(position) for position in state.positions]
     return stored

@@ -25,8 +25,9 @@ _ABSENT = object()
 
 
 class WorkingState:
-    """Covers logged values, metrics, the modules' switches, and the attributes that ``on_train_epoch_start`` assigns.
+    """Covers logged values, metrics, the modules' switches, and the attributes that belong to one epoch.
 
+    Those are the ones that ``on_train_epoch_start`` assigns, and the lists that ``on_train_epoch_end`` empties.
     It also notes which other attributes of the user's module and callbacks have changed, to say if they are lost.
     """
 
@@ -37,6 +38,8 @@ class WorkingState:
         self._settled_switches: module_state.Switches = {}
         """As they were when the epoch's batches or its last validation began."""
         self._assigned: set[str] = set()
+        self._collecting: dict[str, list[object]] = {}
+        """For each list that was empty as the epoch began, what it had got before the resume."""
         self._before_validation: Saved | None = None
 
     def begin(self) -> None:
@@ -54,6 +57,23 @@ class WorkingState:
             key for key, owner, name in self._attributes() if before.get(key, _ABSENT) is not vars(owner)[name]
         }
         self._settled_switches = module_state.switches(self._roots())
+        self._collecting = {key: [] for key, items in self._lists().items() if not items and key not in self._assigned}
+
+    @contextmanager
+    def ending_epoch(self) -> Iterator[list[str]]:
+        """Lend the block what the lists had collected before the resume, for ``on_train_epoch_end`` to reduce.
+
+        A list that the block does not empty is no epoch's collection. It gives the items back, and its name is listed.
+        """
+        collecting, self._collecting, lost = self._collecting, {}, []  # type: ignore[var-annotated]
+        lent = {key: (own, len(collecting[key])) for key, own in self._lists().items() if collecting.get(key)}
+        for key, (own, _) in lent.items():
+            own[:0] = collecting[key]
+        yield lost
+        for key, own in self._lists().items():
+            if key in lent and own is lent[key][0] and own and own[0] is collecting[key][0]:
+                del own[: lent[key][1]]
+                lost.append(key)
 
     @contextmanager
     def validating(self) -> Iterator[None]:
@@ -74,11 +94,8 @@ class WorkingState:
         roots, first = self._roots(), self._first_switches or {}
         is_settled = is_settled and self._before_validation is None
         switches = module_state.switches(roots) if is_settled else self._settled_switches
-        attributes, room = {}, float(module_state.MAX_BYTES)
-        for key, owner, name in self._attributes():
-            if key in self._assigned and (size := plain_values.size_of(value := vars(owner)[name])) <= room:
-                attributes[key] = (plain_values.copy_of(value), plain_values.is_on_cpu(value))
-                room -= size
+        values = {key: vars(owner)[name] for key, owner, name in self._attributes() if key in self._assigned}
+        lists = {key: self._collecting[key] + own for key, own in self._lists().items() if key in self._collecting}
         summaries = self._summaries().items() if first else ()
         return {
             **((repeats_validation and self._before_validation) or self._counts()),
@@ -87,7 +104,8 @@ class WorkingState:
             "to_reset": logged_results.metrics_to_reset(self._trainer),
             "switches": {key: value for key, value in switches.items() if first.get(key, value) != value},
             "pruned": module_state.pruned_tensors(roots),
-            "attributes": attributes,
+            "attributes": _copies(values),
+            "collected": _copies(lists),
             "changed": {key: text for key, text in summaries if text != self._first_summaries.get(key)},
         }
 
@@ -110,8 +128,16 @@ class WorkingState:
                 vars(owners[owner])[name] = value if is_on_cpu else plain_values.on_device(value, device)
                 self._assigned.add(key)
         self._settled_switches = module_state.switches(roots)
-        now = self._summaries()
-        return lost + [key for key, text in saved.get("changed", {}).items() if now.get(key) != text]
+        self._collecting = {
+            key: items if is_on_cpu else plain_values.on_device(items, device)
+            for key, (items, is_on_cpu) in saved.get("collected", {}).items()
+            if self._lists().get(key) == []  # unless the user's own hook has loaded it
+        }
+        now, changed = self._summaries(), saved.get("changed", {})
+        return lost + [key for key, text in changed.items() if now.get(key) != text and key not in self._collecting]
+
+    def _lists(self) -> dict[str, list[object]]:
+        return {key: vars(owner)[name] for key, owner, name in self._attributes() if type(vars(owner)[name]) is list}
 
     def _counts(self) -> Saved:
         metrics = module_state.metric_states(self._roots())
@@ -127,8 +153,12 @@ class WorkingState:
         return owners
 
     def _roots(self) -> dict[str, Module]:
-        held = ((key, vars(owner)[name]) for key, owner, name in self._attributes())
-        metrics = {key: value for key, value in held if is_a(value, "Metric", "MetricCollection")}
+        metrics = {
+            f"{type(callback).__name__}.{name}": value
+            for callback in self._trainer.callbacks  # type: ignore[attr-defined]
+            for name, value in vars(callback).items()
+            if isinstance(value, Module) and is_a(value, "Metric", "MetricCollection")
+        }
         return {"module": self._trainer.lightning_module, **metrics}
 
     def _attributes(self) -> Iterator[tuple[str, object, str]]:
@@ -150,6 +180,16 @@ class WorkingState:
             elif type(value) is torch.Tensor:
                 summaries[key] = f"a tensor of {list(value.shape)}"
         return summaries
+
+
+def _copies(values: dict[str, Any]) -> dict[str, tuple[Any, bool]]:
+    """Return a copy of each plain value that there is room for, with whether it is on the CPU."""
+    copies, room = {}, float(module_state.size_limit())
+    for key, value in values.items():
+        if (size := plain_values.size_of(value)) <= room:
+            copies[key] = (plain_values.copy_of(value), plain_values.is_on_cpu(value))
+            room -= size
+    return copies
 
 
 def is_library_code(code: object) -> bool:

@@ -1,4 +1,4 @@
-"""A resume from an epoch's last batch runs the epoch's end: empty outputs do not end the job, and real errors do."""
+"""A resume from an epoch's last batch runs the epoch's end, with the epoch's outputs, and hides no error."""
 
 import pickle
 
@@ -63,28 +63,14 @@ def last_batch(tmp_path_factory):
     return folder / "step=2.ckpt"
 
 
-def test_the_hooks_and_checkpoints_after_an_empty_reduction_still_run(last_batch, tmp_path, capfd):
-    ended = []
-    callbacks = [
-        LambdaCallback(on_train_epoch_end=lambda _, module: max(module.outputs)),
-        LambdaCallback(on_train_epoch_end=lambda trainer, _: ended.append(trainer.current_epoch)),
-        ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1),
-    ]
-    own_hook = callbacks[0].on_train_epoch_end
-    trainer = fit(callbacks, last_batch)
-    assert (ended, trainer.global_step, trainer.current_epoch) == ([0, 1], 4, 2)
+def test_the_epochs_end_gets_the_outputs_from_before_the_resume(last_batch, tmp_path, capfd):
+    counts = []
+    counter = LambdaCallback(on_train_epoch_end=lambda _, module: counts.append(len(module.outputs)))
+    saver = ModelCheckpoint(tmp_path, "{epoch}", monitor="mean", save_top_k=-1)
+    trainer = fit([counter, EarlyStopping("mean"), saver], last_batch)
+    assert (counts, trainer.global_step, trainer.current_epoch) == ([2, 2], 4, 2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["epoch=0.ckpt", "epoch=1.ckpt"]
-    said = capfd.readouterr().err
-    assert "LambdaCallback.on_train_epoch_end raised ValueError" in said
-    assert "Averages.on_train_epoch_end raised RuntimeError" in said and f"({__file__}:" in said
-    assert callbacks[0].on_train_epoch_end is own_hook and "on_train_epoch_end" not in vars(trainer.lightning_module)
-
-
-def test_monitors_of_a_metric_that_no_batch_has_logged_do_not_end_the_job(last_batch, tmp_path, capfd):
-    trainer = fit([EarlyStopping("mean"), ModelCheckpoint(tmp_path, monitor="mean")], last_batch)
-    assert trainer.global_step == 4 and trainer.checkpoint_callback.best_model_score is not None
-    said = capfd.readouterr().err
-    assert "EarlyStopping.on_train_epoch_end raised" in said and "update_lr_schedulers raised" in said
+    assert "collguard: warning" not in (said := capfd.readouterr().err) and "collguard: note" not in said
 
 
 def test_a_hook_can_pickle_the_module(last_batch):
@@ -94,9 +80,9 @@ def test_a_hook_can_pickle_the_module(last_batch):
 
 
 @pytest.mark.parametrize(
-    "error", [OSError("upload failed"), torch.distributed.DistBackendError("peer is gone"), KeyError("typo")], ids=repr
+    "error", [OSError("upload failed"), IndexError("list index out of range"), ZeroDivisionError()], ids=repr
 )
-def test_any_other_error_of_a_hook_is_raised(last_batch, error, capfd):
+def test_an_error_of_a_hook_is_raised(last_batch, error, capfd):
     def fail(trainer, _):
         if trainer.current_epoch == 0:
             raise error

@@ -244,7 +244,7 @@ def train(plan, attempt):
     left = dict(flattened(left))
     best = trainer.checkpoint_callback
     left["best"] = (Path(best.best_model_path).name, repr(best.best_model_score))
-    if "pruning" not in plan.callbacks:  # whose setup() would mask nothing, and whose files hold no masks
+    if "spikes" not in plan.callbacks:  # with which Lightning alone can load no checkpoint
         left["test"] = trainer.test(module, ckpt_path="best", verbose=False)
     sys.setprofile(None)
     Path(f"result-{trainer.global_rank}").write_bytes(pickle.dumps(left))

@@ -303,7 +303,11 @@ def _zygote_address():
                 listener.bind(address)
                 listener.listen()
                 command = [sys.executable, str(HERE / "zygote.py"), owner]
-                _zygotes.append(subprocess.Popen(command, stdin=listener, env={**_ENVIRONMENT_AT_IMPORT, **ENV}))
+                _zygotes.append(
+                    subprocess.Popen(
+                        command, stdin=listener, cwd=HERE.parents[1], env={**_ENVIRONMENT_AT_IMPORT, **ENV}
+                    )
+                )
     return address
 
 

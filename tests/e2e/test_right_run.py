@@ -1,0 +1,276 @@
+"""A job goes on only with its own run, from that run's newest checkpoint, and one job uses a folder at a time."""
+
+import json
+import os
+import shutil
+import signal
+from pathlib import Path
+
+import lightning as L
+import pytest
+import torch
+from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
+from lightning.pytorch.tuner import Tuner
+from torch.utils.data import DataLoader, Subset
+
+from harness import jobs
+from harness.small_experiment import DATA, Broken, Net, fit, make_trainer, names_in
+from lightning_collguard import Recovery, ResumableLoader, recover
+from lightning_collguard.recovery.folder import CheckpointFolder
+from lightning_collguard.recovery.run import claim, description
+
+pytestmark = pytest.mark.usefixtures("in_tmp_path")
+
+
+def contents(folder="ckpts"):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and "work-" not in str(path)}
+
+
+def break_at(step, **settings):
+    with pytest.raises(Broken):
+        fit(Net(breaks_at=step), **settings)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"model": {"rate": 0.5}}, "hparams rate was 0.05, and is 0.5"),
+        ({"model": {"width": 6}}, r"shape of model.layers.0.weight was \[8, 4\], and is \[6, 4\]"),
+        ({"model": {"decay": 0.1}}, "optimizer weight_decay was 0.0, and is 0.1"),
+        ({"model": {"dropout": 0.4}}, r"layer model.layers.1 was Dropout\(p=0.2"),
+        ({"model": {"seed": 1}}, "seed was 0, and is 1"),
+        ({"loader": DataLoader(DATA[:8], 2)}, "loader data length was 16, and is 8"),
+        ({"loader": DataLoader(DATA, 4)}, "loader batch size was 2, and is 4"),
+        ({"loader": DataLoader(-DATA, 2)}, "loader content is not the same"),
+        ({"limit_train_batches": 2}, "limit_train_batches was 1.0, and is 2"),
+        ({"ckpt_path": "pretrained.ckpt"}, "ckpt_path was not set"),
+    ],
+    ids=lambda value: "" if isinstance(value, dict) else value[:20],
+)
+def test_another_run_is_refused_before_it_trains_or_changes_a_file(change, named):
+    fit(Net())
+    before, model = contents(), Net(**change.get("model", {}))
+    with pytest.raises(RuntimeError, match=f'(?s)ckpts holds another run.*{named}.*resume="never".*resume="always"'):
+        fit(model, **{name: value for name, value in change.items() if name != "model"})
+    assert model.trained == [] and contents() == before
+
+
+def test_another_fold_is_refused_though_the_first_has_not_finished():
+    break_at(3, loader=DataLoader(Subset(DATA, range(8)), 2))
+    with pytest.raises(RuntimeError, match="choice of samples is not the same"):
+        fit(Net(), loader=DataLoader(Subset(DATA, range(8, 16)), 2))
+
+
+def test_length_workers_and_paths_may_differ():
+    fit(Net(extra={"max_epochs": 2, "num_workers": 0, "out": "/runs/1", "data": {"cache_dir": "a"}}))
+    model = Net(extra={"max_epochs": 3, "num_workers": 4, "out": "/runs/2", "data": {"cache_dir": "b"}})
+    fit(model, max_epochs=3)
+    assert model.trained == list(range(16, 24))
+
+
+def test_what_scales_with_the_devices_may_differ_only_with_them():
+    before = {description.DEVICES: "4", "hparams batch_size": "8", "optimizer lr": "0.4", "hparams depth": "2"}
+    after = {**before, "hparams batch_size": "16", "optimizer lr": "0.2"}
+    assert len(description.differences(before, after)) == 2
+    assert description.differences(before, {**after, description.DEVICES: "2"}) == []
+    assert len(description.differences(before, {**after, description.DEVICES: "2", "hparams depth": "3"})) == 1
+
+
+def test_always_goes_on_and_lists_the_differences(capfd):
+    break_at(5)
+    fit(model := Net(rate=0.5), recovery={"resume": "always"})
+    assert model.trained[0] == 5 and "hparams rate was 0.05, and is 0.5" in capfd.readouterr().err
+    fit(Net(rate=0.5))
+
+
+def test_never_sets_the_run_aside_where_it_can_be_resumed():
+    break_at(5)
+    fit(model := Net(rate=0.5), recovery={"resume": "never"})
+    assert model.trained[0] == 0 and names_in("ckpts") == ["step-00000016-final.ckpt"]
+    (aside,) = Path("ckpts").glob("set-aside-*")
+    fit(model := Net(), recovery={"dirpath": aside})
+    assert model.trained[0] == 5
+
+
+@pytest.mark.parametrize("resume", ["auto", "never"])
+def test_only_a_launchers_own_restart_is_never_refused(resume):
+    def attempt(job, restarts, **settings):
+        env = {"SLURM_JOB_ID": job, "SLURM_RESTART_COUNT": str(restarts)}
+        return jobs.run(fit_alone, world=1, env=env, folder=Path.cwd(), resume=resume, **settings)
+
+    attempt("7", 0, breaks_at=5, extra={"name": "at noon"})
+    assert "first step 1" in attempt("7", 1, breaks_at=9, extra={"name": "at one"}).output
+    other = attempt("8", 2, extra={"name": "at two"}).output
+    assert ("first step 0" if resume == "never" else "holds another run") in other
+
+
+def fit_alone(resume="auto", waits=False, kills_at=None, saves=None, **settings):
+    model = Net(**settings)
+
+    def before_step(step):
+        if not model.trained:
+            print("first step", step, flush=True)
+            Path("ready-0").touch()
+        jobs.until(lambda: not waits or Path("go").exists(), 60)
+        if step == kills_at:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    model.before_step = before_step
+    callbacks = [ModelCheckpoint("own", **saves)] if saves else []
+    fit(model, recovery={"resume": resume, "snapshot_every": None}, callbacks=callbacks)
+    print("weights", model.weights())
+
+
+def test_a_second_live_job_is_refused_and_a_killed_one_holds_nothing_up(tmp_path):
+    first = jobs.start(fit_alone, world=1, folder=tmp_path, waits=True, kills_at=3)
+    jobs.until(Path("ready-0").exists, 60)
+    with pytest.raises(RuntimeError, match="ckpts is in use by another job"):
+        fit(Net())
+    Path("go").touch()
+    first.wait()
+    fit(model := Net())
+    assert model.trained
+
+
+@pytest.mark.parametrize("is_renewed", [True, False])
+def test_a_claim_from_another_host_counts_while_it_is_renewed(tmp_path, monkeypatch, is_renewed):
+    monkeypatch.setattr(claim, "_RENEW_SECONDS", 0.05 if is_renewed else 60)
+    monkeypatch.setattr(claim, "_STALE_SECONDS", 30 if is_renewed else 0.5)
+    folder = CheckpointFolder(str(tmp_path))
+    first, second = claim.Claim(folder, "b"), claim.Claim(folder, "a")
+    first._own.namespace = "elsewhere"
+    assert first.take() is None
+    assert bool(second.take()) == is_renewed
+    first.release(), second.release()
+
+
+def test_deleting_the_checkpoints_starts_afresh():
+    fit(Net(), callbacks=[ModelCheckpoint("own")])
+    for path in Path("ckpts").glob("*.ckpt"):
+        path.unlink()
+    fit(model := Net(rate=0.5), callbacks=[ModelCheckpoint("own")])
+    assert model.trained[0] == 0
+
+
+def test_a_copied_project_goes_on_by_itself():
+    os.mkdir("a"), os.chdir("a")
+    break_at(5, logger=L.pytorch.loggers.CSVLogger("logs"))
+    shutil.copytree(".", "../b")
+    before = contents(Path.cwd())
+    os.chdir("../b")
+    fit(Net(), logger=L.pytorch.loggers.CSVLogger("logs"))
+    assert contents(Path.cwd().parent / "a") == before and os.listdir("logs/lightning_logs") == ["version_0"]
+
+
+def two_stages(model, recovery):
+    trainer = make_trainer(recovery=recovery, max_epochs=1)
+    trainer.fit(model, DataLoader(DATA, 2, shuffle=True))
+    model.layers[0].weight.data.mul_(0.5)
+    trainer.fit_loop.max_epochs = 3
+    trainer.fit(model, DataLoader(DATA, 2, shuffle=True))
+    return model.weights()
+
+
+def test_a_second_fit_goes_on_from_memory_and_is_resumed_too():
+    expected = two_stages(Net(), None)
+    with pytest.raises(Broken):
+        two_stages(Net(breaks_at=13), {})
+    assert two_stages(model := Net(), {}) == expected and model.trained[0] == 13
+
+
+@pytest.mark.parametrize("way", ["tuner", "callback"])
+def test_the_rate_is_found_on_the_first_state(way, capfd):
+    def script(model, recovery):
+        settings = {"num_training_steps": 16, "attr_name": "rate", "early_stop_threshold": None}
+        trainer = make_trainer(recovery=recovery, callbacks=[LearningRateFinder(**settings)] * (way == "callback"))
+        breaks_at, model.breaks_at = model.breaks_at, None
+        model.on_train_start = lambda: setattr(model, "breaks_at", breaks_at if len(trainer.callbacks) > 1 else None)
+        if way == "tuner":
+            settings["num_training"] = settings.pop("num_training_steps")
+            Tuner(trainer).lr_find(model, DataLoader(DATA, 2), **settings)
+        trainer.fit(model, DataLoader(DATA, 2))
+        return model.hparams.rate, model.weights()
+
+    expected = script(Net(), None)
+    with pytest.raises(Broken):
+        script(Net(breaks_at=11), {})
+    assert script(Net(), {}) == expected
+    assert "collguard: warning" not in capfd.readouterr().err
+
+
+def test_model_checkpoints_newer_file_wins_after_every_process_is_killed(tmp_path):
+    saves = {"save_last": True, "every_n_train_steps": 6}
+    expected = jobs.run(fit_alone, world=1, saves=saves).finished()
+    jobs.run(fit_alone, world=1, folder=tmp_path, saves=saves, kills_at=8)
+    job = jobs.run(fit_alone, world=1, folder=tmp_path, saves=saves).finished()
+    assert "resuming from own/" in job.output and "first step 6" in job.output
+    assert job.output.rpartition("weights")[2].splitlines()[0] in expected.output
+    assert names_in(tmp_path / "own") == names_in(expected.folder / "own")
+
+
+class SwapsForValidation(Net):
+    def on_validation_start(self):
+        self.layers[0].weight.data.neg_()
+
+    def on_validation_end(self):  # after ModelCheckpoint's
+        self.layers[0].weight.data.neg_()
+
+
+def test_a_file_that_a_later_hook_outdates_is_not_resumed_from():
+    settings = {"validates": True, "val_check_interval": 3, "recovery": {"snapshot_every": 100}}
+    expected = fit(SwapsForValidation(), **{**settings, "recovery": None}).lightning_module.weights()
+    with pytest.raises(Broken):
+        fit(SwapsForValidation(breaks_at=5), callbacks=[ModelCheckpoint("own")], **settings)
+    trainer = fit(model := SwapsForValidation(), callbacks=[ModelCheckpoint("own")], **settings)
+    assert model.trained[0] == 3 and "ckpts" in trainer.ckpt_path and model.weights() == expected
+
+
+@pytest.mark.parametrize("target", ["ckpts/step-00000008-periodic.ckpt", "own/epoch=0-step=8.ckpt"])
+def test_a_new_ckpt_path_of_the_run_rolls_it_back_once(target):
+    def settings():
+        saver, logger = ModelCheckpoint("own", save_top_k=-1), L.pytorch.loggers.CSVLogger("logs")
+        return {"recovery": {"every": 4, "keep": 9}, "callbacks": [saver], "logger": logger, "max_epochs": 3}
+
+    expected = fit(Net(), **settings()).lightning_module.weights()
+    rows = Path("logs/lightning_logs/version_0/metrics.csv").read_text()
+    with pytest.raises(Broken):
+        fit(model := Net(breaks_at=10), ckpt_path=target, **settings())
+    (aside,) = Path("ckpts").glob("set-aside-*")
+    assert model.trained[0] == 8 and {"step-00000024-final.ckpt", "epoch=2-step=24.ckpt"} <= set(names_in(aside))
+    fit(model := Net(), ckpt_path=target, **settings())
+    assert model.trained[0] == 10 and model.weights() == expected
+    assert Path("logs/lightning_logs/version_0/metrics.csv").read_text() == rows == (aside / "metrics.csv").read_text()
+
+
+def test_a_later_releases_record_is_left_alone():
+    fit(Net())
+    record = Path("ckpts/.collguard/run.json")
+    record.write_text(json.dumps({**json.loads(record.read_text()), "format": 2}))
+    with pytest.raises(OSError, match="upgrade"):
+        fit(Net())
+
+
+def fabric_loop(rate=0.05, config=None, **settings):
+    fabric, net = L.Fabric(accelerator="cpu"), Net().layers
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), rate))
+    loader = ResumableLoader(DataLoader(DATA, 2))
+    handle = recover(
+        fabric, {"model": model, "optimizer": optimizer, "loader": loader, "config": config}, "ckpts", **settings
+    )
+    handle.save()
+    handle._supervisor.close()
+    return handle.resumed_from
+
+
+def test_recover_refuses_another_run_too():
+    assert fabric_loop(config={"smoothing": 0.1}) is None
+    with pytest.raises(
+        RuntimeError, match=r"(?s)smoothing was 0.1, and is 0.2.*optimizer lr was 0.05, and is 0.5|lr was"
+    ):
+        fabric_loop(0.5, {"smoothing": 0.2})
+    assert fabric_loop(0.5, resume="always") and fabric_loop(0.1, resume="never") is None
+
+
+def test_a_bad_resume_is_named():
+    with pytest.raises(ValueError, match='resume must be "auto", "always" or "never", got True'):
+        Recovery("ckpts", resume=True)
