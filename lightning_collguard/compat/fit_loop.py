@@ -16,7 +16,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from lightning_collguard.compat import lightning_packages
+from lightning_collguard.compat import lightning_packages, loader_control
 from lightning_collguard.compat.patches import Undo, mix_into, wrap
 
 if TYPE_CHECKING:
@@ -270,6 +270,15 @@ class FitLoopAdapter:
         vars(combined)["_collguard_stand_ins"] = list(stand_ins)
         self._undo_stand_ins.callback(delattr, combined, "_collguard_stand_ins")
         self._undo_stand_ins.callback(mix_into(combined, _IteratesOverStandIns))
+
+    def drop_loaders(self) -> None:
+        """Have Lightning make the loaders again."""
+        if self._fit_loop._combined_loader is not None:
+            loaders = self.loaders
+            self._fetcher.teardown()
+            self._fit_loop._combined_loader = None
+            for loader in loaders:
+                loader_control.stop_workers(loader)  # type: ignore[arg-type]  # it leaves any other alone
 
     def open_loaders(self) -> None:
         """Call ``iter()`` on the loaders again."""

@@ -76,6 +76,8 @@ class _InVersionFolder(LoggerRun):
             return False
         if logger._experiment is not None:
             logger.finalize("success")
+        if self._place()["root"] == place["root"]:
+            root = logger._root_dir  # as the user has spelt it, since ModelCheckpoint compares folders as text
         logger._root_dir, logger._name, logger._version = root, place["name"], place["version"]
         logger._fs, logger._experiment = filesystem, None
         if hasattr(logger, "_save_dir"):

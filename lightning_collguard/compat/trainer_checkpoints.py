@@ -10,8 +10,11 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import fsspec
+
 from lightning_collguard.compat import strategies
 from lightning_collguard.compat.patches import Undo, mix_into
+from lightning_collguard.utils import locations
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
@@ -79,9 +82,7 @@ def choose_checkpoint(trainer: Trainer, choose: Choose) -> Undo:
 
         def after_finders(*args: Any) -> Callable[[], None] | None:
             undo()
-            if read_again := choose(*args):
-                trainer.fit_loop._combined_loader = None  # the finder has made the loaders
-            return read_again
+            return choose(*args)
 
         loading.choose = after_finders
     return partial(setattr, loading, "choose", None)
@@ -130,11 +131,30 @@ def mend_spike_detection(trainer: Any) -> None:
             callback.running = callback.running_mean.to(trainer.strategy.root_device)  # it moves only in batch 0
 
 
+def keep_saved_config(trainer: Any) -> None:
+    """Leave an earlier attempt's ``config.yaml`` alone. LightningCLI would raise for it. Every rank must call this."""
+    for callback in trainer.callbacks:
+        if is_a(callback, "SaveConfigCallback") and getattr(callback, "save_to_log_dir", True):
+            filesystem, path = fsspec.core.url_to_fs(os.path.join(trainer.log_dir, callback.config_filename))
+            callback.already_saved |= trainer.strategy.broadcast(trainer.is_global_zero and filesystem.exists(path))
+
+
 def keep_best_scores(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     """Have each ``ModelCheckpoint`` load its scores from ``checkpoint``, even if its folder has changed."""
     for callback in trainer.checkpoint_callbacks:
         if "dirpath" in (state := checkpoint.get("callbacks", {}).get(callback.state_key, {})):
-            state["dirpath"] = getattr(callback, "dirpath", None)
+            old, new = str(state["dirpath"]), getattr(callback, "dirpath", None)
+            if old != new and locations.absolute(old) != old:  # it is the same folder, seen from another working one
+                state.update(
+                    {name: _rebased(value, old, str(new)) for name, value in state.items() if name != "monitor"}
+                )
+            state["dirpath"] = new
+
+
+def _rebased(value: object, old: str, new: str) -> object:
+    if isinstance(value, dict):
+        return {_rebased(path, old, new): score for path, score in value.items()}
+    return new + value.removeprefix(old) if isinstance(value, str) and value.startswith(old) else value
 
 
 def let_checkpoint_be_removed(trainer: Trainer) -> None:

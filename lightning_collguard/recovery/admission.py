@@ -49,6 +49,8 @@ class Run:
             self._set_aside(after_step=-1, earlier=earlier)
             earlier, self._checkpoints = None, []
         self._earlier: Record | None = earlier
+        self.has_begun = bool(earlier or self._checkpoints)
+        """The folder has seen an earlier attempt of this run, or of one that this job will be refused for."""
         self.record: Record = earlier or Record()
 
     def check(self, described: Description, *topics: str) -> None:

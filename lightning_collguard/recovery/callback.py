@@ -106,6 +106,8 @@ class Recovery(AnyCallback):
         undo.callback(trainer_checkpoints.choose_checkpoint(trainer, partial(_resume, trainer, self._fit)))
         undo.callback(trainer_checkpoints.keep_signal_handlers(trainer))
         undo.callback(trainer_steps.mute(self))
+        if supervisor.context.run.has_begun:
+            trainer_checkpoints.keep_saved_config(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit is not None:
@@ -114,6 +116,9 @@ class Recovery(AnyCallback):
             self._fit.job.optimizer_settings = description.of_optimizers(
                 trainer.optimizers, lambda each: [each.defaults] if is_finetuned else each.param_groups
             )
+            if not any(is_a(each, "StochasticWeightAveraging") for each in trainer.callbacks):  # type: ignore[attr-defined]
+                schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+                self._fit.job.optimizer_settings.update(description.of_schedulers(schedulers))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None and self._fit.job.extras:
@@ -202,7 +207,7 @@ def _resume(
         described["earlier fit"] = f"run {vars(trainer).get(_RUN)} at step {trainer.global_step}"
     else:
         vars(trainer)[_RUN] = run.record.id
-    run.check(described, "class", "shape", "layer", "hparams", "datamodule", "seed", "ckpt_path", "earlier")
+    run.check(described, "class", "shape", "layer", "hparams", "datamodule", "seed", "ckpt_path", "trainer", "earlier")
     checkpoint = start.load_newest(load, weights_only, run.newest_other())
     if followed is None:
         context.say("warning: Recovery does not know this Lightning's loops, so it will not save or rescue.")

@@ -22,6 +22,7 @@ from lightning_collguard.resumable_loader import ResumableLoader
 from lightning_collguard.resume import even_loader, module_state, rng, serialization
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
+from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import log
 
 if TYPE_CHECKING:
@@ -66,6 +67,7 @@ class FabricJob:
                 described.update(description.of_hyperparameters(f"state[{name!r}]", value))
         for optimizer in self.optimizers():  # a second recover() in one process finds the rate that training has left
             _first_settings.setdefault(optimizer, [{**group, "params": None} for group in optimizer.param_groups])
+        described.update(description.of_schedulers(each for each in self.state.values() if is_a(each, "LRScheduler")))
         return {**described, **description.of_optimizers(self.optimizers(), _first_settings.__getitem__)}
 
     def read(self, path: str, weights_only: bool) -> None:

@@ -25,6 +25,10 @@ if TYPE_CHECKING:
     from lightning.pytorch.strategies import Strategy
 
 
+_SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "precision")
+"""Those of a Trainer's arguments that are hyper-parameters."""
+
+
 class TrainerJob:
     """A :class:`~lightning_collguard.recovery.job.Job`."""
 
@@ -52,6 +56,7 @@ class TrainerJob:
         trainer, module = self._trainer, self._trainer.lightning_module
         return {
             **description.of_model("model", module),
+            **{f"trainer {name}": str(getattr(trainer, name)) for name in _SETTINGS},
             **description.of_hyperparameters("hparams", module.hparams),
             **description.of_hyperparameters("datamodule", getattr(trainer.datamodule, "hparams", {})),  # type: ignore[attr-defined]
         }

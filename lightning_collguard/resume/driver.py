@@ -83,7 +83,7 @@ class ResumeDriver:
         """Where the loop is being taken, from the making of the loaders until it is there."""
         self._unfinished: ResumeState | None = None
         """What the checkpoint held, until the loop has begun."""
-        self._is_repeating = self._opens_later = False
+        self._is_running = self._is_repeating = self._opens_later = False
         self._validation_workers_due = False
         self._no_batch_since_resume = False
 
@@ -100,13 +100,22 @@ class ResumeDriver:
     # The loop's events, in their order
 
     def run_fit(self, proceed: Proceed) -> None:
-        proceed()
+        # Loaders exist already if a finder has run, or configure_optimizers has read estimated_stepping_batches.
+        if self.recorder.trackers and self._loaded is not None:
+            self._loop.drop_loaders()
+        elif self.recorder.trackers:
+            self.on_loaders_made()
+        self._is_running = True
+        try:
+            proceed()
+        finally:
+            self._is_running = False
         if self.repeats_end and self._unfinished is not None and self.recorder.trackers:
             self._repeat_end(self._unfinished)
 
     def make_loaders(self, proceed: Proceed) -> None:
         loaded = self._loaded
-        if loaded is None:
+        if loaded is None or not self._is_running:
             self.recorder.make_loaders(proceed)
         elif 0 <= self._trainer.max_steps <= self._trainer.global_step:  # nothing will be trained
             self._loaded = None
@@ -117,7 +126,11 @@ class ResumeDriver:
 
     def loaders_made(self, proceed: Proceed) -> None:
         self.recorder.track_loaders()
-        self.on_loaders_made()
+        if self._is_running:
+            self.on_loaders_made()
+        elif self._loaded is not None:  # only their lengths are wanted, and the counters have yet to be loaded
+            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.recorder.trackers])
+            return
         if self._loaded is None or self._target is None:
             proceed()
             return

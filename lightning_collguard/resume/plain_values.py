@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections import deque
 from typing import Any
 
@@ -13,6 +14,8 @@ _ITEM_BYTES = 64
 _ARRAY_BYTES = 1024
 """What an item and an array count as beside their data, since each takes time to pack."""
 _MAX_DEPTH = 8
+_MAX_SUMMARISED = 16
+_MAX_SUMMED_BYTES = 64 * 2**20
 _SEQUENCES = (list, tuple, set, deque)
 
 
@@ -30,6 +33,18 @@ def size_of(value: Any, depth: int = 0) -> float:
     if depth < _MAX_DEPTH and (kind is dict or kind in _SEQUENCES):
         return _ITEM_BYTES + sum(size_of(item, depth + 1) for item in (value.items() if kind is dict else value))
     return math.inf
+
+
+def summary(value: Any, depth: int = 0) -> str:
+    """Return a short text that most changes to a number, an array or a container change too; nothing for the rest."""
+    if isinstance(value, int | float):
+        return repr(value)
+    if isinstance(value, list | dict | set | deque):
+        items = () if depth or len(value) > _MAX_SUMMARISED else value.values() if isinstance(value, dict) else value
+        return f"{len(value)}: {zlib.crc32(repr(sorted(summary(item, 1) for item in items)).encode())}"
+    if isinstance(value, torch.Tensor | np.ndarray) and size_of(value) <= _MAX_SUMMED_BYTES:
+        return f"{list(value.shape)}: {value.sum().item()}"
+    return ""
 
 
 def copy_of(value: Any) -> Any:

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import functools
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch.nn import Module
 
 from lightning_collguard.compat import logged_results
@@ -121,6 +119,8 @@ class WorkingState:
         if "switches" in saved:
             module_state.set_switches(roots, {**(self._first_switches or {}), **saved["switches"]})
         module_state.prune_again(roots, saved.get("pruned", []))
+        resets = (getattr(each, "_use_lottery_ticket_hypothesis", None) for each in self._trainer.callbacks)  # type: ignore[attr-defined]
+        lost += ["ModelPruning's copy of the first weights"] if saved.get("pruned") and any(resets) else []
         owners = self._owners()
         for key, (value, is_on_cpu) in saved.get("attributes", {}).items():
             owner, _, name = key.rpartition(".")
@@ -169,17 +169,16 @@ class WorkingState:
                     yield f"{label}.{name}", owner, name
 
     def _summaries(self) -> dict[str, str]:
-        """Describe each attribute that is a number or a container, in a way that takes no time."""
-        summaries = {}
-        for key, owner, name in self._attributes():
-            value = vars(owner)[name]
-            if isinstance(value, list | dict | set | deque):
-                summaries[key] = f"{len(value)} items"
-            elif isinstance(value, int | float):
-                summaries[key] = repr(value)
-            elif type(value) is torch.Tensor:
-                summaries[key] = f"a tensor of {list(value.shape)}"
-        return summaries
+        """Describe what the user's module, submodules and callbacks hold outside a checkpoint, in little time."""
+        values = {key: vars(owner)[name] for key, owner, name in self._attributes()}
+        root = self._trainer.lightning_module
+        for path, module in root.named_modules(prefix=type(root).__name__):
+            if not is_a(module, "Metric", "MetricCollection"):
+                names = [*module._non_persistent_buffers_set]
+                if module is not root and not type(module).__module__.startswith("torch."):
+                    names += [name for name in vars(module) if name != "training" and not name.startswith("_")]
+                values.update({f"{path}.{name}": getattr(module, name, None) for name in names})
+        return {key: text for key, value in values.items() if (text := plain_values.summary(value))}
 
 
 def _copies(values: dict[str, Any]) -> dict[str, tuple[Any, bool]]:

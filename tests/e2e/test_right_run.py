@@ -43,6 +43,7 @@ def break_at(step, **settings):
         ({"loader": DataLoader(DATA, 4)}, "loader batch size was 2, and is 4"),
         ({"loader": DataLoader(-DATA, 2)}, "loader content is not the same"),
         ({"limit_train_batches": 2}, "limit_train_batches was 1.0, and is 2"),
+        ({"gradient_clip_val": 0.5}, "trainer gradient_clip_val was None, and is 0.5"),
         ({"ckpt_path": "pretrained.ckpt"}, "ckpt_path was not set"),
     ],
     ids=lambda value: "" if isinstance(value, dict) else value[:20],

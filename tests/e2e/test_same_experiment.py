@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 from datetime import timedelta
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,14 +14,15 @@ import pytest
 import torch
 import torchmetrics
 from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, Timer
+from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.loggers import CSVLogger, Logger, MLFlowLogger, TensorBoardLogger
 from test_loggers_at_the_end import OFFLINE, make_wandb
 from torch.utils.data import DataLoader
 
-from harness import experiments, jobs
-from harness.small_experiment import DATA, Broken, Net, fit, make_trainer
+from harness import economy, experiments, jobs
+from harness.small_experiment import DATA, Broken, Net, fit, make_trainer, names_in
 from harness.training import hardware, make_strategy
-from lightning_collguard import ExactResume, ResumableLoader, guard, recover
+from lightning_collguard import ExactResume, Recovery, ResumableLoader, guard, recover
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 SELDOM = {"snapshot_every": 4}
@@ -31,6 +33,13 @@ SELDOM = {"snapshot_every": 4}
 @pytest.mark.sampled(2)
 def test_a_generated_experiment_ends_as_the_unbroken_one(seed):
     differing, struck, resumed = experiments.differences(seed)
+    assert not differing, f"{experiments.Plan.draw(seed)}\n{struck}\n{resumed}"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("seed", [2, 7, 13, 14, 16, 21, 23])
+def test_a_generated_experiment_ends_as_the_unbroken_one_on_nccl(seed):
+    differing, struck, resumed = experiments.differences(seed, gpu=True)
     assert not differing, f"{experiments.Plan.draw(seed)}\n{struck}\n{resumed}"
 
 
@@ -64,6 +73,17 @@ def test_with_a_new_folder_for_each_attempt_there_is_one_curve_and_the_best_mode
     assert with_two_breaks(script) == script(None, None)
     (found,), (expected,) = (experiments.logged_values(Path(each)).values() for each in ("outputs", "unbroken"))
     assert found == expected
+
+
+def test_the_best_model_is_found_from_another_working_folder(tmp_path):
+    def script(breaks_at):
+        os.chdir(tempfile.mkdtemp(dir=tmp_path))  # as with hydra.job.chdir
+        saver, recovery = ModelCheckpoint(monitor="val_loss", mode="max"), {"dirpath": tmp_path / "ckpts"}
+        settings = {"validates": True, "val_check_interval": 2, "logger": CSVLogger("logs")}
+        fit(Net(breaks_at=breaks_at), callbacks=[saver], recovery=recovery, **settings)
+        return Path(saver.best_model_path).resolve()
+
+    assert [with_two_breaks(script)] == list(tmp_path.rglob("epoch=*.ckpt"))
 
 
 def test_a_version_that_the_user_changes_wins(capfd):
@@ -200,6 +220,80 @@ def test_exact_resume_alone_repeats_the_epochs_start_and_undoes_only_that():
     assert model.history == [0, 1] and model.losses[:2] == unbroken.losses[:2]
     assert trainer.optimizers[0].param_groups[0]["betas"] == (0.5, 0.9)
     assert torch.load("start-1.ckpt", weights_only=False)["global_step"] == 8
+
+
+class OneCycle(Net):
+    def configure_optimizers(self):
+        optimizer = super().configure_optimizers()
+        scheduler = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+        return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
+
+
+@pytest.mark.parametrize("breaks_at", [8, 11])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_loaders_that_are_made_to_count_the_steps_are_resumed(breaks_at, workers):
+    def script(folder, recovery=(), **settings):
+        loader = DataLoader(DATA, 2, shuffle=True, num_workers=workers, persistent_workers=bool(workers))
+        fit(model := OneCycle(**settings), loader, recovery=recovery, callbacks=[ModelCheckpoint(folder)], max_epochs=3)
+        economy.stop_workers([loader])
+        return model.weights(), model.trained[0]
+
+    with pytest.raises(Broken):
+        script("own", breaks_at=breaks_at)
+    assert script("own") == (script("unbroken", None)[0], breaks_at)
+    assert names_in("ckpts")[-1] == "step-00000024-final.ckpt"
+
+
+class Configured(Net):
+    def __init__(self, rate: float = 0.05):
+        super().__init__(rate, breaks_at=int(os.environ.get("BREAKS_AT", -2)))
+
+    def train_dataloader(self):
+        return DataLoader(DATA, 2)
+
+
+def test_lightning_cli_resumes_and_a_refused_job_leaves_its_config_alone(monkeypatch):
+    pytest.importorskip("jsonargparse")
+    monkeypatch.setattr(sys, "argv", ["train.py"])
+
+    def script(*more):
+        defaults = {"callbacks": [Recovery("ckpts")], "max_epochs": 1, "enable_progress_bar": False}
+        return LightningCLI(Configured, args=["fit", *more], trainer_defaults=defaults, seed_everything_default=0)
+
+    monkeypatch.setenv("BREAKS_AT", "5")
+    with pytest.raises(Broken):
+        script()
+    monkeypatch.delenv("BREAKS_AT")
+    config = Path("lightning_logs/version_0/config.yaml").read_text()
+    with pytest.raises(RuntimeError, match="holds another run"):
+        script("--model.rate=0.5")
+    assert script().model.trained[0] > 0 and Path("lightning_logs/version_0/config.yaml").read_text() == config
+
+
+@pytest.mark.parametrize("where", ["centre", "table", "layers.unsaved", "gate.temperature"])
+def test_other_state_that_is_lost_is_named(where, capfd):
+    def script(**settings):
+        model = Net(**settings)
+        model.centre, model.table, model.gate = torch.zeros(2), {"weight": 0.0}, Gate()
+        model.layers.register_buffer("unsaved", torch.zeros(2), persistent=False)
+        model.before_step = {
+            "centre": lambda _: model.centre.add_(1),
+            "table": lambda step: model.table.update(weight=step),
+            "layers.unsaved": lambda _: model.layers.unsaved.add_(1),
+            "gate.temperature": lambda step: setattr(model.gate, "temperature", step),
+        }[where]
+        fit(model)
+
+    with pytest.raises(Broken):
+        script(breaks_at=5)
+    script()
+    assert f"note: Net.{where} had changed in training" in capfd.readouterr().err
+
+
+class Gate(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.temperature = 1.0
 
 
 def test_a_finished_fit_leaves_the_script_what_it_left_it_before():

@@ -89,8 +89,11 @@ class Plan:
         chance = random.Random(seed)
         callbacks = chance.sample(sorted(CALLBACKS), chance.randint(1, 4)) + chance.sample(sorted(CHANGERS), seed % 2)
         habits = chance.sample(HABITS, chance.randint(1, 3))
+        habits += ["counts its steps"] if seed % 5 == 3 and "fine-tuning" not in callbacks else []
         if "swa" in callbacks:  # its last epoch logs as usual, but Lightning cannot stop in it or step a plateau
             callbacks, habits = [each for each in callbacks if each != "accumulation"], set(habits) - {"plateau"}
+        if "pruning" in callbacks:  # Lightning alone cannot load the weights of a pruned model
+            callbacks = [each for each in callbacks if each != "weights only"]
         world = 1 if "fine-tuning" in callbacks else chance.choice([1, 2, 2])  # DDP never reduces what was frozen
         batches = sorted(chance.sample(range(EPOCHS * BATCHES + 2), chance.randint(1, 2)))
         return cls(
@@ -141,6 +144,9 @@ class Classifier(L.LightningModule):
 
     def configure_optimizers(self):
         optimizer = torch.optim.Adam([each for each in self.parameters() if each.requires_grad], self.hparams.rate)
+        if "counts its steps" in self.plan.habits:  # Lightning makes the loaders for this, before it loads the counters
+            scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, self.trainer.estimated_stepping_batches)
+            return [optimizer], [{"scheduler": scheduler, "interval": "step"}]
         if "plateau" not in self.plan.habits:
             return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)]
         scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0, threshold=0.1)
@@ -243,7 +249,7 @@ def train(plan, attempt):
     left = {"metrics": metrics, "weights": module.state_dict(), "at": (trainer.current_epoch, trainer.global_step)}
     left = dict(flattened(left))
     best = trainer.checkpoint_callback
-    left["best"] = (Path(best.best_model_path).name, repr(best.best_model_score))
+    left["best"] = (Path(best.best_model_path).name, float(best.best_model_score or 0))
     if "spikes" not in plan.callbacks:  # with which Lightning alone can load no checkpoint
         left["test"] = trainer.test(module, ckpt_path="best", verbose=False)
     sys.setprofile(None)
@@ -282,10 +288,10 @@ def left_by(job, world):
     return {**left, "files": sorted(each.name for each in files), "export": (job.folder / "export").read_text()}
 
 
-def differences(seed):
+def differences(seed, **settings):
     """Break the experiment of ``seed``, and run it again. Return what differs, and what the attempts have said."""
     plan = Plan.draw(seed)
-    settings = {"plan": plan, "world": plan.world}
+    settings.update(plan=plan, world=plan.world)
     expected = left_by(jobs.run(train, attempt=None, **settings).finished(), plan.world)
     said = []
     for attempt in range(len(plan.faults) + 1):

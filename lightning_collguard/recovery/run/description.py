@@ -40,6 +40,7 @@ _MAY_DIFFER = re.compile(
 """Hyper-parameters for a run's length, its devices, its workers and its paths."""
 _SCALES_WITH_DEVICES = re.compile(r"^(optimizer|loader|limit_train)|batch_?size|accum")
 _HOW_NOT_WHAT = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
+_SCHEDULER_SETTINGS = ("gamma", "factor", "patience", "power", "eta_min")
 _SAMPLED_VALUES = 256
 _MAX_DEPTH = 6
 _MAX_LISTED = 12
@@ -82,6 +83,16 @@ def of_optimizers(
             settings["lr"] = group.get("initial_lr", group.get("lr"))
             prefix = f"{label} group {number}" if number else label
             described.update({f"{prefix} {name}": text for name, text in _flattened(settings, "", 0)})
+    return described
+
+
+def of_schedulers(schedulers: Iterable[object]) -> Description:
+    """Describe each scheduler by its class, and by those settings that do not follow from the run's length."""
+    described = {}
+    for index, scheduler in enumerate(schedulers):
+        settings = {name: value for name, value in vars(scheduler).items() if name in _SCHEDULER_SETTINGS}
+        texts = ", ".join(f"{name}={text}" for name, text in _flattened(settings, "", 0))
+        described[f"optimizer's scheduler {index}"] = f"{type(scheduler).__name__}({texts})"
     return described
 
 
