@@ -46,6 +46,8 @@ class FabricJob:
         """The loop's watcher advances this."""
         self.is_stepped_by_hand = False
         """The loop calls ``step()``, or did in the attempt that it resumes."""
+        self.draws_before_fetch: bool | None = None
+        """Such a loop draws random numbers between ``step()`` and its next fetch; ``None`` until that is known."""
         self.updates: UpdateWatcher | None = None
         self.loaders = [value for value in state.values() if isinstance(value, ResumableLoader)]
         self.has_optimizer = any(isinstance(value, Optimizer) for value in state.values())
@@ -112,6 +114,9 @@ class FabricJob:
             if lost := module_state.restore_metrics(self._named_modules(), states):
                 self._gather.log_once("lost", f"note: {', '.join(lost)} had too large a state for the checkpoint.")
         self.is_stepped_by_hand = entry.get("stepped_by_hand", False)
+        self.draws_before_fetch = bool(entry.get("draws_before_fetch"))
+        for loader in self.loaders if self.draws_before_fetch else ():
+            loader.position.restore_generators_now()
         return entry
 
     def fingerprint(self) -> object:
@@ -185,6 +190,7 @@ class FabricJob:
             "generators": {} if self.loaders else self._gather_generators(),
             "metrics": self._gather_metrics(),
             "stepped_by_hand": self.is_stepped_by_hand,
+            "draws_before_fetch": self.draws_before_fetch,
         }
         state = dict(self.state)
         for name, value in state.items():  # first, so that no hook's draws or errors reach the ranks' generators

@@ -124,6 +124,7 @@ class LoopWatcher:
             loader.observer = self
             loader.position.passes.count_updates = self._count_work
         self._updates.on_step = self._fetch_sites.on_step
+        self._fetch_sites.watch_draws_from_here()
         supervisor.on_close(self._close)
 
     def step_by_hand(self) -> None:
@@ -132,7 +133,8 @@ class LoopWatcher:
         if self._updates.count() == self._counted:
             self._updates.note_update()
         self._count_step()
-        if self._prepare_loaders():
+        self._fetch_sites.watch_draws_from_here()
+        if self._prepare_loaders() and job.draws_before_fetch is not None:
             self._safe_point(pause_follows=any(position.has_yielded_all(but=1) for position in self._positions))
         elif self._obstacle is not _CYCLES:
             self._supervisor.at_safe_point(pause_follows=False, is_in_doubt=True)
@@ -157,6 +159,7 @@ class LoopWatcher:
         )
         self._read_ahead.begin_pass(position)
         self._epoch_ends.before_pass()
+        self._note_draws()
         if position.was_cut_short and len(self._positions) == 1 and not self._job.is_stepped_by_hand:
             self._tell(_LEAVES_EPOCHS)
         if not self._counted and any(type(holder) is itertools.cycle for holder in gc.get_referrers(batches)):
@@ -170,6 +173,7 @@ class LoopWatcher:
         if threading.get_ident() != self._updates.thread:
             self._obstacle = self._obstacle or (_ON_A_THREAD if self._updates.count() else "")
             return
+        self._note_draws()
         if not self._updates.updates_so_far:
             self._fetch_sites.note_first_step()
         follows_end = self._has_ended_pass
@@ -203,6 +207,11 @@ class LoopWatcher:
         is_safe = self._has_ended_pass and not self._why_unsafe(position) and self._prepare_loaders()
         if is_safe and self._supervisor.at_epoch_end() and len(self._positions) == 1:
             self._epoch_ends.begin()
+
+    def _note_draws(self) -> None:
+        self._fetch_sites.note_draws(
+            is_first_in_body=self._updates.is_after_update or not self._updates.backward_passes
+        )
 
     def _is_first_after_update(self) -> bool:
         """Whether no batch has been fetched since the last update. This counts the step that the update has ended."""

@@ -27,10 +27,28 @@ class FetchSites:
         self._optimizers = set(job.optimizers())
         self._stepped: Counter[Optimizer] = Counter()
         self._take_turns = False
+        self._at_top: rng.RngStates | None = None
         self._generators: rng.RngStates | None = None
         """As they were at the last update."""
         self._steps_with_draws: int | None = 0
         """``None`` once a step has shown that nothing is drawn between its update and the next fetch."""
+
+    def watch_draws_from_here(self) -> None:
+        """For a loop that calls ``step()``: note the generators where its body begins, until its habit is known."""
+        if self._at_top is not None:  # a whole step has fetched nothing
+            self._job.draws_before_fetch, self._at_top = False, None
+        elif self._job.draws_before_fetch is None:
+            self._at_top = rng.capture_global(self._job.strategy.root_device)
+
+    def note_draws(self, *, is_first_in_body: bool) -> None:
+        """Say that the loop has come to its loader. It draws before that if it does so in both of its first steps."""
+        before, self._at_top = self._at_top, None
+        if before is not None:
+            has_drawn = rng.changed_since(before, rng.capture_global(self._job.strategy.root_device))
+            if not (has_drawn and is_first_in_body and _site() is not None):
+                self._job.draws_before_fetch = False
+            elif self._job.is_stepped_by_hand:
+                self._job.draws_before_fetch = True
 
     def note_first_step(self) -> None:
         """Note a fetch that the first step makes."""

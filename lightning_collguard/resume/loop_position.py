@@ -141,6 +141,11 @@ class LoopPosition:
         """Say that training goes on, so that a resume of this loader must not set the global generators back."""
         self._leaves_generators, self._rng_at_loop_start = True, None
 
+    def restore_generators_now(self) -> None:
+        """Restore the global generators of a state that has been loaded, and not at the next fetch."""
+        restore_global(self.state().rng or {}, self._device or current_device())
+        self.leave_generators_alone()
+
     def close(self) -> None:
         """Break the reference cycles that hold the loader."""
         self._tracker.close()

@@ -5,6 +5,7 @@ import itertools
 import os
 import queue
 import signal
+import sys
 import threading
 from pathlib import Path
 
@@ -307,6 +308,61 @@ def joins(script):
             script.step(x)
 
 
+def draws_before_it_fetches(script):
+    batches = endless(script.loader())
+    script.recover()
+    while script.state["step"] < 15:
+        noise = torch.randn(2, 4)
+        script.step(next(batches) + noise)
+
+
+def trains_a_critic_twice(script):
+    critic = torch.nn.Linear(4, 1)
+    batches, own = endless(script.loader()), torch.optim.SGD(critic.parameters(), 0.1)
+    script.recover(critic=critic, own=own)
+    while script.state["step"] < 15:
+        for _ in range(2):
+            critic(x := next(batches)).pow(2).mean().backward()
+            own.step(), own.zero_grad()
+        script.step(x + critic(x).detach())
+
+
+def learns_a_bare_parameter(script):
+    scale, loader = torch.nn.Parameter(torch.ones(1)), script.loader()
+    script.optimizer.add_param_group({"params": [scale]})
+    script.recover(scale=scale)
+    for _ in script.epochs(loader):
+        for x in loader:
+            script.step(x * script.state["scale"])
+
+
+def catches_its_errors(script, code):
+    loader, schedule = script.loader(), torch.optim.lr_scheduler.StepLR(script.optimizer.optimizer, 1, 0.5)
+    script.recover(schedule=schedule)
+
+    def end_epoch():
+        if script.fault == ("in validation", script.state["step"]):
+            raise ValueError
+        schedule.step()
+
+    try:
+        for _ in script.epochs(loader):
+            for x in loader:
+                script.fault, fault = None, script.fault
+                script.step(x)
+                script.fault = fault
+            end_epoch()
+    except ValueError:
+        sys.exit(code)
+
+
+@pytest.mark.parametrize(("step", "code"), [(5, 1), (10, 0)])
+def test_an_epochs_end_that_a_caught_error_has_cut_short_is_run_again(step, code, tmp_path):
+    loop = functools.partial(catches_its_errors, code=code)
+    run(run_script, loop=loop, world=1, folder=tmp_path, fault=("in validation", step))
+    assert run(run_script, loop=loop, world=1, folder=tmp_path).finished().result() == unbroken(loop)
+
+
 def run_script(loop, protected=True, fault=None, by_hand=False):
     script = Script(protected, fault, by_hand)
     loop(script)
@@ -336,9 +392,12 @@ EXACT = [
     *(normalises_by_a_first_pass, scores_the_training_set, scores_with_other_weights_and_no_sign),
     *(scores_before_each_epoch, zips, zips_the_longer_first, alternates_two_loaders, cycles_as_litgpt_does),
     *(validates_on_a_loader_in_state, breaks_each_epoch, steps_a_scheduler_each_epoch_and_exports),
-    updates_by_its_own_arithmetic,
+    *(updates_by_its_own_arithmetic, learns_a_bare_parameter),
 ]
-NEED_STEP = [prefetches_as_nanogpt_does, prefetches_before_the_update, looks_one_batch_ahead, has_no_loader]
+NEED_STEP = [
+    *(prefetches_as_nanogpt_does, prefetches_before_the_update, looks_one_batch_ahead, has_no_loader),
+    *(draws_before_it_fetches, trains_a_critic_twice),
+]
 
 
 @pytest.mark.parametrize("loop", EXACT, ids=lambda loop: loop.__name__)
