@@ -9,6 +9,7 @@ import os
 import re
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from importlib.util import find_spec
 
 from _shared import show
 
@@ -37,7 +38,7 @@ def main():
     parser.add_argument("--at-once", type=int, default=3)
     settings = parser.parse_args()
     generator, seeds = GENERATORS[settings.generator], range(settings.first, settings.first + settings.jobs)
-    if generator is experiments:
+    if generator is experiments and find_spec("mlflow"):
         os.environ.update(experiments.MLFLOW_OFFLINE, ZYGOTE_IMPORTS="mlflow.tracking mlflow.store.tracking.file_store")
     with ThreadPoolExecutor(settings.at_once) as pool:
         outcomes = dict(zip(seeds, pool.map(partial(check, generator), seeds), strict=True))

@@ -28,7 +28,6 @@ pytestmark = pytest.mark.usefixtures("in_tmp_path")
 SELDOM = {"snapshot_every": 4}
 
 
-@pytest.mark.skipif(not find_spec("mlflow"), reason="needs mlflow")
 @pytest.mark.parametrize("seed", [2, 5, 9, 13])
 @pytest.mark.sampled(2)
 def test_a_generated_experiment_ends_as_the_unbroken_one(seed):

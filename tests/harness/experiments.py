@@ -10,6 +10,7 @@ import random
 import sys
 from dataclasses import dataclass
 from datetime import timedelta
+from importlib.util import find_spec
 from pathlib import Path
 
 import lightning as L
@@ -66,7 +67,7 @@ LOGGERS = {
     "csv": lambda: CSVLogger("csv"),
     "fixed csv": lambda: CSVLogger("fixed", version="mine"),
     "tensorboard": lambda: TensorBoardLogger("tb"),
-    "mlflow": lambda: MLFlowLogger(save_dir="mlruns"),
+    "mlflow": lambda: MLFlowLogger(save_dir="mlruns") if find_spec("mlflow") else CSVLogger("no-mlflow"),
 }
 HABITS = ["collects", "weights its loss", "curriculum", "anneals dropout", "batch norm", "plateau", "resets its rate"]
 
