@@ -94,7 +94,7 @@ def test_an_epoch_end_hook_that_needs_the_epochs_outputs(tmp_path, capfd):
     whole, path, at = checkpoint("sequential", tmp_path, 5)
     hook = LambdaCallback(on_train_epoch_end=lambda _, module: [r for r in module.seen if len(r) > 2][-1])
     assert Run("sequential", checkpoint=path, callbacks=[hook]).seen == whole.seen[at:]
-    assert "IndexError" in warning(capfd.readouterr().err)
+    assert "not exact" not in capfd.readouterr().err
 
 
 class HoldsAnObject(OwnLoader):

@@ -212,7 +212,9 @@ class Classifier(L.LightningModule):
 
     def on_train_end(self):
         if self.global_rank == 0:
-            Path("export").write_text(repr([self.current_epoch, self.head.weight.tolist(), torch.rand(()).item()]))
+            Path("export").write_text(
+                repr([self.current_epoch, (self.head.weight + 0).tolist(), torch.rand(()).item()])
+            )
 
     def test_step(self, batch, index):
         self.strike(EPOCHS * BATCHES + index)
@@ -247,7 +249,12 @@ def train(plan, attempt):
     )
     trainer.fit(module)
     metrics = {name: value for name, value in trainer.callback_metrics.items() if not name.startswith(_MEASURED)}
-    left = {"metrics": metrics, "weights": module.state_dict(), "at": (trainer.current_epoch, trainer.global_step)}
+    # Adding 0 makes a pruned weight's -0.0 the 0.0 that it equals.
+    left = {
+        "metrics": metrics,
+        "weights": {name: value + 0 for name, value in module.state_dict().items()},
+        "at": (trainer.current_epoch, trainer.global_step),
+    }
     left = dict(flattened(left))
     best = trainer.checkpoint_callback
     left["best"] = (Path(best.best_model_path).name, float(best.best_model_score or 0))
