@@ -7,6 +7,7 @@ import posixpath
 import secrets
 import time
 from collections import Counter
+from contextlib import suppress
 
 from lightning_collguard.monitor import monitor
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts, Kind
@@ -22,6 +23,8 @@ from lightning_collguard.utils import locations
 from lightning_collguard.utils.log import log, warn_on_error
 
 _CKPT_PATH = "ckpt_path"
+_MOVING_NAMES = ("last", "latest", "hpc_ckpt", "on_exception")
+"""Scripts pass such a file as ``ckpt_path`` whenever it exists, so that asks for no rollback."""
 _TOKEN = secrets.token_hex(6)
 _uses: Counter[tuple[str, str]] = Counter()
 
@@ -89,8 +92,9 @@ class Run:
                 for each in self._checkpoints
             }
         )
-        is_moving = posixpath.basename(path).startswith(("last", "hpc_ckpt"))  # scripts pass it whenever it exists
-        if self._earlier and (path in steps or (path and path == self.record.rollback) or (not path and not recorded)):
+        is_moving = posixpath.basename(path).startswith(_MOVING_NAMES)
+        is_own = path in steps or (is_moving and self._was_written_in_run(str(given)))
+        if self._earlier and (is_own or (path and path == self.record.rollback) or (not path and not recorded)):
             if path in steps and path != self.record.rollback and not is_moving and not self._is_restart:
                 self._rollback = (path, steps[path])
                 self._start.passed_over.update(each.name for each in self._later_than_rollback())
@@ -124,7 +128,7 @@ class Run:
             return
         self.is_accepted = True
         folder, own = self._folder, self.record
-        step = self._start.checkpoint.step if self._start.checkpoint else -1
+        step = self._start.checkpoint.step if self._start.checkpoint else self._job.step or -1
         if self._rollback:
             self._set_aside(after_step=step, earlier=own)
             own.rollback = self._rollback[0]
@@ -164,6 +168,11 @@ class Run:
         """Note that ``ModelCheckpoint`` has removed a file. The record is written with the next change."""
         stored = locations.relative(path, self._folder.dirpath)
         self.record.checkpoints = [each for each in self.record.checkpoints if each.path != stored]
+
+    def _was_written_in_run(self, path: str) -> bool:
+        with suppress(OSError, NotImplementedError):
+            return bool(CheckpointFolder(path).filesystem.modified(path).timestamp() >= self.record.began)
+        return False
 
     def _usable_others(self) -> list[OtherCheckpoint]:
         return [each for each in self.record.checkpoints if each.stamp]

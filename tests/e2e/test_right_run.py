@@ -243,6 +243,18 @@ def test_a_new_ckpt_path_of_the_run_rolls_it_back_once(target):
     assert Path("logs/lightning_logs/version_0/metrics.csv").read_text() == rows == (aside / "metrics.csv").read_text()
 
 
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_a_script_may_pass_its_last_checkpoint_whenever_that_exists(save_last):
+    break_at(11, callbacks=[ModelCheckpoint("own", save_last=save_last)])
+    fit(model := Net(), callbacks=[ModelCheckpoint("own", save_last=save_last)], ckpt_path="own/last.ckpt")
+    assert model.trained[0] == 11
+
+
+def test_a_credential_among_the_hyperparameters_is_not_recorded():
+    fit(Net(extra={"hf_token": "hunter2"}))
+    assert "hunter2" not in Path("ckpts/.collguard/run.json").read_text()
+
+
 def test_a_later_releases_record_is_left_alone():
     fit(Net())
     record = Path("ckpts/.collguard/run.json")

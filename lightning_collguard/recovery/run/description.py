@@ -33,11 +33,12 @@ _MAY_DIFFER = re.compile(
     r"(^|[._])("
     r"((max|min|num|n|nb|total|train|training)_)+(epochs?|steps?|iters?|iterations|time|tokens)|epochs|"
     r"devices?|gpus?|nodes|world_size|rank_?id|(local|global|node)_rank|accelerator|port|"
+    r"api_?key|secret|password|(access|api|auth|hf|hub)_token|"
     r"workers|pin_memory|prefetch_factor|resume|"
     r"\w*(dir|dirs|directory|folder|path|paths|root|file)"
     r")$|^(trainer\.)?steps$"
 )
-"""Hyper-parameters for a run's length, its devices, its workers and its paths."""
+"""Hyper-parameters for a run's length, its devices, its workers and its paths, and credentials. None is stored."""
 _SCALES_WITH_DEVICES = re.compile(r"^(optimizer|loader|limit_train)|batch_?size|accum")
 _HOW_NOT_WHAT = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "initial_lr")
 _SCHEDULER_SETTINGS = ("gamma", "factor", "patience", "power", "eta_min")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import time
 from typing import Any
 
 import msgspec
@@ -36,6 +37,7 @@ class Record(msgspec.Struct, kw_only=True):
 
     format: int = 1
     id: str = msgspec.field(default_factory=lambda: secrets.token_hex(6))
+    began: float = msgspec.field(default_factory=time.time)
     description: dict[str, str] = {}
     launch: Launch = {}
     process: str = ""
