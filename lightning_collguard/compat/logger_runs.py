@@ -5,6 +5,7 @@ from __future__ import annotations
 import csv
 import io
 import os
+import shutil
 import struct
 import sys
 from abc import ABC
@@ -99,7 +100,25 @@ class _InVersionFolder(LoggerRun):
         return {"root": root, "name": logger.name, "version": logger.version}
 
 
+class _RewritesAtomically:
+    """For each new column, ``CSVLogger`` empties its file and writes it again. A kill in between loses every row."""
+
+    def _rewrite_with_new_header(self: Any, fieldnames: list[str]) -> None:
+        path = self.metrics_file_path
+        self.metrics_file_path = shutil.copy(path, f"{path}.tmp")
+        try:
+            super()._rewrite_with_new_header(fieldnames)  # type: ignore[misc]
+            os.replace(self.metrics_file_path, path)
+        finally:
+            self.metrics_file_path = path
+
+
 class _Csv(_InVersionFolder):
+    def open(self) -> Place:
+        if "://" not in self._logger.log_dir:
+            mix_into(self._logger.experiment, _RewritesAtomically)
+        return super().open()
+
     def reopen(self, since: float) -> Latest:
         logger = self._logger
         writer = next(

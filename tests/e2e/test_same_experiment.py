@@ -92,6 +92,17 @@ def test_a_version_that_the_user_changes_wins(capfd):
     assert "CSVLogger logs to another run than before" in capfd.readouterr().err
 
 
+@pytest.mark.parametrize("recovery", [{}, None], ids=["Recovery", "without"])
+def test_a_kill_while_the_csv_file_gets_a_new_column_loses_no_row(recovery, monkeypatch):
+    logger = fit(Net(), logger=CSVLogger("."), recovery=recovery).logger
+    before = (path := Path(logger.log_dir, "metrics.csv")).read_text()
+    monkeypatch.setattr("csv.DictWriter.writerows", lambda *_: sys.exit())
+    logger.log_metrics({"new": 1.0}, 50)
+    with pytest.raises(SystemExit):
+        logger.save()
+    assert (path.read_text() == before) == (recovery is not None)
+
+
 class Listing(Logger):
     name, version = "mine", "1"
 
