@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from lightning_collguard.compat import backends, flight_recorder, logged_values, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
-from lightning_collguard.compat.patches import PatchSet, mix_into
+from lightning_collguard.compat.patches import PatchSet, Undo, mix_into
 from lightning_collguard.monitor import monitor, startup
 from lightning_collguard.monitor.monitor import Monitor
 from lightning_collguard.monitor.session import Session, is_parallel
@@ -20,7 +20,9 @@ from lightning_collguard.monitor.strategy_hooks import SAVE, MarksTrainerSteps, 
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
+from lightning_collguard.probes.nonfinite import Place
 from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.runner import link
 from lightning_collguard.store import restarts
 from lightning_collguard.utils.log import warn_on_error
 
@@ -63,6 +65,7 @@ class CollGuard(AnyCallback):
     """
 
     _options: Options
+    _stop_reporting: Undo | None = None
 
     @_parse_given_options
     def __init__(
@@ -83,7 +86,7 @@ class CollGuard(AnyCallback):
             restarts.clear_error_at_start()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**trainer_steps.without_muted(vars(self)), "_run": None}
+        return {**trainer_steps.without_muted(vars(self)), "_run": None, "_stop_reporting": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._begin(trainer)
@@ -93,17 +96,24 @@ class CollGuard(AnyCallback):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run, self._run = self._run, None
+        if stop_reporting := vars(self).pop("_stop_reporting", None):
+            stop_reporting()
         if run is not None:
             with warn_on_error("the guard could not undo its set-up"):
                 run.close()
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        link.tell_error(exception)
         if self._run is not None:
             with warn_on_error("cannot tell the other ranks of this error"):
                 self._run.monitor.exit_hooks.on_error(exception)
-            self.teardown(trainer, pl_module, "")
+        self.teardown(trainer, pl_module, "")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        link.tell(has_begun=True)
+        self._stop_reporting = link.follow_steps(
+            "", lambda: trainer.global_step, trainer.global_rank, trainer.world_size
+        )
         if self._run is not None:
             self._run.follow_global_step()
             self._run.compare_replicas()
@@ -199,13 +209,14 @@ class _Run:
         marks.global_step = lambda: trainer.global_step
         marks.resumed = f"step {trainer.global_step}"
         marks.note_checkpoint(str(trainer.ckpt_path) if trainer.ckpt_path else None)
+        self.monitor.nonfinite.place = lambda: Place(trainer.global_step, trainer_steps.describe_batch(trainer))
         self._follows_trainer = True
 
     def compare_replicas(self) -> None:
         """Tell the search for drift which model is trained, and which key its scheduler follows."""
         trainer, drift = self._trainer, self.monitor.drift
         if trainer.model is not None:
-            drift.add_model(trainer.model)
+            self.monitor.add_model(trainer.model)
         with warn_on_error("cannot tell which key a scheduler monitors"):
             drift.monitored = logged_values.key_of_plateau(trainer)
 
@@ -250,6 +261,7 @@ class _GuardedSave:
                 # Under Recovery, only it knows which file a restart will use.
                 if (marks := activity.current()) and not (monitor.instance and monitor.instance.runtime.rescuer):
                     marks.note_checkpoint(task.path)
+                    link.tell(has_saved=True)
             except Exception as error:
                 if running is not None and backends.is_backend_error(error):
                     with warn_on_error("cannot tell the other ranks of this error"):

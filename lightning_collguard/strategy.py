@@ -16,9 +16,9 @@ from torch.nn import Module
 from lightning_collguard.callbacks import CollGuard, paths_of
 from lightning_collguard.compat import flight_recorder, launchers, logger_runs
 from lightning_collguard.compat.patches import mix_into
+from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.monitor import monitor, session, startup
 from lightning_collguard.monitor.session import Session
-from lightning_collguard.monitor.shutdown import STOPPED_CODE
 from lightning_collguard.monitor.strategy_hooks import (
     SAVE,
     FabricStrategy,
@@ -32,6 +32,7 @@ from lightning_collguard.probes import activity, stacks, step_hooks
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.probes.step_timer import Section
 from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.runner import link
 from lightning_collguard.store import restarts
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import warn_on_error
@@ -128,7 +129,7 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
     def setup_module(self, *args: Any, **kwargs: Any) -> Any:
         module = super().setup_module(*args, **kwargs)
         if running := monitor.current():
-            running.drift.add_model(module)
+            running.add_model(module)
         return module
 
     def optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
@@ -159,6 +160,7 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
         super().barrier(*args, **kwargs)
         if self._collguard_saving and (running := monitor.current()) and not running.runtime.rescuer:
             running.activity.note_checkpoint(self._collguard_saving)
+            link.tell(has_saved=True)
         self._collguard_saving = None
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -185,12 +187,17 @@ def guard_launched(fabric: Fabric, state: Iterable[object] = ()) -> None:
             _begin(cast(_GuardedForFabric, strategy), ReportPaths.find(Options(), loggers or None), lambda: loggers)
         for module in state:
             if isinstance(module, Module) and (running := monitor.current()):
-                running.drift.add_model(module)
+                running.add_model(module)
 
 
 def _begin(strategy: _GuardedForFabric, paths: ReportPaths, loggers: Callable[[], Sequence[Logger]]) -> None:
     if running := startup.begin(Session.of(strategy, strategy._collguard_options, paths, loggers)):
         running.hold_sigterm()
+        marks, runtime = running.activity, running.runtime
+        follow = functools.partial(
+            link.follow_steps, "", lambda: marks.steps and marks.global_step(), runtime.rank, runtime.world_size
+        )
+        running.while_alive.add("collguard run", "cannot report to `collguard run`", follow)
 
 
 class _ReportingLauncher(ABC):  # noqa: B024

@@ -12,13 +12,13 @@ import sys
 from collections.abc import Sequence
 
 from lightning_collguard import __version__
-from lightning_collguard.cli import demo, doctor, explain, show
+from lightning_collguard.cli import demo, doctor, explain, run, show
 from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report.console import plain
 
 __all__ = ["main"]
 
-_COMMANDS = {"demo": demo, "show": show, "doctor": doctor, "explain": explain}
+_COMMANDS = {"run": run, "demo": demo, "show": show, "doctor": doctor, "explain": explain}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_arguments(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
     arguments = parser.parse_args(argv)
     try:
-        code: ExitCode = _COMMANDS[arguments.command].run(arguments)
+        code: int = _COMMANDS[arguments.command].run(arguments)
         sys.stdout.flush()
     except InputError as error:
         print(f"collguard: {plain(error)}", file=sys.stderr)
@@ -41,4 +41,4 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes standard output again as it exits, which would print the same error.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         code = ExitCode.BROKEN_PIPE
-    return code.value
+    return int(code)

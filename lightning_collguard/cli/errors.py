@@ -13,6 +13,9 @@ class ExitCode(IntEnum):
     """The arguments or the input cannot be used. argparse uses the same code."""
     CAUSE_UNKNOWN = 3
     """``explain`` found no error that it knows."""
+    CANNOT_START = 126
+    NOT_FOUND = 127
+    """``run`` could not start its command, or find it. Shells use the same codes."""
     INTERRUPTED = 130
     """As shells report SIGINT."""
     BROKEN_PIPE = 141

@@ -14,12 +14,12 @@ from lightning_collguard.compat.patches import wrap
 def follow_trainers(on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
     """From now on, call ``on_made`` with each new Trainer, and run each ``fit`` through ``around_fit``."""
     for package in lightning_packages.TRAINERS:
-        if trainer_class := getattr(sys.modules.get(package), "Trainer", None):
-            _patch(trainer_class, on_made, around_fit)
+        if package in sys.modules and hasattr(sys.modules[package], "Trainer"):
+            _patch(package, on_made, around_fit)
 
 
 @functools.cache
-def _patch(cls: type, on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
+def _patch(package: str, on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
     def made(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
         original(trainer, *args, **kwargs)
         on_made(trainer)
@@ -27,5 +27,6 @@ def _patch(cls: type, on_made: Callable[[Any], None], around_fit: Callable[[Any,
     def fit(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
         return around_fit(trainer, functools.partial(original, trainer, *args, **kwargs))
 
-    wrap(cls, "__init__", made)
-    wrap(cls, "fit", fit)
+    # This is the last call in Trainer.__init__, so it is also reached by a Trainer that is already being made.
+    wrap(sys.modules[f"{package}.trainer.setup"], "_init_debugging_flags", made)
+    wrap(sys.modules[package].Trainer, "fit", fit)

@@ -43,6 +43,12 @@ def without_muted(state: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in state.items() if value is not None or name not in _EACH_STEP}
 
 
+def describe_batch(trainer: Trainer) -> str:
+    """Name the batch that is being trained on."""
+    batch = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+    return f"batch {batch} of epoch {trainer.current_epoch} (both counted from 0)"
+
+
 def after_each_batch(trainer: Trainer, each: Callable[[], None], last: Callable[[], None]) -> Undo:
     """Call ``each`` once a training batch is processed, and ``last`` too after an epoch's last batch.
 

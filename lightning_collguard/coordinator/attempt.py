@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from lightning_collguard.coordinator.straggler_scores import Slowness
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.stragglers import stall_threshold
+from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.probes.time_ledger import MAX_SPANS, TimeLedger
 from lightning_collguard.protocol.messages import Fate, RankState, RankTimings, RankView, TimeSpent, Use
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.run.record import SLOW, Attempt, Ending, Outcome, Row, Straggler, Stretch
 
-_STOPPED_CODE = 85
-"""The exit code of a job that ``Recovery`` has stopped in order."""
 _MAX_ROWS = 32
 _MAX_CULPRITS = 256
 _MAX_DETAIL_CHARS = 200
@@ -204,7 +203,7 @@ class AttemptTracker:
 
     def _ending_without_verdict(self) -> Ending | None:
         ranks, exit_code = self._ranks, self._ledger.exit_code
-        if exit_code == _STOPPED_CODE:
+        if exit_code == STOPPED_CODE:
             return Ending(Outcome.STOPPED.value)
         if any(view.state is RankState.INTERRUPTED for view in ranks):
             return Ending(Outcome.INTERRUPTED.value)

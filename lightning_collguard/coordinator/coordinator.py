@@ -72,6 +72,7 @@ class Coordinator:
             readings=previous.readings,
             setup_checked=previous.setup_checked,
             verdicts_given=previous.verdicts_given,
+            stalls_warned_of=previous.stalls_warned_of,
             warned=previous.warned,
             silent_faults=previous.silent_faults,
             request=previous.request,
@@ -185,6 +186,7 @@ class Coordinator:
             incident_pending=incident is not None,
             time_out=to_spans(judge.waits_to_time_out(job)) if awake else (),
             fatal_incident=incident.name if incident and incident.final and incident.verdict.fatal else "",
+            fatal_kind=incident.verdict.kind.value if incident and incident.verdict.fatal else "",
             step_times_until=self._reporter.stragglers.step_times_until,
             longest_partial_phase=policy.longest_partial_phase,
             longest_step=policy.history.get(TRAINING),
@@ -279,6 +281,7 @@ class Coordinator:
                 self.control,
                 warned=(*self.control.warned, _place(verdict, ranks))[-_MAX_WARNED:],
                 verdicts_given=self.control.verdicts_given + 1,
+                stalls_warned_of=self.control.stalls_warned_of + (verdict.finding.limit is not None),
                 incident_pending=False,
                 evidence_level=EvidenceLevel.STACKS,
                 asked=(),
@@ -321,5 +324,6 @@ def _place(verdict: Verdict, ranks: Sequence[RankView]) -> str:
     heartbeats = [view.heartbeat for view in [ranks[rank] for rank in verdict.culprits] or ranks]
     places = sorted({heartbeat.frames[0] if heartbeat.frames else heartbeat.phase for heartbeat in heartbeats})
     finding = verdict.finding
-    text = repr((finding.kind.value, places if finding.limit or finding.culprits else finding.summary))
+    has_place = (finding.limit or finding.culprits) and not finding.nonfinite
+    text = repr((finding.kind.value, places if has_place else finding.summary))
     return hashlib.blake2s(text.encode(), digest_size=5).hexdigest()

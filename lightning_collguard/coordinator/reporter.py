@@ -20,7 +20,7 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.options import Options
 from lightning_collguard.probes.time_ledger import TimeLedger
 from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
-from lightning_collguard.report import console, files, incidents, status
+from lightning_collguard.report import console, files, incidents, status, webhook
 from lightning_collguard.report.loggers.verdicts import VerdictLog
 from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.paths import ReportPaths
@@ -207,6 +207,11 @@ class Reporter:
                 incident["kept"] = self.describe_kept()
         return incident
 
+    @property
+    def fatal_incident(self) -> files.Json | None:
+        """The verdict that ends the job, if this rank has written it."""
+        return self._fatal[1] if self._fatal else None
+
     def amend_kept(self, kept: files.Json) -> None:
         """Replace ``kept`` in the fatal incident's file, if this rank has written one."""
         if self._fatal is not None:
@@ -228,22 +233,33 @@ class Reporter:
         result_within(self._write(lambda: files.write_bytes(locations.join(self.report_dir, name), data)), WRITE / 2)
 
     def announce(
-        self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event
+        self,
+        name: str,
+        verdict: Verdict,
+        ranks: Sequence[RankView],
+        others_quiet: threading.Event,
+        *,
+        posts: bool = True,
     ) -> Future[None]:
         """Write an incident, pass it to ``on_incident`` and print it. That ends within seconds, whatever blocks.
 
-        A fatal verdict is printed once ``others_quiet`` is set, or after a short wait for that.
+        A fatal verdict is printed once ``others_quiet`` is set, or after a short wait for that. With ``posts``, it
+        also goes to the webhook.
         """
         return run_in_background(
-            "cannot report an incident", lambda: self._announce(name, verdict, ranks, others_quiet)
+            "cannot report an incident", lambda: self._announce(name, verdict, ranks, others_quiet, posts)
         )
 
     def warn(self, verdict: Verdict, ranks: Sequence[RankView]) -> None:
         """Announce a verdict that is not fatal, and needs no evidence. :meth:`close` waits for it."""
         self._warnings.append(self.announce(incidents.new_name(), verdict, ranks, threading.Event()))
 
-    def _announce(self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event) -> None:
+    def _announce(
+        self, name: str, verdict: Verdict, ranks: Sequence[RankView], others_quiet: threading.Event, posts: bool
+    ) -> None:
         incident = self.build_incident(verdict, ranks)
+        if posts:
+            webhook.post_verdict(incident)
         budget, fatal, started = ShutdownBudget(), incident["fatal"], time.monotonic()
         self._ending = fatal
         path = self.write_incident(name, incident)

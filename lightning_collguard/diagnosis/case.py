@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from lightning_collguard.diagnosis.findings import Certainty
-from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.limits import Limit, Policy
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, overlap, wait_of
 from lightning_collguard.protocol.messages import RankView
 
@@ -23,6 +23,17 @@ class Job:
     policy: Policy
     without_store: bool = False
     """The store is lost, so only one rank's own heartbeat is current."""
+    store_has_gone: bool = False
+    """The process that held the store has ended: its host answers, and nothing listens there."""
+
+    def standstill_limit(self, unguarded: float | None, late: Sequence[RankView]) -> Limit:
+        """Return how long a standstill may last, given what torch would allow and the ranks that hold the job up."""
+        limit = self.policy.standstill(unguarded, (view.heartbeat.phase for view in late))
+        waits = [view.wait for view in self.ranks if view.wait]
+        has_own_timeout = any(wait.timeout is None or wait.error_after is not None for wait in waits)
+        if self.without_store or has_own_timeout or not all(view.heartbeat.is_cheap_to_end for view in self.ranks):
+            return limit
+        return self.policy.before_restart(limit)
 
 
 @dataclass(frozen=True)

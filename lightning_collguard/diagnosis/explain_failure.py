@@ -11,7 +11,7 @@ from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import wait_of
 from lightning_collguard.protocol.messages import Fate, RankView
-from lightning_collguard.utils.text import from_spans, name_ranks, sentence
+from lightning_collguard.utils.text import describe_exit, from_spans, name_ranks, sentence
 
 
 def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> Finding:
@@ -33,7 +33,7 @@ def describe_death(job: Job, gone: Sequence[RankView], waiters: Sequence[RankVie
     """Describe the end of the processes of ``gone``. Lack of memory is suggested only with evidence."""
     first, who = gone[0], _who(gone)
     heartbeat, code = first.heartbeat, first.exit_code
-    how = "closed its connections and fell silent" if first.process is None else _describe_exit(code)
+    how = "closed its connections and fell silent" if first.process is None else describe_exit(code)
     summary = f"The process of rank {first.rank}{f' on {heartbeat.host}' if heartbeat.host else ''} {how}."
     if first.heard:
         summary += f" It was last seen in {heartbeat.phase}, using {heartbeat.rss / 2**20:,.0f} MB of memory."
@@ -51,6 +51,22 @@ def describe_death(job: Job, gone: Sequence[RankView], waiters: Sequence[RankVie
         ).strip()
     # The last heartbeat of a dead rank can be many quick steps old, so the survivors give the step.
     return Finding(Kind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or job.ranks)}", summary, advice)
+
+
+def describe_lost_store(job: Job, waiters: Sequence[RankView]) -> Finding:
+    """Describe the end of the job's processes on rank 0's host, as another host sees it.
+
+    Rank 0 is named only if no other rank can have died first and taken it along.
+    """
+    first, step = job.ranks[0].heartbeat, _step(waiters)
+    host = first.host or "rank 0's host"
+    summary = f"The connections to {host} have closed, and the process that held the job's store there has gone."
+    if job.ranks[0].heard:
+        summary += f" Rank 0 was last seen in {first.phase}, using {first.rss / 2**20:,.0f} MB of memory."
+    advice = f"Look at the output of the ranks on {host}, at its system log (dmesg) and at your scheduler's records."
+    if first.ranks_on_host == 1:
+        return Finding(Kind.DEAD, (0,), f"rank 0 died at step {step}", summary, advice)
+    return Finding(Kind.DEAD, (), f"a rank on {host} died at step {step}", summary, advice)
 
 
 def describe_transport(case: Case) -> Finding:
@@ -83,15 +99,6 @@ def describe_transport(case: Case) -> Finding:
         advice = f"Check the host of rank 0 (MASTER_ADDR), which holds the store, and the links to it. {advice}"
     headline = f"{operation} {'failed' if case.failed else 'does not complete'} at step {_step(pending.waiters)}"
     return Finding(Kind.TRANSPORT, (), headline, summary, advice)
-
-
-def _describe_exit(code: int | None) -> str:
-    if code is None:
-        return "is gone"
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
-    return f"was killed by {name}"
 
 
 def _who(views: Sequence[RankView]) -> str:

@@ -19,6 +19,7 @@ class Kind(str, Enum):
     DEAD = "dead"
     TRANSPORT = "transport"
     DRIFTED = "drifted"
+    NONFINITE = "nonfinite"
 
 
 class Certainty(Enum):
@@ -50,6 +51,8 @@ class Finding:
     sites: Mapping[int, Site] = field(default_factory=dict)
     """Per rank, the collective at which the histories first differ."""
     traceback: str = ""
+    nonfinite: Mapping[str, object] | None = None
+    """The first tensor that is not finite, and where a loss first went bad."""
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _explain(case: Case) -> Finding | None:
 
 def _standstill_limit(case: Case) -> Limit:
     graph = case.graph
-    limit = case.job.policy.standstill(graph.timeout, (view.heartbeat.phase for view in graph.roots or graph.waiters))
+    limit = case.job.standstill_limit(graph.timeout, graph.roots or graph.waiters)
     # Without the store, progress cannot be seen. A shorter limit would let the guard's own failure end the job.
     blind = case.job.without_store and not any(view.process for view in graph.roots)
     if blind and (graph.timeout is None or (limit.seconds or 0) < graph.timeout):

@@ -75,6 +75,18 @@ class Policy:
             return Limit(unguarded, f'on_stall="warn": {default.why}')
         return chosen
 
+    def before_restart(self, usual: Limit) -> Limit:
+        """Return the limit in steady steps where ending the job loses almost nothing. It is ``usual`` at most."""
+        longest = self.history.get(TRAINING)
+        if self.options.stall_timeout is not None or not self.may_end_early or longest is None:
+            return usual
+        seconds = max(AUTO_MULTIPLE * longest, AUTO_FLOOR)
+        why = (
+            f"shortened, since the job will be restarted from a snapshot; the longest step so far took "
+            f"{duration(longest)}. If it stands still at this step again, it gets its full timeout"
+        )
+        return Limit(seconds, why) if usual.seconds is None or seconds < usual.seconds else usual
+
     def longest_wait(self, unguarded: float) -> float:
         """Return the cap on a wait that progress keeps extending."""
         return max(self.options.max_wait, unguarded)

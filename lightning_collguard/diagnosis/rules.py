@@ -14,6 +14,7 @@ from lightning_collguard.diagnosis import errors, explain_divergence, explain_fa
 from lightning_collguard.diagnosis.case import Case, Job, is_probe
 from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
 from lightning_collguard.diagnosis.findings import Certainty, Finding
+from lightning_collguard.diagnosis.nonfinite import weights_are_ruined
 from lightning_collguard.diagnosis.operations import can_pair, is_point_to_point
 from lightning_collguard.diagnosis.wait_graph import PendingCollective, wait_of
 from lightning_collguard.protocol.messages import (
@@ -74,6 +75,10 @@ def dead(case: Case) -> Finding | None:
     failures = [view.heartbeat.failure for view in case.failed]
     silent = [view for view in case.job.ranks if view.heard and view.running and view.age >= SILENCE]
     disconnected = any(failure and errors.is_disconnect(failure.summary) for failure in failures)
+    first = case.job.ranks[0]
+    is_elsewhere = all(view.heartbeat.host != first.heartbeat.host for view in case.failed)
+    if disconnected and case.job.store_has_gone and first.running and is_elsewhere:
+        return replace(explain_failure.describe_lost_store(case.job, graph.waiters), certainty=Certainty.PROVED)
     if disconnected and silent and not case.job.without_store and not any(v.process or v.fresh for v in silent):
         return replace(explain_failure.describe_death(case.job, silent, graph.waiters), certainty=Certainty.PROVED)
     return None
@@ -201,7 +206,7 @@ def all_stalled(job: Job) -> Finding | None:
     if job.graphs or job.without_store or not all(view.heard and view.running and not view.gone for view in job.ranks):
         return None
     standstill = min(view.idle_seconds for view in job.ranks)
-    limit = job.policy.standstill(None, (view.heartbeat.phase for view in job.ranks))
+    limit = job.standstill_limit(None, job.ranks)
     finding = explain_stall.describe_all_stalled(job.ranks, standstill)
     return replace(finding, standstill=standstill, limit=limit, out_of_time=limit.is_reached(standstill))
 
@@ -218,7 +223,12 @@ def resumed_apart(job: Job) -> Finding | None:
     return replace(explain_divergence.describe_resumed_apart(starts), certainty=Certainty.LIKELY)
 
 
-JOB_RULES: tuple[Callable[[Job], Finding | None], ...] = (unawaited_death, all_stalled, resumed_apart)
+JOB_RULES: tuple[Callable[[Job], Finding | None], ...] = (
+    unawaited_death,
+    all_stalled,
+    resumed_apart,
+    weights_are_ruined,
+)
 
 
 def has_died(view: RankView) -> bool:

@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 from lightning_collguard.compat import backends
 from lightning_collguard.compat.patches import Undo, wrap
+from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.monitor.runtime import Runtime
-from lightning_collguard.monitor.shutdown import STOPPED_CODE
 from lightning_collguard.monitor.state import Status
 from lightning_collguard.probes import stacks
 from lightning_collguard.protocol.messages import Fate, RankState
@@ -84,7 +84,7 @@ class ExitHooks:
     def wait_if_peer_failed(self) -> None:
         """If a collective has failed on this rank, stay for the verdict. One that ends the job ends it in here."""
         if self._runtime.machine.state is RankState.FAILED:
-            self._wait_for_verdict(_BUDGET.clean + self._runtime.intervals.grace)
+            self.wait_for_verdict(_BUDGET.clean + self._runtime.intervals.grace)
         self.wait_for_exit()
 
     def before_kill(self, exit_codes: dict[int, int] | None = None) -> None:
@@ -93,7 +93,7 @@ class ExitHooks:
         runtime.local_ranks.exit_codes.update(exit_codes or {})
         if self._is_watched() and runtime.local_ranks.gone():
             runtime.kill_pending = True
-            self._wait_for_verdict(_BUDGET.before_kill)
+            self.wait_for_verdict(_BUDGET.before_kill)
         self.wait_for_exit()
 
     def on_sigterm(self) -> None:
@@ -120,7 +120,7 @@ class ExitHooks:
         runtime.disconnecting = True
         if machine.state is not RankState.INTERRUPTED and not unawaited:
             after_error = 0.0 if machine.state is RankState.EXITED else runtime.intervals.grace
-            self._wait_for_verdict(_BUDGET.clean + after_error)
+            self.wait_for_verdict(_BUDGET.clean + after_error)
 
     def wait_for_exit(self) -> None:
         """If the job is being ended, stay here until the watchdog exits. Going on could only bury the verdict."""
@@ -154,7 +154,7 @@ class ExitHooks:
 
         return wrap(sys, "excepthook", around)
 
-    def _wait_for_verdict(self, patience: float) -> None:
+    def wait_for_verdict(self, patience: float) -> None:
         """Keep beating until no rank is left running, or for ``patience`` if none turns out to wait for this one."""
         runtime = self._runtime
         started, verdicts = runtime.clock(), runtime.connection.control.verdicts_given

@@ -142,7 +142,13 @@ class FallbackJudge:
         ranks = local_view(heartbeat, runtime.world_size, rank_0, local_processes, standstill)
         if heartbeat.wait and ranks[0].finished:  # this rank's call is then all that tells who left whom
             self._add_own_stack(ranks)
-        job = Job(ranks, find_wait_graphs(ranks), runtime.policy, without_store=True)
+        job = Job(
+            ranks,
+            find_wait_graphs(ranks),
+            runtime.policy,
+            without_store=True,
+            store_has_gone=connection.server_has_gone,
+        )
         for verdict in judge.judge(job)[:1]:
             place = (verdict.kind, verdict.culprits, heartbeat.frames[:1])
             first_on_host = all(ranks[rank].process for rank in runtime.local_ranks.by_rank if rank < runtime.rank)
@@ -151,7 +157,7 @@ class FallbackJudge:
                 self._end(verdict, ranks)
             elif place not in self._warned and first_on_host:
                 self._warned.add(place)
-                self._reporter.announce(incidents.new_name(), verdict, ranks, threading.Event())
+                self._reporter.announce(incidents.new_name(), verdict, ranks, threading.Event(), posts=self._posts)
         return runtime.rank in judge.waits_to_time_out(job)
 
     def end_unsampled(self, wait: Wait) -> None:
@@ -182,6 +188,12 @@ class FallbackJudge:
                 touched = found and found.st_mtime_ns
             time.sleep(_HOST_POLL)
 
+    @property
+    def _posts(self) -> bool:
+        """Whether this host posts its verdicts. Each has its own, so the second does, which outlives the store's."""
+        local = self._runtime.local_ranks.by_rank.keys() or {self._runtime.rank}
+        return len(local) in (min(local), self._runtime.world_size)
+
     def _end(self, verdict: Verdict, ranks: Sequence[RankView]) -> None:
         def report() -> None:
             runtime = self._runtime
@@ -192,7 +204,7 @@ class FallbackJudge:
                 return
             # The other ranks of the host notice the lock within a heartbeat, and then fall silent.
             others_quiet = threading.Event()
-            announced = self._reporter.announce(incidents.new_name(), verdict, ranks, others_quiet)
+            announced = self._reporter.announce(incidents.new_name(), verdict, ranks, others_quiet, posts=self._posts)
             time.sleep(2 * runtime.intervals.heartbeat)
             if shutdown.quiet:
                 others_quiet.set()

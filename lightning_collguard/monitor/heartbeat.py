@@ -23,7 +23,7 @@ from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, ShutdownCounter, Topic
-from lightning_collguard.store.client import Store, count_attempt
+from lightning_collguard.store.client import Store, address_of, count_attempt, is_refused
 from lightning_collguard.store.relay import open_channel
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import from_spans
@@ -55,6 +55,7 @@ class HeartbeatThread:
         """Set after the first exchange, or when there will be none."""
         self._runtime = runtime
         self._connect: Callable[[], Store] | None = connect
+        self._server: tuple[str, int] | None = None
         self._reporter = reporter
         self._host_info = host_info
         self._stopping = False
@@ -116,9 +117,12 @@ class HeartbeatThread:
         runtime = self._runtime
         try:
             assert self._connect is not None
-            self._serve(self.join_job(self._connect()))
+            store = self._connect()
+            self._server = address_of(store)
+            self._serve(self.join_job(store))
         except Exception as error:
             runtime.connection.lost = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}"
+            runtime.connection.server_has_gone = self._server is not None and is_refused(self._server)
         finally:
             incident = self._coordinator.incident if self._coordinator else None
             self._connect = self._coordinator = None  # they hold the store, whose server may be in this process

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
+from torch.nn import Module
 
 from lightning_collguard.compat import dataloader, dynamo, launchers, process_groups
 from lightning_collguard.compat.patches import PatchSet
@@ -88,6 +89,7 @@ class Monitor:
         self.activity = runtime.activity
         self.step_timer = runtime.activity.step_timer
         self.drift = runtime.drift
+        self.nonfinite = runtime.nonfinite
         self.fetches = FetchHook(self.activity, self.drift)
         self.while_alive = PatchSet()
         """Patches that last as long as the threads."""
@@ -160,6 +162,7 @@ class Monitor:
         if session.new_run:
             runtime.identity.runs += 1
             self.drift.begin_run(runtime.identity.runs)
+            self.nonfinite.begin_run()
             self.activity.resumed = None
             self.activity.enter(START_UP)
         self._mark_attached(True)
@@ -194,10 +197,17 @@ class Monitor:
             self.dispose()
         self._reporter.metrics.deliver()
 
+    def add_model(self, model: Module) -> None:
+        """Compare a model that the strategy has just set up across the ranks, and check it for NaN."""
+        self.drift.add_model(model)
+        if self.runtime.world_size > 1:
+            self.nonfinite.add_model(model)
+
     def stepped(self) -> None:
         """Mark the end of a step, on the training thread. If the job is being ended, the thread stops here."""
         self.activity.stepped()
         self.activity.ledger.stepped()
+        self.nonfinite.after_step()
         if self._reporter.metrics.undelivered:
             self._reporter.metrics.deliver()
         if self.runtime.connection.control.fatal_incident or self.runtime.shutdown.stage:
@@ -276,6 +286,7 @@ class Monitor:
             "_worker_init_fn", "cannot see in loader workers", lambda: dataloader.around_worker_init(workers.with_probe)
         )
         add("_open_zipfile_writer", "cannot see which files torch.save writes", open_files.listen_to_torch_save)
+        add("backward", "cannot see losses, so NaN will go unreported", self.nonfinite.listen_to_backward)
         warning = "cannot tell local SGD from drift, so drift will go unreported"
         self.drift.is_on &= add("no_sync", warning, self.drift.models.listen_to_no_sync)
 
@@ -327,6 +338,7 @@ class Monitor:
     def _read_last_steps(self) -> None:
         with warn_on_error("cannot read the last steps' times from the device"):
             self.step_timer.catch_up()
+        self.nonfinite.conclude()
         self.drift.end_run()
 
     def _on_idle(self) -> bool:

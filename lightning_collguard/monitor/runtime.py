@@ -13,6 +13,7 @@ from lightning_collguard.monitor.state import StateMachine
 from lightning_collguard.options import Options
 from lightning_collguard.probes.collectives import Counts
 from lightning_collguard.probes.drift import DriftProbe
+from lightning_collguard.probes.nonfinite import NonFiniteProbe, Place
 from lightning_collguard.probes.processes import LocalRanks
 from lightning_collguard.probes.time_ledger import BookedActivity
 from lightning_collguard.protocol.control import NO_LEADER, ControlMessage
@@ -58,6 +59,8 @@ class Connection:
     """Rank 0's last heartbeat, and when it came."""
     lost: str | None = None
     """Why the connection has ended."""
+    server_has_gone: bool = False
+    """Nothing listens at the store's address any more, though its host answers."""
 
 
 class Runtime:
@@ -80,6 +83,7 @@ class Runtime:
         self.timeouts = timeouts or Timeouts()
         self.activity = BookedActivity(self.timeouts)
         self.drift = DriftProbe(self.activity, world_size)
+        self.nonfinite = NonFiniteProbe(self._place)
         self.machine = StateMachine()
         self.local_ranks = LocalRanks(rank)
         self.shutdown = Shutdown(ShutdownBudget(), clock)
@@ -137,3 +141,7 @@ class Runtime:
             self.hurry_until = self.clock() + hurry
         self.wake_sampling.set()
         self.activity.step_timer.backward_gate.open()
+
+    def _place(self) -> Place:
+        batch = max(self.activity.batches - self.activity.earlier_batches - 1, 0)
+        return Place(self.activity.global_step(), f"batch {batch} of this process (counted from 0)")

@@ -41,6 +41,7 @@ class SamplingThread:
         self._on_end = on_end
         self._sampler = Sampler(runtime.rank, runtime.activity, runtime.timeouts)
         self._stopping = False
+        self._stalls_seen = 0
         self._sampled_at = self._awake_from = runtime.clock()
         self._calm_from = 0.0
         self._timings = RankTimings()
@@ -97,6 +98,10 @@ class SamplingThread:
                 log_once(cause, f"note: {cause}")
         if runtime.shutdown.begun:
             return False
+        if control.stalls_warned_of > self._stalls_seen:
+            self._stalls_seen = control.stalls_warned_of
+            if (rescuer := runtime.rescuer) is not None:
+                rescuer.save_after_warning(self._stalls_seen)
 
         time_out = runtime.rank in from_spans(control.time_out)
         if runtime.cut_off:
@@ -131,7 +136,7 @@ class SamplingThread:
 
     def _sample(self, now: float, control: ControlMessage) -> Heartbeat:
         runtime = self._runtime
-        status = runtime.machine.status
+        status, rescuer = runtime.machine.status, runtime.rescuer
         heartbeat = self._sampler.sample(now, status.state, status.failure, someone_waits=control.someone_waits)
         self._update_timings(now, control.step_times_until, over=status.state is not RankState.RUNNING)
         local_processes: tuple[ProcessStatus, ...] = ()
@@ -144,7 +149,10 @@ class SamplingThread:
             strategy_timeout=runtime.timeouts.strategy_timeout,
             timings_version=self._timings_version,
             fingerprints_version=runtime.drift.latest.version,
+            is_cheap_to_end=runtime.activity.is_between_steady_steps and bool(rescuer and rescuer.is_cheap_to_end()),
+            nonfinite=runtime.nonfinite.report,
             kill_pending=runtime.kill_pending,
+            ranks_on_host=len(runtime.local_ranks.by_rank),
             local_processes=local_processes,
         )
 

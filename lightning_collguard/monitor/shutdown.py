@@ -15,12 +15,9 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NoReturn, Protocol
 
+from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.timing import ShutdownBudget
 from lightning_collguard.utils.threads import run_in_background
-
-EXIT_CODE = 86
-STOPPED_CODE = 85
-"""The job has saved its state and stopped in order, and the same command will go on from there."""
 
 
 class Stage(IntEnum):
@@ -52,10 +49,16 @@ class SavingHook:
 
 
 class Rescuer(Protocol):
-    """Writes the latest snapshot while a rank is being ended."""
+    """Holds the latest snapshot, and writes it when the job is in trouble."""
 
-    def rescue_after_verdict(self, made_progress: Callable[[], None]) -> str:
-        """Take part in the rescue, and return in words what came of it."""
+    def rescue_after_verdict(self, made_progress: Callable[[], None], kind: str) -> str:
+        """Take part in the rescue after a verdict of this ``kind``, and return in words what came of it."""
+
+    def save_after_warning(self, number: int) -> None:
+        """Start to write the snapshot, after the job's warning with this ``number``. This does not block."""
+
+    def is_cheap_to_end(self) -> bool:
+        """Whether ending the job for a standstill at this step would lose almost nothing."""
 
 
 class Steps(Protocol):

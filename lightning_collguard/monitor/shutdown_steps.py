@@ -14,12 +14,16 @@ from contextlib import ExitStack, suppress
 from typing import IO, TYPE_CHECKING
 
 from lightning_collguard.coordinator.reporter import Reporter
+from lightning_collguard.diagnosis.findings import Kind
+from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.monitor import saving
 from lightning_collguard.monitor.fallback import FallbackJudge
 from lightning_collguard.monitor.runtime import Runtime
-from lightning_collguard.monitor.shutdown import EXIT_CODE, Rescuer, SavingHook
+from lightning_collguard.monitor.shutdown import Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
-from lightning_collguard.report import incidents, kept
+from lightning_collguard.report import incidents, kept, webhook
+from lightning_collguard.runner import link
+from lightning_collguard.runner.notes import Ending
 from lightning_collguard.store import restarts
 from lightning_collguard.timing import LOCAL_POLL, WRITE
 from lightning_collguard.utils.log import WRITE_TIMEOUT, keep_screen, log, remove_progress_bar, warn_on_error
@@ -75,7 +79,10 @@ class ShutdownSteps:
         """Return the hooks of the saving stage."""
         runtime = self._runtime
         hooks = saving.hooks(runtime, self._loggers())
-        if not runtime.shutdown.has_verdict:
+        hooks.append(SavingHook("cannot post the verdict", lambda _: webhook.flush(), webhook.DEADLINE))
+        if runtime.shutdown.has_verdict:
+            hooks.append(SavingHook("cannot report to `collguard run`", lambda _: self._tell_runner(), WRITE))
+        else:
             runtime.activity.ledger.note_exit(runtime.shutdown.exit_code)
             hooks.append(SavingHook("cannot record the stop", lambda _: self._reporter.run.close().result(), WRITE))
         if (rescuer := runtime.rescuer) is not None and runtime.shutdown.has_verdict:
@@ -114,6 +121,16 @@ class ShutdownSteps:
                     os.dup2(self._late_output.fileno(), descriptor)
                 remove_progress_bar()
 
+    def _verdict(self) -> tuple[str, str]:
+        """Return the fatal verdict's kind and its headline, as far as this rank knows them."""
+        incident = self._reporter.fatal_incident or {}
+        return incident.get("kind", self._runtime.connection.control.fatal_kind), incident.get("headline", "")
+
+    def _tell_runner(self) -> None:
+        kind, headline = self._verdict()
+        endings = {Kind.NONFINITE: Ending.NONFINITE, Kind.RAISED: Ending.ERROR, Kind.DIVERGED: Ending.ERROR}
+        link.tell_ending(endings.get(Kind(kind), Ending.FAULT) if kind else Ending.FAULT, headline, EXIT_CODE)
+
     def _kept(self) -> kept.Kept:
         activity = self._runtime.activity
         last = activity.last_checkpoint
@@ -123,7 +140,7 @@ class ShutdownSteps:
     def _rescue(self, rescuer: Rescuer, made_progress: Callable[[], None]) -> None:
         """Take part in the rescue, and add its outcome to the verdict."""
         runtime = self._runtime
-        outcome = rescuer.rescue_after_verdict(made_progress)
+        outcome = rescuer.rescue_after_verdict(made_progress, self._verdict()[0])
         if runtime.shutdown.reporting:
             log(outcome, logging.ERROR)
         self._reporter.amend_kept(kept.build(self._kept(), rescue=outcome))

@@ -50,6 +50,8 @@ class Task:
     """Returns how much has been done in other processes, such as loader workers."""
     note: str = ""
     """What to tell the user once every rank has finished the task."""
+    is_routine: bool = False
+    """It is one of ``Recovery``'s snapshots or saves, which all ranks leave together."""
     between_steps: bool = False
     thread: int = field(default_factory=threading.get_ident)
     started: float = field(default_factory=time.monotonic)
@@ -127,6 +129,11 @@ class Activity:
         """The value of ``steps`` when a loader last ran out."""
         self.extended_at = 0
         """The value of ``steps`` when the ranks could last have drifted apart."""
+        self.interrupted_at = 0
+        """The same, but for routine tasks."""
+        self.longest_step = 0.0
+        """The longest time between two steps that nothing has interrupted."""
+        self._stepped_at = 0.0
         self.resumed: str | None = None
         """Where this run started from, in words."""
         self.last_checkpoint = LastCheckpoint()
@@ -147,13 +154,18 @@ class Activity:
         """Whether this rank has completed a whole step since its timeouts were last extended."""
         return self.steps >= self.extended_at + STEPS_UNTIL_STEADY and not self.tasks and self.stage == TRAINING
 
+    @property
+    def is_between_steady_steps(self) -> bool:
+        """Whether nothing but routine tasks has happened since before the last step."""
+        return self.steps > self.interrupted_at and self.stage == TRAINING and all(t.is_routine for t in self.tasks)
+
     def expect_skew(self, *, explicit: bool = False) -> None:
         """Extend the timeouts until every rank has completed another step.
 
         Args:
             explicit: Include the groups that were made with a timeout of their own.
         """
-        self.extended_at = self.steps
+        self.extended_at = self.interrupted_at = self.steps
         if explicit:
             self._explicit_until = self.steps + STEPS_UNTIL_STEADY
         self._timeouts.extend(explicit=explicit)
@@ -179,7 +191,9 @@ class Activity:
     def restart_counts(self) -> None:
         """Forget the steps and batches of a run that every rank has left."""
         self.step_timer = StepTimer()
-        self.steps = self.batches = self.earlier_steps = self.earlier_batches = self.extended_at = 0
+        self.steps = self.batches = self.earlier_steps = self.earlier_batches = self.extended_at = (
+            self.interrupted_at
+        ) = 0
         self.data_exhausted_at = -1
         self._explicit_until = STEPS_UNTIL_STEADY
         self._checkpoints_since_step = (0, set())
@@ -199,6 +213,10 @@ class Activity:
 
     def stepped(self) -> None:
         """Mark the end of a step."""
+        now = time.monotonic()
+        if now - self._stepped_at > self.longest_step and self.steps > self.interrupted_at:
+            self.longest_step = now - self._stepped_at
+        self._stepped_at = now
         self.stage = TRAINING
         self.steps += 1
         self.ticks += 1
@@ -221,11 +239,13 @@ class Activity:
     @contextmanager
     def doing(self, task: Task) -> Iterator[Task]:
         """Show ``task`` for the length of the block, with the timeouts extended."""
-        explicit = task.kind is not TaskKind.BARRIER
+        explicit, interrupted_at = task.kind is not TaskKind.BARRIER, self.interrupted_at
         task.between_steps = task.kind is TaskKind.PHASE and self.stage == TRAINING
         with self._lock:
             self.tasks = (*self.tasks, task)
         self.expect_skew(explicit=explicit)
+        if is_routine := any(each.is_routine for each in self.tasks):
+            self.interrupted_at = interrupted_at
         section = self.step_timer.section
         outside_step = not task.is_wait and task.thread == self.thread
         if outside_step:
@@ -241,6 +261,7 @@ class Activity:
                 self.step_timer.unsuspend(Section.HOST if section == Section.OUTSIDE else section)
             self.clear_display()
             self.extended_at = self.steps
+            self.interrupted_at = self.interrupted_at if is_routine else self.steps
             if explicit:
                 self._explicit_until = self.steps + STEPS_UNTIL_STEADY
             if task.done:

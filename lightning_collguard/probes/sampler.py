@@ -161,13 +161,11 @@ class Sampler:
     def _follow_steps(self, now: float) -> bool:
         """Return whether a step has been completed since the last sample, and note the longest that one took."""
         activity = self._activity
-        steps, _, then = self._last_step
-        if activity.steps == steps:
+        if activity.steps == self._last_step[0]:
             return False
-        # The first step, and one after a save or a validation, say nothing about steady steps.
-        if activity.extended_at < steps < activity.steps and now - then > 1.25 * self._longest_step:
-            self._longest_step = now - then
-            activity.record(TRAINING, now - then)
+        if (longest := activity.longest_step) > 1.25 * self._longest_step:
+            self._longest_step = longest
+            activity.record(TRAINING, longest)
         self._last_step = (activity.steps, activity.batches, now)
         return True
 

@@ -38,8 +38,10 @@ class Readout:
             if device.type == "cuda":
                 self._events.append(torch.cuda.current_stream(device).record_event())
 
-    def read(self) -> list[float] | None:
-        """Return the numbers, or ``None`` while a GPU has yet to get to them."""
+    def read(self, *, wait: bool = False) -> list[float] | None:
+        """Return the numbers. While a GPU has yet to get to them, return ``None``, or else ``wait``."""
+        for event in self._events if wait else ():
+            event.synchronize()
         if not all(event.query() for event in self._events):
             return None
         for indices, copy in self._copies:

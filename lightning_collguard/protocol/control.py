@@ -61,6 +61,8 @@ class ControlMessage(Message, frozen=True):
     incident_pending: bool = False
     """A verdict is on its way, so a leader that lives is not to be replaced."""
     verdicts_given: int = 0
+    stalls_warned_of: int = 0
+    """How many of those verdicts were warnings of a standstill."""
     warned: tuple[str, ...] = ()
     """Digests of the places in the code that have had a warning."""
     silent_faults: tuple[SilentFault, ...] = ()
@@ -81,4 +83,5 @@ class ControlMessage(Message, frozen=True):
     """Names this attempt in the run's record, whichever rank writes that."""
     fatal_incident: str = ""
     """The file name of the verdict that ends the job. Once it is set, each training thread stops at its next step."""
+    fatal_kind: str = ""
     command: ShutdownCommand | None = None

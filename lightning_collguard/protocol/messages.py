@@ -145,6 +145,24 @@ class ProcessStatus(Message, frozen=True):
     """Processes that the kernel has killed for memory on this host since the job began."""
 
 
+class NonFinite(Message, frozen=True):
+    """What a rank has found of weights that were finite, and no longer are."""
+
+    tensor: str = ""
+    """The name of the first such parameter."""
+    count: int = 0
+    found_at: int = 0
+    finite_at: int = 0
+    """The steps of the check that found them, and of the check before."""
+    bad_loss: tuple[int, str] | None = None
+    """The step and the batch at which this rank's loss first went bad."""
+    has_lasted: bool = False
+    has_ended: bool = False
+    """Training is over. Every rank then sends this message, with a ``count`` of 0 if its weights are finite."""
+    is_fatal: bool = False
+    """``Recovery`` holds the last good state."""
+
+
 class Heartbeat(Message, frozen=True):
     """What a rank is doing, sent a few times a second."""
 
@@ -175,6 +193,9 @@ class Heartbeat(Message, frozen=True):
     """Time since this rank's last progress or change of state."""
     steady: bool = False
     """It has completed a step since its timeouts were last extended."""
+    is_cheap_to_end: bool = False
+    """It is in steady steps, its state is in a snapshot, and a launcher is sure to restart the job."""
+    nonfinite: NonFinite | None = None
     strategy_timeout: float = 0.0
     rss: int = 0
     resumed: str | None = None
@@ -200,6 +221,7 @@ class Heartbeat(Message, frozen=True):
     """Its launcher is about to kill it because another rank died."""
     disconnecting: bool = False
     """It is closing its connection to the store. From rank 0, this means that the store is about to go."""
+    ranks_on_host: int = 0
     local_processes: tuple[ProcessStatus, ...] = ()
     """Ranks on its host that are not running."""
 

@@ -69,7 +69,7 @@ class Run:
         folder = console.relative_to_cwd(self._folder.dirpath)
         if not (self._checkpoints or self._usable_others()):
             self._forgets_logs = True
-        elif self._settings.resume == "always" or self._is_restart:
+        elif self._settings.resume == "always" or (self._is_restart and self._settings.trusts_restarts):
             self._say(
                 f"warning: this job differs from the run in {folder}, and goes on from it:{description.listed(found)}"
             )

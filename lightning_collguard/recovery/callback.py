@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from lightning_collguard.compat import launchers, lightning_packages, trainer_ca
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.trainer_checkpoints import Load
 from lightning_collguard.exact_resume import ExactResume
-from lightning_collguard.monitor.shutdown import STOPPED_CODE
+from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.recovery.folder import Kind
 from lightning_collguard.recovery.job import FORMAT, KEY, read_entry
 from lightning_collguard.recovery.run import description, loggers
@@ -24,6 +25,7 @@ from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer_job import TrainerJob
 from lightning_collguard.report import console
+from lightning_collguard.runner import link
 from lightning_collguard.utils import locations
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import log
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
 
 _FITS, _RUN = "_collguard_fits", "_collguard_run"
 """A Trainer's attributes for how many calls of ``fit`` it has completed, and for the id of the first one's run."""
+
+_added = itertools.count(1)
 
 
 class _Fit(NamedTuple):
@@ -82,6 +86,16 @@ class Recovery(AnyCallback):
             ExactResume(**{"seed_batches": True} if seed_batches else {}),
         )
         self._fit: _Fit | None = None
+
+    @classmethod
+    def _for_unchanged_script(cls, dirpath: str) -> Recovery:
+        """Return the callback that ``collguard run --recover`` adds. Each later Trainer gets a folder of its own."""
+        number = next(_added)
+        recovery = cls(dirpath if number == 1 else locations.join(dirpath, f"trainer-{number}"))
+        # A script with several Trainers may skip some when it is restarted, and then they no longer match by number.
+        has_several = os.path.isdir(locations.join(dirpath, "trainer-2"))
+        recovery._settings = replace(recovery._settings, is_added=True, trusts_restarts=not has_several)
+        return recovery
 
     def __getstate__(self) -> dict[str, object]:
         return {**trainer_steps.without_muted(vars(self)), "_fit": None}
@@ -139,6 +153,7 @@ class Recovery(AnyCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         fit, self._fit = self._fit, None
+        link.tell_error(exception)
         if fit is not None:
             fit.undo.close()
             if fit.supervisor.context.run.is_accepted:
@@ -169,6 +184,12 @@ def _is_real_fit(trainer: Trainer) -> bool:
 
 def _on_trainer_made(trainer: Trainer) -> None:
     """Scripts use their loggers between here and ``fit``."""
+    callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
+    if len(found := [each for each in callbacks if isinstance(each, Recovery)]) > 1:
+        for added in (each for each in found if each._settings.is_added):
+            callbacks.remove(added)
+            if trainer.is_global_zero:
+                log("note: --recover is ignored, because the script has a Recovery of its own.")
     _adopt_loggers(trainer, needs_checkpoint=True)
 
 

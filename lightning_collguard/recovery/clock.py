@@ -16,6 +16,8 @@ _SHORTEST_SNAPSHOT_INTERVAL = 10.0
 _SAVE_INTERVAL = 600.0
 _WRITING_SHARE = 0.1
 """By default, a checkpoint is being written for this share of the time at most."""
+_FIRST_SAVE_SHARE = 0.2
+"""Under a time limit, the first save comes after this share of the time at the latest."""
 _ALLOWANCE = 2.0
 """Seconds that snapshots at the ends of epochs may take beyond their share, so that a short run gets them too."""
 UNKNOWN_PAUSE = 1e9
@@ -38,12 +40,20 @@ class Clock:
         self.keeps_intervals = True
         """Saves and snapshots fall due by this clock. One rank's is enough."""
         self._save_again_at = self._snapshot_again_at = math.inf
-        self._limits = {cause: end - min(_LONGEST_MARGIN, _MARGIN_SHARE * (end - now)) for cause, end in limits.items()}
         self._settings = settings
         self._began_at = self._saved_at = self._snapshot_at = now
         self._save_seconds = self._last_save_seconds = self._snapshot_seconds = self._held_up_seconds = 0.0
         self._safe_point_at: float | None = None
         self._pause_follows = self._has_trained = False
+        self._writing_since: float | None = None
+        self._limits: dict[Cause, float] = {}
+        for cause, end in limits.items():
+            self.set_limit(cause, end)
+
+    def set_limit(self, cause: Cause, end: float) -> None:
+        """Say when a time limit runs out."""
+        margin = min(_LONGEST_MARGIN, _MARGIN_SHARE * (end - self._began_at))
+        self._limits = {**self._limits, cause: end - margin}
 
     def at_safe_point(self, now: float, *, pause_follows: bool) -> None:
         if self._safe_point_at is not None:
@@ -67,12 +77,13 @@ class Clock:
         else:
             self._snapshot_again_at = when
 
-    def began_writing(self) -> None:
+    def began_writing(self, now: float) -> None:
+        self._writing_since = now
         self._saved_at = self._save_again_at = math.inf
 
     def saved(self, now: float, seconds: float) -> None:
         """Note a write, or an attempt at one, that took ``seconds`` and has just ended."""
-        self._saved_at, self._last_save_seconds = now, seconds
+        self._saved_at, self._last_save_seconds, self._writing_since = now, seconds, None
         self._save_seconds = max(self._save_seconds, seconds)
 
     def spare_seconds(self, now: float) -> float:
@@ -97,20 +108,25 @@ class Clock:
 
         There is none before the first step, or a job that is requeued with too little time would never advance.
         """
-        due = (cause for cause, end in self._limits.items() if now + self._time_to_stop() >= end)
+        due = (cause for cause, end in self._limits.items() if now + self._time_to_stop(now) >= end)
         return next(due, None) if self._has_trained else None
 
     def seconds_to_next(self, now: float) -> float:
         """Return how long it is until anything may be due."""
-        stops = (end - self._time_to_stop() for end in self._limits.values())
+        stops = (end - self._time_to_stop(now) for end in self._limits.values())
         return min(self._next_save(), self._next_snapshot(), *stops) - now
 
-    def _time_to_stop(self) -> float:
-        return 2 * (self.step_seconds + self._save_seconds)
+    def _time_to_stop(self, now: float) -> float:
+        writing_for = 0.0 if self._writing_since is None else now - self._writing_since
+        return 2 * (self.step_seconds + max(self._save_seconds, writing_for))
 
     def _next_save(self) -> float:
         usual = max(_SAVE_INTERVAL, self._last_save_seconds / _WRITING_SHARE)
-        return min(self._saved_at + self._interval(self._settings.every, usual), self._save_again_at)
+        due = min(self._saved_at + self._interval(self._settings.every, usual), self._save_again_at)
+        if self._limits and self._saved_at == self._began_at and self.keeps_intervals:
+            # Only a save can show how much time to leave for the last one.
+            return min(due, self._began_at + _FIRST_SAVE_SHARE * (min(self._limits.values()) - self._began_at))
+        return due
 
     def _next_snapshot(self) -> float:
         usual = max(_SHORTEST_SNAPSHOT_INTERVAL, self._snapshot_seconds / _SNAPSHOT_SHARE)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import MutableMapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -20,6 +20,7 @@ from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.report import console
+from lightning_collguard.runner import link
 from lightning_collguard.strategy import guard_launched
 from lightning_collguard.utils.classes import is_a
 
@@ -98,11 +99,14 @@ class RecoveryHandle:
     def __init__(self, job: FabricJob, settings: Settings, weights_only: bool | None) -> None:
         self.resumed_from: str | None = None
         """The checkpoint that was loaded; ``None`` if ``dirpath`` held none."""
-        self._supervisor = supervisor = Supervisor(job, settings)
         try:
-            supervisor.begin_training(self._resume(job, weights_only))
-        except BaseException:
-            supervisor.close()
+            with ExitStack() as on_failure:
+                self._supervisor = supervisor = Supervisor(job, settings)
+                on_failure.callback(supervisor.close)
+                supervisor.begin_training(self._resume(job, weights_only))
+                on_failure.pop_all()
+        except Exception as error:
+            link.tell_error(error)
             raise
         self._loop = LoopWatcher(job, supervisor)
         supervisor.describe_end = self._loop.describe_end

@@ -10,20 +10,27 @@ from lightning_collguard.report import files
 _TOO_OFTEN = 3
 
 
-def record(folder: CheckpointFolder, run: str, step: int, batch: str, to_avoid: str = "") -> None:
+def record(folder: CheckpointFolder, run: str, step: int, batch: str, to_avoid: str = "", verdict: str = "") -> None:
     """Note that the attempt ``run`` has failed in the step after the first ``step`` ones.
 
-    ``batch`` names its batch, and ``to_avoid`` a checkpoint that the next attempt should not resume from.
+    ``batch`` names its batch, and ``to_avoid`` a checkpoint that the next attempt should not resume from. ``verdict``
+    is the kind of the guard's verdict, if there is one.
     """
     if (last := _read(folder)).get("attempt") != run:
         times = last.get("times", 0) + 1 if last.get("step") == step else 1
-        content = {"step": step, "batch": batch, "times": times, "attempt": run, "avoid": to_avoid}
+        content = {"step": step, "batch": batch, "times": times, "attempt": run, "avoid": to_avoid, "verdict": verdict}
         folder.write_json(_path(folder), {"format": FORMAT, **content})
 
 
 def checkpoint_to_avoid(folder: CheckpointFolder) -> str:
     """Return the name of the checkpoint from which the last attempt could not go on, if there is one."""
     return str(_read(folder).get("avoid", ""))
+
+
+def stalled_step(folder: CheckpointFolder) -> int | None:
+    """Return the step at which the last attempt was ended for a standstill, if it was."""
+    last = _read(folder)
+    return last.get("step") if last.get("verdict") in ("stalled", "transport", "diverged") else None
 
 
 def forget(folder: CheckpointFolder, step: int) -> None:

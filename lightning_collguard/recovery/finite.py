@@ -3,23 +3,15 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from lightning_collguard.compat import shards
+from lightning_collguard.probes.nonfinite import local_values, start_norms
+from lightning_collguard.probes.summaries import Readout
 from lightning_collguard.recovery.job import Job
-
-
-def local_values(value: object) -> Tensor | None:
-    """Return the floating-point values that this rank holds of a tensor; ``None`` if it holds none."""
-    if type(value) not in (Tensor, torch.nn.Parameter):  # a lazy parameter or a quantised one is left out
-        value = value._local_tensor if shards.is_dtensor(value) else None
-    if not isinstance(value, Tensor) or not value.is_floating_point() or value.layout is not torch.strided:
-        return None
-    return value if value.element_size() > 1 and not value.is_meta and value.untyped_storage().nbytes() else None
 
 
 def digest(tensors: Sequence[Tensor]) -> str:
@@ -30,16 +22,7 @@ def digest(tensors: Sequence[Tensor]) -> str:
 
 def norms(values: Sequence[object]) -> list[float]:
     """Return the 2-norm of this rank's part of each value, or 0. This waits for the device, and takes no memory."""
-    groups: dict[object, dict[int, Tensor]] = defaultdict(dict)
-    for index, value in enumerate(values):
-        if (tensor := local_values(value)) is not None and tensor.numel():
-            groups[tensor.device, tensor.dtype][index] = tensor
-    found = [0.0] * len(values)
-    with torch.no_grad():
-        for group in groups.values():
-            for index, norm in zip(group, torch.stack(torch._foreach_norm(list(group.values()))).tolist(), strict=True):
-                found[index] = norm
-    return found
+    return Readout(start_norms(values)).read(wait=True) or []
 
 
 def nonfinite(values: Sequence[object]) -> Iterator[tuple[int, str]]:

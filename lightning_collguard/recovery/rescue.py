@@ -31,14 +31,25 @@ class Rescue:
     Args:
         context: The attempt.
         writer: This rank's. A write that it has begun is finished first.
-        kind: ``RESCUE`` after a fault, ``STOP`` for a stop, or ``FINAL`` where a Fabric script has ended.
+        kind: ``RESCUE`` after a fault, ``STOP`` for a stop, or ``FINAL`` where a Fabric script has ended. ``PERIODIC``
+            is for a job that stands still, and may yet go on.
         why_no_snapshots: Why the job takes none, if it does not.
         end: For ``FINAL``: what has happened since the last epoch's batches ran out.
         written: The step and the path of the newest checkpoint that this rank knows of, in any folder.
+        verdict: The kind of the verdict that ends the job, if one does.
+        name: Tells this rescue from the attempt's others, in the same way on every rank.
     """
 
     def __init__(
-        self, context: Context, writer: Writer, kind: Kind, why_no_snapshots: str, end: Facts, written: tuple[int, str]
+        self,
+        context: Context,
+        writer: Writer,
+        kind: Kind,
+        why_no_snapshots: str,
+        end: Facts,
+        written: tuple[int, str],
+        verdict: str = "",
+        name: str = "rescue",
     ) -> None:
         self.is_author = False
         """This rank has found out what came of the rescue, and has not only been told."""
@@ -46,20 +57,21 @@ class Rescue:
         self._kind = kind
         self._why_no_snapshots = why_no_snapshots
         self._end = end
+        self._verdict = verdict
         self._written = written
         self._step, self._batch = context.job.step, context.job.describe_batch()
         self._warning: str | None = None
         self._to_avoid = ""
-        if (loaded := context.start.checkpoint) and loaded.step == self._step and loaded.facts.repeats_epoch_end:
+        loaded = context.start.checkpoint
+        if kind is Kind.RESCUE and loaded and loaded.step == self._step and loaded.facts.repeats_epoch_end:
             self._to_avoid = loaded.name
             self._warning = (
                 f"{loaded.name} is from the end of an epoch's batches, so the rest of that epoch has run with no batch "
                 "before it. In case your code cannot do that, the next attempt goes back to before that checkpoint."
             )
-        path = context.folder.work_path(context.start.run, "rescue")
+        path = context.folder.work_path(context.start.run, name)
         self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
-        writer.stop_waiting_for_others()
-        self._future = writing.in_background(self._run, writer.worker)
+        self.future = writing.in_background(self._run, writer.worker)
 
     def outcome(self, made_progress: Callable[[], None] | None = None) -> Outcome:
         """Wait for as long as the rescue shows progress. ``made_progress`` is given only after a verdict."""
@@ -67,14 +79,14 @@ class Rescue:
         if made_progress is not None:
             self._mailbox.patience = _BUDGET.for_writers
         seen = started
-        while not wait([self._future], 5 * LOCAL_POLL).done:
+        while not wait([self.future], 5 * LOCAL_POLL).done:
             if host.progress_at > seen:
                 seen = host.progress_at
                 (made_progress or time.monotonic)()
             patience = self._mailbox.patience + 1 if made_progress else _BUDGET.silent_write
             if time.monotonic() - seen >= patience or time.monotonic() - started >= ShutdownBudget().longest_save:
                 return Outcome(refusal="its writing made no progress")
-        return self._future.result()
+        return self.future.result()
 
     def describe(self, outcome: Outcome) -> str:
         if outcome.refusal:
@@ -85,7 +97,8 @@ class Rescue:
             text = f"nothing was rescued, because no snapshot is newer than {console.relative_to_cwd(outcome.path)}."
         else:
             path = console.relative_to_cwd(outcome.path)
-            text = f"rescued step {outcome.step:,} to {path}. Run the same command to resume."
+            then = "Fix the cause, and run the command" if self._verdict == "nonfinite" else "Run the same command"
+            text = f"rescued step {outcome.step:,} to {path}. {then} to resume."
         return f"{text} Note that {self._warning}" if self._warning else text
 
     def _run(self) -> Outcome:
@@ -114,7 +127,9 @@ class Rescue:
         context, mailbox = self._context, self._mailbox
         if self._kind is Kind.RESCUE:
             with suppress(Exception):
-                failures.record(context.folder, context.start.run, self._step, self._batch, self._to_avoid)
+                failures.record(
+                    context.folder, context.start.run, self._step, self._batch, self._to_avoid, self._verdict
+                )
             self._warning = self._warning or failures.warning(context.folder)
         if OUTCOME in mailbox.look():
             return mailbox.read(OUTCOME, Outcome)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+import threading
 import time
+from concurrent.futures import Future
 from contextlib import ExitStack
 
 from msgspec.structs import replace as with_fields
@@ -20,12 +22,16 @@ from lightning_collguard.recovery.finite import TrainedValues
 from lightning_collguard.recovery.folder import Facts, Kind
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.meetings import Report
+from lightning_collguard.recovery.rescue import Rescue
 from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.snapshots import Snapshots
 from lightning_collguard.recovery.writer import Writer
 from lightning_collguard.recovery.writing import Outcome, identity_of
+from lightning_collguard.report import console
 from lightning_collguard.resume import rng
+from lightning_collguard.runner import link
 from lightning_collguard.timing import RecoveryBudget
+from lightning_collguard.utils.log import log
 
 _BUDGET = RecoveryBudget()
 NOT_YET = Outcome(refusal="this is no safe point")
@@ -54,6 +60,9 @@ class Saver:
         """The step and the path of the newest checkpoint."""
         self._last_written: Label | None = None
         self._said: set[str] = set()
+        self._lock = threading.Lock()
+        """Held through a save, and while another thread starts a write."""
+        self._extra_write: Future[Outcome] | None = None
 
     @property
     def why_no_snapshots(self) -> str:
@@ -72,14 +81,21 @@ class Saver:
         context, started, before = self._context, time.monotonic(), self.snapshots.latest
         growing, device = self.snapshots.growing_seconds, context.job.strategy.root_device
         name = "Recovery's snapshot" if kind is None else "Recovery's save"
+        is_routine = kind in (None, Kind.PERIODIC)
         with ExitStack() as stack:
-            stack.enter_context(track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at)))
+            stack.enter_context(
+                track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at, is_routine=is_routine))
+            )
             stack.callback(rng.restore_global, rng.capture_global(device), device)  # a hook may draw random numbers
             stack.callback(torchdata_loaders.leave_unopened_loaders_alone())
             stack.callback(setattr, self, "is_saving", False)
             if context.ranks.rank == 0:
                 loggers.flush(context.job.loggers)
-            outcome = self._meet_and_save(kind, facts)
+            report = self._own_report(may_be_skipped=kind is None)
+            with self._lock:
+                if self._extra_write is not None and not self._extra_write.done():  # it may be reading either buffer
+                    report = with_fields(report, is_writing=True, has_no_free_buffer=True)
+                outcome = self._meet_and_save(kind, facts, report)
         seconds = time.monotonic() - started - (self.snapshots.growing_seconds - growing)
         self._clock.held_up(time.time(), seconds, is_snapshot=kind is None and self.snapshots.latest is not before)
         return outcome
@@ -97,17 +113,36 @@ class Saver:
             outcome = self._wait_for_writer(math.inf)
         return outcome
 
+    def write_while_waiting(self, number: int) -> None:
+        """Write the latest snapshot, unless a save is under way. Each rank calls this on a thread of the guard's."""
+        if self.snapshots.latest is None or not self._lock.acquire(blocking=False):
+            return
+        try:
+            rescue = Rescue(self._context, self.writer, Kind.PERIODIC, "", Facts(), self.written, name=f"wait-{number}")
+            self._extra_write = self.writer.latest_write = rescue.future
+        finally:
+            self._lock.release()
+        if (outcome := rescue.future.result()).path:
+            self.note_written(outcome.step, outcome.path)
+            if rescue.is_author and not outcome.was_there:
+                log(
+                    f"saved step {outcome.step:,} to {console.relative_to_cwd(outcome.path)}, in case the job is killed"
+                )
+
+    def is_ruined(self) -> bool:
+        """Whether this rank's weights or optimizers have turned NaN. This waits for the device."""
+        return self._trained is not None and bool(self._trained.check()[0])
+
     def has_part(self) -> bool:
         """Whether this rank holds a part of the snapshots, and so has to see that the last of them is written."""
         latest = self.snapshots.latest
         return latest is not None and (latest.is_sharded or self._context.ranks.rank == 0)
 
-    def _meet_and_save(self, kind: Kind | None, facts: Facts) -> Outcome:
+    def _meet_and_save(self, kind: Kind | None, facts: Facts, report: Report) -> Outcome:
         context, meetings = self._context, self._context.meetings
         place = f"{context.job.step}/{facts.is_epoch_end}"
         patience = _BUDGET.meeting if facts.is_epoch_end else None
         all_come = kind in (Kind.FINAL, Kind.MANUAL)
-        report = self._own_report(may_be_skipped=kind is None)
         news = meetings.by_collective(report) if all_come else meetings.at(place, report, patience)
         self.ends_epochs_apart |= facts.is_epoch_end if news is None else news.ends_epochs_apart
         if news is None:
@@ -183,7 +218,7 @@ class Saver:
 
     def _start_writing(self, label: Label, kind: Kind) -> None:
         self._last_written = label
-        self._clock.began_writing()
+        self._clock.began_writing(time.time())
         self.writer.start(label, kind)
 
     def _wait_for_writer(self, patience: float) -> Outcome:
@@ -214,6 +249,8 @@ class Saver:
         if step < self.written[0]:  # ModelCheckpoint has overtaken the writer
             return
         self.written = (step, path)
+        if step > (loaded.step if (loaded := self._context.start.checkpoint) else 0):
+            link.tell(has_saved=True)
         if marks := activity.watched():
             marks.note_checkpoint(path, step, behind=self._context.job.step - step)
 

@@ -47,6 +47,12 @@ class Settings:
     stop_by: float | None = None
     """When ``stop_after`` runs out, as ``time.time()`` counts. A spawned rank gets it from its parent."""
 
+    is_added: bool = False
+    """``collguard run --recover`` has added the callback."""
+
+    trusts_restarts: bool = True
+    """A launcher's restart is the same run, even if it differs."""
+
     @classmethod
     def parse(
         cls,

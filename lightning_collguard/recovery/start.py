@@ -76,6 +76,8 @@ class Start:
         self.passed_over.update(
             filter(None, [ranks.broadcast(ranks.rank == 0 and failures.checkpoint_to_avoid(folder), 0)])
         )
+        self.stalled_at: int | None = ranks.broadcast(failures.stalled_step(folder) if ranks.rank == 0 else None, 0)
+        """The step at which a standstill ended the last attempt. It may only be a slow step."""
         if strategies.saves_shards(strategy):
             self._require_one_disk()
 

@@ -15,6 +15,7 @@ from typing import Any
 from lightning_collguard.compat import worker_signals
 from lightning_collguard.monitor import signals
 from lightning_collguard.recovery.agreement import Cause
+from lightning_collguard.runner import slurm
 from lightning_collguard.utils.log import warn_on_error
 
 _installed: list[StopSignals] = []
@@ -102,6 +103,7 @@ class StopSignals:
         if (
             callable(previous)
             and not _is_guards_own(previous)
+            and number != slurm.submitit_signal()  # its handler would exit at once, in the middle of a step
             and not (cause and previous is signal.default_int_handler)
         ):
             previous(number, frame)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from lightning_collguard.recovery import slurm
+from lightning_collguard.recovery import requeue
 from lightning_collguard.recovery.agreement import Agreement, Cause, first_cause
 from lightning_collguard.recovery.clock import Clock
 from lightning_collguard.recovery.job import Job
@@ -38,7 +38,8 @@ class StopActions:
 class StopWatcher:
     """Installs the signal handlers at once. :meth:`start` adds the thread, which does no I/O."""
 
-    def __init__(self, job: Job, clock: Clock) -> None:
+    def __init__(self, job: Job, clock: Clock, time_limit: requeue.TimeLimit | None) -> None:
+        self._time_limit = time_limit
         self.signalled: Cause | None = None
         self._clock = clock
         self._agreement: Agreement | None = None
@@ -47,7 +48,7 @@ class StopWatcher:
         causes = {int(signal.SIGTERM): Cause.SIGTERM}
         if hasattr(signal, "SIGUSR1"):
             causes[signal.SIGUSR1] = Cause.SIGUSR1
-        if number := slurm.requeue_signal(job.strategy):
+        if number := requeue.requeue_signal(job.strategy):
             causes[number] = Cause.REQUEUE_SIGNAL
         self.signals = StopSignals(causes, self._on_signal)
 
@@ -77,7 +78,12 @@ class StopWatcher:
         with warn_on_error("Recovery can no longer stop by the clock, or while a rank is in a collective"):
             while not self._is_closed and agreement.stop is None:
                 now = time.time()
-                if cause := self._clock.due_stop(now):
+                cause, limit = self._clock.due_stop(now), self._time_limit
+                if limit is not None and cause is not Cause.TIME_LIMIT:
+                    limit.ask_now_and_then()
+                elif limit is not None:  # it may have been extended
+                    cause = self._clock.due_stop(now) if limit.is_confirmed() else None
+                if cause:
                     agreement.stop = cause
                     break
                 save, snapshot = self._clock.take_due_save(now), self._clock.take_due_snapshot(now)

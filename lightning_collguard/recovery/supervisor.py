@@ -9,9 +9,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from lightning_collguard.compat import launchers, process_groups, terminate
+from lightning_collguard.diagnosis.findings import Kind as VerdictKind
+from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
 from lightning_collguard.monitor import exit_hooks, monitor
-from lightning_collguard.monitor.shutdown import EXIT_CODE, STOPPED_CODE, exit_now
-from lightning_collguard.recovery import extras, slurm
+from lightning_collguard.monitor.shutdown import exit_now
+from lightning_collguard.recovery import extras, requeue
 from lightning_collguard.recovery.admission import Run
 from lightning_collguard.recovery.agreement import Agreement, Cause, Request, combine
 from lightning_collguard.recovery.clock import Clock
@@ -21,6 +23,7 @@ from lightning_collguard.recovery.gradient_order import GradientOrder
 from lightning_collguard.recovery.host import Host
 from lightning_collguard.recovery.job import Job, Ranks, StateDict
 from lightning_collguard.recovery.meetings import Meetings, Report
+from lightning_collguard.recovery.nonfinite import NonFiniteCheck
 from lightning_collguard.recovery.rescue import Rescue
 from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.saves import NOT_MET, NOT_YET, Saver
@@ -29,6 +32,8 @@ from lightning_collguard.recovery.start import Start
 from lightning_collguard.recovery.stopping import StopActions, StopWatcher
 from lightning_collguard.recovery.writing import Outcome, in_background
 from lightning_collguard.report import console
+from lightning_collguard.runner import link, slurm
+from lightning_collguard.runner.notes import Ending
 from lightning_collguard.store import restarts
 from lightning_collguard.timing import RecoveryBudget, ShutdownBudget
 from lightning_collguard.utils.log import log, log_once, warn_on_error
@@ -56,17 +61,18 @@ class Supervisor:
         self._due = Request()
         self._saved_step = self._snapshot_step = self._first_step = 0
         """The steps at which a save and a snapshot were last due, and that at which this attempt began."""
-        self._is_stopped = self._has_failed = self._is_unreported = False
+        self._is_stopped = self._has_failed = self._is_unreported = self._is_exiting = False
         self._rescue: Rescue | None = None
+        self._nonfinite: NonFiniteCheck | None = None
         self._rescue_lock = threading.Lock()
         self._stop_lock = threading.Lock()
         """Whichever thread ends the process for a stop keeps this."""
 
         ranks, folder = Ranks(job.strategy), CheckpointFolder(settings.dirpath)
-        limits = {Cause.TIME_LIMIT: slurm.end_time(), Cause.STOP_AFTER: settings.stop_by}
+        limits = {Cause.TIME_LIMIT: ranks.rank == 0 and slurm.end_time_at_start(), Cause.STOP_AFTER: settings.stop_by}
         self._clock = Clock(time.time(), {cause: end for cause, end in limits.items() if end}, settings)
         self._clock.keeps_intervals = ranks.rank == 0
-        self._watcher = StopWatcher(job, self._clock)
+        self._watcher = StopWatcher(job, self._clock, requeue.TimeLimit(self._clock) if ranks.rank == 0 else None)
         self._gradient_order = GradientOrder(job, ranks)
         with ExitStack() as undo:
             undo.callback(self._watcher.close)
@@ -80,6 +86,9 @@ class Supervisor:
             undo.callback(self._agreement.close)
             self._watcher.start(self._agreement, StopActions(self._on_sigterm, self._stop_at_once, self._is_busy))
             undo.callback(exit_hooks.at_exit(self.at_exit))
+            link.tell(takes_signals=self._watcher.signals.are_handled, may_requeue=requeue.may_requeue(job.strategy))
+            undo.callback(link.follow_steps(settings.dirpath, self._trained_to, ranks.rank, ranks.size))
+            undo.callback(link.tell, takes_signals=False)
             if running := monitor.current():
                 running.runtime.rescuer = self
                 undo.callback(setattr, running.runtime, "rescuer", None)
@@ -99,6 +108,7 @@ class Supervisor:
         self._gradient_order.begin(checkpoint.facts.gradient_orders if checkpoint else [])
         extras.restore(job, entry)
         self._saver.begin_training()
+        self._nonfinite = NonFiniteCheck(self.context, self._undo, self._end_for_nonfinite)
         if not self._watcher.signals.are_handled:
             self.context.say("note: training runs off the main thread, so Recovery cannot stop it on a signal.")
 
@@ -116,6 +126,8 @@ class Supervisor:
         if self._rescue is not None:
             with self._stop_lock:  # if another thread is ending the process, wait for that
                 return
+        if self._nonfinite is not None:
+            self._nonfinite.at_safe_point()
         self._clock.at_safe_point(time.time(), pause_follows=pause_follows)
         if request := self._agreement.arrive(step):
             self._due = combine([self._due, request])
@@ -156,7 +168,7 @@ class Supervisor:
             must_save: Write the snapshot too.
         """
         self._due = combine([self._due, Request(snapshot=True, save=must_save)])
-        if exact_path is not None:
+        if exact_path is not None and not any(self.context.ranks.gather(self._saver.is_ruined())):
             if self.context.ranks.rank == 0:
                 loggers.flush(self._job.loggers)
             self.context.run.note_other(exact_path, self._job.step, self._facts())
@@ -173,7 +185,8 @@ class Supervisor:
 
     def end_training(self) -> None:
         """Save a Trainer's final checkpoint, and undo everything. Every rank must call this."""
-        if self._job.step != self._first_step:
+        if self._job.step != self._first_step and self._nonfinite is not None:
+            self._nonfinite.at_end_of_training(all_ranks_come=True)
             outcome = self.save(Kind.FINAL)
             if outcome.refusal:
                 self.context.say(
@@ -186,6 +199,7 @@ class Supervisor:
         if self.close() and self._watcher.signalled is Cause.SIGTERM and not self._is_stopped:
             self.context.say("stopping for SIGTERM: training is complete. Run the same command for what follows it.")
             launchers.dismiss_observer()
+            link.tell_ending(Ending.STOPPED, Cause.SIGTERM.value, STOPPED_CODE)
             sys.exit(STOPPED_CODE)
 
     def close(self, *, frees_memory: bool = True) -> bool:
@@ -203,6 +217,10 @@ class Supervisor:
         if frees_memory:  # after any write, and on that thread since a hung device would block it
             result_within(in_background(free, self._saver.writer.worker), _BUDGET.closing)
         return True
+
+    def _trained_to(self) -> int:
+        """Return the step for ``collguard run``. Loading a checkpoint is not yet training."""
+        return self._job.step if self._nonfinite is not None else 0
 
     def _facts(self, **known: bool) -> Facts:
         return Facts(self._job.is_stopping_early, self._gradient_order.read(), **known)  # type: ignore[arg-type]
@@ -241,6 +259,8 @@ class Supervisor:
 
     def _announce_stop(self, cause: Cause, outcome: Outcome) -> None:
         stopping, say = f"stopping for {cause.value}", self.context.say
+        code = EXIT_CODE if outcome.refusal else STOPPED_CODE
+        link.tell_ending(Ending.STOPPED, cause.value, code, asks_for_requeue=cause is not Cause.SIGTERM)
         if outcome.refusal:
             say(f"warning: {stopping} without a new checkpoint, because {outcome.refusal}.")
         elif outcome.path:
@@ -255,9 +275,8 @@ class Supervisor:
             store = process_groups.default_store()
             run_with_timeout("cannot prepare the store for a restart", lambda: restarts.clear_addresses(store), 1.0)
             restarts.clear_error_at_exit()
-        # Not after SIGTERM: that is also what scancel sends, and SLURM itself requeues a job that it pre-empts.
-        if ranks.rank == 0 and cause not in (None, Cause.SIGTERM) and slurm.requeue_signal(self._job.strategy):
-            slurm.requeue()
+        if ranks.rank == 0 and cause is not None:
+            requeue.after_stop(self._job.strategy, cause, has_saved=self._saver.written[0] > self._first_step)
 
     # Stopping when no safe point comes. These run on other threads.
 
@@ -314,6 +333,7 @@ class Supervisor:
         if isinstance(error, KeyboardInterrupt):  # whoever pressed Ctrl-C wants the job gone now
             self.close(frees_memory=False)
             return
+        link.tell_error(error)
         if running := monitor.current():
             running.exit_hooks.on_error(error)
         all_have_failed = self.context.meetings.at("failed", Report(), _BUDGET.after_error) is not None
@@ -323,10 +343,31 @@ class Supervisor:
             self._prepare_restart()
             self.close(frees_memory=all_have_failed)
 
-    def rescue_after_verdict(self, made_progress: Callable[[], None]) -> str:
+    def rescue_after_verdict(self, made_progress: Callable[[], None], kind: str) -> str:
         """Take part in the rescue, on a thread of the guard's, and return in words what came of it."""
-        rescue = self._begin_rescue(Kind.RESCUE)
+        rescue = self._begin_rescue(Kind.RESCUE, verdict=kind)
         return rescue.describe(self._note(rescue.outcome(made_progress)))
+
+    def save_after_warning(self, number: int) -> None:
+        """Write the latest snapshot while the job stands still, since a person or a scheduler may kill it next."""
+        if self._rescue is None:
+            run_in_background("cannot save after a warning", lambda: self._saver.write_while_waiting(number))
+
+    def is_cheap_to_end(self) -> bool:
+        """Whether a restart is sure to resume from a snapshot, and the last attempt has not stalled at this step."""
+        has_snapshot = self._saver.snapshots.latest is not None and not self._saver.why_no_snapshots
+        return has_snapshot and self._job.step != self.context.start.stalled_at and link.restart_is_certain()
+
+    def _end_for_nonfinite(self) -> None:
+        """End a job of one process, which has no guard to do that."""
+        self._has_failed = True
+        self._begin_rescue(Kind.RESCUE, verdict=VerdictKind.NONFINITE)
+        self._rescue_after_failure()
+        self._report()
+        self.close(frees_memory=False)
+        if self._is_exiting:  # where SystemExit would no longer change the exit code
+            self._exit(EXIT_CODE)
+        sys.exit(EXIT_CODE)
 
     def at_exit(self, *, script_goes_on: bool = False) -> None:
         """Write the latest snapshot, after an error or a Fabric loop. The script is ending, or starts another run."""
@@ -334,6 +375,8 @@ class Supervisor:
             return
         running, error = monitor.instance, None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
         is_uncaught = running is not None and running.runtime.machine.status.uncaught
+        if error is not None:
+            link.tell_error(error)
         if isinstance(error, KeyboardInterrupt):
             pass
         elif self._has_failed or error is not None or is_uncaught:
@@ -343,6 +386,9 @@ class Supervisor:
                 running.finish()  # if the other ranks wait for this one, a verdict ends the process in here
             self._report()
         elif self.describe_end is not None:
+            self._is_exiting = True
+            if self._nonfinite is not None and not script_goes_on:
+                self._nonfinite.at_end_of_training(all_ranks_come=False)
             self._save_as_script_ends(Facts() if self._watcher.signalled else self.describe_end())
         self.close(frees_memory=script_goes_on)
 
@@ -363,13 +409,14 @@ class Supervisor:
         self._rescue_after_failure()
         self._report()
 
-    def _begin_rescue(self, kind: Kind, end: Facts | None = None) -> Rescue:
+    def _begin_rescue(self, kind: Kind, end: Facts | None = None, verdict: str = "") -> Rescue:
         """Return the rescue with which this attempt ends. Only the first call begins it."""
         with self._rescue_lock:
             if self._rescue is None:
                 saver = self._saver
+                saver.writer.stop_waiting_for_others()
                 self._rescue = Rescue(
-                    self.context, saver.writer, kind, saver.why_no_snapshots, end or Facts(), saver.written
+                    self.context, saver.writer, kind, saver.why_no_snapshots, end or Facts(), saver.written, verdict
                 )
                 self._is_unreported = True
             return self._rescue

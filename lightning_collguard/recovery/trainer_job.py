@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_collguard.compat import strategies, trainer_checkpoints
+from lightning_collguard.compat import strategies, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.recovery.job import StateDict, WatchHook
 from lightning_collguard.recovery.model_checkpoints import ModelCheckpoints
@@ -166,8 +166,7 @@ class TrainerJob:
         trainer = self._trainer
         if trainer.evaluating or trainer.sanity_checking:
             return f"the validation in epoch {trainer.current_epoch}"
-        batch = trainer.fit_loop.epoch_loop.batch_progress.current.completed
-        return f"batch {batch} of epoch {trainer.current_epoch} (both counted from 0)"
+        return trainer_steps.describe_batch(trainer)
 
     def modules(self) -> Sequence[Module]:
         return [self.strategy.model or self._trainer.lightning_module]

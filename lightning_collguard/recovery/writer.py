@@ -36,7 +36,7 @@ class Writer:
         self._on_written = on_written
         self._writes = 0
         self._mailbox: Mailbox | None = None
-        self._future: Future[Outcome] | None = None
+        self.latest_write: Future[Outcome] | None = None
 
     def start(self, label: Label, kind: Kind) -> None:
         """Begin to write a snapshot. The last write must be over."""
@@ -45,15 +45,15 @@ class Writer:
         path = context.folder.work_path(context.start.run, f"write-{self._writes}")
         mailbox = self._mailbox = Mailbox(context.folder, path, _BUDGET.silent_write, context.host.note_progress)
         self.busy_with = label.number
-        self._future = writing.in_background(lambda: self._write(label, kind, mailbox), self.worker)
+        self.latest_write = writing.in_background(lambda: self._write(label, kind, mailbox), self.worker)
 
     def wait(self, patience: float) -> Outcome | None:
         """Return what came of the last write; ``None`` if it has shown no progress for ``patience`` seconds."""
         started = time.monotonic()
-        while self._future is not None and not wait([self._future], 5 * LOCAL_POLL).done:
+        while self.latest_write is not None and not wait([self.latest_write], 5 * LOCAL_POLL).done:
             if time.monotonic() - max(started, self._context.host.progress_at) >= patience:
                 return None
-        return Outcome() if self._future is None else self._future.result()
+        return Outcome() if self.latest_write is None else self.latest_write.result()
 
     def stop_waiting_for_others(self) -> None:
         """Have the write that is under way give up on the other ranks' shards, since one of them may be dead."""

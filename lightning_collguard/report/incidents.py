@@ -40,7 +40,7 @@ def build(verdict: Verdict, ranks: Sequence[RankView]) -> dict[str, Any]:
         "culprits": sorted(finding.culprits),
         "fatal": verdict.fatal,
         "phase": groups[0]["phase"],
-        "step": groups[0]["step"],
+        "step": finding.nonfinite["step"] if finding.nonfinite else groups[0]["step"],
         "headline": finding.headline,
         "summary": finding.summary,
         "advice": finding.advice,
@@ -49,6 +49,7 @@ def build(verdict: Verdict, ranks: Sequence[RankView]) -> dict[str, Any]:
         "time": time.strftime("%Y-%m-%dT%H:%M:%S%z"),
         "world_size": len(ranks),
         "groups": groups,
+        **({"nonfinite": finding.nonfinite} if finding.nonfinite else {}),
     }
 
 

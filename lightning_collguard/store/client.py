@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import socket
 from collections.abc import Sequence
 from typing import Protocol
 
@@ -47,3 +48,18 @@ def connect(job_store: dist.Store, world_size: int) -> Store:
     if isinstance(base, dist.FileStore):
         return DirectoryStore.beside(base.path, job_store, key("directory"), world_size)  # type: ignore[attr-defined]
     return process_groups.second_client(job_store)  # type: ignore[return-value]  # torch's stubs omit bytes
+
+
+def address_of(store: Store) -> tuple[str, int] | None:
+    """Return the host and the port of the store's server; ``None`` for a store that has no server."""
+    base = process_groups.base_store(store)  # type: ignore[arg-type]
+    return (base.host, base.port) if isinstance(base, dist.TCPStore) else None
+
+
+def is_refused(address: tuple[str, int]) -> bool:
+    """Whether the host answers that nothing listens at ``address``. A host that is down, or cut off, does not."""
+    try:
+        socket.create_connection(address, timeout=1.0).close()
+    except OSError as error:
+        return isinstance(error, ConnectionRefusedError)
+    return False

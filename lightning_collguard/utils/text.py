@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterable
 
 Spans = tuple[tuple[int, int, int], ...]
@@ -68,3 +69,13 @@ def duration(seconds: float) -> str:
 def size_in_bytes(count: int) -> str:
     """Format an amount of memory: ``40 MB``, ``4.3 GB``."""
     return f"{count / 1e9:.1f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def describe_exit(code: int | None) -> str:
+    """Say how a process has ended, as in ``exited with code 1``. A negative ``code`` is a signal."""
+    if code is None:
+        return "is gone"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((member.name for member in signal.Signals if member == -code), f"signal {-code}")
+    return f"was killed by {name}"

@@ -120,6 +120,16 @@ def program(*arguments, python=sys.executable, env=None, folder=None, deadline=1
     return job
 
 
+def under_runner(function, *options, world=2, folder, env=None, deadline=120, **arguments):
+    """Start ``collguard run`` around a launcher like srun, whose ranks are not its children."""
+    job = Job(Path(folder), world, deadline)
+    (job.folder / "job.pickle").write_bytes(pickle.dumps((function, arguments)))
+    launcher = [sys.executable, HERE / "remote_launcher.py", _zygote_address(), world, *(free_port() for _ in range(8))]
+    command = [sys.executable, "-m", "lightning_collguard", "run", *options, "--", *map(str, launcher)]
+    job.launch(command, {"GLOO_SOCKET_IFNAME": "lo", "JOB_WORLD": str(world), "JOB_DEVICE": "cpu", **(env or {})})
+    return job
+
+
 def free_port():
     """Below the range that the kernel hands out, and in this process's own block, so that no other job takes it."""
     while True:

@@ -12,6 +12,7 @@ import msgspec
 from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts
 from lightning_collguard.report import files
 from lightning_collguard.report.paths import RUN_RECORD
+from lightning_collguard.runner import notes
 from lightning_collguard.utils import locations
 
 Launch = dict[str, tuple[str, int]]
@@ -84,6 +85,7 @@ def this_launch() -> Launch:
     torchrun = variables.get("TORCHELASTIC_ERROR_FILE", "").rpartition("attempt_")[0]
     launchers = {
         "torchrun": (torchrun, "TORCHELASTIC_RESTART_COUNT"),
+        "collguard run": (os.path.dirname(variables.get(notes.FOLDER, "")), notes.RESTART_COUNT),
         "slurm": (variables.get("SLURM_JOB_ID", ""), "SLURM_RESTART_COUNT"),
     }
     return {name: (job, int(variables.get(count) or 0)) for name, (job, count) in launchers.items()}

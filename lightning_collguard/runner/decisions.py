@@ -1,0 +1,111 @@
+"""Works out how an attempt has ended, and whether to start another. These are pure functions."""
+
+from __future__ import annotations
+
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
+from lightning_collguard.runner.notes import Ending, Note
+from lightning_collguard.utils.text import counted, describe_exit
+
+MOST_WITHOUT_PROGRESS = 3
+_INTERRUPTED_CODE = 128 + signal.SIGINT
+
+
+@dataclass(frozen=True)
+class Result:
+    """How an attempt has ended. With no ``ending``, it has succeeded."""
+
+    ending: Ending | None
+    reason: str
+    exit_code: int
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the attempts so far have come to."""
+
+    attempts: int = 0
+    steps: dict[str, int] = field(default_factory=dict)
+    """The furthest that each count of steps has got."""
+    without_progress: int = 0
+    """How many attempts in a row have trained to no later step than before."""
+    has_begun: bool = False
+    has_saved: bool = False
+
+    def after(self, notes: Sequence[Note]) -> Progress:
+        """Return the progress with one more attempt, whose ranks have left ``notes``."""
+        steps = dict(self.steps)
+        for name, step in (item for note in notes for item in note.steps.items()):
+            if step > steps.get(name, 0):
+                steps[name] = step
+        return Progress(
+            attempts=self.attempts + 1,
+            steps=steps,
+            without_progress=self.without_progress + 1 if steps == self.steps else 0,
+            has_begun=self.has_begun or bool(steps) or any(note.has_begun for note in notes),
+            has_saved=self.has_saved or any(note.has_saved for note in notes),
+        )
+
+
+def find_result(code: int, notes: Sequence[Note], signalled: int | None) -> Result:
+    """Return how an attempt has ended.
+
+    Args:
+        code: The command's exit code; negative for a signal.
+        notes: What its processes have said, the most recent last.
+        signalled: The signal that has asked for the job to end, if any.
+    """
+    latest = {note.rank: note for note in notes}.values()  # the launcher may have restarted ranks by itself
+    # An error that the program has caught does not count, if the command then succeeds.
+    ended = [note for note in latest if note.ending and (code or note.exit_code is not None)]
+    order = {ending: index for index, ending in enumerate([*Ending, None])}
+    ended.sort(key=lambda note: (not note.reason, note.exit_code != EXIT_CODE, order[note.ending]))
+    first = ended[0] if ended else None
+    if first is not None and first.ending is Ending.STOPPED:
+        has_failed = any(note.exit_code == EXIT_CODE for note in ended)
+        result = Result(Ending.STOPPED, first.reason, EXIT_CODE if has_failed else STOPPED_CODE)
+    elif first is not None:
+        result = Result(first.ending, first.reason, first.exit_code or _as_shells_give(code))
+    elif code == 0:
+        return Result(None, "", 0)
+    else:
+        # With no note at all, the job has not come as far as starting the guard or ``Recovery``.
+        ending = (
+            Ending.STOPPED if code == STOPPED_CODE else Ending.FAULT if notes or code == EXIT_CODE else Ending.ERROR
+        )
+        result = Result(ending, f"the command {describe_exit(code)}", _as_shells_give(code))
+    if signalled == signal.SIGINT or result.ending is Ending.INTERRUPTED or code == -signal.SIGINT:
+        return Result(Ending.INTERRUPTED, "Ctrl-C", _INTERRUPTED_CODE)
+    if signalled and first is None:
+        return Result(Ending.STOPPED, signal.Signals(signalled).name, STOPPED_CODE)
+    if signalled and result.ending in (Ending.FAULT, Ending.ERROR):
+        return replace(result, ending=Ending.STOPPED)
+    return result
+
+
+def why_not_restart(result: Result, progress: Progress, most_restarts: int) -> str | None:
+    """Return why a failed attempt is the last; ``None`` if another is to follow. ``progress`` includes it."""
+    if result.ending is Ending.NONFINITE:
+        return "a restart would train to the same weights"
+    if result.ending is Ending.REFUSED:
+        return "a restart would be refused too"
+    if result.ending is Ending.ERROR and not progress.has_begun:
+        return "no training under CollGuard, guard() or Recovery had begun"
+    if progress.without_progress >= MOST_WITHOUT_PROGRESS:
+        step = max(progress.steps.values(), default=0)
+        return f"{MOST_WITHOUT_PROGRESS} attempts in a row have trained to no later step than {step:,}"
+    if progress.attempts > most_restarts:
+        return f"it has been restarted {counted(most_restarts, 'time')}, which is all that --restarts allows"
+    return None
+
+
+def will_restart(progress: Progress, most_restarts: int) -> bool:
+    """Whether a fault in the next attempt will be followed by another attempt, however little it trains."""
+    return why_not_restart(Result(Ending.FAULT, "", EXIT_CODE), progress.after([]), most_restarts) is None
+
+
+def _as_shells_give(code: int) -> int:
+    return 128 - code if code < 0 else code or 1
