@@ -13,7 +13,7 @@ install = $(BIN)/uv pip install --quiet --python $(BIN)/python $(1) || $(PIP) $(
 # Nothing is compiled when it is installed, so with this set every new interpreter would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-unit test-gpu test-integrations test-versions test-oldest test-newest lint bytecode benchmark
+.PHONY: demo test test-all test-unit test-gpu test-slurm test-integrations test-versions test-oldest test-newest lint bytecode benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
@@ -29,6 +29,10 @@ test-unit: bytecode
 
 test-gpu:
 	$(MAKE) test VENV=$(VENV)-gpu TORCH=$(GPU_TORCH) ARGS="-m gpu $(ARGS)"
+
+# Needs root, and SLURM's programs. On Debian: apt-get install slurmctld slurmd slurm-client munge iproute2
+test-slurm: bytecode
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal tests/slurm $(ARGS)
 
 # Ray, litgpt, DeepSpeed, and installing the package as users do. Some are skipped without a GPU.
 test-integrations:
