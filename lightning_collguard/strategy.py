@@ -197,7 +197,8 @@ def _begin(strategy: _GuardedForFabric, paths: ReportPaths, loggers: Callable[[]
         follow = functools.partial(
             link.follow_steps, "", lambda: marks.steps and marks.global_step(), runtime.rank, runtime.world_size
         )
-        running.while_alive.add("collguard run", "cannot report to `collguard run`", follow)
+        if link.is_under_runner():
+            running.while_alive.add("collguard run", "cannot report to `collguard run`", follow)
 
 
 class _ReportingLauncher(ABC):  # noqa: B024

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import dis
-import functools
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
-from types import CodeType, FrameType
+from types import FrameType
 
 import torch.distributed as dist
+from torch.compiler import is_compiling
 
 from lightning_collguard.compat.frames import current_frames, variables
+from lightning_collguard.compat.patches import Undo, wrap
 
 _C10D = "torch/distributed/distributed_c10d.py"
 _POINT_TO_POINT = ("send", "recv")
@@ -36,7 +37,7 @@ _BLOCKING = frozenset(
     ]
 )
 _CONNECTING = frozenset({"_new_process_group_helper", "_store_based_barrier", "split_group"})
-_OWN_WRAPPERS = ("lightning_collguard.compat.patches", "lightning_collguard.probes.step_hooks")
+_OWN_WRAPPERS = ("lightning_collguard.compat.patches", "lightning_collguard.probes.step_hooks", __name__)
 _WAITS_FROM_CPP = ("torch/nn/parallel/distributed.py", "torch/distributed/", "torch/_ops.py")
 
 WORK_WAIT = "wait"
@@ -56,8 +57,6 @@ class Call:
     peer: int | None = None
     timeout: float | None = None
     """A timeout given to this one call."""
-    has_unknown_timeout: bool = False
-    """It is a ``work.wait(timeout)``, whose argument cannot be read."""
     endless: bool = False
     """No group's timeout applies, since the call makes a group or uses one of Lightning's that never times out."""
 
@@ -75,6 +74,11 @@ class Call:
         return self.op not in (*_POINT_TO_POINT, WORK_WAIT, UNKNOWN_COLLECTIVE, NEW_GROUP)
 
 
+_PLAIN_WAIT = Call(WORK_WAIT)
+_work_waits: dict[FrameType | None, Call] = {}
+"""The calls of ``work.wait()`` that have not returned, by the frame that made them."""
+
+
 def blocking_call(frame: FrameType) -> Call | None:
     """Return the call that a thread is blocked in, given its innermost frame."""
     path, name = frame.f_code.co_filename.replace("\\", "/"), frame.f_code.co_name
@@ -89,6 +93,8 @@ def blocking_call(frame: FrameType) -> Call | None:
         return Call(NEW_GROUP, timeout=_seconds(getattr(variables(frame).get("opts"), "timeout", None)), endless=True)
     if path.endswith(_C10D) and name in _BLOCKING:
         scope = variables(frame)
+        if scope.get("async_op"):  # it only starts the operation
+            return None
         peer = scope.get("dst", scope.get("src")) if name in _POINT_TO_POINT else None
         group = scope.get("group")
         return Call(
@@ -97,10 +103,24 @@ def blocking_call(frame: FrameType) -> Call | None:
             peer if isinstance(peer, int) else None,
             _seconds(scope.get("timeout")),
         )
-    has_arguments = _wait_calls(frame.f_code).get(frame.f_lineno or 0)
-    if has_arguments is not None and any(map(_is_work, list(variables(frame).values()))):
-        return Call(WORK_WAIT, has_unknown_timeout=has_arguments)
-    return None
+    return _work_waits.get(frame)
+
+
+def listen_to_work_wait() -> Undo:
+    """Note each ``work.wait()`` for as long as it lasts. It has no frame, and its caller's line proves nothing."""
+    return wrap(dist.Work, "wait", _around_work_wait)
+
+
+def _around_work_wait(wait: Callable[..., bool], work: dist.Work, /, *args: object, **kwargs: object) -> bool:
+    if is_compiling():
+        return wait(work, *args, **kwargs)
+    caller = skip_wrappers(sys._getframe(1))
+    timeout = _seconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else None
+    _work_waits[caller] = Call(WORK_WAIT, timeout=timeout) if timeout else _PLAIN_WAIT
+    try:
+        return wait(work, *args, **kwargs)
+    finally:
+        _work_waits.pop(caller, None)
 
 
 def may_wait(frame: FrameType) -> bool:
@@ -128,24 +148,5 @@ def handled_exception(thread: int) -> BaseException | None:
     return error if isinstance(error, BaseException) else None
 
 
-@functools.lru_cache(maxsize=256)
-def _wait_calls(code: CodeType) -> dict[int, bool]:
-    """Return the lines of ``code`` that call a method named ``wait``, each with whether it is given arguments."""
-    if "wait" not in code.co_names:
-        return {}
-    lines = {offset: line for start, end, line in code.co_lines() if line for offset in range(start, end, 2)}
-    instructions = list(dis.get_instructions(code))
-    return {
-        lines.get(load.offset, 0): not following.opname.startswith(("CALL", "PRECALL"))
-        for load, following in zip(instructions, instructions[1:], strict=False)  # noqa: RUF007
-        if load.argval == "wait" and load.opname in ("LOAD_METHOD", "LOAD_ATTR")
-    }
-
-
 def _seconds(timeout: object) -> float | None:
     return timeout.total_seconds() if isinstance(timeout, timedelta) else None
-
-
-def _is_work(value: object) -> bool:
-    first = value[0] if type(value) in (list, tuple) and value else value  # type: ignore[index]
-    return issubclass(type(first), dist.Work)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 from abc import ABC
@@ -12,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import fsspec
 
-from lightning_collguard.compat import strategies
+from lightning_collguard.compat import lightning_packages, strategies
 from lightning_collguard.compat.patches import Undo, mix_into
 from lightning_collguard.utils import locations
 from lightning_collguard.utils.classes import is_a
+from lightning_collguard.utils.secrets import redact_all
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
@@ -165,6 +167,18 @@ def let_checkpoint_be_removed(trainer: Trainer) -> None:
 class _LeavesSignalsAlone:
     def register_signal_handlers(self) -> None:
         """Lightning's handlers would broadcast and save from inside the handler, in the middle of a step."""
+
+
+def hide_secrets_in_messages() -> Undo:
+    """Keep a password in ``dirpath`` out of the lines in which Lightning names the checkpoint that it restores."""
+
+    def clean(record: logging.LogRecord) -> bool:
+        record.msg = redact_all(record.msg)
+        return True
+
+    logger = lightning_packages.in_use(lightning_packages.FABRICS, "utilities.rank_zero").rank_zero_module.log
+    logger.addFilter(clean)
+    return lambda: logger.removeFilter(clean)
 
 
 def keep_signal_handlers(trainer: Trainer) -> Undo:

@@ -20,7 +20,8 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.options import Options
 from lightning_collguard.probes.time_ledger import TimeLedger
 from lightning_collguard.protocol.messages import RankTimings, RankView, Timing
-from lightning_collguard.report import console, files, incidents, status, webhook
+from lightning_collguard.report import console, files, incidents, markdown, status, webhook
+from lightning_collguard.report.loggers.entry import Entry
 from lightning_collguard.report.loggers.verdicts import VerdictLog
 from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.paths import ReportPaths
@@ -28,6 +29,7 @@ from lightning_collguard.report.terminal import Terminal, progress_table
 from lightning_collguard.timing import WRITE, ShutdownBudget
 from lightning_collguard.utils import locations
 from lightning_collguard.utils.log import log, log_once, warn_on_error, writes_past_sys_stderr
+from lightning_collguard.utils.secrets import redact, redact_all
 from lightning_collguard.utils.threads import all_of, result_within, run_in_background
 from lightning_collguard.utils.worker import Worker
 
@@ -205,7 +207,7 @@ class Reporter:
         if verdict.fatal:
             with warn_on_error("cannot say which checkpoint was the last"):
                 incident["kept"] = self.describe_kept()
-        return incident
+        return redact_all(incident)
 
     @property
     def fatal_incident(self) -> files.Json | None:
@@ -217,6 +219,9 @@ class Reporter:
         if self._fatal is not None:
             name, incident = self._fatal
             self.write_incident(name, {**incident, "kept": kept})
+            if kept["rescue"] and self._ending:
+                text = markdown.escape(redact(f"Kept: {kept['text']} Rescue: {kept['rescue']}"))
+                result_within(self.metrics.write(Entry(incident["step"], {"rescue": text})), WRITE)
 
     def write_early(self, name: str, verdict: Verdict, ranks: Sequence[RankView]) -> None:
         """Put a verdict on disk before its slow evidence is in."""
@@ -230,7 +235,8 @@ class Reporter:
 
     def write_output(self, name: str, data: bytes) -> None:
         """Write what a rank printed after the verdict."""
-        result_within(self._write(lambda: files.write_bytes(locations.join(self.report_dir, name), data)), WRITE / 2)
+        clean = redact(data.decode(errors="replace")).encode()
+        result_within(self._write(lambda: files.write_bytes(locations.join(self.report_dir, name), clean)), WRITE / 2)
 
     def announce(
         self,

@@ -8,14 +8,11 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from rich.text import Text
-
 from lightning_collguard.coordinator.straggler_scores import Slowness, StragglerScores
 from lightning_collguard.protocol.messages import RankState, RankTimings, RankView
-from lightning_collguard.report import heatmap, tables
+from lightning_collguard.report import closing, heatmap, tables
 from lightning_collguard.report.loggers.entry import Entry
 from lightning_collguard.report.loggers.writer import MetricsWriter
-from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.summary import Run
 from lightning_collguard.report.terminal import Terminal
 from lightning_collguard.timing import WRITE
@@ -82,9 +79,7 @@ class StragglerTracker:
         with warn_on_error(_WARNING):
             content = self._scores.content(ranks, timings)
             if all(view.state in (RankState.RUNNING, RankState.LEFT, RankState.EXITED) for view in ranks):
-                text = tables.render(content, self._terminal.width, brief=True, with_chart=run is None)
-                parts = [run_tables.render_shares(run) if run else None, text]
-                self._terminal.print(Text("\n").join(filter(None, parts)), logging.INFO)
+                self._terminal.print(closing.render(content, run, self._terminal.width), logging.INFO)
             result_within(self._report(content, final=True), WRITE)
 
     def log_again(self) -> Future[None]:
@@ -101,7 +96,8 @@ class StragglerTracker:
     def _render(self, content: Any, *, final: bool) -> None:
         named = [(each["rank"], each["cause"]) for each in content["stragglers"]]
         windows = {(each["rank"], each["cause"]): each["windows"] for each in content["named"]}
-        if not final and any(windows.get(straggler, 0) >= _WINDOWS_UNTIL_LOGGED for straggler in named):
+        is_costly = content["time_lost"] >= closing.WORTH_SAYING
+        if not final and is_costly and any(windows.get(straggler, 0) >= _WINDOWS_UNTIL_LOGGED for straggler in named):
             log_once(f"straggler {named[0]}", tables.findings(content)[0])
         metrics, now = self._metrics(), time.monotonic()
         texts, images, plain_tables = {}, {}, {}
@@ -115,9 +111,11 @@ class StragglerTracker:
                 texts["stragglers"] = tables.ranks_markdown(content)
                 plain_tables = tables.ranks_tables(content)
                 with warn_on_error("cannot draw the heatmap"):
-                    images["ranks_over_time"] = heatmap.draw(self._scores.heatmap, [rank for rank, _ in named])
+                    images["ranks_over_time"] = heatmap.draw(
+                        self._scores.heatmap, [rank for rank, _ in named], tables.brief_rank_rows(content)
+                    )
         if due and content["phases"] not in ({}, self._shown_phases):
             self._shown_phases = content["phases"]
-            texts["resume_and_save"] = tables.phases_markdown(content)
+            texts["time_by_phase"] = tables.phases_markdown(content)
             plain_tables["resume_and_save"] = tables.phases_table(content)
         metrics.write(Entry(content["step"], texts, tables.scalars(content), images, plain_tables))

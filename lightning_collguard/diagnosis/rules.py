@@ -121,7 +121,7 @@ def cycle(case: Case) -> Finding | None:
         return None  # a send and its receive look like this while the data is on its way
     first = max(graph.collectives, key=lambda pending: (pending.is_mismatched, pending.wait.seq is not None))
     waits = [wait_of(view) for view in graph.waiters]
-    if not all(wait.blocked for wait in waits) or not case.confirmed(graph.waiters):
+    if not all(map(_is_held_up, graph.waiters)) or not case.confirmed(graph.waiters):
         return _diverged(case, first, Certainty.SUSPECTED)
     if is_probe(graph.waiters) and not case.failed:
         return _diverged(case, first, Certainty.SUSPECTED)
@@ -246,6 +246,20 @@ def is_cleaning_up(ranks: Sequence[RankView]) -> bool:
             if saving or (unwinding and heartbeat.idle_seconds < CLEAN_UP):
                 return True
     return False
+
+
+def _is_held_up(view: RankView) -> bool:
+    """Whether the rank surely cannot go on before its operation completes.
+
+    A thread that is asleep inside torch does not wait for an operation that an earlier line has left running.
+    """
+    wait, evidence = wait_of(view), view.evidence
+    if wait.is_in_call or wait.on_device or wait.seq is None:
+        return wait.blocked
+    started, now = (evidence.history(wait.group).get(wait.seq), evidence.current_call) if evidence else (None, None)
+    if started is None or now is None:
+        return False
+    return wait.blocked and (not started.via or (started.via, started.frames) == (now.via, now.frames))
 
 
 def _fate(view: RankView) -> Fate | None:

@@ -105,6 +105,7 @@ def is_more_than_noise(share: float, step_seconds: float, seconds_lost: float) -
 
 def score(times: Array) -> Score:
     """Score a window, given the seconds by rank, step and section."""
+    times = _without_pauses(times)
     ranks, steps, _ = times.shape
     own_by_cause, waits = times[:, :, :-1], times[:, :, -1]
     own = own_by_cause.sum(axis=2)
@@ -150,6 +151,14 @@ def score(times: Array) -> Score:
         moving_cause=CAUSES[lateness_by_cause.mean(axis=0).argmax()] if moves else None,
         moving_lost=min(moving_loss / step_time, 1.0) if moves else 0.0,
     )
+
+
+def _without_pauses(times: Array) -> Array:
+    """Leave out one or two steps that are far longer than all others, such as a stop in a debugger."""
+    step_times = times.sum(axis=2).max(axis=0)
+    if len(step_times) < MIN_STEPS:
+        return times
+    return np.asarray(times[:, step_times <= _STEPS_IN_A_STALL * np.sort(step_times)[-1 - _IGNORED_STALLS]])
 
 
 def _lasts(blocks: Array, causes: Array, threshold: float) -> Array:

@@ -17,6 +17,7 @@ from msgspec.structs import replace
 
 from lightning_collguard.compat import backends
 from lightning_collguard.compat.patches import Undo, wrap
+from lightning_collguard.diagnosis import errors
 from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.state import Status
@@ -141,13 +142,13 @@ class ExitHooks:
                         error_notes.annotate(error)
                     else:  # before it is printed, since that blocks if standard error is a full pipe
                         self._record_error(error, Fate.UNCAUGHT, printed=True)
-                    original(kind, error, traceback)
+                    original(kind, error, _shortened(error, traceback))
                     return
                 # The verdict on a dead rank can come before the error that the death causes here, or after it.
                 # The script's own hook gets that error either way.
                 printed = not shutdown.quiet and self._is_first_backend_error(error)
                 if printed:
-                    original(kind, error, traceback)
+                    original(kind, error, _shortened(error, traceback))
             self.on_error(error, Fate.UNCAUGHT, printed=printed)
             if not printed:  # the watchdog has stopped, so the rank ends as it would unguarded
                 original(kind, error, traceback)
@@ -188,6 +189,21 @@ class ExitHooks:
             if not busy or not (snapshot.heartbeat.wait or recent):
                 return
             time.sleep(LOCAL_POLL)
+
+
+def _shortened(error: BaseException, start: TracebackType | None) -> TracebackType | None:
+    """Keep only the user's frames of an error that merely follows from a peer's end, since the verdict says more."""
+    if not (backends.is_backend_error(error) and errors.is_disconnect(str(error))):
+        return start
+    entries, kept = [], None
+    while start is not None:
+        entries.append(start)
+        start = start.tb_next
+    for entry in reversed(entries):
+        if stacks.owner(entry.tb_frame.f_code.co_filename) is not stacks.Owner.FRAMEWORK or entry is entries[-1]:
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    error.__traceback__ = kept
+    return kept
 
 
 def at_exit(callback: Callable[[], None]) -> Undo:

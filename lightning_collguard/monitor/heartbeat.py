@@ -64,7 +64,7 @@ class HeartbeatThread:
         self._inbound: Inbound | None = None
         self._coordinator: Coordinator | None = None
         self._replaced_at = -math.inf
-        self._said_quiet = False
+        self._said_quiet = self._has_asked_host = False
 
     @property
     def is_leader(self) -> bool:
@@ -140,6 +140,7 @@ class HeartbeatThread:
         while True:
             last = self._stopping and not runtime.shutdown.begun
             runtime.wake_heartbeat.clear()
+            self._raise_if_store_has_gone()
             self.exchange(channel, last=last)
             self.joined.set()
             if command := connection.control.command:
@@ -242,6 +243,14 @@ class HeartbeatThread:
             self._step_down()
         else:
             self._coordinator = None
+
+    def _raise_if_store_has_gone(self) -> None:
+        """At the first sign of a death, ask the store's host, since a failing call prints a page of C++ frames."""
+        heartbeat = (self._runtime.snapshot or self._snapshot).heartbeat
+        if self._server and not self._has_asked_host and (heartbeat.local_processes or heartbeat.failure):
+            self._has_asked_host = True
+            if is_refused(self._server):
+                raise ConnectionRefusedError("the process that held the store has gone")
 
     def _store_is_going(self) -> bool:
         """Whether rank 0 is about to take the store with it. A call after that prints a page of C++ frames."""

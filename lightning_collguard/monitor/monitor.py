@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch.distributed as dist
 from torch.nn import Module
 
-from lightning_collguard.compat import dataloader, dynamo, launchers, process_groups
+from lightning_collguard.compat import calls, dataloader, dynamo, launchers, process_groups
 from lightning_collguard.compat.patches import PatchSet
 from lightning_collguard.coordinator.reporter import Reporter
 from lightning_collguard.monitor import exit_hooks, signals
@@ -286,6 +286,7 @@ class Monitor:
             "_worker_init_fn", "cannot see in loader workers", lambda: dataloader.around_worker_init(workers.with_probe)
         )
         add("_open_zipfile_writer", "cannot see which files torch.save writes", open_files.listen_to_torch_save)
+        add("Work.wait", "cannot see work.wait(), so a rank in one is taken to be busy", calls.listen_to_work_wait)
         add("backward", "cannot see losses, so NaN will go unreported", self.nonfinite.listen_to_backward)
         warning = "cannot tell local SGD from drift, so drift will go unreported"
         self.drift.is_on &= add("no_sync", warning, self.drift.models.listen_to_no_sync)

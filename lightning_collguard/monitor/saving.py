@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import gc
 import io
-import os
-import re
 import sys
 import time
 from collections.abc import Callable, Iterable
@@ -24,8 +22,8 @@ from lightning_collguard.utils.log import log
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
 
-_CHECKPOINT_NAME = re.compile(r"\.(ckpt|pt|pth|safetensors|distcp|bin|pkl|pickle|npz|npy|h5|onnx|gguf|tar)(\.|$)")
 _POLL = 0.1
+_QUIET_WRITER = 0.8
 _ANNOUNCE_AFTER = 1.0
 
 
@@ -51,28 +49,30 @@ def hooks(runtime: Runtime, loggers: Iterable[Logger]) -> list[SavingHook]:
 
 
 def _finish_saves(runtime: Runtime, made_progress: Callable[[], None]) -> None:
-    """Return once no thread is writing a checkpoint, as its stack or the name of an open file shows."""
-    probe, started = IoProbe(), runtime.clock()
-    training = runtime.activity.thread
+    """Return once no thread is writing a checkpoint, or any other file in bulk.
+
+    Only a thread that is known to be saving makes progress, which puts the exit off. Any other gets a few seconds.
+    """
+    of_savers, of_others = IoProbe(), IoProbe()
+    started = busy_at = runtime.clock()
     stuck = _training_thread_is_stuck(runtime)
-    announced = idle_before = False
+    announced = False
     while True:
         threads = other_threads.program_threads()
         if stuck:
-            threads.pop(training, None)
+            threads.pop(runtime.activity.thread, None)
         savers = [thread for thread in threads.values() if thread.is_saving]
-        uses = open_files.open_now() if threads else ()
-        paths = [use.path for use in uses if use.writing and _CHECKPOINT_NAME.search(os.path.basename(use.path))]
-        idle = not savers and not paths
-        if idle and idle_before:  # two looks, since a queue of checkpoints has gaps between them
-            return
-        idle_before = idle
-        paths += [task.path for task in runtime.activity.tasks if task.is_checkpoint and task.path]
-        if probe.advanced(savers, next(iter(paths), "")):
+        paths = [task.path for task in runtime.activity.tasks if task.is_checkpoint and task.path]
+        if savers and of_savers.advanced(savers, next(iter(paths), "")):
             made_progress()
-        if not announced and runtime.clock() - started >= _ANNOUNCE_AFTER:
+        may_write = bool(threads) and any(use.writing and use.size for use in open_files.open_now())
+        if savers or (may_write and of_others.advanced(threads.values(), None)):
+            busy_at = runtime.clock()
+        elif runtime.clock() - busy_at >= (_QUIET_WRITER if may_write else _POLL):  # a queue of saves has gaps
+            return
+        if not announced and busy_at - started >= _ANNOUNCE_AFTER:
             announced = True
-            log(f"rank {runtime.rank} is finishing a checkpoint before it exits")
+            log(f"rank {runtime.rank} is finishing a {'checkpoint' if savers else 'file'} before it exits")
         time.sleep(_POLL)
 
 

@@ -21,7 +21,7 @@ from lightning_collguard.monitor.fallback import FallbackJudge
 from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.shutdown import Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
-from lightning_collguard.report import incidents, kept, webhook
+from lightning_collguard.report import incidents, kept, tracebacks, webhook
 from lightning_collguard.runner import link
 from lightning_collguard.runner.notes import Ending
 from lightning_collguard.store import restarts
@@ -69,7 +69,7 @@ class ShutdownSteps:
                 held.callback(shutdown.printing_error.release)
             status = runtime.machine.status
             if status.failure and not status.printed and status.state is not RankState.RAISED:
-                log(f"rank {runtime.rank} had this error:\n{status.failure.traceback}")
+                log("\n".join([f"rank {runtime.rank} had this error:", *tracebacks.fold(status.failure.traceback)]))
             if not reporting:
                 self.divert_output()
             shutdown.quiet = True

@@ -144,7 +144,7 @@ class IoProbe:
     def _remote_bytes(self, threads: Collection[ThreadView], checkpoint: str | None) -> int:
         frames = [thread.frame for thread in threads]
         remote = filter(None, map(sockets.remote_file, frames))
-        files = [FileUse(f"remote:{path}", False, position, size) for path, position, size in remote]
+        files = [FileUse(f"remote:{os.sep}{path}", False, position, size) for path, position, size in remote]
         if checkpoint is None and not files:
             return 0
         moved = self._sockets.moved(frames, remote_path="://" in (checkpoint or ""))
@@ -176,9 +176,8 @@ def _advance(before: FileUse | None, now: FileUse) -> int:
 
 
 def _belongs_to(path: str, checkpoint: str) -> bool:
-    """Whether ``path`` is the checkpoint, is inside it, or is a temporary file beside it that carries its name."""
-    folder, name = os.path.split(checkpoint)
-    return path.startswith(folder) and name in path[len(folder) :]
+    """Whether ``path`` is the checkpoint, is inside it, or is the checkpoint with a further suffix, like ``.part``."""
+    return checkpoint in (path, os.path.splitext(path)[0]) or path.startswith(checkpoint + os.sep)
 
 
 def _streams_of(thread: ThreadView) -> Iterator[str]:

@@ -35,7 +35,16 @@ _SERVICE_MODULES = (
     "zmq.",
 )
 """A thread that runs only such a module's code never calls a collective."""
-_SAVING_FUNCTIONS = frozenset({"save_checkpoint", "_atomic_save", "save_pretrained", "save_file", "save_model"})
+_SAVING_FUNCTIONS = {
+    "torch": ("save",),
+    "lightning": ("_atomic_save",),
+    "lightning_fabric": ("_atomic_save",),
+    "transformers": ("save_pretrained", "save_model"),
+    "safetensors": ("save_file", "save_model"),
+    "numpy": ("save", "_savez"),
+    "joblib": ("dump",),
+}
+"""The functions that write a checkpoint, by package."""
 _THREAD_WAITS = ("threading", "queue", "concurrent.futures._base")
 
 
@@ -92,7 +101,8 @@ def _saves(frame: FrameType) -> bool:
     module, name = _module(frame), frame.f_code.co_name
     if module.startswith("torch.distributed.checkpoint."):
         return "save" in name or "write" in name
-    return name in _SAVING_FUNCTIONS or (module, name) == ("torch.serialization", "save")
+    # The first is the name in Lightning's interface for plugins.
+    return name == "save_checkpoint" or name in _SAVING_FUNCTIONS.get(module.partition(".")[0], ())
 
 
 def _module(frame: FrameType) -> str:

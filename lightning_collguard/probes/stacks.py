@@ -14,12 +14,19 @@ from types import FrameType
 from lightning_collguard.compat import backends
 from lightning_collguard.compat.flight_recorder import Frame
 from lightning_collguard.protocol.messages import Failure, Fate
+from lightning_collguard.utils.secrets import redact
 
 _MAX_FRAMES = 200
 _MAX_TRACEBACK = 16000
 _FRAMEWORKS = re.compile(
     r"-packages/(torch|torchmetrics|torchdata|lightning\w*|pytorch_lightning|fsspec|tqdm|typing_extensions\.py)(/|$)"
 )
+_DEBUGGER_PROMPTS = {
+    ("pdb.py", "interaction"),
+    ("pdbpp.py", "interaction"),
+    ("debugger.py", "interaction"),  # IPython's and pudb's
+    ("pydevd.py", "do_wait_suspend"),
+}
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)).replace("\\", "/")
 _STDLIB = sysconfig.get_paths()["stdlib"].replace("\\", "/")
 
@@ -65,7 +72,8 @@ def user_frames(frames: Sequence[Frame], most: int = 3) -> tuple[str, ...]:
 
 def in_debugger(frames: Sequence[Frame]) -> bool:
     """Whether the thread sits at the prompt of pdb, ipdb, or an IDE's debugger."""
-    return any((name == "interaction" and "db" in path) or name == "do_wait_suspend" for path, _, name in frames)
+    places = {(os.path.basename(path), name) for path, _, name in frames}
+    return not places.isdisjoint(_DEBUGGER_PROMPTS)
 
 
 def failure_of(error: BaseException, fate: Fate = Fate.PENDING, *, with_source: bool = True) -> Failure:
@@ -88,6 +96,7 @@ def failure_of(error: BaseException, fate: Fate = Fate.PENDING, *, with_source: 
     else:
         places = "".join(f'  File "{path}", line {line}, in {function}\n' for path, line, function in frames)
         text = f"Traceback (most recent call last):\n{places}{summary}\n"
+    summary, text = redact(summary), redact(text)  # before they are cut short, which could hide a secret's shape
     if len(text) > _MAX_TRACEBACK:
         text = f"{text[: _MAX_TRACEBACK // 4]}...{text[-3 * _MAX_TRACEBACK // 4 :]}"
     from_collective, own = backends.is_backend_error(error), user_frames(frames[::-1])

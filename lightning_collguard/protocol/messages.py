@@ -88,6 +88,8 @@ class Wait(Message, frozen=True):
     nbytes: int | None = None
     blocked: bool = False
     """The training thread can do nothing else until this completes."""
+    is_in_call: bool = True
+    """The thread is inside a call that waits. Otherwise it is only asleep where torch may wait, as in backward."""
     error_after: float | None = None
     """Set where the program may outlive a timeout of this wait: the age at which torch would raise with no guard.
 

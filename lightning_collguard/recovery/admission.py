@@ -21,6 +21,7 @@ from lightning_collguard.report import console
 from lightning_collguard.report.paths import RUN_RECORD
 from lightning_collguard.utils import locations
 from lightning_collguard.utils.log import log, warn_on_error
+from lightning_collguard.utils.secrets import redact, redact_all
 
 _CKPT_PATH = "ckpt_path"
 _MOVING_NAMES = ("last", "latest", "hpc_ckpt", "on_exception")
@@ -62,7 +63,7 @@ class Run:
         Raises:
             RunRefusedError: They differ.
         """
-        self._description.update(described)
+        self._description.update(redact_all(described))
         found = self._ranks.broadcast(self._ranks.rank == 0 and self._differences(topics), 0)
         if not found:
             return
@@ -84,7 +85,7 @@ class Run:
     def follow_ckpt_path(self, given: object) -> Description:
         """Describe ``ckpt_path``. If it is new, and belongs to this run, prepare for a rollback."""
         recorded = self.record.description.get(_CKPT_PATH)
-        path = locations.relative(str(given), self._folder.dirpath) if given else ""
+        path = redact(locations.relative(str(given), self._folder.dirpath)) if given else ""
         steps = {each.path: each.step for each in self.record.checkpoints}
         steps.update(
             {

@@ -79,6 +79,7 @@ class Agreement:
         """Why this rank wants to stop. Any thread, or a signal handler, may set it, and then calls :meth:`ask`."""
         self.is_broken = False
         """The last round found a rank missing, or there will be no more rounds."""
+        self.has_lost_store = False
         self._votes = Votes(f"{run}/rounds", size)
         # Without its prefix, which a second client lacks in older torch. The attempt's name keeps the keys apart.
         self._store = None if store is None else process_groups.base_store(store)
@@ -160,7 +161,7 @@ class Agreement:
                     break
                 self._take_part(store)
         except Exception:
-            pass  # the store has gone with its host, which the guard reports
+            self.has_lost_store = True  # it has gone with its host, which the guard reports
         finally:
             with self._changed:
                 self._give_up()

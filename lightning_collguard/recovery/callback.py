@@ -120,6 +120,7 @@ class Recovery(AnyCallback):
         undo.callback(trainer_checkpoints.choose_checkpoint(trainer, partial(_resume, trainer, self._fit)))
         undo.callback(trainer_checkpoints.keep_signal_handlers(trainer))
         undo.callback(trainer_steps.mute(self))
+        undo.callback(trainer_checkpoints.hide_secrets_in_messages())
         if supervisor.context.run.has_begun:
             trainer_checkpoints.keep_saved_config(trainer)
 

@@ -11,6 +11,8 @@ from concurrent.futures import wait
 from contextlib import suppress
 from dataclasses import replace
 
+from msgspec.structs import replace as with_fields
+
 from lightning_collguard.recovery import failures, writing
 from lightning_collguard.recovery.buffers import Snapshot
 from lightning_collguard.recovery.context import Context
@@ -21,6 +23,7 @@ from lightning_collguard.recovery.writer import Writer
 from lightning_collguard.recovery.writing import OUTCOME, PLAN, Outcome, Plan, RefusedError
 from lightning_collguard.report import console
 from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget, ShutdownBudget
+from lightning_collguard.utils.secrets import redact
 
 _BUDGET = RecoveryBudget()
 
@@ -138,7 +141,7 @@ class Rescue:
             self.is_author = True
             outcome = self._lead(held)
             with suppress(Exception):
-                mailbox.post(OUTCOME, outcome)
+                mailbox.post(OUTCOME, with_fields(outcome, path=outcome.path and redact(outcome.path)))
             return outcome
         if held and mailbox.wait(lambda names: not names.isdisjoint({PLAN, OUTCOME})) and OUTCOME not in mailbox.names:
             plan = mailbox.read(PLAN, Plan)

@@ -21,6 +21,7 @@ from lightning_collguard.recovery.run.claim import Claim
 from lightning_collguard.recovery.run.record import RunRefusedError
 from lightning_collguard.report import console
 from lightning_collguard.utils.log import log
+from lightning_collguard.utils.secrets import redact
 from lightning_collguard.utils.text import name_ranks
 
 if TYPE_CHECKING:
@@ -67,8 +68,8 @@ class Start:
             undo.callback(self.claim.release)
             if holder := self.on_all("write to", self.claim.take, takes_part=ranks.rank == 0)[0]:
                 raise RunRefusedError(
-                    f"{folder.dirpath} is in use by another job ({holder}), so this one has not been started. Give "
-                    "each job a dirpath of its own, say with its SLURM_ARRAY_TASK_ID in it, or end the other one."
+                    f"{redact(folder.dirpath)} is in use by another job ({holder}), so this one has not been started. "
+                    "Give each job a dirpath of its own, say with its SLURM_ARRAY_TASK_ID in it, or end the other one."
                 )
             self._disk_of = self._find_disks()
         self.peers = [rank for rank, disk in enumerate(self._disk_of) if disk == self._disk_of[ranks.rank]]
@@ -125,7 +126,7 @@ class Start:
             raise first_error
         if any(self._ranks.gather(self._has_found_damage)):
             raise OSError(
-                f"Every checkpoint in {self._folder.dirpath} is damaged. Restore one from a copy, or pass "
+                f"Every checkpoint in {redact(self._folder.dirpath)} is damaged. Restore one from a copy, or pass "
                 'resume="never" to set them aside and start afresh.'
             )
         return None
@@ -156,7 +157,9 @@ class Start:
         results, errors = zip(*self._ranks.gather((result, error)), strict=True)
         if failed := [rank for rank, each in enumerate(errors) if each is not None]:
             where = f" on {self._name_hosts(failed)}" if self._ranks.size > 1 else ""
-            raise OSError(f"Recovery cannot {action} dirpath {self._folder.dirpath}{where}: {errors[failed[0]]}")
+            raise OSError(
+                redact(f"Recovery cannot {action} dirpath {self._folder.dirpath}{where}: {errors[failed[0]]}")
+            )
         return list(results)
 
     def _find_disks(self) -> list[int]:
@@ -254,7 +257,7 @@ class Start:
         is_plugins_job = weights_only and self.plugin is not None
         if not is_plugins_job and (unsafe := checking.find_unsafe(folder, checkpoint, has_plugin=bool(self.plugin))):
             raise PermissionError(
-                f"Recovery will not load {folder.path(checkpoint.name)}, because {unsafe}, and {doubt}. "
+                f"Recovery will not load {redact(folder.path(checkpoint.name))}, because {unsafe}, and {doubt}. "
                 "Unpickling can run any code. If you trust everyone who can write there, pass weights_only=False to "
                 "trainer.fit() or recover()."
             )

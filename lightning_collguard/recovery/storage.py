@@ -20,6 +20,7 @@ import fsspec
 from lightning_collguard.compat import strategies
 from lightning_collguard.report import files
 from lightning_collguard.utils import locations
+from lightning_collguard.utils.secrets import redact
 
 _PIECE_BYTES = 16 * 2**20
 _SYNC_BYTES = 256 * 2**20
@@ -115,7 +116,7 @@ class Storage:
         is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
         if is_full and "_atomic_save" in frames and "commit" not in frames:
             return f"the CheckpointIO could not write to the temporary folder {tempfile.gettempdir()}: {cause}"
-        return f"{self.dirpath} could not be written: {cause}"
+        return redact(f"{self.dirpath} could not be written: {cause}")
 
 
 class _ReportingFile:

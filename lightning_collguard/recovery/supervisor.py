@@ -336,7 +336,8 @@ class Supervisor:
         link.tell_error(error)
         if running := monitor.current():
             running.exit_hooks.on_error(error)
-        all_have_failed = self.context.meetings.at("failed", Report(), _BUDGET.after_error) is not None
+        can_meet = not self._agreement.has_lost_store
+        all_have_failed = can_meet and self.context.meetings.at("failed", Report(), _BUDGET.after_error) is not None
         self._rescue_after_failure()
         if all_have_failed or running is None:  # otherwise a verdict is to come, which has the last word
             self._report()

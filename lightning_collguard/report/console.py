@@ -15,6 +15,7 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from lightning_collguard.report import tracebacks
+from lightning_collguard.utils.secrets import redact
 from lightning_collguard.utils.text import duration, name_ranks
 
 _Fields = Mapping[str, Any]
@@ -97,7 +98,8 @@ def wrap(text: str, width: int | None) -> str:
 
 
 def relative_to_cwd(path: str) -> str:
-    """Make ``path`` relative to the working directory, if it lies inside it."""
+    """Return ``path`` as messages show it: relative to the working directory if it lies inside, and with no secret."""
+    path = redact(path)
     try:
         prefix = os.getcwd().rstrip(os.sep) + os.sep
     except OSError:  # the working directory has been deleted

@@ -11,6 +11,7 @@ from typing import Any
 import fsspec
 
 from lightning_collguard.utils.locations import is_remote
+from lightning_collguard.utils.secrets import redact_all
 
 FORMAT = 1
 """The version of the reports' layout, which each file holds under ``"format"``."""
@@ -24,8 +25,8 @@ class NewerFormatError(ValueError):
 
 
 def write_json(path: str, content: Mapping[str, object]) -> None:
-    """Write a report atomically: a reader sees the old file or the new one, never a part. This may block."""
-    write_bytes(path, json.dumps(content, indent=1).encode() + b"\n")
+    """Write a report atomically: a reader sees the old file or the new one, never a part. Secrets are left out."""
+    write_bytes(path, json.dumps(redact_all(content), indent=1).encode() + b"\n")
 
 
 def write_bytes(path: str, data: bytes) -> None:

@@ -22,6 +22,7 @@ _MAX_HEIGHT = 256
 _MAX_ROW_HEIGHT = 24
 _FONT_SIZE = 12
 _LINE_HEIGHT = 15
+_TABLE_COLUMNS = (8, 86, 190, 266)
 _SWATCH_SIZE = 14
 _LEGEND_SPACING = 62
 
@@ -73,8 +74,21 @@ class HeatmapData:
         self.columns = [*columns, Column(step, rows)]
 
 
-def draw(data: HeatmapData, named: Sequence[int]) -> Array:
-    """Return the heatmap as an RGB array of height by width, with a pointer at each of the ``named`` ranks."""
+def draw(data: HeatmapData, named: Sequence[int], table: Sequence[Sequence[str]]) -> Array:
+    """Return ``table`` above the heatmap, as an RGB array. TensorBoard's first tab shows pictures, and no text.
+
+    The ``named`` ranks get a pointer, and as many of the table's rows after its header are red.
+    """
+    image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _LINE_HEIGHT * len(table) + _FONT_SIZE), "white")
+    pen, font = ImageDraw.Draw(image), ImageFont.load_default(_FONT_SIZE)
+    for index, cells in enumerate(table):
+        colour = _POINTER_COLOUR if 0 < index <= len(named) else _TEXT_COLOUR
+        for x, cell in zip(_TABLE_COLUMNS, cells, strict=True):
+            pen.text((x, 10 + _LINE_HEIGHT * index), " ".join(cell.split()), colour, font, _LEFT_ALIGNED)
+    return np.concatenate([np.asarray(image), _draw_heatmap(data, named)])
+
+
+def _draw_heatmap(data: HeatmapData, named: Sequence[int]) -> Array:
     columns, ranks_per_row = data.columns, data.ranks_per_row
     cells = np.stack([column.ratios for column in columns], axis=1)
     row_height = min(_MAX_ROW_HEIGHT, _MAX_HEIGHT // len(cells))

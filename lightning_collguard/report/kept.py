@@ -42,4 +42,5 @@ def build(kept: Kept, *, rescuing: bool = False, rescue: str | None = None) -> J
         "minutes_lost": round(kept.seconds_lost / 60, 2),
         "text": text,
         "rescue": rescue,
+        **({"is_rescuing": True} if rescuing else {}),
     }

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from lightning_collguard.report.console import plain
+from lightning_collguard.utils.secrets import redact
 
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>|&#!~]")
 
 
 def escape(text: str) -> str:
     """Put ``text`` on one line, with each character that Markdown or HTML would interpret as an entity."""
-    one_line = " ".join(plain(text).split())
+    one_line = " ".join(redact(plain(text)).split())
     return _MARKUP.sub(lambda match: f"&#{ord(match[0])};", one_line)
 
 

@@ -63,7 +63,7 @@ def findings(report: Report) -> list[str]:
         ranks = name_ranks({entry["rank"] for entry in earlier})
         found.append(f"Earlier in the run, {ranks} lagged ({_SECTION_NAMES[earlier[0]['cause']]}).")
 
-    late = _late_in_phases(report)
+    late = late_in_phases(report)
     if found or report["world_size"] < 2:
         return found + late
     if report["steps_scored"] < MIN_STEPS:
@@ -105,7 +105,7 @@ def ranks_markdown(report: Report) -> str:
     """Return the findings and the table of the worst ranks, as Markdown."""
     table = markdown.table(rank_rows(report, _MAX_RANKS), bold=min(len(report["stragglers"]), _MAX_RANKS))
     note = f"Milliseconds per step, over {report['steps_scored']} recent steps. Own time is everything but waiting."
-    return "\n\n".join([*map(markdown.escape, findings(report)), table, note])
+    return "\n\n".join([table, note, *map(markdown.escape, findings(report))])
 
 
 def phases_markdown(report: Report) -> str:
@@ -145,7 +145,6 @@ def scalars(report: Report) -> dict[str, float]:
         return {}
     return {
         "collguard/slowest_rank_ratio": max(row["ratio"] for row in report["ranks"]),
-        "collguard/waiting_share": report["median"]["wait"] / report["step_time"],
         "collguard/time_lost_share": report["time_lost"],
     }
 
@@ -161,6 +160,14 @@ def rank_rows(report: Report, max_ranks: int) -> list[list[str]]:
     if report["world_size"] > max_ranks:
         rows.append(cells(f"median of {report['world_size']:,}", "", report["median"]))
     return [["", "host", "own time", "data ms", "compute", "gc", "other", "waiting", "slow in"], *rows]
+
+
+def brief_rank_rows(report: Report) -> list[list[str]]:
+    """Return a header, and the worst few ranks in few enough columns for a small picture."""
+    rows = [
+        [label, host[:12], ratio, cause] for label, host, ratio, *_, cause in rank_rows(report, _MAX_RANKS_IN_BRIEF)
+    ]
+    return rows[: 1 + _MAX_RANKS_IN_BRIEF]
 
 
 def phase_rows(report: Report) -> list[list[str]]:
@@ -203,7 +210,7 @@ def _seconds_lost(report: Report) -> float:
     return float(report["time_lost"] * sum(report["wall_clock"].values()))
 
 
-def _late_in_phases(report: Report) -> list[str]:
+def late_in_phases(report: Report) -> list[str]:
     """Name the ranks for which the others waited long outside the steps, as in a resume."""
     least = max(_MIN_PHASE_DELAY, _MIN_PHASE_DELAY_SHARE * sum(report["wall_clock"].values()))
     found = []

@@ -17,6 +17,7 @@ from concurrent.futures import Future, wait
 from lightning_collguard.report.console import plain, short
 from lightning_collguard.report.files import Json
 from lightning_collguard.utils.log import log_once
+from lightning_collguard.utils.secrets import redact
 from lightning_collguard.utils.worker import Worker
 
 VARIABLE = "COLLGUARD_WEBHOOK"
@@ -35,7 +36,7 @@ def post(event: str, message: str, **fields: object) -> None:
     host, job = socket.gethostname(), os.environ.get("SLURM_JOB_ID")
     origin = f"SLURM job {job} on {host}" if job else host
     # Slack reads <...> as a link or a mention.
-    text = html.escape(plain(f"collguard ({origin}): {message}")[:_MAX_CHARS], quote=False)
+    text = html.escape(redact(plain(f"collguard ({origin}): {message}"))[:_MAX_CHARS], quote=False)
     body = json.dumps({"text": text, "event": event, "host": host, **fields}).encode()
     future = Worker("webhook").submit(lambda: _send(url, body))
     _posts[future] = time.monotonic() + DEADLINE

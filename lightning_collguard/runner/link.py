@@ -24,6 +24,7 @@ from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.runner import notes
 from lightning_collguard.runner.notes import Ending, Note
 from lightning_collguard.timing import WRITE
+from lightning_collguard.utils.secrets import redact
 from lightning_collguard.utils.threads import run_with_timeout
 from lightning_collguard.utils.worker import Worker
 
@@ -50,7 +51,7 @@ def is_under_runner() -> bool:
 def follow_steps(name: str, step: Callable[[], int], rank: int, world_size: int) -> Callable[[], None]:
     """Keep the count ``step`` in this rank's note, until the result is called."""
     link = _link()
-    return link.follow(name, step, rank, world_size) if link else lambda: None
+    return link.follow(redact(name), step, rank, world_size) if link else lambda: None
 
 
 def tell(**fields: Any) -> None:
@@ -74,7 +75,7 @@ def tell_error(error: BaseException, exit_code: int | None = None) -> None:
         tell_ending(Ending.STOPPED, "SIGTERM", 0)
     elif not isinstance(error, SystemExit) and type(error).__name__ != "ProcessExitedException":  # a rank has spoken
         is_refusal = type(error).__name__ == "RunRefusedError"
-        summary = f"{type(error).__name__}: {error}".partition("\n")[0][:_MAX_REASON_CHARS].rstrip(": ")
+        summary = redact(f"{type(error).__name__}: {error}").partition("\n")[0][:_MAX_REASON_CHARS].rstrip(": ")
         tell_ending(Ending.REFUSED if is_refusal else Ending.ERROR, summary, exit_code)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 
 
 def is_remote(path: str) -> bool:
@@ -21,10 +22,18 @@ def absolute(path: str) -> str:
 
 
 def relative(path: str, folder: str) -> str:
-    """Return ``path`` as seen from ``folder``, if both are local. :func:`resolve` undoes this."""
-    path = absolute(path)
-    return path if is_remote(path) or is_remote(folder) else os.path.relpath(path, folder)
+    """Return ``path`` as seen from ``folder``, if both are local or on one server. :func:`resolve` undoes this."""
+    (server, path), (own_server, folder) = _split(absolute(path)), _split(folder)
+    return os.path.relpath(path, folder) if server == own_server else server + path
 
 
 def resolve(path: str, folder: str) -> str:
-    return path if is_remote(path) or is_remote(folder) else os.path.normpath(os.path.join(folder, path))
+    """Return the whole of a path that :func:`relative` has given."""
+    server, folder = _split(folder)
+    return path if is_remote(path) or os.path.isabs(path) else server + os.path.normpath(os.path.join(folder, path))
+
+
+def _split(path: str) -> tuple[str, str]:
+    """Split a URL before the slash that follows its server. A local path has no server."""
+    match = re.fullmatch(r"(.*?://(?:.*@)?[^/]*)(.*)", path, re.DOTALL) if is_remote(path) else None
+    return (match[1], match[2] or "/") if match else ("", path)

@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, suppress
 
+from lightning_collguard.utils.secrets import redact
 from lightning_collguard.utils.worker import Worker
 
 WRITE_TIMEOUT = 0.5
@@ -40,6 +41,8 @@ def log(message: str, level: int = logging.INFO) -> None:
 
 def log_text(text: str, level: int, styled: str | None = None) -> None:
     """Log ``text`` as it is. ``styled`` is the same with terminal codes, which only the default handler uses."""
+
+    text, styled = redact(text), styled and redact(styled)
 
     def emit() -> None:
         # Not logger.log(): `logging.disable`, and the `dictConfig` of libraries such as Hydra, would hide verdicts.
@@ -68,7 +71,7 @@ def warn_on_error(warning: str) -> Iterator[None]:
         if warning not in _logged and os.environ.get("COLLGUARD_DEBUG"):
             details = error  # formatting reads source files, which may block
             on_console(lambda: log("".join(traceback.format_exception(details))))
-        cause = str(error).partition("\n")[0][:200]
+        cause = redact(str(error)).partition("\n")[0][:200]
         log_once(warning, f"warning: {warning} ({type(error).__name__}: {cause}). The job goes on.")
 
 

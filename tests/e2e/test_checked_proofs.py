@@ -71,6 +71,43 @@ def test_a_cycle_that_the_second_thread_never_breaks_ends_at_the_timeout():
     assert all(each["written"] - job.marked() >= 6 for each in job.incidents if each["fatal"]), job.gist
 
 
+ONE_LINERS = {
+    "statements": "work = dist.all_reduce(x, group=side, async_op=True); time.sleep(LATE); dist.barrier(); work.wait()",
+    "a comprehension": "[(time.sleep(LATE), dist.barrier(), w.wait()) "
+    "for w in [dist.all_reduce(x, group=side, async_op=True)]]",
+}
+
+
+def starts_early_and_waits_late(rank):
+    if rank.at(1):
+        rank.side = dist.new_group()
+    if rank.at(4, 0):
+        exec(ONE_LINERS[rank.form], {**globals(), "x": torch.ones(1), "side": rank.side})
+    elif rank.at(4, 1):
+        dist.barrier()
+        dist.all_reduce(torch.ones(1), group=rank.side)
+
+
+@pytest.mark.sampled(2)
+@pytest.mark.parametrize("form", ONE_LINERS)
+def test_standing_on_the_line_of_a_wait_is_not_waiting(form):
+    run(train, after=starts_early_and_waits_late, form=form, timeout=60).finished()
+
+
+def really_waits_on_one_line(rank):
+    if rank.at(1):
+        rank.side = dist.new_group()
+    if rank.at(4):
+        rank.mark()
+        dist.barrier() if rank.rank else dist.all_reduce(torch.ones(1), group=rank.side, async_op=True).wait()
+
+
+@needs_gloo_recorder
+def test_a_wait_that_closes_a_cycle_is_still_proved():
+    job = run(train, after=really_waits_on_one_line, timeout=600)
+    assert [(each["kind"], each["fatal"]) for each in job.incidents] == [("diverged", True)], job.gist
+
+
 def probes_a_side_group(rank):
     if rank.at(1):
         rank.side = dist.new_group(timeout=timedelta(seconds=2))

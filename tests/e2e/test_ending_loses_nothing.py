@@ -181,3 +181,19 @@ def test_a_rank_that_raised_finishes_its_on_exception_hooks():
     job = run(train, api="trainer", start=adds_the_alert_after_the_guard, step=raises, guilty=[0])
     job.verdict("raised", [0])
     assert (job.folder / "alerted-0").exists()
+
+
+def appends_for_ever():
+    with open("metrics.bin", "ab", buffering=0) as file:
+        while file.write(bytes(2**16)):
+            time.sleep(0.02)
+
+
+def hangs_beside_a_busy_thread(rank):
+    if rank.strikes():
+        threading.Thread(target=appends_for_ever, daemon=True).start()
+        time.sleep(1000)
+
+
+def test_a_thread_that_writes_some_other_file_does_not_keep_the_job_alive():
+    run(train, after=hangs_beside_a_busy_thread, guilty=[1], options={"stall_timeout": 2}).verdict("stalled", [1])

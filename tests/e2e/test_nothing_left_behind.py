@@ -91,5 +91,5 @@ def test_every_patch_is_listed_and_undone(api, stragglers):
     assert seen["after"] == set() and "_BaseDataLoaderIter.__next__" in seen["during"]
     docs = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text()
     assert [name for name in seen["listed"] if f"`{name}`" not in docs] == []
-    assert ("Work.wait" in seen["during"]) == ("gc" in seen["during"]) == stragglers
+    assert ("torch.distributed._broadcast_coalesced" in seen["during"]) == ("gc" in seen["during"]) == stragglers
     assert bool(list(job.folder.rglob("stragglers.json"))) == stragglers

@@ -103,7 +103,9 @@ def test_a_healthy_job_names_nobody(api):
 
 def test_even_a_short_run_leaves_a_report(api):
     job = run(train, api=api, steps=2).finished(quiet=True)
-    assert named(job) == [] and "Too few steps" in job.output
+    assert (
+        named(job) == [] and job.output.count("collguard: ") == 2 and "collguard: reached step 2 in " in job.output
+    ), job.gist
 
 
 def saves_and_dawdles(rank):
@@ -126,9 +128,9 @@ def test_the_jobs_own_loggers_get_tables_scalars_and_a_heatmap():
     loggers = {"logger": [TensorBoardLogger("logs"), CSVLogger("csv")]}
     job = run(train, api="trainer", after=saves_and_dawdles, trainer=loggers, **SLOW).finished(quiet=True)
     found = events(job.folder / "logs/lightning_logs/version_0")
-    assert "| **rank 1** |" in text_of(found, "stragglers") and "save&#95;checkpoint" in text_of(
-        found, "resume_and_save"
-    )
+    assert "| **rank 1** |" in text_of(found, "stragglers") and "save&#95;checkpoint" in text_of(found, "time_by_phase")
+    assert len([tag for tag in found.Tags()["scalars"] if tag.startswith("collguard")]) == 3
+    assert min(found.Tags()["tensors"]) == "collguard/stragglers/text_summary"
     last = found.Scalars("collguard/slowest_rank_ratio")[-1]
     assert last.step == 70 and last.value > 1.2
     assert found.Images("collguard/ranks_over_time")[-1].encoded_image_string.startswith(b"\x89PNG")

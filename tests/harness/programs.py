@@ -5,6 +5,7 @@ in the same order, and each action completes by itself, so no mix of them can de
 """
 
 import ctypes
+import functools
 import multiprocessing
 import os
 import random
@@ -412,12 +413,28 @@ def _asynchronous(part):
         part.never_waited = works
 
 
+FORMS = {
+    "in lines": "def program():\n work = start()\n pause()\n other()\n work.wait()",
+    "on one line": "def program(): work = start(); pause(); other(); work.wait()",
+    "in helpers": "def finish(work): pause(); other(); work.wait()\ndef program(): finish(start())",
+    "in a lambda": "program = lambda: (lambda work: (pause(), other(), work.wait()))(start())",
+    "in a comprehension": "def program(): [(pause(), other(), work.wait()) for work in [start() for _ in [0]]]",
+}
+"""Ways to write the same program."""
+FILE_NAMES = ("train.py", "<string>", "feedback.py", "my/torch/distributed/train.py")
+
+
 def _opposite_order(part):
     """Enter two groups in an order that differs between ranks, which is legal because the first call does not block."""
-    first = part.all_reduce(part.role % 2, async_op=True)
-    time.sleep(part.action.pause if part.variant == "all pause" else part.delay)
-    part.all_reduce(1 - part.role % 2)
-    first.wait()
+    pause, form = part.variant.split(", ")
+    seconds = part.action.pause if pause == "all pause" else part.delay
+    scope = {
+        "start": lambda: part.all_reduce(part.role % 2, async_op=True),
+        "pause": functools.partial(time.sleep, seconds),  # it has no frame, so the program's line is the innermost
+        "other": lambda: part.all_reduce(1 - part.role % 2),
+    }
+    exec(compile(FORMS[form], FILE_NAMES[part.action.step % len(FILE_NAMES)], "exec"), scope)
+    scope["program"]()
 
 
 def _send(part):
@@ -600,7 +617,12 @@ KINDS = {
     "asynchronous": Kind(
         _asynchronous, ("waited late", "waited in another order", "polled", "never waited"), (0, 1), lasting=True
     ),
-    "opposite order": Kind(_opposite_order, ("one pauses", "all pause"), (2,), nccl=False),
+    "opposite order": Kind(
+        _opposite_order,
+        tuple(f"{who}, {form}" for who in ("one pauses", "all pause") for form in FORMS),
+        (2,),
+        nccl=False,
+    ),
     "send": Kind(_send, ("send and recv", "isend and irecv", "waited late"), (0, 1), size=2, lasting=True),
     "ring": Kind(_ring, ("batch_isend_irecv",), (0, 1)),
     "caught error": Kind(_caught_error, ("the user's own", "through a phase"), size=1),

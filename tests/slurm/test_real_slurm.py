@@ -78,7 +78,9 @@ class Submitted:
 
     def finishes(self, requeues):
         end = self.slurm.wait_for_end(self.id)
-        assert (end["JobState"], int(end["Restarts"])) == ("COMPLETED", requeues), self.job.gist
+        # SLURM 24.11 starts a job that has had a GraceTime once more after it has finished, whatever the job does.
+        allowed = (requeues, requeues + (end["Partition"] == "grace"))
+        assert end["JobState"] == "COMPLETED" and int(end["Restarts"]) in allowed, self.job.gist
         expected = Attempts(self.folder, epochs=self.settings["epochs"], api=self.settings.get("api", "trainer"))
         assert self.job.result()["weights"] == expected.unbroken()["weights"], self.job.gist
         return self.job.gist

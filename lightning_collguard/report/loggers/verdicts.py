@@ -26,9 +26,11 @@ class VerdictLog:
         summary, advice = console.short(incident["summary"]), console.short(incident["advice"])
         facts = [incident[name] for name in ("time", "step", "kind", "fatal")]
         self._rows.append([*facts, culprits, console.plain(", ".join(hosts)), summary, advice])
+        # A card cannot be changed, so what a rescue has kept gets a card of its own.
+        settled = {**incident, "kept": None} if (incident.get("kept") or {}).get("is_rescuing") else incident
         return Entry(
             incident["step"],
-            texts={"incidents": markdown.from_console(console.render_incident(incident, path).plain)},
+            texts={"incidents": markdown.from_console(console.render_incident(settled, path).plain)},
             tables={"incidents": Table(_COLUMNS, list(self._rows))},
             fatal=(console.plain(incident["headline"]), f"{summary} Fix: {advice}") if incident["fatal"] else None,
         )

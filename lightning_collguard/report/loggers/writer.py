@@ -8,14 +8,16 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.report.loggers.entry import Entry, Sink
+from lightning_collguard.report.loggers.entry import Entry, Sink, Table
 from lightning_collguard.report.loggers.mlflow_run import MlflowSink
 from lightning_collguard.report.loggers.tensorboard import TensorBoardSink
 from lightning_collguard.report.loggers.wandb_run import WandbSink
 from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import warn_on_error
+from lightning_collguard.utils.secrets import redact_all
 from lightning_collguard.utils.threads import all_of, run_in_background
 from lightning_collguard.utils.worker import Worker
 
@@ -49,6 +51,8 @@ class MetricsWriter:
     def write(self, entry: Entry) -> Future[None]:
         """Queue ``entry`` and return at once. The future is done when it, and all that came before, is written."""
         ready = list(filter(_is_ready, self._workers))
+        tables = {name: Table(table.columns, redact_all(table.rows)) for name, table in entry.tables.items()}
+        entry = replace(entry, texts=redact_all(entry.texts), tables=tables, fatal=redact_all(entry.fatal))
         if entry.scalars:
             others = [logger for logger, sink in self._loggers if sink not in ready]
             self.undelivered.extend((logger, entry.scalars, entry.step) for logger in others)

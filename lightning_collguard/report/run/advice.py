@@ -34,6 +34,7 @@ class Suspect:
     """The attempts in which one of its ranks was a straggler."""
     attempts: int
     """Those in which it took part."""
+    is_only_host: bool
     doubt: str
     """Why the host may be innocent, if there is a reason."""
 
@@ -63,13 +64,15 @@ def find_suspects(run: Run) -> list[Suspect]:
         lagging = sum(bool(_slow_hosts(attempt)) for attempt in joined)
         tallies = ((failures[host], failing), (slow[host], lagging), (blames, failing + lagging))
         if any(_stands_out(own, total, hosts) for own, total in tallies):
-            suspects.append(Suspect(host, failures[host], slow[host], len(joined), _doubt(host, joined, hosts)))
+            suspects.append(
+                Suspect(host, failures[host], slow[host], len(joined), hosts < 2, _doubt(host, joined, hosts))
+            )
     return suspects
 
 
 def exclude_flag(suspects: Sequence[Suspect]) -> str | None:
     """Return the flag for ``sbatch`` or ``srun``, quoted for a shell."""
-    names = dict.fromkeys(_node_name(suspect.host) for suspect in suspects)
+    names = dict.fromkeys(_node_name(suspect.host) for suspect in suspects if not suspect.is_only_host)
     return f"--exclude={shlex.quote(','.join(names))}" if names else None
 
 

@@ -118,8 +118,8 @@ def as_json(run: Run) -> Json:
 
 
 def for_loggers(run: Run, step: int, *, with_tables: bool) -> Entry:
-    """Return the shares as scalars, and with ``with_tables`` the whole summary."""
-    scalars = {f"collguard/time/{use.value}": share for use, share in run.shares.items()}
+    """Return the share of training as a scalar, and with ``with_tables`` the whole summary."""
+    scalars = {"collguard/time/training": run.shares[Use.TRAINING]}
     if not with_tables:
         return Entry(step, scalars=scalars)
     uses, sentences = shown_uses(run), advice.sentences(run)
@@ -137,7 +137,7 @@ def for_loggers(run: Run, step: int, *, with_tables: bool) -> Entry:
     }
     if sentences:
         tables["advice"] = Table(["advice"], [[sentence] for sentence in sentences])
-    return Entry(step, {"run": "\n\n".join(paragraphs)}, scalars, tables=tables)
+    return Entry(step, {"time": "\n\n".join(paragraphs)}, scalars, tables=tables)
 
 
 def _attempt_as_json(attempt: AttemptSummary) -> Json:

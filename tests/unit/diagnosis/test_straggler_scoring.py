@@ -1,5 +1,6 @@
 """On simulated step times, the slow rank and its cause are named, and noise names nobody."""
 
+import numpy as np
 import pytest
 
 from harness.timings import simulate
@@ -29,3 +30,11 @@ def test_too_few_steps_or_one_long_stall_name_nobody():
     times = simulate(0, 2)
     times[1, 40, 0] += 30
     assert not score(times).stragglers and not score(times).moving_cause
+
+
+def test_one_pause_does_not_make_a_slightly_slower_rank_a_straggler():
+    times = np.zeros((2, 96, 5))
+    times[:, :, 1] = 0.1
+    times[1, :, 3], times[0, :, 4] = 0.004, 0.004
+    times[1, 40, 3], times[0, 40, 4] = 30.0, 30.0
+    assert score(times).stragglers == ()
