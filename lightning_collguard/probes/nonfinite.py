@@ -18,7 +18,7 @@ from torch.nn import Module
 
 from lightning_collguard.compat import shards
 from lightning_collguard.compat.patches import Undo, wrap
-from lightning_collguard.probes.summaries import Number, Readout, is_capturing, is_readable
+from lightning_collguard.probes.summaries import Number, Readout, is_capturing
 from lightning_collguard.protocol.messages import NonFinite
 from lightning_collguard.utils.log import warn_on_error
 
@@ -171,8 +171,11 @@ class NonFiniteProbe:
             self._has_baseline = True
             self._start_check()
             self._due = 0.0
-        loss = local_values(loss[0] if type(loss) in (tuple, list) and loss else loss)  # type: ignore[index]
-        if loss is not None and loss.numel() == 1 and is_readable(loss):
+        if type(loss) is not Tensor or loss.ndim:  # unlike nearly every loss
+            loss = local_values(loss[0] if type(loss) in (tuple, list) and loss else loss)  # type: ignore[index]
+            if loss is None or loss.numel() != 1:
+                return
+        if loss.is_cuda or loss.is_cpu:
             self._losses.add(loss, self.place)
 
     def _guarded(self, work: Callable[..., None], *args: object) -> None:

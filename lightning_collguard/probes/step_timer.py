@@ -47,16 +47,15 @@ _MAX_UNREAD_STEPS = 2 * WINDOW
 _ROW_DTYPE = "<f4"
 
 _SAMPLING_PERIOD = 4099
-_SAMPLED = bytes(byte < 256 // 8 for byte in hashlib.shake_128(b"steps").digest(_SAMPLING_PERIOD))
-"""A fixed pseudo-random choice of one step in eight. Every eighth step could coincide with logging or accumulation."""
+_DRAWS = hashlib.shake_128(b"steps").digest(_SAMPLING_PERIOD)
+_ONE_IN_8, _ONE_IN_32 = (bytes(byte < 256 // n for byte in _DRAWS) for n in (8, 32))
+"""Fixed random choices of steps, alike on all ranks. Every eighth could coincide with logging or accumulation."""
+_STEPS_UNTIL_SPARSE = 1000
+_QUICK_STEP = 0.06
+"""Steps shorter than this are sampled less often once the job is steady. In longer ones the cost does not show."""
 
 _Marks = list[tuple[torch.cuda.Event, Section]]
 """The events recorded during one step, each with the section that starts at it."""
-
-
-def is_sampled(step: int) -> bool:
-    """Whether this step is timed by section. The answer is the same on every rank."""
-    return step < _ALWAYS_SAMPLED_STEPS or bool(_SAMPLED[step % _SAMPLING_PERIOD])
 
 
 def unpack(step_times: StepTimes) -> Array:
@@ -97,6 +96,7 @@ class StepTimer:
         self._suspensions = 1
         """One for ``awaiting_step``, and one for each open phase."""
         self._sampling = True
+        self._chosen = _ONE_IN_8
         self._steps = 0
         self._created_at = self._section_started_at = self._gc_started_at = perf_counter()
         self._seconds = [0.0] * _SECTION_COUNT
@@ -158,8 +158,8 @@ class StepTimer:
     def stepped(self) -> None:
         """Count a completed step, and start the next."""
         self._steps += 1
-        # The last test is is_sampled(), inlined. Between two unsampled steps there is nothing to do.
-        if self._sampling or self._suspensions or _SAMPLED[self._steps % _SAMPLING_PERIOD]:
+        # Between two unsampled steps there is nothing to do.
+        if self._sampling or self._suspensions or self._chosen[self._steps % _SAMPLING_PERIOD]:
             self._end_step()
 
     def give_up(self) -> None:
@@ -212,7 +212,9 @@ class StepTimer:
 
         self.stream = None
         self._marks = []
-        self._sampling = is_sampled(self._steps)
+        if self._steps >= _STEPS_UNTIL_SPARSE and self._seconds_in_steps < _QUICK_STEP * self._steps:
+            self._chosen = _ONE_IN_32
+        self._sampling = self._steps < _ALWAYS_SAMPLED_STEPS or bool(self._chosen[self._steps % _SAMPLING_PERIOD])
         self.measuring = self._sampling and not self._suspensions
         # Events are read on this thread, since a query from another would break a CUDA graph's capture.
         if self.device is not None and not torch.cuda.is_current_stream_capturing():
