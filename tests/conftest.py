@@ -55,17 +55,34 @@ def pytest_collection(session):
         economy.prepare()
 
 
+def covering(cases):
+    """Return few of a test's cases, among which each value of each parameter occurs.
+
+    A long catalogue is marked ``sampled(n)``. Only every n-th value of its longest parameter is then wanted.
+    """
+    values = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
+    *others, longest = sorted((list(dict.fromkeys(each)) for each in zip(*values.values(), strict=True)), key=len)
+    (every,) = cases[0].get_closest_marker("sampled").args or (1,)
+    missing = {*longest[::every], *(value for each in others for value in each)}
+    used, chosen = collections.Counter(), []
+    while missing:
+        best = max(cases, key=lambda case: (len(missing & {*values[case]}), -sum(map(used.__getitem__, values[case]))))
+        missing -= {*values[best]}
+        used.update(values[best])
+        chosen.append(best)
+    return chosen
+
+
 def pytest_collection_modifyitems(config, items):
-    """Keep every n-th CPU case of a test marked ``sampled(n)``, and skip the GPU tests without a GPU."""
+    """Thin out the CPU cases of the tests that are marked ``sampled``, and skip the GPU tests without a GPU."""
     import torch
 
-    cases, left_out = collections.Counter(), set()
+    by_test = collections.defaultdict(list)
     for item in items:
-        marker = item.get_closest_marker("sampled")
-        if marker and not item.get_closest_marker("gpu") and not (config.option.all_cases or config.option.keyword):
-            if cases[item.function] % marker.args[0]:
-                left_out.add(item)
-            cases[item.function] += 1
+        is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
+        if is_sampled and not (config.option.all_cases or config.option.keyword):
+            by_test[item.function].append(item)
+    left_out = {case for cases in by_test.values() for case in set(cases) - set(covering(cases))}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     for item in items:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
 import sys
 import threading
@@ -12,7 +11,6 @@ from typing import Any
 
 from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.utils.classes import is_a
-from lightning_collguard.utils.log import warn_on_error
 
 
 def starts_workers(launcher: object) -> bool:
@@ -25,24 +23,15 @@ def worker_exit_code(error: BaseException) -> int | None:
     return getattr(error, "exit_code", None) if is_a(error, "ProcessExitedException") else None
 
 
-def on_worker_error(callback: Callable[[BaseException], None]) -> Undo:
-    """In a spawned or forked rank, call ``callback`` with the error that torch catches for the parent.
+def error_of_spawned_rank() -> BaseException | None:
+    """Return the error that torch is handling for the parent of a spawned or forked rank, if it is.
 
     Trainer runs ``on_exception`` only in the parent, and a callback comes too late to wrap the rank's function. What
     is left is torch's ``sys.exit(1)``, which it calls while it still handles the error.
     """
-    if multiprocessing.parent_process() is None:
-        return lambda: None
-
-    def around(original: Callable[..., object], *args: object) -> object:
-        error = sys.exc_info()[1]
-        caller = error and error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
-        if error is not None and caller == "torch.multiprocessing.spawn":
-            with warn_on_error("cannot tell the other ranks of this error"):
-                callback(error)
-        return original(*args)
-
-    return wrap(sys, "exit", around)
+    error = sys.exc_info()[1]
+    caller = error and error.__traceback__ and error.__traceback__.tb_frame.f_globals.get("__name__")
+    return error if caller == "torch.multiprocessing.spawn" else None
 
 
 def around_observer_kill(before: Callable[[dict[int, int]], None], survived: Callable[[], None]) -> Undo:

@@ -109,13 +109,13 @@ class StragglerTracker:
             self._tables_due = now + self._gap
             if content["ranks"]:
                 texts["stragglers"] = tables.ranks_markdown(content)
-                plain_tables = tables.ranks_tables(content)
+                plain_tables = tables.rank_values(content)
                 with warn_on_error("cannot draw the heatmap"):
                     images["ranks_over_time"] = heatmap.draw(
-                        self._scores.heatmap, [rank for rank, _ in named], tables.brief_rank_rows(content)
+                        self._scores.heatmap, [rank for rank, _ in named], tables.brief_rank_table(content)
                     )
         if due and content["phases"] not in ({}, self._shown_phases):
             self._shown_phases = content["phases"]
-            texts["time_by_phase"] = tables.phases_markdown(content)
-            plain_tables["resume_and_save"] = tables.phases_table(content)
+            texts["time_by_phase"] = tables.phase_table(content).as_markdown()
+            plain_tables["resume_and_save"] = tables.phase_values(content)
         metrics.write(Entry(content["step"], texts, tables.scalars(content), images, plain_tables))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import atexit
 import multiprocessing.util
 import sys
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -15,7 +16,7 @@ from types import TracebackType
 
 from msgspec.structs import replace
 
-from lightning_collguard.compat import backends
+from lightning_collguard.compat import backends, launchers
 from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.exit_codes import STOPPED_CODE
@@ -25,6 +26,7 @@ from lightning_collguard.probes import stacks
 from lightning_collguard.protocol.messages import Fate, RankState
 from lightning_collguard.report import error_notes
 from lightning_collguard.timing import HURRY, LOCAL_POLL, ExitBudget
+from lightning_collguard.utils.log import warn_on_error
 
 _BUDGET = ExitBudget()
 
@@ -128,6 +130,20 @@ class ExitHooks:
         while self._runtime.shutdown.begun and self._will_exit():
             with suppress(Exception):  # Trainer's SIGTERM handler broadcasts, which raises here once a peer has gone
                 time.sleep(LOCAL_POLL)
+
+    def listen_to_sys_exit(self) -> Undo:
+        """Note the code that the training thread gives to ``sys.exit``, which no exit hook can see."""
+
+        def around(original: Callable[..., object], *args: object) -> object:
+            activity = self._runtime.activity
+            if args and args[0] is not None and threading.get_ident() == activity.thread:
+                activity.ledger.note_exit(int(args[0]) if isinstance(args[0], int) else 1)
+            if (error := launchers.error_of_spawned_rank()) is not None:
+                with warn_on_error("cannot tell the other ranks of this error"):
+                    self.on_error(error, Fate.UNCAUGHT)
+            return original(*args)
+
+        return wrap(sys, "exit", around)
 
     def install_excepthook(self) -> Undo:
         """Hear of an error that reaches the top of the main thread."""

@@ -30,7 +30,7 @@ from lightning_collguard.monitor.state import Status
 from lightning_collguard.monitor.watchdog import Watchdog
 from lightning_collguard.probes import activity, open_files, step_hooks, workers
 from lightning_collguard.probes.fetches import FetchHook
-from lightning_collguard.protocol.messages import START_UP, Fate, RankState
+from lightning_collguard.protocol.messages import START_UP, RankState
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.store import client
 from lightning_collguard.timing import FIRST_HEARTBEAT, HURRY, LOCAL_POLL, ExitBudget
@@ -309,8 +309,7 @@ class Monitor:
         errors = "cannot tell the other ranks of an error"
         add("atexit", "cannot notice this rank's exit", lambda: exit_hooks.at_exit(self.finish))
         add("sys.excepthook", errors, hooks.install_excepthook)
-        add("sys.exit", errors, lambda: launchers.on_worker_error(lambda error: hooks.on_error(error, Fate.UNCAUGHT)))
-        add("sys.exit", "cannot record this rank's exit code", self.activity.follow_exit_code)
+        add("sys.exit", errors, hooks.listen_to_sys_exit)
         warning = "cannot notice destroy_process_group()"
         add("_update_default_pg", warning, lambda: process_groups.on_world_destroyed(self.finish))
         warning = "cannot hold Lightning's launcher back, so a dead rank may go unreported"
@@ -403,8 +402,8 @@ def _forget_in_child() -> None:
     """Drop the monitor in a forked child, which has none of its threads and would corrupt its store client."""
     global instance, _lock
     _lock = threading.RLock()
-    for drop_handlers in signals.dropped_in_child:
-        drop_handlers()
+    with warn_on_error("cannot give a child process its signals back"):
+        signals.close_all_in_child()
     if instance is not None:
         monitor, instance = instance, None
         _inherited.append(monitor)  # never collected: the store's destructor would wait for threads that are not here

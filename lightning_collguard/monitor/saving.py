@@ -16,7 +16,8 @@ from lightning_collguard.monitor.shutdown import SavingHook
 from lightning_collguard.probes import open_files, other_threads, stacks
 from lightning_collguard.probes.file_io import IoProbe
 from lightning_collguard.protocol.messages import RankState
-from lightning_collguard.timing import WRITE
+from lightning_collguard.report import webhook
+from lightning_collguard.timing import WRITE, ShutdownBudget
 from lightning_collguard.utils.log import log
 
 if TYPE_CHECKING:
@@ -28,23 +29,28 @@ _ANNOUNCE_AFTER = 1.0
 
 
 def hooks(runtime: Runtime, loggers: Iterable[Logger]) -> list[SavingHook]:
-    """Return the hooks for a rank that has these loggers. Each logger has its own, so a blocked one holds no other."""
-    budget = runtime.shutdown.budget
+    """Return the hooks for a rank that has these loggers."""
+    patience = runtime.shutdown.budget.silent_save
+    return [
+        SavingHook("cannot wait for checkpoints", lambda progress: _finish_saves(runtime, progress), patience),
+        SavingHook("cannot wait for on_exception", lambda _: _finish_unwinding(runtime), patience),
+        *output_hooks(loggers),
+    ]
+
+
+def output_hooks(loggers: Iterable[Logger]) -> list[SavingHook]:
+    """Return the hooks that keep what the program has logged and written. A blocked logger holds up no other."""
+    patience = ShutdownBudget().loggers
 
     def finalise(logger: Logger) -> SavingHook:
-        return SavingHook(
-            f"cannot finalise {type(logger).__name__}", lambda _: logger.finalize("failed"), budget.loggers
-        )
+        return SavingHook(f"cannot finalise {type(logger).__name__}", lambda _: logger.finalize("failed"), patience)
 
     return [
-        SavingHook(
-            "cannot wait for checkpoints", lambda progress: _finish_saves(runtime, progress), budget.silent_save
-        ),
-        SavingHook("cannot wait for on_exception", lambda _: _finish_unwinding(runtime), budget.silent_save),
         *map(finalise, loggers),
-        SavingHook("cannot finish the wandb run", lambda _: _finish_wandb(), budget.loggers),
-        SavingHook("cannot end the MLflow run", lambda _: _finish_mlflow(), budget.loggers),
+        SavingHook("cannot finish the wandb run", lambda _: _finish_wandb(), patience),
+        SavingHook("cannot end the MLflow run", lambda _: _finish_mlflow(), patience),
         SavingHook("cannot flush open files", lambda _: _flush_files(), WRITE),
+        SavingHook("cannot post the verdict", lambda _: webhook.flush(), webhook.DEADLINE),
     ]
 
 

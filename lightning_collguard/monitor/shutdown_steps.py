@@ -21,7 +21,7 @@ from lightning_collguard.monitor.fallback import FallbackJudge
 from lightning_collguard.monitor.runtime import Runtime
 from lightning_collguard.monitor.shutdown import Rescuer, SavingHook
 from lightning_collguard.protocol.messages import RankState
-from lightning_collguard.report import incidents, kept, tracebacks, webhook
+from lightning_collguard.report import incidents, kept, tracebacks
 from lightning_collguard.runner import link
 from lightning_collguard.runner.notes import Ending
 from lightning_collguard.store import restarts
@@ -79,7 +79,6 @@ class ShutdownSteps:
         """Return the hooks of the saving stage."""
         runtime = self._runtime
         hooks = saving.hooks(runtime, self._loggers())
-        hooks.append(SavingHook("cannot post the verdict", lambda _: webhook.flush(), webhook.DEADLINE))
         if runtime.shutdown.has_verdict:
             hooks.append(SavingHook("cannot report to `collguard run`", lambda _: self._tell_runner(), WRITE))
         else:

@@ -5,15 +5,12 @@ Training is what remains, so a steady step costs one reading of the clock.
 
 from __future__ import annotations
 
-import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 
 from msgspec.structs import replace
 
-from lightning_collguard.compat.patches import Undo, wrap
 from lightning_collguard.probes.activity import Activity, Task, TaskKind
 from lightning_collguard.protocol.messages import START_UP, Span, TimeSpent, Use
 from lightning_collguard.timeouts import Timeouts
@@ -159,16 +156,6 @@ class BookedActivity(Activity):
         booking = self.ledger.doing(_use_of(task)) if task.thread == self.thread else nullcontext()
         with booking, super().doing(task):
             yield task
-
-    def follow_exit_code(self) -> Undo:
-        """Note the code that the training thread gives to ``sys.exit``, which no exit hook can see."""
-
-        def around(original: Callable[..., object], *args: object) -> object:
-            if args and args[0] is not None and threading.get_ident() == self.thread:
-                self.ledger.note_exit(int(args[0]) if isinstance(args[0], int) else 1)
-            return original(*args)
-
-        return wrap(sys, "exit", around)
 
 
 def _use_of(task: Task) -> Use:

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import multiprocessing
+import os
+import queue
 import signal
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from lightning_collguard.compat import worker_signals
+from lightning_collguard.monitor.signals import SignalListener
 from lightning_collguard.recovery import requeue
 from lightning_collguard.recovery.agreement import Agreement, Cause, first_cause
 from lightning_collguard.recovery.clock import Clock
 from lightning_collguard.recovery.job import Job
-from lightning_collguard.recovery.stop_signals import StopSignals
+from lightning_collguard.runner import slurm
 from lightning_collguard.timing import RecoveryBudget
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.threads import run_in_background
@@ -45,12 +51,25 @@ class StopWatcher:
         self._agreement: Agreement | None = None
         self._is_closed = False
         self._thread: threading.Thread | None = None
-        causes = {int(signal.SIGTERM): Cause.SIGTERM}
-        if hasattr(signal, "SIGUSR1"):
-            causes[signal.SIGUSR1] = Cause.SIGUSR1
+        self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers
+        self._causes = {int(signal.SIGTERM): Cause.SIGTERM, int(signal.SIGUSR1): Cause.SIGUSR1}
         if number := requeue.requeue_signal(job.strategy):
-            causes[number] = Cause.REQUEUE_SIGNAL
-        self.signals = StopSignals(causes, self._on_signal)
+            self._causes[number] = Cause.REQUEUE_SIGNAL
+        # torch has SIGINT sent to a spawned rank when its parent dies, as that does of SIGTERM.
+        self._parent = os.getppid() if multiprocessing.parent_process() else None
+        self._listener: SignalListener | None = None
+        if threading.current_thread() is threading.main_thread():
+            self._listener = SignalListener([*self._causes, *[signal.SIGINT] * bool(self._parent)], self._on_signal)
+            self._unshield = worker_signals.shield_new_workers(tuple(self._causes))
+
+    @property
+    def takes_signals(self) -> bool:
+        """Whether the handlers could be set, which is so only on the main thread."""
+        return self._listener is not None
+
+    def wake(self) -> None:
+        """Have the thread look at the clock now."""
+        self._wakes.put(None)
 
     def start(self, agreement: Agreement, actions: StopActions) -> None:
         self._agreement = agreement
@@ -62,17 +81,26 @@ class StopWatcher:
         """End the thread, and give the signals back."""
         if not self._is_closed:
             self._is_closed = True
-            self.signals.restore(ignore=ignore_signals)
-            self.signals.wake()
+            if self._listener is not None:
+                self._unshield()
+                self._listener.close(ignore=ignore_signals)
+            self.wake()
             if self._thread is not None:
                 self._thread.join()
-            self.signals.close()
 
-    def _on_signal(self, cause: Cause) -> None:
-        self.signalled = first_cause([self.signalled, cause])
-        if (agreement := self._agreement) is not None:
-            agreement.stop = first_cause([agreement.stop, cause])
-        self.signals.wake()
+    def _on_signal(self, number: int) -> bool:
+        """Ask for a stop, and return whether the program's own handler is to be called too."""
+        is_orphaned = number == signal.SIGINT and self._parent != os.getppid()
+        if cause := Cause.SIGTERM if is_orphaned else self._causes.get(number):
+            self.signalled = first_cause([self.signalled, cause])
+            if (agreement := self._agreement) is not None:
+                agreement.stop = first_cause([agreement.stop, cause])
+            self.wake()
+        return not is_orphaned and number != slurm.submitit_signal()  # either would raise in the middle of a step
+
+    def _sleep(self, seconds: float) -> None:
+        with suppress(queue.Empty):
+            self._wakes.get(timeout=seconds)
 
     def _run(self, agreement: Agreement, actions: StopActions) -> None:
         with warn_on_error("Recovery can no longer stop by the clock, or while a rank is in a collective"):
@@ -89,7 +117,7 @@ class StopWatcher:
                 save, snapshot = self._clock.take_due_save(now), self._clock.take_due_snapshot(now)
                 if save or snapshot:
                     agreement.ask(save=save, snapshot=snapshot)
-                self.signals.wait(min(max(self._clock.seconds_to_next(now), _SHORTEST_PAUSE), _LONGEST_PAUSE))
+                self._sleep(min(max(self._clock.seconds_to_next(now), _SHORTEST_PAUSE), _LONGEST_PAUSE))
             if not self._is_closed:
                 agreement.ask()
                 self._see_stop_through(agreement, actions)
@@ -114,4 +142,4 @@ class StopWatcher:
                     run_in_background("cannot end the job", partial(actions.stop_alone, is_overdue))
                 else:
                     agreement.ask(at_once=True)
-            self.signals.wait(_PAUSE_WHILE_STOPPING)
+            self._sleep(_PAUSE_WHILE_STOPPING)

@@ -7,11 +7,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 
 from lightning_collguard.compat import launchers, process_groups, terminate
 from lightning_collguard.diagnosis.findings import Kind as VerdictKind
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
-from lightning_collguard.monitor import exit_hooks, monitor
+from lightning_collguard.monitor import exit_hooks, monitor, saving
 from lightning_collguard.monitor.shutdown import exit_now
 from lightning_collguard.recovery import extras, requeue
 from lightning_collguard.recovery.admission import Run
@@ -37,7 +38,7 @@ from lightning_collguard.runner.notes import Ending
 from lightning_collguard.store import restarts
 from lightning_collguard.timing import RecoveryBudget, ShutdownBudget
 from lightning_collguard.utils.log import log, log_once, warn_on_error
-from lightning_collguard.utils.threads import result_within, run_in_background, run_with_timeout
+from lightning_collguard.utils.threads import all_of, result_within, run_in_background, run_with_timeout
 
 _BUDGET = RecoveryBudget()
 
@@ -86,7 +87,7 @@ class Supervisor:
             undo.callback(self._agreement.close)
             self._watcher.start(self._agreement, StopActions(self._on_sigterm, self._stop_at_once, self._is_busy))
             undo.callback(exit_hooks.at_exit(self.at_exit))
-            link.tell(takes_signals=self._watcher.signals.are_handled, may_requeue=requeue.may_requeue(job.strategy))
+            link.tell(takes_signals=self._watcher.takes_signals, may_requeue=requeue.may_requeue(job.strategy))
             undo.callback(link.follow_steps(settings.dirpath, self._trained_to, ranks.rank, ranks.size))
             undo.callback(link.tell, takes_signals=False)
             if running := monitor.current():
@@ -109,7 +110,7 @@ class Supervisor:
         extras.restore(job, entry)
         self._saver.begin_training()
         self._nonfinite = NonFiniteCheck(self.context, self._undo, self._end_for_nonfinite)
-        if not self._watcher.signals.are_handled:
+        if not self._watcher.takes_signals:
             self.context.say("note: training runs off the main thread, so Recovery cannot stop it on a signal.")
 
     def on_close(self, callback: Callable[[], None]) -> None:
@@ -229,7 +230,7 @@ class Supervisor:
         meetings = self.context.meetings
         if outcome is NOT_MET:
             self._clock.ask_again(meetings.retry_at, save=was_save)
-            self._watcher.signals.wake()
+            self._watcher.wake()
             if meetings.failures >= 3:
                 log_once("unmet", f"warning: Recovery cannot save, because {outcome.refusal}. It will keep trying.")
         elif outcome.refusal and was_save:
@@ -295,7 +296,7 @@ class Supervisor:
             run_in_background("cannot tell the guard of SIGTERM", running.exit_hooks.before_kill)
 
     def _on_stop(self, decision: Request) -> None:
-        self._watcher.signals.wake()
+        self._watcher.wake()
         if decision.at_once:
             self._stop_at_once(False)
 
@@ -319,9 +320,9 @@ class Supervisor:
         if (running := monitor.instance) is not None and running.is_watched():
             running.runtime.shutdown.stop_without_verdict(code)
             return
-        for logger in self._job.loggers:
-            warning = f"cannot finalise {type(logger).__name__}"
-            run_with_timeout(warning, lambda logger=logger: logger.finalize("failed"), ShutdownBudget().loggers)  # type: ignore[misc]
+        hooks = saving.output_hooks(self._job.loggers)
+        kept = [run_in_background(hook.warning, partial(hook.run, lambda: None)) for hook in hooks]
+        result_within(all_of(kept), ShutdownBudget().loggers)
         exit_now(code)
 
     # Rescues

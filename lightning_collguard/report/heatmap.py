@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from lightning_collguard.diagnosis.stragglers import Array
+from lightning_collguard.report.table import Table
 
 _MAX_ROWS = 64
 _MAX_COLUMNS = 64
@@ -74,15 +75,15 @@ class HeatmapData:
         self.columns = [*columns, Column(step, rows)]
 
 
-def draw(data: HeatmapData, named: Sequence[int], table: Sequence[Sequence[str]]) -> Array:
+def draw(data: HeatmapData, named: Sequence[int], table: Table) -> Array:
     """Return ``table`` above the heatmap, as an RGB array. TensorBoard's first tab shows pictures, and no text.
 
-    The ``named`` ranks get a pointer, and as many of the table's rows after its header are red.
+    The ``named`` ranks get a pointer.
     """
-    image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _LINE_HEIGHT * len(table) + _FONT_SIZE), "white")
+    image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _LINE_HEIGHT * len(table.cells) + _FONT_SIZE), "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(_FONT_SIZE)
-    for index, cells in enumerate(table):
-        colour = _POINTER_COLOUR if 0 < index <= len(named) else _TEXT_COLOUR
+    for index, cells in enumerate(table.cells):
+        colour = _POINTER_COLOUR if index - 1 in table.marked else _TEXT_COLOUR
         for x, cell in zip(_TABLE_COLUMNS, cells, strict=True):
             pen.text((x, 10 + _LINE_HEIGHT * index), " ".join(cell.split()), colour, font, _LEFT_ALIGNED)
     return np.concatenate([np.asarray(image), _draw_heatmap(data, named)])

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 from itertools import groupby
 
 from lightning_collguard.report.console import plain
@@ -30,16 +29,3 @@ def from_console(text: str) -> str:
         lines = list(group)
         blocks += [verbatim("\n".join(lines))] if indented else map(escape, lines)
     return "\n\n".join(blocks)
-
-
-def table(rows: Sequence[Sequence[str]], *, bold: int = 0) -> str:
-    """Make a table whose first row is the header, and whose next ``bold`` rows stand out."""
-    header, *body = rows
-    lines = [_row(header, bold=False), "|" + " --- |" * len(header)]
-    lines += [_row(cells, bold=index < bold) for index, cells in enumerate(body)]
-    return "\n".join(lines)
-
-
-def _row(cells: Sequence[str], *, bold: bool) -> str:
-    escaped = [f"**{escape(cell)}**" if bold and cell else escape(cell) or "&nbsp;" for cell in cells]
-    return f"| {' | '.join(escaped)} |"

@@ -69,8 +69,7 @@ def run_section(run: Run) -> str:
     for attempt in run.attempts[-run_tables.MAX_ATTEMPTS :] if len(run.attempts) > 1 else ():
         title = f"Attempt {attempt.number} alone: {run_tables.describe_ending(attempt)}"
         parts.append(f"<details><summary>{_text(title)}</summary>{_timeline([attempt])}</details>")
-    failed = [index for index, attempt in enumerate(run.attempts) if attempt.failed]
-    return "\n".join([*parts, "<h2>Attempts</h2>", _table(run_tables.attempt_rows(run.attempts), failed)])
+    return "\n".join([*parts, "<h2>Attempts</h2>", run_tables.attempt_table(run.attempts).as_html()])
 
 
 def incident_section(incident: Json, *, expanded: bool) -> str:
@@ -85,9 +84,9 @@ def stragglers_section(report: Json) -> str:
     parts = [f"<p>{_text(finding)}</p>" for finding in tables.findings(report)]
     if report["ranks"]:
         parts.append(f"<p>{_text(tables.describe_step(report))}</p>")
-        parts.append(_table(tables.rank_rows(report, _MAX_RANKS), range(len(report["stragglers"]))))
+        parts.append(tables.rank_table(report, _MAX_RANKS).as_html())
     if report["phases"]:
-        parts.append(f"<p></p>{_table(tables.phase_rows(report))}")
+        parts.append(f"<p></p>{tables.phase_table(report).as_html()}")
     return heading("Step times") + "\n".join(parts)
 
 
@@ -112,16 +111,6 @@ def _timeline(attempts: Sequence[AttemptSummary]) -> str:
 
 def _key(name: str) -> str:
     return f'<i class="key" style="background:{timeline.COLOURS[name]}"></i>{timeline.NAMES[name]}'
-
-
-def _table(rows: Sequence[Sequence[str]], bad: Sequence[int] = ()) -> str:
-    """Make a table whose first row is the header. The other rows with an index in ``bad`` stand out."""
-    header, *body = rows
-    lines = [f"<tr>{''.join(f'<th>{_text(cell)}</th>' for cell in header)}</tr>"]
-    for index, cells in enumerate(body):
-        style = ' class="bad"' if index in bad else ""
-        lines.append(f"<tr{style}>{''.join(f'<td>{_text(cell)}</td>' for cell in cells)}</tr>")
-    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
 def _text(text: object) -> str:

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from lightning_collguard.diagnosis.stragglers import MIN_STEPS, SECTIONS, is_more_than_noise
 from lightning_collguard.report import console, markdown
-from lightning_collguard.report.loggers.entry import Table
 from lightning_collguard.report.stragglers import MAX_RANKS_PER_PHASE
+from lightning_collguard.report.table import Table
 from lightning_collguard.utils.text import duration, name_ranks, sentence
 
 Report = Mapping[str, Any]
@@ -84,10 +84,9 @@ def render(report: Report, width: int | None, *, brief: bool = False, with_chart
     if report["ranks"]:
         lines.append(Text(console.wrap(describe_step(report), width)))
     if report["ranks"] and (report["stragglers"] or not brief):
-        table = rank_rows(report, _MAX_RANKS_IN_BRIEF if brief else _MAX_RANKS)
-        lines += _render_table(table, red_rows=len(report["stragglers"]))
+        lines += rank_table(report, _MAX_RANKS_IN_BRIEF if brief else _MAX_RANKS).as_text()
     if report["phases"] and not brief:
-        lines += _render_table(phase_rows(report))
+        lines += phase_table(report).as_text()
     lines += [Text(console.wrap(console.plain(finding), width)) for finding in findings(report)]
     return Text("\n").join(lines)
 
@@ -103,17 +102,12 @@ def describe_step(report: Report) -> str:
 
 def ranks_markdown(report: Report) -> str:
     """Return the findings and the table of the worst ranks, as Markdown."""
-    table = markdown.table(rank_rows(report, _MAX_RANKS), bold=min(len(report["stragglers"]), _MAX_RANKS))
+    table = rank_table(report, _MAX_RANKS).as_markdown()
     note = f"Milliseconds per step, over {report['steps_scored']} recent steps. Own time is everything but waiting."
     return "\n\n".join([table, note, *map(markdown.escape, findings(report))])
 
 
-def phases_markdown(report: Report) -> str:
-    """Return the table of the longest phases, as Markdown."""
-    return markdown.table(phase_rows(report))
-
-
-def ranks_tables(report: Report) -> dict[str, Table]:
+def rank_values(report: Report) -> dict[str, Table]:
     """Return the worst ranks and the findings, with numbers that wandb and MLflow can sort by."""
     columns = ["rank", "host", "own time / median", *(f"{name} ms" for name in SECTIONS), "slow in"]
     rows = [
@@ -130,7 +124,7 @@ def ranks_tables(report: Report) -> dict[str, Table]:
     return {"stragglers": Table(columns, rows), "findings": Table(["finding"], found)}
 
 
-def phases_table(report: Report) -> Table:
+def phase_values(report: Report) -> Table:
     """Return the longest phases, for wandb and MLflow."""
     rows = []
     for name, phase in _longest_phases(report):
@@ -149,8 +143,8 @@ def scalars(report: Report) -> dict[str, float]:
     }
 
 
-def rank_rows(report: Report, max_ranks: int) -> list[list[str]]:
-    """Return a header, and a row of text for each of the worst ranks."""
+def rank_table(report: Report, max_ranks: int) -> Table:
+    """Return the worst ranks for people to read, with the stragglers marked."""
 
     def cells(label: str, host: str, row: Report) -> list[str]:
         milliseconds = [f"{1000 * row[name]:.1f}" for name in SECTIONS]
@@ -159,26 +153,26 @@ def rank_rows(report: Report, max_ranks: int) -> list[list[str]]:
     rows = [cells(f"rank {row['rank']}", row["hostname"], row) for row in report["ranks"][:max_ranks]]
     if report["world_size"] > max_ranks:
         rows.append(cells(f"median of {report['world_size']:,}", "", report["median"]))
-    return [["", "host", "own time", "data ms", "compute", "gc", "other", "waiting", "slow in"], *rows]
+    columns = ["", "host", "own time", "data ms", "compute", "gc", "other", "waiting", "slow in"]
+    return Table(columns, rows, marked=range(min(len(report["stragglers"]), max_ranks)))
 
 
-def brief_rank_rows(report: Report) -> list[list[str]]:
-    """Return a header, and the worst few ranks in few enough columns for a small picture."""
-    rows = [
-        [label, host[:12], ratio, cause] for label, host, ratio, *_, cause in rank_rows(report, _MAX_RANKS_IN_BRIEF)
-    ]
-    return rows[: 1 + _MAX_RANKS_IN_BRIEF]
+def brief_rank_table(report: Report) -> Table:
+    """Return the worst few ranks, in few enough columns for a small picture."""
+    whole = rank_table(report, _MAX_RANKS_IN_BRIEF)
+    header, *rows = ([label, host[:12], ratio, cause] for label, host, ratio, *_, cause in whole.cells)
+    return Table(header, rows[:_MAX_RANKS_IN_BRIEF], whole.marked)
 
 
-def phase_rows(report: Report) -> list[list[str]]:
-    """Return a header, and a row of text for each of the longest phases."""
-    rows = [["phase", "runs", "median rank", "slowest"]]
+def phase_table(report: Report) -> Table:
+    """Return the longest phases for people to read."""
+    rows = []
     for name, phase in _longest_phases(report):
         slowest = [
             f"rank {each['rank']} {duration(each['total'])}" for each in phase["slowest"][:_RANKS_SHOWN_PER_PHASE]
         ]
         rows.append([name[:_MAX_NAME_CHARS], str(phase["count"]), duration(phase["median"]), ", ".join(slowest)])
-    return rows
+    return Table(["phase", "runs", "median rank", "slowest"], rows)
 
 
 def _describe_stragglers(stragglers: Sequence[Report], report: Report) -> str:
@@ -260,8 +254,3 @@ def _wall_clock_chart(report: Report) -> list[Text]:
     if report["stragglers"]:
         lines.append(Text(f"Even ranks would have saved {duration(_seconds_lost(report))} of the waiting."))
     return lines
-
-
-def _render_table(table: Sequence[Sequence[str]], red_rows: int = 0) -> list[Text]:
-    header, *rows = console.columns([[console.plain(cell) for cell in row] for row in table])
-    return [Text(header, "dim"), *(Text(row, "red" if index < red_rows else "") for index, row in enumerate(rows))]

@@ -22,6 +22,7 @@ import torch.distributed._functional_collectives as functional
 from lightning.pytorch.callbacks import ModelCheckpoint, RichProgressBar, TQDMProgressBar
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from lightning.pytorch.plugins.environments import SLURMEnvironment
+from packaging.version import Version
 from torch._dynamo.convert_frame import input_codes
 from torch._dynamo.utils import counters
 
@@ -139,7 +140,7 @@ def test_async_checkpoints_raise_no_alarm_and_resume_exactly(tmp_path):
     # Lightning 2.4 does not copy the weights that its thread is to write, so only the batches can be compared.
     resumed = job(checkpoint=str(tmp_path / "step=4.ckpt"))
     assert "4 batches skipped by index" in resumed.output and resumed.result()["steps"] == whole.result()["steps"]
-    assert L.__version__ < "2.6" or resumed.result()["weights"] == whole.result()["weights"]
+    assert Version(L.__version__) < Version("2.6") or resumed.result()["weights"] == whole.result()["weights"]
 
 
 def on_a_terminal(bar, **settings):
@@ -166,7 +167,9 @@ def naps_then_works(rank):
                 progress.advance()
 
 
-RICH_WORKS = pytest.mark.skipif(L.__version__ < "2.5.3", reason="this Lightning's bar fails with today's rich")
+RICH_WORKS = pytest.mark.skipif(
+    Version(L.__version__) < Version("2.5.3"), reason="this Lightning's bar fails with today's rich"
+)
 
 
 @pytest.mark.parametrize("bar", [TQDMProgressBar, pytest.param(RichProgressBar, marks=RICH_WORKS)])

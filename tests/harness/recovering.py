@@ -73,6 +73,7 @@ class Run:
 
     def __init__(self, settings):
         self.recovery, self.strategy, self.trainer, self.hooks = {}, {}, {}, {}
+        assert all(hasattr(self, name) for name in settings), f"one of {list(settings)} is no setting"
         vars(self).update(settings)
         self.recovery = {"snapshot_every": 1, **self.recovery}  # these jobs are over before a default interval is
         self.rank, self.step, self.owner, self.passed, self.trained = 0, 0, None, {}, []

@@ -3,18 +3,11 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from lightning_collguard.diagnosis.stragglers import Array
-
-
-@dataclass(frozen=True)
-class Table:
-    """Rows of plain values. All cells of a column have the same type."""
-
-    columns: Sequence[str]
-    rows: Sequence[Sequence[str | float]]
+from lightning_collguard.report.table import Table
 
 
 @dataclass(frozen=True)

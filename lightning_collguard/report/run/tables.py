@@ -12,10 +12,11 @@ from rich.text import Text
 from lightning_collguard.protocol.messages import Use
 from lightning_collguard.report import console, markdown
 from lightning_collguard.report.files import Json
-from lightning_collguard.report.loggers.entry import Entry, Table
+from lightning_collguard.report.loggers.entry import Entry
 from lightning_collguard.report.run import advice
 from lightning_collguard.report.run.record import Outcome
 from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
+from lightning_collguard.report.table import Table
 from lightning_collguard.utils.text import counted, duration, name_ranks
 
 MAX_ATTEMPTS = 12
@@ -33,11 +34,11 @@ _VERBS = {"dead": "died", "transport": "stuck in transport", "stopped": "stopped
 def render(run: Run, width: int | None, *, every_attempt: bool = False) -> Text:
     """Render the attempts, the shares of the time, and the advice."""
     shown = run.attempts if every_attempt else run.attempts[-MAX_ATTEMPTS:]
-    header, *rows = console.columns(attempt_rows(shown))
-    lines = [Text(headline(run), "bold"), Text(header, "dim")]
+    header, *rows = attempt_table(shown).as_text()
+    lines = [Text(headline(run), "bold"), header]
     if hidden := len(run.attempts) - len(shown):
         lines.append(Text(f"  {counted(hidden, 'earlier attempt')}; --all lists them", "dim"))
-    lines += [Text(row, "red" if attempt.failed else "") for row, attempt in zip(rows, shown, strict=True)]
+    lines += rows
     lines += [Text(), Text(f"Where the {duration(run.wall)} went", "bold"), *_bars(run)]
     if sentences := advice.sentences(run):
         # The flag stays on one line, to be pasted.
@@ -62,8 +63,8 @@ def headline(run: Run) -> str:
     )
 
 
-def attempt_rows(attempts: Sequence[AttemptSummary]) -> list[list[str]]:
-    """Return a header, and a row of text for each attempt."""
+def attempt_table(attempts: Sequence[AttemptSummary]) -> Table:
+    """Return a row for each attempt, with those that have failed marked."""
     rows = [
         [
             str(attempt.number),
@@ -76,7 +77,7 @@ def attempt_rows(attempts: Sequence[AttemptSummary]) -> list[list[str]]:
         ]
         for attempt in attempts
     ]
-    return [_HEADER, *rows]
+    return Table(_HEADER, rows, {index for index, attempt in enumerate(attempts) if attempt.failed})
 
 
 def describe_ending(attempt: AttemptSummary) -> str:
@@ -123,12 +124,12 @@ def for_loggers(run: Run, step: int, *, with_tables: bool) -> Entry:
     if not with_tables:
         return Entry(step, scalars=scalars)
     uses, sentences = shown_uses(run), advice.sentences(run)
-    header, *attempts = attempt_rows(run.attempts)
-    shares = [["time spent on", "time", "share"], *([LABELS[use], duration(s), f"{p:.1%}"] for use, s, p in uses)]
+    header, *attempts = attempt_table(run.attempts).cells
+    shares = Table(["time spent on", "time", "share"], [[LABELS[use], duration(s), f"{p:.1%}"] for use, s, p in uses])
     paragraphs = [
         f"**{markdown.escape(headline(run))}**",
-        markdown.table([header, *attempts[-MAX_ATTEMPTS:]]),
-        markdown.table(shares),
+        attempt_table(run.attempts[-MAX_ATTEMPTS:]).as_markdown(),
+        shares.as_markdown(),
         *map(markdown.escape, sentences),
     ]
     tables = {

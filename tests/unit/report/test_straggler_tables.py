@@ -27,7 +27,7 @@ def test_tables_are_bounded_and_names_stay_text():
     assert "<b>" not in text and "[b]" not in text and "*a*" not in text
     for step in range(1000):
         heat.add(step, np.ones(512))
-    assert len(heat.columns) <= 64 and heatmap.draw(heat, [300], tables.brief_rank_rows(report)).shape[0] < 600
+    assert len(heat.columns) <= 64 and heatmap.draw(heat, [300], tables.brief_rank_table(report)).shape[0] < 600
 
 
 def test_no_new_window_is_asked_for_while_the_last_is_on_its_way():
