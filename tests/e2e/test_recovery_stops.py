@@ -156,7 +156,7 @@ def under_slurm(run):
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("cause", ["the time limit", "SIGUSR1", "SIGTERM"])
 def test_slurm_is_asked_to_requeue_unless_it_has_cancelled_the_job(api, tmp_path, cause):
-    (tmp_path / "scontrol").write_text('#!/bin/sh\necho "$@" >> requeued\n')
+    (tmp_path / "scontrol").write_text('#!/bin/sh\n[ "$1" = show ] || echo "$@" >> requeued\n')
     (tmp_path / "scontrol").chmod(0o755)
     attempts = Attempts(tmp_path, api=api, hooks={"before": under_slurm})
     if cause == "the time limit":

@@ -70,7 +70,7 @@ def test_a_stop_is_due_in_time_for_two_steps_and_two_saves():
 def test_the_interval_between_saves_runs_from_the_end_of_the_last():
     own = trained(clock(every=timedelta(seconds=60)))
     assert [own.take_due_save(now) for now in (59, 60, 61)] == [False, True, False]
-    own.began_writing()
+    own.began_writing(60)
     assert not own.take_due_save(1000)
     own.saved(100, seconds=40)
     assert [own.take_due_save(now) for now in (159, 160)] == [False, True]
@@ -139,3 +139,15 @@ def test_only_real_infinities_and_nans_are_found():
         torch.ones(0),
     ]
     assert list(finite.nonfinite(values)) == [(1, "infinite"), (3, "NaN")]
+
+
+def test_under_a_time_limit_an_early_save_shows_how_long_the_last_will_take():
+    clock = Clock(0, {Cause.TIME_LIMIT: 100}, Settings.parse("ckpts", 10**6, None, 2, None))
+    for now in (1, 2):
+        clock.at_safe_point(now, pause_follows=False)
+    assert [clock.take_due_save(now) for now in (17, 19, 20)] == [False, True, False]
+    clock.began_writing(19)
+    clock.saved(39, 20)
+    assert [clock.due_stop(now) for now in (47, 49)] == [None, Cause.TIME_LIMIT]
+    clock.set_limit(Cause.TIME_LIMIT, 200)
+    assert clock.due_stop(100) is None
