@@ -1,4 +1,4 @@
-"""Find log files, and read them as UTF-8 chunks of a bounded size, whatever their compression and encoding."""
+"""This module finds log files, and reads them as UTF-8 in chunks, whatever their compression and encoding."""
 
 from __future__ import annotations
 
@@ -7,17 +7,18 @@ import codecs
 import gzip
 import io
 import itertools
+import json
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import IO, NamedTuple, cast
 
-import charset_normalizer
 import filetype
 
 CHUNK = 1 << 20
-"""Bytes that are read at a time."""
+"""This many bytes are read at a time."""
 STDIN = "-"
 
 _DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], io.BufferedIOBase]] = {
@@ -26,11 +27,8 @@ _DECOMPRESSORS: dict[str | None, Callable[[IO[bytes]], io.BufferedIOBase]] = {
     "xz": lzma.open,
 }
 _UNSUPPORTED_ARCHIVES = {"zip": "zip", "zst": "zstd"}
-_WIDE_ENCODINGS = ["utf_16", "utf_16_le", "utf_16_be", "utf_32"]
-_ASCII_ENCODINGS = ["utf_8", "latin_1"]
-"""These need no decoding, since all that the scanner looks for is ASCII."""
-_HALF_A_PAIR = range(0xD8, 0xDC)
-"""The last byte of the first half of a UTF-16 character such as an emoji."""
+_HOLE = re.compile(rb"\A\0{4,}")
+"""A log that was emptied while its job ran starts with zero bytes, which say nothing of its encoding."""
 _NOT_LOGS = (".ckpt", ".pt", ".pth", ".bin", ".safetensors", ".distcp", ".npy", ".png", ".py", ".pyc", ".ipynb", ".md")
 
 
@@ -39,7 +37,7 @@ class NotTextError(ValueError):
 
 
 class LogFile(NamedTuple):
-    """A file to read."""
+    """A log file is a path to read, with how it was found."""
 
     path: str
     explicit: bool
@@ -66,11 +64,8 @@ def chunks(file: IO[bytes], problems: list[str]) -> Iterator[bytes]:
     """
     parts = _read_chunks(_decompress(file), problems)
     first = next(parts, b"")
-    encoding = _encoding_of(first)
-    parts = itertools.chain([first], parts)
-    if encoding not in _WIDE_ENCODINGS:
-        return parts
-    return (text.encode(errors="replace") for text in codecs.iterdecode(parts, encoding, "replace"))
+    encoding = json.detect_encoding(_HOLE.sub(b"", first))  # tells UTF-8, UTF-16 and UTF-32 apart, in any text
+    return (text.encode() for text in codecs.iterdecode(itertools.chain([first], parts), encoding, "replace"))
 
 
 def _logs_under(root: str) -> Iterator[str]:
@@ -89,16 +84,6 @@ def _decompress(file: IO[bytes]) -> io.BufferedIOBase:
     if kind in _UNSUPPORTED_ARCHIVES:
         raise NotTextError(f"it is a {_UNSUPPORTED_ARCHIVES[kind]} file; unpack it first, or pipe its text in")
     return _DECOMPRESSORS[kind](buffered) if kind in _DECOMPRESSORS else buffered
-
-
-def _encoding_of(start: bytes) -> str:
-    whole_characters = start[: len(start) // 4 * 4]  # a chunk, or a file that was cut short, may end inside one
-    if whole_characters and whole_characters[-1] in _HALF_A_PAIR:
-        whole_characters = whole_characters[:-2]
-    guess = charset_normalizer.from_bytes(
-        whole_characters, cp_isolation=_ASCII_ENCODINGS + _WIDE_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    return guess.encoding if guess else "utf_8"
 
 
 def _read_chunks(stream: io.BufferedIOBase, problems: list[str]) -> Iterator[bytes]:

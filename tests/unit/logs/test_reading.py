@@ -24,6 +24,8 @@ FORMS = {
     "CRLF": lambda text: text.replace("\n", "\r\n"),
     "UTF-16": lambda text: text.encode("utf-16"),
     "UTF-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "UTF-8 with a mark": lambda text: text.encode("utf-8-sig"),
+    "emptied while the job ran": lambda text: "\0" * 1001 + text,
     "broken bytes": lambda text: b"\xff\xc3(\0\0" + text.encode().replace(b"\n", b"\xe2\n"),
     "colours": each_line(lambda line: f"\x1b[31m{line}\x1b[0m"),
     "launcher prefix": each_line(lambda line: f"2026-01-01T00:00:00Z node-a: {line}"),
