@@ -1,8 +1,12 @@
-"""Known errors of a host: its GPUs, its memory and disks, and whatever ends its processes."""
+"""This module lists the known errors of a host: its GPUs, its memory and disks, and whatever ends its processes."""
 
 from __future__ import annotations
 
 from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, Role
+
+# Launchers report a rank's end with these words, as an exit code or as a signal.
+EXIT_CODE = r"(exitcode:|terminated with code|exits with return code =)"
+SIGNAL = r"(terminated with signal |died with <Signals\.)"
 
 PATTERNS = (
     ErrorPattern(
@@ -52,6 +56,13 @@ PATTERNS = (
         "Update the driver, or install a torch that was built for the CUDA version that nvidia-smi shows.",
     ),
     ErrorPattern(
+        "gpu-architecture",
+        Role.CAUSE,
+        r"no kernel image is available for execution|(Cuda failure.{0,6}|CUDA error:) named symbol not found",
+        "CUDA found no code for this GPU in torch, NCCL or an extension. Most often it was built for other models.",
+        "Compare torch.cuda.get_arch_list() with the GPU's compute capability, and install a build that covers it.",
+    ),
+    ErrorPattern(
         "driver-mismatch",
         Role.CAUSE,
         r"Driver/library version mismatch",
@@ -79,6 +90,13 @@ PATTERNS = (
         r"Failed to bind NVLink SHARP|(Error 802|Cuda failure).{0,6}system not yet initialized",
         "The host's NVSwitch is not set up: its Fabric Manager is down, or is misconfigured.",
         "Check the nvidia-fabricmanager service there. If only NVLink SHARP fails, set NCCL_NVLS_ENABLE=0.",
+    ),
+    ErrorPattern(
+        "nvls",
+        Role.CAUSE,
+        r"nvls\.cc:\d+ (\(\w+\) )?NCCL WARN Cuda failure",
+        "NCCL could not set up NVLink SHARP (NVLS), which needs the host's NVSwitch and its Fabric Manager.",
+        "Check the nvidia-fabricmanager service on that host, or set NCCL_NVLS_ENABLE=0.",
     ),
     ErrorPattern(
         "disk-full",
@@ -133,8 +151,7 @@ PATTERNS = (
     ErrorPattern(
         "killed",
         Role.CAUSE,
-        r"exitcode: -9\b|exitcode: -9\D|terminated with (code -9|signal SIGKILL)|"
-        r"Signal 9 \(SIGKILL\)|task \d+: Killed|line \d+: \d+ Killed",
+        rf"{EXIT_CODE} -9(?!\d)|{SIGNAL}SIGKILL|Signal 9 \(SIGKILL\)|task \d+: Killed|line \d+: \d+ Killed",
         "A rank was killed with SIGKILL, which leaves no traceback. "
         "The kernel does that when host memory runs out, but so may a scheduler or a person.",
         "Look for an oom-kill in that host's dmesg, and at the scheduler's record of the job.",
@@ -143,7 +160,7 @@ PATTERNS = (
     ErrorPattern(
         "crashed",
         Role.CAUSE,
-        r"exitcode: -(11|7)\D|terminated with (code -11|signal SIG(SEGV|BUS))|Segmentation fault|Bus error \(core",
+        rf"{EXIT_CODE} -(11|7)(?!\d)|{SIGNAL}SIG(SEGV|BUS)|Segmentation fault|Bus error \(core",
         "A rank crashed in native code.",
         "Rerun with PYTHONFAULTHANDLER=1 to get its Python stack. After a bus error, check that /dev/shm has room.",
     ),

@@ -1,4 +1,4 @@
-"""Known errors of the connections between ranks."""
+"""This module lists the known errors of the connections between ranks."""
 
 from __future__ import annotations
 

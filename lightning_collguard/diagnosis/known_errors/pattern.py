@@ -1,8 +1,9 @@
-"""One entry of the table of known errors."""
+"""This module defines one entry of the table of known errors."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
@@ -11,7 +12,7 @@ RUN_DOCTOR = "Run `collguard doctor` the way you launch the job"
 
 
 class Role(str, Enum):
-    """What an error says about the rank that reported it."""
+    """A role is what an error says about the rank that reported it."""
 
     CAUSE = "cause"
     """Something went wrong on this rank."""
@@ -25,13 +26,13 @@ class Role(str, Enum):
 
 @dataclass(frozen=True)
 class ErrorPattern:
-    """One kind of error: how to recognise it, and what to tell the user."""
+    """An error pattern says how to recognise one kind of error, and what to tell the user about it."""
 
     name: str
-    """The ``kind`` that ``collguard explain --json`` prints."""
+    """The name is the ``kind`` that ``collguard explain --json`` prints."""
     role: Role
     pattern: str
-    """A regular expression, in which spaces are ignored."""
+    """The pattern is a regular expression, in which spaces are ignored."""
     cause: str
     advice: str
     vague: bool = False
@@ -41,17 +42,26 @@ class ErrorPattern:
     may_follow_timeout: bool = False
     """After the rank's own timeout, this is only part of how it ends."""
     detail: str = ""
-    """A sentence to follow the cause, with the names of the pattern's groups in braces."""
+    """The detail is a sentence to follow the cause, with the names of the pattern's groups in braces."""
+    in_traceback: str = ""
+    """This regular expression finds the error by its innermost frame, in ``PATH in FUNCTION raised ERROR``."""
+    condition: Callable[[re.Match[str]], bool] | None = None
+    """A match counts only if it passes this test, which can compare the numbers in a message."""
 
     @cached_property
     def regex(self) -> re.Pattern[str]:
-        """``pattern``, compiled for text that has been through :func:`squeeze`."""
+        """Return ``pattern``, compiled for text that has been through :func:`squeeze`."""
         return re.compile(self.pattern.replace(" ", ""))
 
     @property
     def explanation(self) -> str:
-        """The cause, followed by the advice."""
+        """Return the cause, followed by the advice."""
         return f"{self.cause} {self.advice}"
+
+    def search(self, squeezed: str) -> re.Match[str] | None:
+        """Find this error in text that has been through :func:`squeeze`."""
+        match = self.regex.search(squeezed)
+        return match if match and (self.condition is None or self.condition(match)) else None
 
     def detail_in(self, squeezed: str) -> str:
         """Return ``detail``, filled in from a message that has been through :func:`squeeze`."""
@@ -60,7 +70,7 @@ class ErrorPattern:
 
     @property
     def explains_itself(self) -> bool:
-        """Whether the explanation is complete without knowing what the other ranks were doing."""
+        """Return whether the explanation is complete without knowing what the other ranks were doing."""
         return self.role is Role.CAUSE or self.name == "rendezvous"
 
 

@@ -1,4 +1,4 @@
-"""Known errors whose cause lies in the program, or in how it was started."""
+"""This module lists the known errors whose cause lies in the program, or in how it was started."""
 
 from __future__ import annotations
 
@@ -66,6 +66,23 @@ PATTERNS = (
         "Under SLURM, --ntasks-per-node must equal devices.",
     ),
     ErrorPattern(
+        "extra-ranks",
+        Role.CAUSE,
+        r"store_based_barrier_key:\d+ \(world_size=(\d+), (?:worker_count|num_workers_joined)=(\d+)",
+        "More processes joined the job than its world size. Some ranks were started twice, "
+        "or the store holds an earlier run's entries.",
+        "Use only one launcher, such as torchrun or mp.spawn, and end leftover ranks. "
+        "With a file:// init_method, delete that file before each run.",
+        condition=lambda match: int(match[2]) > int(match[1]),
+    ),
+    ErrorPattern(
+        "launch-failed",
+        Role.CAUSE,
+        r"srun: error: (Task launch for [\w.=+]+ failed|Unable to create step)",
+        "SLURM could not start the job's processes. Its reason ends that line.",
+        "Check that srun asks for no more than the job was given. Report a fault of a node to the cluster's operators.",
+    ),
+    ErrorPattern(
         "cuda-after-fork",
         Role.CAUSE,
         r"Cannot re-initialize CUDA in forked subprocess|create new processes if CUDA is already initialized",
@@ -93,8 +110,10 @@ PATTERNS = (
         "garbled",
         Role.CAUSE,
         r"Tried to allocate more than 1EB",
-        "An exchange of objects read garbage as a size, so it had paired with another collective.",
+        "An exchange of objects received garbage, so it had paired with another collective.",
         "Look for a save, gather or broadcast that only some ranks call.",
+        may_follow_timeout=True,
+        in_traceback=r" in _tensor_to_object raised (EOFError|\S*UnpicklingError)",
     ),
     ErrorPattern(
         "unused-parameters",

@@ -1,7 +1,8 @@
-"""Known errors that do not give the cause: NCCL's bare error codes, timeouts, lost peers and retries."""
+"""This module lists the known errors that give no cause: NCCL's bare codes, timeouts, lost peers and retries."""
 
 from __future__ import annotations
 
+from lightning_collguard.diagnosis.known_errors.host import EXIT_CODE, SIGNAL
 from lightning_collguard.diagnosis.known_errors.pattern import RUN_DOCTOR, ErrorPattern, Role
 
 _FIND_LATE_RANK = (
@@ -9,12 +10,14 @@ _FIND_LATE_RANK = (
     "A longer timeout helps only a slow one. CollGuard or guard() would name the rank and its line."
 )
 _FIND_PEER = "Find the rank that ended first, and read its own output and its host's system log (dmesg)."
-_NCCL2_FAILED = (
-    r"NCCL Async Error|Failed to (initialize NCCL communicator|get NCCL unique ID)|"
-    r"NCCL (operation|AllReduce|AllGather|AllToAll|Reduce|ReduceScatter|Broadcast|Gather|Barrier|Send|Recv|"
-    r"GroupStart|GroupEnd|split) failed"
+_NCCL2_CALLS = (
+    "operation|AllReduce|AllGather|AllToAll|Reduce|ReduceScatter|Broadcast|Gather|Barrier|Send|Recv|"
+    "GroupStart|GroupEnd|split"
 )
-"""How the nccl2 backend's ``RuntimeError`` starts. The calls are listed, since NCCL's info lines say "failed" too."""
+_NCCL2_FAILED = r"NCCL Async Error|Failed to (initialize NCCL communicator|get NCCL unique ID)|" + "|".join(
+    f"NCCL {call} failed" for call in _NCCL2_CALLS.split("|")
+)
+"""The nccl2 backend's errors start like this. The calls are listed, since NCCL's info lines say "failed" too."""
 
 _ASK_NCCL = f"Read the other ranks' logs, and rerun with NCCL_DEBUG=WARN for NCCL's reason. {RUN_DOCTOR}."
 
@@ -130,6 +133,21 @@ PATTERNS = (
         "Launchers do that when one rank has failed, and schedulers when they cancel a job. Look there.",
     ),
     ErrorPattern(
+        "attempt-failed",
+        Role.HINT,
+        r"collguard: attempt \d+ failed: (?!the command)",
+        "`collguard run` reports that the attempt failed, for the reason in that line.",
+        "Read the guard's report: `collguard show` on the job's log folder.",
+    ),
+    ErrorPattern(
+        "checkpoint-failed",
+        Role.HINT,
+        r"CheckpointException ranks:",
+        "Some ranks could not save or load a sharded checkpoint. Their own errors are not in this part of the log.",
+        "Pass the whole log. Each rank's traceback follows this line.",
+        vague=True,
+    ),
+    ErrorPattern(
         "watchdog-ended",
         Role.HINT,
         r"Some NCCL operations have failed or timed out|detected by watchdog at work|"
@@ -148,7 +166,7 @@ PATTERNS = (
     ErrorPattern(
         "aborted",
         Role.HINT,
-        r"exitcode: -6(?!\d)|terminated with (code -6(?!\d)|signal SIGABRT)|Signal 6 \(SIGABRT\)",
+        rf"{EXIT_CODE} -6(?!\d)|{SIGNAL}SIGABRT|Signal 6 \(SIGABRT\)|task \d+: Aborted",
         "A rank aborted, as NCCL's watchdog and errors in C++ make it do. Its reason is not in this part of the log.",
         "Pass the whole log of every rank. The reason comes before the launcher's summary.",
         vague=True,
@@ -156,7 +174,8 @@ PATTERNS = (
     ErrorPattern(
         "rank-failed",
         Role.HINT,
-        r"failed \(exitcode: [1-9]|ChildFailedError|Child process with PID \d+ terminated with code [1-9]",
+        r"failed \(exitcode: [1-9]|ChildFailedError|Child process with PID \d+ terminated with code [1-9]|"
+        r"exits with return code = [1-9]|task \d+: Exited with exit code|collguard: attempt \d+ failed: the command",
         "The launcher says only that a rank failed. That rank's own error is not in this part of the log.",
         "Pass the whole log of every rank. The error comes before the launcher's summary.",
         vague=True,

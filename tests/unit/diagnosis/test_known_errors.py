@@ -1,4 +1,4 @@
-"""The table of known errors."""
+"""These tests check the table of known errors."""
 
 import pytest
 
