@@ -1,4 +1,4 @@
-"""``collguard explain`` on 1 GB of each kind of log, piped in: ``python benchmarks/explain.py``."""
+"""Time ``collguard explain`` on each kind of large log, piped in: ``python benchmarks/explain.py``."""
 
 import json
 import os
@@ -21,16 +21,19 @@ LINES = {
         "[rank{r}]:[W1225 10:15:0{r}.{n} store.cpp:9] request {n} failed with a timeout error, retrying\n"
     ),
     "one endless line": "x{r}y{n}",
+    "an exception on every line": "[rank{r}]: request {n} failed: ConnectionError: reset, retrying\n",
 }
+MEGABYTES = dict.fromkeys(LINES, 500) | {"an exception on every line": 5}
+"""Every line that names an exception is parsed, so that log is smaller."""
 
 
-def measure(template):
-    """Pipe in 1 GB of such lines and then a real failure. Return the seconds, the peak memory and what was found."""
-    block = "".join(template.format(r=n % 3, n=n) for n in range(100_000)).encode()
+def measure(template, megabytes):
+    """Pipe in such lines and then a real failure. Return the seconds, the peak memory and what was found."""
+    block = "".join(template.format(r=n % 3, n=n) for n in range(20_000)).encode()
     started = time.perf_counter()
     command = [sys.executable, "-m", "lightning_collguard", "explain", "--json"]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    for _ in range(2**30 // len(block) + 1):
+    for _ in range(round(megabytes * 10**6 / len(block))):
         process.stdin.write(block)
     process.stdin.write(b"\n" + FAILURE)
     peak = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()[0]
@@ -40,6 +43,5 @@ def measure(template):
 
 if __name__ == "__main__":
     os.environ["PYTHONPATH"] = os.pathsep.join(sys.path)
-    show(
-        ["1 GB of", "seconds", "peak MB", "found", "on ranks"], ([name, *measure(line)] for name, line in LINES.items())
-    )
+    rows = ([name, MEGABYTES[name], *measure(line, MEGABYTES[name])] for name, line in LINES.items())
+    show(["log", "MB", "seconds", "peak MB", "found", "on ranks"], rows)

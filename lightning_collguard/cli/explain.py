@@ -14,7 +14,7 @@ from rich.text import Text
 from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.logs import reading
 from lightning_collguard.logs.events import ScanResult
-from lightning_collguard.logs.explanation import Explanation, QuotedError, explain
+from lightning_collguard.logs.explanation import Explanation, Failure, QuotedError, explain
 from lightning_collguard.logs.scanning import Scanner
 from lightning_collguard.report.console import plain, wrap
 from lightning_collguard.utils.text import name_ranks
@@ -81,19 +81,35 @@ def _render(explanation: Explanation, width: int | None) -> Text:
         add(f"{title} ({error['path']}:{error['line']}{rank}):", "bold")
         lines.append(Text(f"  | {plain(error['text'])}", "dim"))
 
-    if first := explanation["first_error"]:
-        add_error("First error" if explanation["only_symptoms"] else "First real error", first)
-    for title, ranks in (
-        ("Had this error", explanation["culprits"]),
-        ("Only waited", explanation["waited"]),
-        ("Never reported", explanation["never_reported"]),
-    ):
-        if ranks:
-            add(f"{title}: {name_ranks(ranks, _MAX_RANK_RANGES)}")
-    add(f"Cause: {explanation['cause']}" if explanation["known"] else f"Cause unknown. {explanation['cause']}")
-    add(f"Next: {explanation['advice']}", "bold")
-    for error in explanation["other_errors"]:
-        add_error("Also", error)
+    def add_failure(failure: Failure) -> None:
+        if first := failure["first_error"]:
+            add_error("First error" if failure["only_symptoms"] else "First real error", first)
+        for title, ranks in (
+            ("Had this error", failure["culprits"]),
+            ("Only waited", failure["waited"]),
+            ("Never reported", failure["never_reported"]),
+        ):
+            if ranks:
+                add(f"{title}: {name_ranks(ranks, _MAX_RANK_RANGES)}")
+        add(f"Cause: {failure['cause']}" if failure["known"] else f"Cause unknown. {failure['cause']}")
+        add(f"Next: {failure['advice']}", "bold")
+        for error in failure["other_errors"]:
+            add_error("Also", error)
+
+    attempts, last = explanation["attempts"], explanation["last_failure"]
+    has_heading = attempts > 1 and explanation["first_error"] is not None
+    if has_heading:
+        add(f"Attempt {explanation['attempt']} of {attempts}{', the first to fail' if last else ''}:", "bold underline")
+    add_failure(explanation)
+    if last:
+        add(f"\nAttempt {last['attempt']} of {attempts}, the last to fail:", "bold underline")
+        add_failure(last)
+    if has_heading and (last or explanation)["attempt"] < attempts:
+        add(f"\nAttempt {attempts}, the last, shows no error: it finished, is still running, or hung without a word.")
+    for path in explanation["logs_with_fewer_attempts"]:
+        add(
+            f"{path} does not show all {attempts} attempts, so its errors may be counted for too early a one.", "yellow"
+        )
     for problem in explanation["problems"]:
         add(f"Could not read all of {problem}", "yellow")
     return Text("\n").join(lines)

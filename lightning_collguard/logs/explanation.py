@@ -1,4 +1,4 @@
-"""Decide from the errors in a job's logs which came first, on which ranks, and what to do about it."""
+"""This module decides which error in a job's logs was the cause, on which ranks, and what to do about it."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 from lightning_collguard.diagnosis.known_errors import PATTERNS, Role
+from lightning_collguard.logs.attempts import Attempt, find_attempts
+from lightning_collguard.logs.clashes import find_clash
 from lightning_collguard.logs.events import Collective, Event, ScanResult
 from lightning_collguard.utils.text import name_ranks, sentence
 
@@ -16,11 +18,11 @@ _SAME_FAILURE_LINES = 200
 _MAX_OTHER_ERRORS = 5
 _MAX_COLLECTIVES = 4
 _SAME_SIZE = ("ALLREDUCE", "BROADCAST", "_ALLGATHER_BASE", "_REDUCE_SCATTER_BASE")
-"""The collectives to which every rank must pass the same number of elements."""
+"""Every rank must pass the same number of elements to these collectives."""
 
 
 class QuotedError(TypedDict):
-    """One error in the output of ``collguard explain --json``."""
+    """A quoted error is one error in the output of ``collguard explain --json``."""
 
     kind: str
     rank: int | None
@@ -30,10 +32,10 @@ class QuotedError(TypedDict):
     frame: str | None
 
 
-class Explanation(TypedDict):
-    """The output of ``collguard explain --json``."""
+class Failure(TypedDict):
+    """A failure explains one attempt of the job."""
 
-    format: int
+    attempt: int
     known: bool
     only_symptoms: bool
     kind: str
@@ -45,8 +47,18 @@ class Explanation(TypedDict):
     never_reported: list[int]
     world_size: int | None
     other_errors: list[QuotedError]
+
+
+class Explanation(Failure):
+    """An explanation is the output of ``collguard explain --json``. Its own fields describe the first failure."""
+
+    format: int
     lines: int
     problems: list[str]
+    attempts: int
+    last_failure: Failure | None
+    """This explains the last attempt that failed, if more than one did."""
+    logs_with_fewer_attempts: list[str]
 
 
 class _Conclusion(NamedTuple):
@@ -65,16 +77,40 @@ _NOTHING_FOUND = _Conclusion(
 
 def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     """Explain a finished scan. ``problems`` are the files that could not be read in full, each with the reason."""
-    events = [event for event in result.events.values() if event.role is not Role.HINT]
+    attempts, shorter_logs = find_attempts(result.logs)
+    attempts = attempts or {1: Attempt()}
+    failed = [number for number, attempt in attempts.items() if attempt.has_failed or find_clash(attempt)]
+    with_hints = [number for number, attempt in attempts.items() if attempt.events]
+    first = failed[0] if failed else max(with_hints or attempts)
+
+    def explain_attempt(number: int) -> Failure:
+        # An elastic job may come back smaller, and its former ranks are then not missing.
+        size = max((start.world_size for _, start in attempts[number].starts), default=0)
+        if size and len(attempts) > 1:
+            return _explain_attempt(number, attempts[number], size, set())
+        return _explain_attempt(number, attempts[number], result.world_size, result.ranks)
+
+    overflows = [f"{path}: it has too many errors, and the later ones were dropped" for path in result.overflowed]
+    return {
+        "format": 1,
+        **explain_attempt(first),
+        "lines": result.lines,
+        "problems": [*problems, *sorted(overflows)],
+        "attempts": max(attempts),
+        "last_failure": explain_attempt(failed[-1]) if len(failed) > 1 else None,
+        "logs_with_fewer_attempts": shorter_logs,
+    }
+
+
+def _explain_attempt(number: int, attempt: Attempt, stated_size: int, seen_ranks: set[int]) -> Failure:
+    """Explain one attempt, given the world size that the logs state (or 0) and the ranks that they mention."""
+    events = [event for event in attempt.events.values() if event.role is not Role.HINT]
     # The table lists the hints from the most telling to the least.
-    hints = [
-        event
-        for pattern in PATTERNS
-        for event in result.events.values()
-        if event.pattern is pattern and event.role is Role.HINT
-    ]
+    hints = [event for event in attempt.events.values() if event.role is Role.HINT]
+    hints.sort(key=lambda hint: PATTERNS.index(hint.pattern))
     waits = [event for event in events if event.role is Role.WAIT]
-    causes = _causes(events, waits)
+    clash = find_clash(attempt)
+    causes = [*(clash.events if clash else []), *_causes(events, waits)]
     first = next(iter(causes or waits or [event for event in events if event.pattern] or hints), None)
 
     culprits = _culprits(first, causes) if first else set()
@@ -83,14 +119,16 @@ def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     waited = _ranks(event for event in events if event.role is not Role.CAUSE and event.kind != "terminated")
     waited = (waited | victims) - culprits
     silent: list[int] = []
+    if clash:
+        silent = clash.missing
     # A timeout without a rank could be any rank's, so then none can be said to have stayed silent.
-    if (waited or culprits) and (not waits or _ranks(waits)):
-        world_size = max(result.world_size, max(result.ranks | culprits, default=-1) + 1)
+    elif (waited or culprits) and (not waits or _ranks(waits)):
+        world_size = max(stated_size, max(seen_ranks | culprits, default=-1) + 1)
         silent = sorted(set(range(world_size)) - waited - culprits - _ranks(causes))
 
     conclusion = _conclude(first, waits, silent, culprits) if first else _NOTHING_FOUND
     return {
-        "format": 1,
+        "attempt": number,
         "known": first is not None and not (first.role is Role.HINT and first.vague),
         "only_symptoms": not causes,
         "kind": conclusion.kind,
@@ -100,10 +138,8 @@ def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
         "culprits": sorted(culprits),
         "waited": sorted(waited),
         "never_reported": silent,
-        "world_size": result.world_size or None,
+        "world_size": stated_size or None,
         "other_errors": [_quote(event) for event in _other_errors(causes)],
-        "lines": result.lines,
-        "problems": list(problems),
     }
 
 
@@ -136,7 +172,7 @@ def _causes(events: Sequence[Event], waits: Sequence[Event]) -> list[Event]:
 
 
 def _explains_lost_peer(causes: Sequence[Event], event: Event) -> bool:
-    """Whether one of ``causes`` ended another rank, and is not only the launcher's answer to ``event``."""
+    """Return whether one of ``causes`` ended another rank, and is not only the launcher's answer to ``event``."""
     return any(
         cause.rank is not None
         and cause.rank != event.rank
@@ -147,13 +183,13 @@ def _explains_lost_peer(causes: Sequence[Event], event: Event) -> bool:
 
 
 def _was_survived(event: Event, last_waits: dict[int, Event]) -> bool:
-    """Whether the rank caught this error, which shows in its waiting in a collective much later."""
+    """Return whether the rank caught this error, which shows in its waiting in a collective much later."""
     wait = last_waits.get(event.rank) if event.rank is not None else None
     return wait is not None and wait.path == event.path and wait.line > event.line + _SAME_FAILURE_LINES
 
 
 def _follows_timeout(event: Event, waits: Sequence[Event]) -> bool:
-    """Whether this error only results from its rank's earlier timeout, which may be raised again by another name."""
+    """Return whether this error only results from its rank's earlier timeout, which may come again by another name."""
     if event.pattern and (event.rank is None or not event.pattern.may_follow_timeout):
         return False
     return any(wait.rank == event.rank and wait.path == event.path and wait.line < event.line for wait in waits)
@@ -165,12 +201,12 @@ def _culprits(first: Event, causes: Sequence[Event]) -> set[int]:
         return set()  # the rank that prints a verdict is not the one at fault
     if first.kind in ("killed", "crashed"):
         return _ranks([first])  # a launcher goes on to kill the rest
-    return _ranks(event for event in causes if _error_name(event) == _error_name(first))
+    return _ranks(event for event in causes if event.name == first.name)
 
 
 def _other_errors(causes: Sequence[Event]) -> list[Event]:
     """Return the first of each kind of cause, but for the kind that leads."""
-    earliest = {_error_name(event): event for event in reversed(causes)}
+    earliest = {event.name: event for event in reversed(causes)}
     others = [event for event in reversed(earliest.values()) if event is not causes[0]]
     return others[:_MAX_OTHER_ERRORS]
 
@@ -182,7 +218,7 @@ def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits:
         where = f" at {first.frame}" if first.frame else ""
         return _Conclusion(
             first.kind,
-            f"{who} raised {_error_name(first)}{where}. collguard does not know why.",
+            f"{who} raised {first.name}{where}. collguard does not know why.",
             "Fix that error. Other ranks' errors follow from it.",
         )
     cause, advice = f"{first.pattern.cause} {first.detail}".strip(), first.pattern.advice
@@ -228,14 +264,6 @@ def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits:
 
 def _ranks(events: Iterable[Event]) -> set[int]:
     return {event.rank for event in events if event.rank is not None}
-
-
-def _error_name(event: Event) -> str:
-    """Return the name of a known error, or the class of an unknown exception."""
-    if event.pattern:
-        return event.pattern.name
-    words = (word.rstrip(":") for word in event.text.split())
-    return next((word for word in words if word.endswith(("Error", "Exception", "Interrupt"))), "an error")
 
 
 def _quote(event: Event) -> QuotedError:

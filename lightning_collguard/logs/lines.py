@@ -1,4 +1,4 @@
-"""Pick ranks, world sizes, errors and tracebacks out of lines of a log. These are pure functions of text."""
+"""This module picks ranks, world sizes, errors and tracebacks out of the lines of a log, with pure functions."""
 
 from __future__ import annotations
 
@@ -9,16 +9,17 @@ from typing import NamedTuple
 from lightning_collguard.diagnosis import known_errors
 from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role
 from lightning_collguard.logs.events import Collective
+from lightning_collguard.logs.keywords import keywords_of
 from lightning_collguard.report.console import plain
 
 MESSAGE_LINES = 3
-"""How many further lines an exception's message may run over."""
+"""An exception's message may run over this many further lines."""
 MAX_CONTINUATION_LINES = 12
-"""How many further lines one record may have been rewrapped into."""
+"""One record may have been rewrapped into this many further lines."""
 _LAUNCHER_SUMMARY_LINES = 3
-"""How far above its exit code torchrun's summary names a rank."""
+"""In torchrun's summary, a rank is named within this many lines above its exit code."""
 _FRAME_LINES = 8
-"""How far above an exception its traceback's last frame may be."""
+"""A traceback's last frame is within this many lines above its exception."""
 
 _LINE_BREAK = re.compile(r"\r*\n|\r")
 _TORCH_RANK = re.compile(r"\[rank:? ?(\d{1,6})\]")
@@ -36,7 +37,10 @@ _LAUNCHER_EXCEPTION = re.compile(
     r"ChildFailedError|ProcessRaisedException|ProcessExitedException|SignalException|CalledProcessError"
 )
 _RAISE_STATEMENT = re.compile(r"^\W*raise |: +raise ")
-_RECORD_START = re.compile(r"\s*$|\[(default|[EWI][\d ])|Traceback|\s+File |\S+:\d+:\d+ |[EWI]\d{4} |\d+: ")
+_RECORD_START = re.compile(
+    r"\s*$|\[(default|[EWI][\d ]|\d{4}-\d\d-)|Traceback|\s+File |\S+:\d+:\d+ |[EWI]\d{4} |\d+: "
+    r"|slurmstepd\b|srun: |collguard: |Initializing distributed"
+)
 _RECORD_PREFIX = re.compile(r"\[rank:? ?\d+\]|\b[EWI]\d{4} \d\d:")
 _FRAME = re.compile(r'File "([^"]+)", line (\d+), in (\S+)')
 _LIBRARY_PATH = re.compile(r"-packages[/\\]|lib[/\\]python\d|<frozen|lightning_collguard[/\\]")
@@ -50,9 +54,19 @@ _WORLD_SIZE = re.compile(
 )
 _COLLECTIVE = re.compile(r"SeqNum=(\d+),OpType=(\w+)(?:,NumelIn=(\d+))?")
 
+KEYWORDS = (
+    *("Error", "Exception", "KeyboardInterrupt", "MEMBER:", "Startingwith", "clientsjoined", "world_size"),
+    *(f"nranks{digit}" for digit in range(1, 10)),  # not "nranks=", which NCCL can log for every collective
+)
+"""Without its spaces, every line with an exception or a world size holds one of these."""
+
+_TABLE_KEYWORDS = [
+    (keyword, index) for index, known in enumerate(known_errors.PATTERNS) for keyword in keywords_of(known.pattern)
+]
+
 
 class Frame(NamedTuple):
-    """One entry of a Python traceback."""
+    """A frame is one entry of a Python traceback."""
 
     path: str
     line: str
@@ -104,17 +118,17 @@ def exception_type(line: str) -> str | None:
 
 
 def is_uncaught(line: str) -> bool:
-    """Whether torch's exception hook printed this error, which then needs no traceback above it to count."""
+    """Return whether torch's exception hook printed this error, which then counts with no traceback above it."""
     return bool(_UNCAUGHT.search(line))
 
 
 def is_launcher_exception(line: str) -> bool:
-    """Whether the line is about a launcher's exception, which only repeats that a rank has failed."""
+    """Return whether the line is about a launcher's exception, which only repeats that a rank has failed."""
     return bool(_LAUNCHER_EXCEPTION.search(line))
 
 
 def is_source_code(line: str) -> bool:
-    """Whether the line is a traceback's frame or ``raise`` statement, which may quote an error's message."""
+    """Return whether the line is a traceback's frame or ``raise`` statement, which may quote an error's message."""
     return 'File "' in line or bool(_RAISE_STATEMENT.search(line))
 
 
@@ -127,13 +141,22 @@ def known_error(line: str, rest: Sequence[str], *, is_exception: bool) -> ErrorP
     message_length = own_length + len(known_errors.squeeze("".join(rest[:MESSAGE_LINES])))
     record = known_errors.squeeze("".join([line, *rest]))
     in_message = None
-    for known in known_errors.PATTERNS:
-        if match := known.regex.search(record):
+    # Looking for the keywords first is many times quicker than trying every regular expression.
+    for index in sorted({index for keyword, index in _TABLE_KEYWORDS if keyword in record}):
+        known = known_errors.PATTERNS[index]
+        if match := known.search(record):
             if match.start() < own_length:
                 return known
             if is_exception and in_message is None and match.start() < message_length and known.role is not Role.HINT:
                 in_message = known
     return in_message
+
+
+def error_known_by_traceback(line: str, raised: str, frames: Sequence[Frame]) -> ErrorPattern | None:
+    """Return the known error that the exception ``raised`` in ``line`` stands for, given where it was raised."""
+    if not frames:
+        return None
+    return known_errors.find_by_traceback(frames[0].path, frames[0].function, line[line.find(raised) :])
 
 
 def timed_out_collective(line: str, squeezed: str) -> tuple[Collective | None, str]:

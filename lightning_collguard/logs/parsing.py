@@ -1,39 +1,42 @@
-"""Turn one line of a log, with the lines around it, into an event."""
+"""This module turns one line of a log, with the lines around it, into an event."""
 
 from __future__ import annotations
 
 import re
-from dataclasses import replace
 
 from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role, squeeze
 from lightning_collguard.logs import lines
-from lightning_collguard.logs.events import Event, ScanResult
+from lightning_collguard.logs.events import Event, ScannedLog, ScanResult
+from lightning_collguard.logs.markers import Marker
 from lightning_collguard.report.console import plain
 
 LINE_REACH = 1500
-"""How many bytes of a line are read on either side of a keyword."""
+"""This many bytes of a line are read on either side of a keyword."""
 TRACEBACK_REACH = 24_000
-"""How many bytes before an error are searched for its traceback."""
+"""This many bytes before an error are searched for its traceback."""
 LINE_BREAK = re.compile(rb"[\r\n]")
 
-_MAX_EVENTS = 60_000
+_MAX_KEPT = 200_000
 _MAX_RANKS = 200_000
 _MAX_HARMLESS_LINES = 2048
 _MAX_QUOTED_CHARS = 400
 _PREFIX_LINES = 5
-"""How far above a rewrapped line the rank's prefix may be."""
+"""A rank's prefix is within this many lines above a rewrapped line."""
 _REPORTED_BY_LAUNCHER = ("killed", "crashed", "host-memory", "aborted", "rank-failed")
-"""Errors that the rank itself cannot print, so that the line's own prefix may be another process's."""
+"""The rank itself cannot print these errors, so the line's own prefix may be another process's."""
 
 
 class LineParser:
-    """Parses lines of one file, and adds what they say to a :class:`ScanResult`."""
+    """A line parser parses lines of one file, and adds what they say to a :class:`ScanResult`."""
 
     def __init__(self, result: ScanResult, path: str) -> None:
         self._result = result
-        self._path = path
+        self._log = ScannedLog(path)
+        result.logs.append(self._log)
+        self._recorded: set[tuple[str, int | None, bool]] = set()
+        """This holds each error since the last marker: its kind, its rank, and whether it names a collective."""
         self._harmless_lines: set[str] = set()
-        """Recent lines that hold no error. A line is found once for each keyword in it, but is parsed only once."""
+        """These recent lines hold no error, and need not be parsed again."""
         self._file_rank = lines.rank_of_path(path)
         if self._file_rank is not None:
             result.ranks.add(self._file_rank)
@@ -46,8 +49,18 @@ class LineParser:
         self._counted_to = 0
         self._counted_lines = 0
 
-    def parse(self, at: int, *, rewrapped: bool = False) -> bool:
-        """Parse the line around offset ``at``, and return whether it added anything to the result.
+    def add_marker(self, marker: Marker, at: int) -> None:
+        """Record a marker that ends at offset ``at``. Errors may be of another attempt from here on."""
+        self._keep(marker._replace(line=self._line_number(at)))
+        self._recorded.clear()
+
+    def add_rank(self, rank: int | None) -> None:
+        """Record that the log mentions ``rank``."""
+        if rank is not None and len(self._result.ranks) < _MAX_RANKS:
+            self._result.ranks.add(rank)
+
+    def parse(self, at: int, *, rewrapped: bool = False) -> None:
+        """Parse the line around offset ``at``.
 
         With ``rewrapped``, the lines that follow may be the rest of this one.
         """
@@ -61,40 +74,38 @@ class LineParser:
             end = LINE_BREAK.search(buffer, at, limit)
             line, rest = buffer[begin : end.start() if end else limit].decode(errors="replace"), []
         if not rest and line in self._harmless_lines:
-            return False
+            return
 
         text = plain(line)
         rank = lines.rank_of(text)
-        new_rank = self._add_rank(rank)
-        new_size = self._add_world_size(lines.world_size(squeeze(text)))
+        self.add_rank(rank)
+        self._result.world_size = max(self._result.world_size, lines.world_size(squeeze(text)))
         raised = lines.exception_type(text)
         pattern = lines.known_error(text, rest, is_exception=raised is not None)
-        if pattern and pattern.role is Role.HINT and raised and not lines.is_launcher_exception(text):
+        if (
+            pattern
+            and pattern.role is Role.HINT
+            and not pattern.vague
+            and raised
+            and not lines.is_launcher_exception(text)
+        ):
             pattern = None  # an exception that quotes a retry is still an exception
-        new_event = False
         if pattern or raised:
-            new_event = self._add_event(text, rest, pattern, raised, rank, begin, rewrapped=rewrapped)
+            self._add_event(text, rest, pattern, raised, rank, begin, rewrapped=rewrapped)
         elif not rest:
             self._remember_harmless(line)
-        return new_rank or new_size or new_event
 
     def _remember_harmless(self, line: str) -> None:
         if len(self._harmless_lines) >= _MAX_HARMLESS_LINES:
             self._harmless_lines.clear()
         self._harmless_lines.add(line)
 
-    def _add_rank(self, rank: int | None) -> bool:
-        ranks = self._result.ranks
-        if rank is None or rank in ranks or len(ranks) >= _MAX_RANKS:
-            return False
-        ranks.add(rank)
-        return True
-
-    def _add_world_size(self, size: int) -> bool:
-        if size <= self._result.world_size:
-            return False
-        self._result.world_size = size
-        return True
+    def _keep(self, item: Event | Marker) -> None:
+        if self._result.kept < _MAX_KEPT:
+            self._result.kept += 1
+            self._log.timeline.append(item)
+        else:
+            self._result.overflowed.add(self._log.path)
 
     def _add_event(
         self,
@@ -106,39 +117,36 @@ class LineParser:
         begin: int,
         *,
         rewrapped: bool,
-    ) -> bool:
+    ) -> None:
         """Record the error in ``line``, which starts at offset ``begin``, unless its rank has had one of that kind."""
         kind = pattern.name if pattern else raised
         if kind is None or lines.is_source_code(line) or (pattern is None and lines.is_launcher_exception(line)):
-            return False
+            return
 
         own, record = squeeze(line), squeeze("".join([line, *rest]))
-        earlier = self._lines_above(begin) if prefix_rank is None or raised or "exitcode" in own else []
         candidates = [prefix_rank]
         if kind in _REPORTED_BY_LAUNCHER:
-            candidates.insert(0, lines.killed_rank(record, earlier))
-        elif rewrapped:
-            candidates += map(lines.rank_of, reversed(earlier[-_PREFIX_LINES:]))
+            candidates.insert(0, lines.killed_rank(record, self._lines_above(begin) if "exitcode" in own else []))
+        elif rewrapped and prefix_rank is None:
+            candidates += map(lines.rank_of, reversed(self._lines_above(begin)[-_PREFIX_LINES:]))
         rank = next((each for each in candidates if each is not None), self._file_rank)
 
-        events = self._result.events
         collective, input_size = lines.timed_out_collective(line, record) if kind == "watchdog" else (None, "")
-        if collective and (known := events.get((kind, rank))) and known.collective is None:
-            events[kind, rank] = replace(known, collective=collective, input_size=input_size)
-            return True
-        if (kind, rank) in events or len(events) >= _MAX_EVENTS:
-            return False
-        frames = lines.traceback_above(earlier, prefix_rank) if raised else None
+        if (key := (kind, rank, collective is not None)) in self._recorded:
+            return
+        may_have_traceback = raised and self._buffer.find(b"File ", max(begin - TRACEBACK_REACH, 0), begin) >= 0
+        frames = lines.traceback_above(self._lines_above(begin), prefix_rank) if may_have_traceback else None
         if pattern is None and frames is None and not lines.is_uncaught(line):
-            return False  # a message that only mentions an exception
+            return  # a message that only mentions an exception
+        self._recorded.add(key)
 
         quoted = [line[max(line.find("[rank"), 0) :]]
         if pattern is not None and not pattern.regex.search(own):
             quoted += rest[: lines.MESSAGE_LINES]
-        events[kind, rank] = Event(
-            pattern,
+        event = Event(
+            pattern or lines.error_known_by_traceback(line, kind, frames or []),
             rank,
-            self._path,
+            self._log.path,
             line=self._line_number(begin),
             text=" ".join(" ".join(quoted).split())[:_MAX_QUOTED_CHARS],
             frame=lines.users_frame(frames or []),
@@ -146,7 +154,7 @@ class LineParser:
             input_size=input_size,
             detail=pattern.detail_in(record) if pattern else "",
         )
-        return True
+        self._keep(event)
 
     def _lines_above(self, offset: int) -> list[str]:
         return [plain(line) for line in lines.split(self._buffer[max(offset - TRACEBACK_REACH, 0) : offset])]

@@ -1,4 +1,4 @@
-"""Put back the line breaks of a log that was pasted on one line, or that is quoted as a string with ``\\n`` in it.
+"""This module puts back the line breaks of a log that was pasted on one line, or quoted as a string.
 
 Each break comes back as a carriage return. That ends a line for the parser, and leaves the lines' numbers as they were.
 """

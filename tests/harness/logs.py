@@ -1,4 +1,4 @@
-"""The logs of our own failing runs, and what ``collguard explain`` must make of them."""
+"""This module runs ``collguard explain``, and says what it must make of the logs of our own failing runs."""
 
 import io
 import json
@@ -28,10 +28,17 @@ EXPECTED = {
 
 def explain(data):
     """Run ``collguard explain --json`` on a file that holds ``data``."""
+    return explain_files({"job.out": data})
+
+
+def explain_files(files):
+    """Run ``collguard explain --json`` on ``files``, which maps each path to its content."""
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(io.StringIO()) as output:
-        path = Path(folder, "job.out")
-        path.write_bytes(data.encode() if isinstance(data, str) else data)
-        code = cli.main(["explain", "--json", str(path)])
+        paths = [Path(folder, name) for name in files]
+        for path, data in zip(paths, files.values(), strict=True):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data.encode() if isinstance(data, str) else data)
+        code = cli.main(["explain", "--json", *map(str, paths)])
     found = json.loads(output.getvalue())
     assert code == (0 if found["known"] else 3)
     return found

@@ -1,10 +1,10 @@
-"""The inputs of ``collguard explain``, and its output for people."""
+"""These tests check the inputs of ``collguard explain``, and its output for people."""
 
 import gzip
 import io
 import sys
 
-from harness.logs import OLD_WATCHDOG
+from harness.logs import LOGS, OLD_WATCHDOG
 from lightning_collguard import cli
 
 
@@ -20,6 +20,16 @@ def test_a_folder_of_logs_and_standard_input(tmp_path, capsys, monkeypatch):
     assert cli.main(["explain"]) == 0
     shown = capsys.readouterr().out
     assert "[bold]" in shown and "\x1b" not in shown and "\x07" not in shown
+
+
+def test_the_first_and_the_last_failure_are_both_shown(tmp_path, capsys):
+    path = tmp_path / "job.out"
+    path.write_text((LOGS / "torchrun-restarted.log").read_text() + "GPU available: False, used: False\n")
+    assert cli.main(["explain", str(path)]) == 0
+    first, last, end = capsys.readouterr().out.split("\n\n")
+    assert first.startswith("Attempt 1 of 3, the first to fail:") and "ValueError: bad batch" in first
+    assert last.startswith("Attempt 2 of 3, the last to fail:") and "SIGKILL" in last
+    assert end.startswith("Attempt 3, the last, shows no error")
 
 
 def test_input_that_cannot_be_used(tmp_path, capsys):

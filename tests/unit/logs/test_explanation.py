@@ -1,4 +1,4 @@
-"""Which of a log's errors is taken as the cause."""
+"""These tests check which of a log's errors is taken as the cause."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Logs as people post them: a few lines, cut anywhere, on one line, and from any release of torch or NCCL.
+"""These logs are as people post them: a few lines, cut anywhere, on one line, and from any release of torch or NCCL.
 
 The excerpts are made up, in the words of torch's and NCCL's messages. Their causes are model-labelled.
 """
@@ -72,6 +72,13 @@ MESSAGES = [
     ("gloo-timeout", "RuntimeError: Rank 1 successfully reached monitoredBarrier, but received errors while waiting"),
     ("launcher-lost", "torch.distributed.elastic.rendezvous.api.RendezvousClosedError"),
     ("launcher-lost", "The node 'b' has failed to send a keep-alive heartbeat due to RendezvousConnectionError."),
+    ("checkpoint-damaged", "RuntimeError: PytorchStreamReader failed reading file data/3: file read failed"),
+    ("checkpoint-damaged", "SafetensorError: Error while deserializing header: MetadataIncompleteBuffer"),
+    ("checkpoint-mismatch", "RuntimeError: Error(s) in loading state_dict for Model:"),
+    ("weights-only", "_pickle.UnpicklingError: Weights only load failed. This file can still be loaded"),
+    ("gpu-architecture", "RuntimeError: CUDA error: no kernel image is available for execution on the device"),
+    ("gpu-memory", "node-a:41:97 [0] transport/nvls.cc:157 NCCL WARN Cuda failure 2 'out of memory'"),
+    ("killed", "subprocess.CalledProcessError: Command '['python']' died with <Signals.SIGKILL: 9>."),
     ("unresolved-host", UNRESOLVED),
     ("connect-retries", RETRY),
     ("connect-retries", GLOO_RETRY),
@@ -102,12 +109,35 @@ def as_a_string(text):
         ("nccl-buffer-allocation", "nccl-memory", [5], "NCCL's buffers"),
         ("terminal-closed", "hangup", [], "nohup does not protect torchrun"),
         ("watchdog-stuck", "watchdog-stuck", [1], "waiting for the GIL"),
+        ("checkpoint-cut-short", "checkpoint-damaged", [1], "Use an older checkpoint"),
+        ("nvls-setup", "nvls", [], "NCCL_NVLS_ENABLE=0"),
+        ("ranks-taken-twice", "rank-clash", [0, 1], "two hosts have the same node rank"),
     ],
 )
 def test_each_excerpt(name, kind, culprits, said, form):
     found = explain(form((LOGS / "excerpts" / f"{name}.log").read_text()))
     assert (found["kind"], found["culprits"], found["other_errors"]) == (kind, culprits, [])
     assert said in f"{found['cause']} {found['advice']}"
+
+
+@pytest.mark.parametrize("padding", [0, 300_000], ids=["every line", "by keywords"])
+@pytest.mark.parametrize("path", sorted((LOGS / "posted").glob("*.log")), ids=lambda path: path.stem)
+def test_each_log_in_the_shape_of_a_public_report(path, padding):
+    """A file's name begins with its model-labelled kind."""
+    assert explain("\n" * padding + path.read_text())["kind"] == path.name.partition(".")[0]
+
+
+@pytest.mark.parametrize(
+    ("frame", "error", "kind"),
+    [
+        ('torch/serialization.py", line 9, in _legacy_load', "UnpicklingError: invalid load key", "checkpoint-damaged"),
+        ('torch/serialization.py", line 9, in _load', "ModuleNotFoundError: No module named 'a'", "exception"),
+        ('multiprocessing/connection.py", line 9, in _recv', "EOFError", "exception"),
+        ('torch/jit/_serialization.py", line 9, in load', "RuntimeError: failed locating file constants", "exception"),
+    ],
+)
+def test_a_common_exception_is_known_only_by_where_it_was_raised(frame, error, kind):
+    assert explain(f'Traceback (most recent call last):\n  File "/env/{frame}\n{error}\n')["kind"] == kind
 
 
 @pytest.mark.parametrize("form", [on_one_line, as_a_string])

@@ -12,6 +12,11 @@ def test_an_error_is_found_after_a_flood_of_many_chunks():
     assert gist(explain(flood + (LOGS / "raised.log").read_text())) == EXPECTED["raised"]
 
 
+def test_a_line_that_differs_from_a_flood_only_in_its_digits_is_found():
+    flood = "".join(f"worker {n} ended, exitcode: -{n % 5 + 1}\n" for n in range(10_000))
+    assert explain(flood + "worker 7777 ended, exitcode: -9\n" + flood)["kind"] == "killed"
+
+
 def test_an_error_is_found_wherever_a_chunk_ends():
     log = (LOGS / "raised.log").read_bytes()
     at = log.index(b"ValueError: bad batch")
