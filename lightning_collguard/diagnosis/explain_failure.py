@@ -42,13 +42,13 @@ def describe_death(job: Job, gone: Sequence[RankView], waiters: Sequence[RankVie
     if first.process and first.process.oom_kills:
         summary += " The kernel has killed a process there for lack of memory since the job began."
         advice = "Give the job more host memory, or use less: fewer loader workers, sharded checkpoints."
-    elif wait and (code == -signal.SIGABRT or (code is None and any(view.gave_up for view in waiters))):
+    elif wait and code == -signal.SIGABRT:
         same_shape = [view for view in waiters if wait_of(view).shape == wait.shape]
         summary += f" {sentence(_who(same_shape))} had passed {wait.shape} to {label(wait.op)}."
         advice = (
-            f"{advice if code is None else ''} If {who} printed an EnforceNotMet about lengths, gloo aborted it for a "
-            f"size mismatch: it passed another shape to that {label(wait.op)}, or was in another call of that kind."
-        ).strip()
+            f"If {who} printed an EnforceNotMet about lengths, gloo aborted it for a size mismatch: it passed another "
+            f"shape to that {label(wait.op)}, or was in another call of that kind."
+        )
     # The last heartbeat of a dead rank can be many quick steps old, so the survivors give the step.
     return Finding(Kind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or job.ranks)}", summary, advice)
 

@@ -54,6 +54,9 @@ class Rescuer(Protocol):
     def rescue_after_verdict(self, made_progress: Callable[[], None], kind: str) -> str:
         """Take part in the rescue after a verdict of this ``kind``, and return in words what came of it."""
 
+    def has_rescued(self) -> bool:
+        """Whether the rescue is already over, as it may be on a rank that has had an error."""
+
     def save_after_warning(self, number: int) -> None:
         """Start to write the snapshot, after the job's warning with this ``number``. This does not block."""
 

@@ -55,7 +55,9 @@ class ShutdownSteps:
         self._late_output: IO[bytes] | None = None
         self._lock = threading.Lock()
         reporter.divert_output = self.divert_output
-        reporter.describe_kept = lambda: kept.build(self._kept(), rescuing=runtime.rescuer is not None)
+        reporter.describe_kept = lambda: kept.build(
+            self._kept(), rescuing=bool(runtime.rescuer and not runtime.rescuer.has_rescued())
+        )
 
     def after_decision(self, *, reporting: bool) -> None:
         """Print this rank's own error, which would go with the process, and then fall silent."""

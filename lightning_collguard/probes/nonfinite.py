@@ -235,7 +235,9 @@ class NonFiniteProbe:
                 losses.first_bad, self._has_reacted = None, False
             return
         self._bad_since, self._due = min(self._bad_since, now), min(self._due, now + _CHECK_EVERY)
-        first = self.report or NonFinite(shards.plain_name(ruined[0])[-_MAX_NAME_CHARS:], len(ruined), step)
+        first = self.report or NonFinite(
+            shards.plain_name(ruined[0]).removeprefix("module.")[-_MAX_NAME_CHARS:], len(ruined), step
+        )
         self.report = NonFinite(
             first.tensor,
             first.count,

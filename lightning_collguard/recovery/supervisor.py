@@ -350,6 +350,9 @@ class Supervisor:
         rescue = self._begin_rescue(Kind.RESCUE, verdict=kind)
         return rescue.describe(self._note(rescue.outcome(made_progress)))
 
+    def has_rescued(self) -> bool:
+        return self._rescue is not None and self._rescue.future.done()
+
     def save_after_warning(self, number: int) -> None:
         """Write the latest snapshot while the job stands still, since a person or a scheduler may kill it next."""
         if self._rescue is None:
