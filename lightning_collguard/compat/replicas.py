@@ -44,6 +44,7 @@ class Wrapper:
         """The program has chosen to make an update with unreduced gradients, as local SGD does."""
         self._updates_follow_forward = False
         self._was_used = False
+        self._updates = 0
 
     def parameters(self) -> dict[str, Tensor]:
         """Return the parameters that now have the names of the replicated ones."""
@@ -57,6 +58,7 @@ class Wrapper:
             self._updates_locally |= unsynced or not ddp.require_backward_grad_sync
         self.used_no_sync = False
         self._updates_follow_forward = forward_is_done
+        self._updates += 1
 
     def differs_by_design(self) -> bool:
         """Return whether the program lets the replicas part: by local updates, a hook, ``Join``, or unwrapping."""
@@ -73,6 +75,9 @@ class Wrapper:
         """Return whether updates follow forward passes that DDP has not seen. It logs those from its second on."""
         if not self._was_used and (ddp := self.ddp()) is not None:
             self._was_used = bool(ddp._get_ddp_logging_data().get("iteration"))
+            # Where the forward pass is in the optimizer's closure, only one has run before the second update.
+            if self._updates < 2 and getattr(ddp, "_lazy_init_ran", False):
+                return False
         return self._updates_follow_forward and not self._was_used
 
 

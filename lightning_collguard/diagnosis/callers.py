@@ -39,6 +39,11 @@ _SAME_CALLBACKS = "Give every rank the same callbacks, with the same arguments, 
 _SAME_VALUE = "Log the value that it monitors on every rank, with sync_dist=True."
 _UNWRAPPED = "Run it on all ranks, or call the unwrapped model (model.module) on that rank."
 _GATHER = "Call it on all ranks, and use the result only where you need it."
+SAME_LOSS = (
+    "Have the closure (in a Trainer, training_step) return the same loss on every rank: average a detached copy "
+    "across the ranks, and return loss - loss.detach() + average."
+)
+"""This is the fix for an optimizer that decides by the loss. DDP averages only the gradients."""
 
 PROGRESS_BAR = Caller(
     "the progress bar's reduction of logged values",

@@ -1,10 +1,14 @@
-"""Comparing the ranks' fingerprints. Only those that were taken at the same point of training are compared."""
+"""Comparing the ranks' fingerprints. Only those that were taken at the same point of training are compared.
+
+A program may give each rank its own weights for part of a step, as weight noise and SAM do, and the guard cannot know
+which part. So a parameter has drifted only if it differs at every moment at which it was seen between two updates.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -12,10 +16,12 @@ from lightning_collguard.protocol.fingerprints import (
     BATCHES_COMPARED,
     Check,
     Fingerprints,
+    Moment,
     Role,
     Series,
     Summary,
     SyncedKeys,
+    row,
     unpack,
 )
 from lightning_collguard.utils.text import from_spans
@@ -26,6 +32,8 @@ Checks = Mapping[int, Check]
 
 _ROUNDING = 1e-7
 """The relative error of one operation in float32."""
+_SMALLEST_SCALE = 1.0
+"""A parameter near zero gets the allowance of one this large. Noise leaves rounding errors of its own size."""
 _MAX_CAMPS = 8
 """A rank's value is compared with this many others at most, so that the time is linear in the number of ranks."""
 
@@ -43,7 +51,11 @@ class Drift:
     """The setting that differs. Otherwise it is ``parameters``."""
     parameters: Sequence[str] = ()
     role: Role = Role.TRAINED
-    """That of the first of those."""
+    """This is the role of the first of those parameters."""
+    from_the_start: bool = False
+    """The difference was there before the first update."""
+    after_load: bool = False
+    """The difference was first seen just after a checkpoint had been loaded."""
 
 
 @dataclass(frozen=True)
@@ -107,7 +119,15 @@ def _compare_settings(by_rank: Mapping[int, Series], checks: Checks, earlier: Se
         values = {rank: check.settings[name] for rank, check in checks.items() if name in check.settings}
         camps = _camps(values, lambda one, other: math.isclose(one, other, rel_tol=10 * _ROUNDING))
         if len(camps) > 1:
-            return Drift(by_rank[first], checks, camps, earlier[-1][first] if earlier else None, setting=name)
+            return Drift(
+                series=by_rank[first],
+                checks=checks,
+                camps=camps,
+                last_equal=earlier[-1][first] if earlier else None,
+                setting=name,
+                from_the_start=not checks[first].updates,
+                after_load=any(check.after_load for check in checks.values()),
+            )
     return None
 
 
@@ -131,43 +151,70 @@ def _compare_part(
     tolerance = _ROUNDING * (32 + 4 * math.sqrt(max(updates, 0)))
     now = _summaries(checks, ranks)
     before = next((_summaries(old, ranks) for old in reversed(earlier) if old[ranks[0]].updates < updates), None)
-    lengths = {len(each[rank].weights) for each in (*earlier, checks) for rank in ranks}
+    latest = [checks[rank] for rank in ranks]
+    seen = [each[rank] for each in (*earlier, checks) for rank in ranks]
+    lengths = {len(data or check.weights) for check in seen for data in (check.weights, *check.samples.values())}
     if len(lengths) > 1 or len(now[ranks[0]]) != len(series.parameters):
         return None
-
-    def camps_at(rows: Mapping[int, Sequence[Summary]], index: int) -> list[list[int]]:
-        return _camps({rank: rows[rank][index] for rank in ranks}, lambda one, other: _agree(one, other, tolerance))
+    moments = [moment for moment in Moment if all(moment in checks[rank].samples for rank in ranks)]
+    samples = [_summaries(checks, ranks, moment) for moment in moments]
 
     def should_be_equal(index: int) -> bool:
         """A parameter that changes without being trained is used as a buffer."""
         trained = any(now[rank][index].role != Role.UNTRAINED for rank in ranks)
         return trained or (before is not None and all(now[rank][index] == before[rank][index] for rank in ranks))
 
-    differing = [index for index in range(len(series.parameters)) if len(camps_at(now, index)) > 1]
-    if not (differing := list(filter(should_be_equal, differing))):
+    def differs(rows: Mapping[int, Sequence[Summary]], index: int) -> bool:
+        return not all(_agree(rows[ranks[0]][index], rows[rank][index], tolerance) for rank in ranks[1:])
+
+    def is_lasting(index: int) -> bool:
+        """Return whether the samples rule out that the program takes this parameter's difference away again."""
+        if checks[ranks[0]].at_epoch_end:  # it may be the last check of all, so it goes by what earlier steps did
+            return any(check.samples for check in seen) and _holds_still(seen, index)
+        # With no loader of torch's, nothing shows when a batch is over, and noise might be taken away just then.
+        return Moment.AFTER_UPDATE in moments and (Moment.BETWEEN_BATCHES in moments or _holds_still(latest, index))
+
+    indices = range(len(series.parameters))
+    differing = [index for index in indices if all(differs(rows, index) for rows in (now, *samples))]
+    if not (differing := [index for index in differing if is_lasting(index) and should_be_equal(index)]):
         return None
     first = differing[0]
-    were_equal = (old for old in reversed(earlier) if len(camps_at(_summaries(old, ranks), first)) == 1)
+    were_equal = [index for index, old in enumerate(earlier) if not differs(_summaries(old, ranks), first)]
+    last_equal = earlier[were_equal[-1]][ranks[0]] if were_equal else None
+    first_seen = [*earlier, checks][were_equal[-1] + 1 if were_equal else 0]
+    # Where the program changes the weights between updates, an earlier difference may have been a passing one.
+    holds_still = _holds_still(latest, first)
     return Drift(
         series=series,
         checks={rank: checks[rank] for rank in ranks},
-        camps=camps_at(now, first),
-        last_equal=next((old[ranks[0]] for old in were_equal), None),
+        camps=_camps({rank: now[rank][first] for rank in ranks}, lambda one, other: _agree(one, other, tolerance)),
+        last_equal=last_equal,
         parameters=[series.parameters[index] for index in differing],
         role=Role(min(max(now[rank][first].role for rank in ranks), Role.UNREDUCED)),
+        from_the_start=holds_still and not first_seen[ranks[0]].updates,
+        after_load=holds_still and any(first_seen[rank].after_load for rank in ranks),
     )
 
 
-def _summaries(checks: Checks, ranks: Sequence[int]) -> dict[int, list[Summary]]:
-    unpacked = {data: unpack(data) for data in {checks[rank].weights for rank in ranks}}
-    return {rank: unpacked[checks[rank].weights] for rank in ranks}
+def _holds_still(checks: Iterable[Check], index: int) -> bool:
+    """Return whether a parameter has the same value in each of these checks as in that check's samples."""
+    return all(
+        row(data, index) == row(check.weights, index) for check in checks for data in check.samples.values() if data
+    )
+
+
+def _summaries(checks: Checks, ranks: Sequence[int], moment: Moment | None = None) -> dict[int, list[Summary]]:
+    """Return each rank's summaries from its sample at ``moment``, or from the check itself."""
+    packed = {rank: (moment is not None and checks[rank].samples[moment]) or checks[rank].weights for rank in ranks}
+    unpacked = {data: unpack(data) for data in set(packed.values())}
+    return {rank: unpacked[data] for rank, data in packed.items()}
 
 
 def _agree(one: Summary, other: Summary, tolerance: float) -> bool:
     are_finite = [all(map(math.isfinite, each)) for each in (one, other)]
     if not all(are_finite):
         return not any(are_finite)
-    allowed = tolerance * (max(one.norm, other.norm) + abs(one.total) + abs(one.half_total))
+    allowed = tolerance * (max(one.norm, other.norm, _SMALLEST_SCALE) + abs(one.total) + abs(one.half_total))
     return abs(one.total - other.total) <= allowed and abs(one.half_total - other.half_total) <= allowed
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lightning_collguard.diagnosis.callers import SAME_LOSS
 from lightning_collguard.diagnosis.drift import Drift, KeyMismatch
 from lightning_collguard.diagnosis.findings import Certainty, Finding, Kind
 from lightning_collguard.protocol.fingerprints import LEARNING_RATE, STEP_COUNT, Role
@@ -66,16 +67,7 @@ def describe_same_batches(ranks: Sequence[int]) -> str:
 def _since(drift: Drift) -> str:
     if (equal := drift.last_equal) is not None:
         return f"It was still equal {'as the epoch ended, ' if equal.at_epoch_end else ''}at step {equal.step}."
-    return "It has differed since the start of this run." if _from_the_start(drift) else ""
-
-
-def _from_the_start(drift: Drift) -> bool:
-    first_kept = drift.series.checks[0]
-    return drift.last_equal is None and first_kept.updates == 0
-
-
-def _follows_a_load(drift: Drift) -> bool:
-    return any(check.after_load for check in drift.checks.values())
+    return "It has differed since the start of this run." if drift.from_the_start else ""
 
 
 def _skipped_updates(drift: Drift) -> str:
@@ -89,9 +81,9 @@ def _skipped_updates(drift: Drift) -> str:
 
 
 def _why_settings_differ(drift: Drift) -> tuple[str, str]:
-    if _follows_a_load(drift):
+    if drift.after_load:
         return "Likely cause: the ranks have loaded different checkpoints, or only some have loaded one.", _LOAD_ON_ALL
-    if _from_the_start(drift):
+    if drift.from_the_start:
         cause = "Likely cause: the optimizer was configured or restored differently on those ranks."
         return cause, f"Give every rank the same settings. {_LOAD_ON_ALL}"
     if skipped := _skipped_updates(drift):
@@ -109,7 +101,7 @@ def _why_settings_differ(drift: Drift) -> tuple[str, str]:
 
 
 def _why_weights_differ(drift: Drift) -> tuple[str, str]:
-    if _from_the_start(drift) or _follows_a_load(drift) or drift.role is Role.UNTRAINED:
+    if drift.from_the_start or drift.after_load or drift.role is Role.UNTRAINED:
         return (
             "Likely cause: weights were loaded or initialised after the model was set up, and not alike on all ranks.",
             "Load the same weights on every rank, or do it before the model is set up, when DDP copies rank 0's.",
@@ -122,16 +114,26 @@ def _why_weights_differ(drift: Drift) -> tuple[str, str]:
         )
     if skipped := _skipped_updates(drift):
         return skipped, _UPDATE_ON_ALL
-    if all(check.bypassed for check in drift.checks.values()):
+    if drift.series.is_manual and all(check.bypassed for check in drift.checks.values()):
+        return (
+            "Likely cause: training_step runs its backward pass without self.manual_backward(), so gradients are never "
+            "reduced.",
+            "Call self.manual_backward(loss) in place of loss.backward().",
+        )
+    if not drift.series.in_trainer and all(check.bypassed for check in drift.checks.values()):
         return (
             "Likely cause: the forward pass bypasses the DDP wrapper, so gradients are never reduced.",
             "Call the module that fabric.setup() returned, and not the original or its .module.",
         )
-    return (
-        "Likely cause: the ranks apply different gradients, or something changes the weights on only some of them.",
-        "Run every forward pass through the wrapped model, and make any change to gradients or weights, such as noise, "
-        "a reset or a skipped update, alike on all ranks.",
-    )
+    if drift.series.follows_loss:
+        return "Likely cause: LBFGS chooses its step by the closure's loss, and each rank has its own.", SAME_LOSS
+    advice = "Make any change to gradients or weights, such as noise, a reset or a skipped update, alike on all ranks."
+    if drift.series.is_manual:
+        advice = f"Run every backward pass with self.manual_backward(loss), and none with loss.backward(). {advice}"
+    elif not drift.series.in_trainer:
+        advice = f"Run every forward pass through the wrapped model. {advice}"
+    cause = "Likely cause: the ranks apply different gradients, or something changes the weights on only some of them."
+    return cause, advice
 
 
 def _listed(items: Sequence[str]) -> str:

@@ -17,7 +17,8 @@ from lightning_collguard.probes import summaries
 from lightning_collguard.probes.activity import Activity
 from lightning_collguard.probes.optimizer_series import OptimizerSeries
 from lightning_collguard.probes.synced_keys import KeyLog
-from lightning_collguard.protocol.fingerprints import BATCHES_COMPARED, Fingerprints, Series
+from lightning_collguard.protocol.fingerprints import BATCHES_COMPARED, Fingerprints, Moment, Series
+from lightning_collguard.utils.classes import is_a
 from lightning_collguard.utils.log import warn_on_error
 from lightning_collguard.utils.text import to_spans
 
@@ -53,6 +54,8 @@ class DriftProbe:
         self.models = Models()
         self.monitored = ""
         """The logged key that a Trainer's ``ReduceLROnPlateau`` follows."""
+        self.backward_passes = 0
+        """This counts the backward passes of a Trainer's strategy. It does not see a plain ``loss.backward()``."""
         self._activity = activity
         self._world_size = world_size
         self._most = min(max(8192 // world_size, 16), 512)
@@ -63,6 +66,10 @@ class DriftProbe:
         self._series: deque[OptimizerSeries] = deque(maxlen=_MAX_SERIES)
         self._alike: Counter[int] = Counter()
         """How many optimizers of this run have had the same parameters."""
+        self._updated: set[OptimizerSeries] = set()
+        """These series have had an update in this step, and are to be sampled when it ends."""
+        self._sampled: set[OptimizerSeries] = set()
+        """These series have been sampled after an update, and are to be sampled again before the next batch."""
         self._key_logs: dict[bool, KeyLog] = {}
         self._key_logs_run = 0
         self._wants_batches = False
@@ -97,7 +104,19 @@ class DriftProbe:
         self._last_batches.pop(loader, None)
         if loader == self._training_loader:
             self._training_loader = 0
-            self.epoch_ended(is_last=False)
+            for series in self._used_in_epoch():
+                series.end_epoch(is_last=False)
+            self.epoch_ended()
+
+    def after_step(self) -> None:
+        """Sample the weights that this step has updated, if a check is due. This runs in every step."""
+        if self._updated:
+            self._sample_updated()
+
+    def before_fetch(self) -> None:
+        """Sample the weights between two batches, if a check is due. This runs for every batch."""
+        if self._sampled:
+            self._sample_between_batches()
 
     @_harmless
     def before_update(self, optimizer: object, strategy: object, forward_is_done: bool) -> None:
@@ -108,23 +127,40 @@ class DriftProbe:
             series = self._by_optimizer[optimizer] = self._new_series(optimizer, strategy)
         if series is not None:
             series.batches += self._in_a_row
+            if series.message.is_manual:
+                series.missed_backward |= series.backward_passes == self.backward_passes
+                series.backward_passes = self.backward_passes
+            self._sampled.discard(series)
             is_due = series.is_due or not series.updates % series.schedule.stride
             if (is_due or series.unread or self._wants_batches) and not summaries.is_capturing():
-                self._look(series, optimizer, is_due=is_due)
+                self._look(series, is_due=is_due)
             for wrapper in series.replicas.wrappers:
                 wrapper.note_update(forward_is_done=forward_is_done)
             series.updates += 1
+            if series.is_sample_due:
+                self._updated.add(series)
         elif self._wants_batches:
             self._last_batches.clear()
         self._training_loader = self._loader
         self._in_a_row = 0
 
     @_harmless
-    def epoch_ended(self, *, is_last: bool) -> None:
-        """Check each optimizer that this epoch has used, just after its last update."""
-        for optimizer, series in list(self._by_optimizer.items()):
-            if series is not None and series in self._series and series.updates > series.updates_before_epoch:
-                series.check_at_epoch_end(optimizer, self._activity.global_step(), is_last=is_last)
+    def after_last_batch(self, *, is_last: bool) -> None:
+        """Sample the weights after a Trainer's last batch, before hooks can change them.
+
+        Args:
+            is_last: No epoch follows this one.
+        """
+        for series in self._used_in_epoch():
+            if series.end_epoch(is_last=is_last) and series not in self._sampled:
+                series.sample(Moment.AFTER_UPDATE)
+                self._sampled.add(series)
+
+    @_harmless
+    def epoch_ended(self) -> None:
+        """Check each optimizer that this epoch has used, if the epoch is one of those that are checked."""
+        for series in self._series:
+            series.check_at_epoch_end(self._activity.global_step())
         self._read()
 
     def loaded(self) -> None:
@@ -149,6 +185,8 @@ class DriftProbe:
         """Publish what has not been published yet, and let go of any batch."""
         self._wants_batches = False
         self._last_batches.clear()
+        self._updated.clear()
+        self._sampled.clear()
         for series in self._series:  # the script may now change a finished model on one rank
             series.updates_before_epoch = series.updates
         for log in self._key_logs.values():
@@ -156,9 +194,26 @@ class DriftProbe:
         if not self._read() and self._key_logs_run == self._run and self._key_logs:
             self._publish()
 
-    def _look(self, series: OptimizerSeries, optimizer: object, *, is_due: bool) -> None:
+    def _used_in_epoch(self) -> list[OptimizerSeries]:
+        return [series for series in self._series if series.updates > series.updates_before_epoch]
+
+    @_harmless
+    def _sample_updated(self) -> None:
+        updated, self._updated = self._updated, set()
+        for series in () if summaries.is_capturing() else updated:
+            series.is_due = True
+            series.sample(Moment.AFTER_UPDATE)
+            self._sampled.add(series)
+
+    @_harmless
+    def _sample_between_batches(self) -> None:
+        sampled, self._sampled = self._sampled, set()
+        for series in () if summaries.is_capturing() else sampled:
+            series.sample(Moment.BETWEEN_BATCHES)
+
+    def _look(self, series: OptimizerSeries, *, is_due: bool) -> None:
         if is_due:
-            series.check_before_update(optimizer, self._activity.global_step())
+            series.check_before_update(self._activity.global_step())
         if self._wants_batches:
             # Not the first update's, since a validation may have come before it.
             if 0 < series.updates <= BATCHES_COMPARED and self._last_batches:
@@ -173,15 +228,19 @@ class DriftProbe:
             return None
         identity = zlib.crc32(replicas.identity.encode(errors="replace"))
         self._alike[identity] += 1
+        module = getattr(strategy, "lightning_module", None)
         blank = Series(
             name=f"{self._run}/{identity}/{self._alike[identity]}",
             members=to_spans(replicas.members),
             part=replicas.part,
             parameters=tuple(name.replace("_orig_mod.", "")[-_MAX_NAME_CHARS:] for name in replicas.names),
             monitored=self.monitored[:_MAX_NAME_CHARS],
+            in_trainer=module is not None,
+            is_manual=not getattr(module, "automatic_optimization", True),
+            follows_loss=is_a(optimizer, "LBFGS"),
             data_rank=(strategy.distributed_sampler_kwargs or {}).get("rank", 0),
         )
-        self._series.append(series := OptimizerSeries(blank, replicas, self._world_size))
+        self._series.append(series := OptimizerSeries(blank, optimizer, replicas, self._world_size))
         return series
 
     def _read(self) -> bool:

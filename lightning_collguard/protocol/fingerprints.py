@@ -28,6 +28,14 @@ class Role(IntEnum):
     """It is trained, but was unfrozen or replaced after DDP had chosen the gradients to reduce."""
 
 
+class Moment(IntEnum):
+    """The weights are sampled at these points between two updates, ahead of the check itself."""
+
+    AFTER_UPDATE = 0
+    BETWEEN_BATCHES = 1
+    """The loop has finished with one batch, and does not have the next yet."""
+
+
 class Summary(NamedTuple):
     """One parameter in a few numbers."""
 
@@ -48,6 +56,11 @@ def unpack(data: bytes) -> list[Summary]:
     return [] if len(data) % _ROW.size else [Summary(*row) for row in _ROW.iter_unpack(data)]
 
 
+def row(data: bytes, index: int) -> bytes:
+    """Return the bytes of one of the summaries in ``data``."""
+    return data[index * _ROW.size : (index + 1) * _ROW.size]
+
+
 class Check(Message, frozen=True):
     """An optimizer's weights and settings at one point of training."""
 
@@ -62,9 +75,11 @@ class Check(Message, frozen=True):
     settings: dict[str, float] = field(default_factory=dict)
     weights: bytes = b""
     """One packed :class:`Summary` for each of the series' parameters."""
+    samples: dict[Moment, bytes] = field(default_factory=dict)
+    """These are the weights at earlier moments since the last update. A value is empty where it equals ``weights``."""
     after_load: bool = False
     bypassed: bool = False
-    """DDP has seen no forward pass with gradients."""
+    """DDP has seen no forward pass with gradients or, under manual optimization, an update had no manual_backward."""
 
 
 class Series(Message, frozen=True):
@@ -80,6 +95,11 @@ class Series(Message, frozen=True):
     checks: tuple[Check, ...] = ()
     monitored: str = ""
     """The logged key that a Trainer's ``ReduceLROnPlateau`` follows."""
+    in_trainer: bool = False
+    is_manual: bool = False
+    """The Trainer's module has switched automatic optimization off."""
+    follows_loss: bool = False
+    """The optimizer chooses its step by the loss that its closure returns, as LBFGS does."""
     data_rank: int = 0
     """The rank's place among the data-parallel ranks."""
     batches: tuple[int, ...] = ()

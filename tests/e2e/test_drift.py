@@ -20,6 +20,9 @@ MISTAKES = {
     drifting.skips_an_update: ([1], "rank 1 skipped optimizer.step()"),
     drifting.changes_a_weight_near_the_end: ([2], "2.bias differs between rank 2 and ranks 0-1", "still equal"),
     drifting.steps_its_scheduler_on_rank_0: ([0], "0.01 on ranks 1-2; 0.001 on rank 0", "scheduler"),
+    drifting.bypasses_the_wrapper_under_noise: ([], "0.weight", "bypasses the DDP wrapper"),
+    drifting.never_removes_its_noise: ([], "0.weight", "something changes the weights"),
+    drifting.bypasses_with_no_loader: ([], "0.weight", "bypasses the DDP wrapper"),
 }
 BY_DESIGN = [
     drifting.trains_plainly,
@@ -32,6 +35,12 @@ BY_DESIGN = [
     drifting.has_an_optimizer_of_its_own_on_rank_0,
     drifting.keeps_statistics_in_a_frozen_parameter,
     drifting.swaps_weights_on_rank_0_to_evaluate,
+    drifting.removes_noise_before_the_update,
+    drifting.removes_noise_after_the_update,
+    drifting.adds_noise_for_the_next_batch,
+    drifting.removes_noise_late_with_no_loader,
+    drifting.adds_noise_to_weights_near_zero,
+    drifting.minimises_sharpness,
     drifting.shards_the_optimizer,
     drifting.joins_uneven_inputs,
     drifting.rounds_differently,
@@ -48,10 +57,23 @@ BY_DESIGN_ON_A_MESH = [
     drifting.shards_and_replicates,
     drifting.gives_tensor_parallel_ranks_the_same_batches,
 ]
+TRAINERS = {
+    "noise until the update": ((drifting.Noisy, "batch start", "before update"), None),
+    "noise until the batch ends": ((drifting.Noisy, "batch start", "batch end"), None),
+    "noise for the next batch": ((drifting.Noisy, "batch end", "before update"), None),
+    "noise in the last batch only": ((drifting.Noisy, "batch start", "batch end", 11), None),
+    "manual_backward": ((drifting.Manual, 99), None),
+    "noise that stays": ((drifting.Noisy, "batch start", None, 3), "something changes the weights"),
+    "noise that stays, in the last batch": ((drifting.Noisy, "batch start", None, 11), "something changes the weights"),
+    "loss.backward": ((drifting.Manual, 0), "Call self.manual_backward(loss)"),
+    "loss.backward later on": ((drifting.Manual, 3), "self.manual_backward(loss)"),
+}
+"""The module of each fit, and what its verdict must say, if it is to get one."""
 
 
 def fingerprints_of(job, scenario):
-    return {rank: codec.decode(Fingerprints, job.result(rank)[scenario.__name__]) for rank in range(job.world)}
+    name = getattr(scenario, "__name__", scenario)
+    return {rank: codec.decode(Fingerprints, job.result(rank)[name]) for rank in range(job.world)}
 
 
 def check_mistakes(job, mistakes):
@@ -60,7 +82,7 @@ def check_mistakes(job, mistakes):
         found = drift.find_drift(fingerprints_of(job, scenario))
         assert found is not None, scenario.__name__
         finding = explain_drift.describe_drift(found)
-        assert list(finding.culprits) == culprits and all(each in finding.summary for each in phrases), finding
+        assert list(finding.culprits) == culprits and all(each in finding.summary for each in phrases), scenario
     assert [(each["kind"], each["fatal"]) for each in job.finished().incidents] == [("drifted", False)], job.gist
     assert job.output.count("replicas drifted") == 1, job.gist
 
@@ -96,6 +118,18 @@ def test_fingerprints_are_read_from_a_gpu():
     job = run(drifting.run_scenarios, scenarios=[drifting.trains_plainly, drifting.bypasses_the_wrapper], gpu=True)
     check_legal(job, [drifting.trains_plainly])
     check_mistakes(job, {drifting.bypasses_the_wrapper: ([], "0.weight", "bypasses the DDP wrapper")})
+
+
+def test_a_trainer_is_told_of_drift_in_its_own_terms_and_never_of_noise_that_is_taken_away():
+    job = run(drifting.fit_each, modules={name: module for name, (module, _) in TRAINERS.items()}).finished()
+    for name, (_, phrase) in TRAINERS.items():
+        sent = fingerprints_of(job, name)
+        found = drift.find_drift(sent)
+        assert sent[0].series[0].checks and (found is None) == (phrase is None), name
+        if found is not None:
+            finding = explain_drift.describe_drift(found)
+            text = f"{finding.summary} {finding.advice}"
+            assert phrase in text and "fabric" not in text and "wrapped" not in text, name
 
 
 def test_a_trainer_with_three_silent_faults_hears_of_each_once():

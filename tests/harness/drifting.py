@@ -61,6 +61,48 @@ def perturb(parameter):
     parameter.data.add_(torch.rand_like(parameter))
 
 
+class Noise:
+    """Adds noise of each rank's own to a module's weights, and takes it away again, with rounding errors."""
+
+    def __init__(self, module):
+        self.parameters, self.added = list(module.parameters()), []
+        self.generator = torch.Generator().manual_seed(dist.get_rank())
+
+    def add(self):
+        self.added = [0.1 * torch.randn(each.shape, generator=self.generator) for each in self.parameters]
+        for parameter, noise in zip(self.parameters, self.added, strict=True):
+            parameter.data.add_(noise)
+
+    def remove(self):
+        for parameter, noise in zip(self.parameters, self.added, strict=False):
+            parameter.data.sub_(noise)
+        self.added = []
+
+
+def loop_with_noise(fabric, add, remove, data=own_data, bypass=False):
+    """Train for two epochs, with noise from the point ``add`` of a step to the point ``remove``."""
+    raw, model, optimizer = set_up(fabric)
+    noise = Noise(raw)
+
+    def reach(point):
+        if point == remove:
+            noise.remove()
+        if point == add:
+            noise.add()
+
+    for _ in range(2):
+        for batch in data():
+
+            def closure(batch=batch):
+                optimizer.zero_grad()
+                fabric.backward((raw if bypass else model)(batch).pow(2).mean())
+                reach("backward")
+
+            reach("start")
+            optimizer.step(closure=closure)
+            reach("end")
+
+
 # Mistakes
 
 
@@ -138,6 +180,19 @@ def steps_its_scheduler_on_rank_0(fabric):
         loop(fabric, model, optimizer)
         if fabric.global_rank == 0:
             scheduler.step()
+
+
+def bypasses_the_wrapper_under_noise(fabric):
+    loop_with_noise(fabric, "start", "backward", bypass=True)
+
+
+def never_removes_its_noise(fabric):
+    loop_with_noise(fabric, "start", None)
+
+
+def bypasses_with_no_loader(fabric):
+    raw, _wrapper, optimizer = set_up(fabric)
+    loop(fabric, raw, optimizer, list(own_data()))
 
 
 def does_not_shard(fabric):
@@ -236,6 +291,51 @@ def swaps_weights_on_rank_0_to_evaluate(fabric):
             perturb(raw[0].weight)
             list(same_data())
             raw[0].weight.data.copy_(kept)
+
+
+def removes_noise_before_the_update(fabric):
+    loop_with_noise(fabric, "start", "backward")
+
+
+def removes_noise_after_the_update(fabric):
+    loop_with_noise(fabric, "start", "end")
+
+
+def adds_noise_for_the_next_batch(fabric):
+    loop_with_noise(fabric, "end", "backward")
+
+
+def removes_noise_late_with_no_loader(fabric):
+    batches = list(own_data())
+    loop_with_noise(fabric, "start", "end", lambda: batches)
+
+
+def adds_noise_to_weights_near_zero(fabric):
+    raw = nn.Linear(8, 3)
+    nn.init.zeros_(raw.bias)
+    model, optimizer = fabric.setup(raw, torch.optim.SGD(raw.parameters(), lr=1e-6))
+    noise = Noise(raw)
+    loop(fabric, lambda batch: noise.add() or model(batch), optimizer, each=lambda _: noise.remove())
+
+
+def minimises_sharpness(fabric):
+    """Each rank climbs along its own gradient, as in SAM, and the ranks average the gradients that they find there."""
+    raw, model, optimizer = set_up(fabric)
+    for batch in own_data():
+        with fabric.no_backward_sync(model):
+            fabric.backward(model(batch).pow(2).mean())
+        kept = [each.detach().clone() for each in raw.parameters()]
+        for each in raw.parameters():
+            each.data.add_(each.grad, alpha=0.05)
+
+        def closure(batch=batch, kept=kept):
+            optimizer.zero_grad()
+            fabric.backward(model(batch).pow(2).mean())
+            for each, old in zip(raw.parameters(), kept, strict=True):
+                each.data.copy_(old)
+
+        optimizer.step(closure=closure)
+        optimizer.zero_grad()
 
 
 def shards_the_optimizer(fabric):
@@ -417,3 +517,65 @@ def fit(plan, guarded=True):
     trainer.fit(model := Classifier(plan))
     weights = [each.tolist() for each in model.parameters()]
     Rank({}, {}).publish({"weights": weights})
+
+
+class Noisy(L.LightningModule):
+    """Has noise on its weights from the hook ``add`` to the hook ``remove``, from the step ``first`` on."""
+
+    def __init__(self, add=None, remove=None, first=0):
+        super().__init__()
+        self.net, self.add, self.remove, self.first = network(), add, remove, first
+
+    def configure_optimizers(self):
+        self.noise = Noise(self.net)
+        return torch.optim.Adam(self.parameters(), lr=0.01)
+
+    def train_dataloader(self):
+        return DataLoader(list(Stream(dist.get_rank())), batch_size=4)
+
+    def training_step(self, batch, index):
+        return self.net(batch).pow(2).mean()
+
+    def reach(self, hook):
+        if hook == self.remove:
+            self.noise.remove()
+        if hook == self.add and self.global_step >= self.first:
+            self.noise.add()
+
+    def on_train_batch_start(self, *_):
+        self.reach("batch start")
+
+    def on_before_optimizer_step(self, *_):
+        self.reach("before update")
+
+    def on_train_batch_end(self, *_):
+        self.reach("batch end")
+
+
+class Manual(Noisy):
+    """Optimizes by hand, and calls ``loss.backward()`` from the step ``first`` on."""
+
+    def __init__(self, first):
+        super().__init__(first=first)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, index):
+        loss = super().training_step(batch, index)
+        loss.backward() if self.global_step >= self.first else self.manual_backward(loss)
+        self.optimizers().step()
+        self.optimizers().zero_grad()
+
+
+def fit_each(modules):
+    """Fit each module, given by name as a class and its arguments, and publish the fingerprints that it left."""
+    line_up()
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    quiet.update(enable_model_summary=False, use_distributed_sampler=False)
+    sent = {}
+    for name, (cls, *arguments) in modules.items():
+        trainer = L.Trainer(
+            strategy=make_strategy("trainer"), callbacks=[CollGuard()], max_epochs=2, **hardware(), **quiet
+        )
+        trainer.fit(cls(*arguments))
+        sent[name] = codec.encode(Fingerprints(1, monitor.instance.drift.latest.series[-1:]))
+    Rank({}, {}).publish(sent)

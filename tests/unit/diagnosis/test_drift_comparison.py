@@ -8,12 +8,28 @@ from hypothesis import strategies as st
 
 from lightning_collguard.diagnosis import drift, explain_drift
 from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.fingerprints import Check, Fingerprints, Role, Series, Summary, SyncedKeys, pack
+from lightning_collguard.protocol.fingerprints import (
+    Check,
+    Fingerprints,
+    Moment,
+    Role,
+    Series,
+    Summary,
+    SyncedKeys,
+    pack,
+)
 from lightning_collguard.utils.text import to_spans
 
 
-def check(updates, total=1.0, role=Role.TRAINED):
-    return Check(updates, step=updates, weights=pack([Summary(total, 0.5, 2.0, role)]))
+def weights(total, role=Role.TRAINED):
+    return pack([Summary(total, 0.5, 2.0, role)])
+
+
+def check(updates, total=1.0, role=Role.TRAINED, samples=None, **fields):
+    """``samples`` gives the total at each earlier moment. By default the weights have held still since the update."""
+    totals = dict.fromkeys(Moment, total) if samples is None else samples
+    packed = {moment: b"" if each is total else weights(each, role) for moment, each in totals.items()}
+    return Check(updates, step=updates, weights=weights(total, role), samples=packed, **fields)
 
 
 def job_of(*checks_by_rank, world=None):
@@ -52,9 +68,41 @@ def test_a_frozen_parameter_counts_only_if_it_has_stayed_as_it_was():
     assert drift.find_drift(job_of(ours, [check(1, 2.0, Role.UNTRAINED), check(2, 2.0, Role.UNTRAINED)])) is not None
 
 
+AFTER, BETWEEN = Moment
+
+
+@pytest.mark.parametrize(
+    ("samples", "is_drift"),
+    [
+        ({AFTER: 1.0, BETWEEN: 3.0}, False),
+        ({AFTER: 3.0, BETWEEN: 1.0}, False),
+        ({AFTER: 3.0}, False),
+        ({}, False),
+        ({AFTER: 3.0, BETWEEN: 3.0}, True),
+        ({AFTER: 2.0}, True),
+    ],
+    ids=["equal after the update", "equal between batches", "moves unseen", "no samples", "never equal", "holds still"],
+)
+def test_a_difference_is_drift_only_if_it_lasts_from_one_update_to_the_next(samples, is_drift):
+    assert (drift.find_drift(job_of([check(1)], [check(1, 2.0, samples=samples)])) is not None) == is_drift
+
+
+@pytest.mark.parametrize(("earlier", "is_drift"), [(None, True), ({AFTER: 1.0, BETWEEN: 3.0}, False), ({}, False)])
+def test_an_epochs_last_check_stands_alone_only_where_weights_have_held_still(earlier, is_drift):
+    ranks = ([check(1, samples=earlier), check(2, total, samples={}, at_epoch_end=True)] for total in (1.0, 2.0))
+    assert (drift.find_drift(job_of(*ranks)) is not None) == is_drift
+
+
+def test_noise_at_the_first_update_is_not_taken_for_different_initial_weights():
+    noisy = ([check(0, total, samples={}), check(1, total, samples=dict.fromkeys(Moment, -total))] for total in (1, 2))
+    still = ([check(0, total, samples={}), check(1, total)] for total in (1, 2))
+    assert [drift.find_drift(job_of(*ranks)).from_the_start for ranks in (noisy, still)] == [False, True]
+
+
 @given(st.binary(max_size=30), st.binary(max_size=30))
 def test_malformed_weights_raise_nothing(ours, theirs):
-    found = drift.find_drift(job_of([check(0), Check(1, weights=ours)], [check(0), Check(1, weights=theirs)]))
+    ranks = ([check(0), Check(1, weights=each, samples={AFTER: ours, BETWEEN: b""})] for each in (ours, theirs))
+    found = drift.find_drift(job_of(*ranks))
     assert found is None or len(ours) == len(theirs) == len(check(0).weights)
 
 
