@@ -120,6 +120,8 @@ class CollGuard(AnyCallback):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("epoch end")
+        if self._run is not None:
+            self._run.monitor.drift.epoch_ended()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("end of training")
@@ -222,7 +224,7 @@ class _Run:
 
     def _after_last_batch(self) -> None:
         self.monitor.activity.ran_out()
-        self.monitor.drift.epoch_ended(is_last=self._trainer.current_epoch + 1 == self._trainer.max_epochs)
+        self.monitor.drift.after_last_batch(is_last=self._trainer.current_epoch + 1 == self._trainer.max_epochs)
 
     def close(self) -> None:
         if self._follows_trainer:

@@ -208,6 +208,7 @@ class Monitor:
         self.activity.stepped()
         self.activity.ledger.stepped()
         self.nonfinite.after_step()
+        self.drift.after_step()
         if self._reporter.metrics.undelivered:
             self._reporter.metrics.deliver()
         if self.runtime.connection.control.fatal_incident or self.runtime.shutdown.stage:

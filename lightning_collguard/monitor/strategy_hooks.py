@@ -81,6 +81,7 @@ class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
     def backward(self, closure_loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         proceed = super().backward
         if not is_dynamo_compiling() and (running := monitor.instance) is not None:
+            running.drift.backward_passes += 1
             timer = running.step_timer
             timer.backward_gate.open()
             if timer.measuring:

@@ -34,6 +34,8 @@ class FetchHook:
             return fetch(iterator)
         if dataloader.is_fresh(iterator):
             activity.expect_skew()
+        if on_training_thread:
+            self._drift.before_fetch()
         activity.fetching = iterator
         timer = activity.step_timer if on_training_thread and activity.step_timer.measuring else None
         section = timer.switch(Section.DATA) if timer else Section.DATA
