@@ -256,6 +256,8 @@ class Site(Message, frozen=True):
     """Where each of the user's loops and ``with`` blocks around the call begins, innermost first."""
     passed_loops: tuple[str, ...] = ()
     """Where each loop begins that leads to the call: a rank that leaves one of them gets here."""
+    in_optimizer: tuple[str, ...] = ()
+    """These frames of an optimizer's ``step()`` lead to the call, as through its closure. The outermost is first."""
 
     @property
     def name(self) -> str:
