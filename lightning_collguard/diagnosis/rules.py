@@ -95,6 +95,7 @@ def left_early(case: Case) -> Finding | None:
         if finished and ((counted and wait.seq is not None) or len(finished) == len(pending.absent) or case.failed):
             # The other threads of a rank run on until its process has gone.
             final = case.failed or any(view.gone or not view.heartbeat.other_threads for view in finished)
+            final = final and not all(view.gave_up and _fate(view) is Fate.CAUGHT for view in pending.waiters)
             return _diverged(case, pending, case.certainty_of_hang(pending.waiters) if final else Certainty.SUSPECTED)
     return None
 

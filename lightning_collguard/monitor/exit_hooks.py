@@ -110,15 +110,18 @@ class ExitHooks:
         """This rank will enter no more collectives, since its process or its process group is ending."""
         runtime, machine = self._runtime, self._runtime.machine
         # Trainer's SIGTERM handler can raise anywhere, and so keep an error from reaching on_exception.
-        if machine.state is RankState.RUNNING and (error := sys.exc_info()[1]) is not None:
+        error, was_left = sys.exc_info()[1], machine.state is RankState.LEFT
+        if machine.state is RankState.RUNNING and error is not None:
             self.on_error(error, Fate.UNCAUGHT, printed=True)
+        elif was_left and error is not None and backends.is_backend_error(backends.first_cause(error)):
+            self.on_error(error, Fate.CAUGHT, printed=True)  # a clean-up after fit(), which the script may outlive
         status = machine.status
         unawaited = status.state is RankState.LEFT and runtime.is_idle
         if status.state in (RankState.RUNNING, RankState.LEFT):
             self._wait_for_device()
             before_last_heartbeat()
             machine.move(Status(RankState.EXITED, machine.status.failure))
-        elif status.failure is not None:
+        elif status.failure is not None and not was_left:
             machine.move(Status(status.state, replace(status.failure, fate=Fate.UNCAUGHT), status.printed))
         runtime.disconnecting = True
         if machine.state is not RankState.INTERRUPTED and not unawaited:

@@ -74,7 +74,8 @@ def _group(views: Sequence[RankView], site: Site | None, *, culprit: bool) -> di
     recorded = evidence.history(wait.group).get(wait.seq) if evidence and wait and wait.seq else None
     origin = next((found.frames for found in (site, recorded) if found and found.frames), ())
     if failure and (culprit or failure.fate is not Fate.CAUGHT):
-        origin = failure.frames
+        # A collective's error only follows from the call at which the ranks parted.
+        origin = (*site.frames, *failure.frames) if site and failure.from_collective else failure.frames
     in_worker = evidence.worker_frames if evidence else ()
     return {
         "ranks": [each.rank for each in views],
