@@ -119,8 +119,9 @@ PATTERNS = (
         "unused-parameters",
         Role.CAUSE,
         r"Expected to have finished reduction|parameters that were not used in producing the loss",
-        "Some parameters got no gradient in a step, and DDP was still waiting for them.",
-        "Use them in the loss on every rank, freeze them, or pass find_unused_parameters=True.",
+        "Some parameters got no gradient in a step, or its backward pass was skipped, and DDP was still waiting.",
+        "Use them in the loss on every rank, freeze them, or pass find_unused_parameters=True. "
+        "To drop a batch, multiply its loss by 0 and still run backward.",
     ),
     ErrorPattern(
         "reused-parameters",
