@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, zip_longest
 
 from lightning_collguard.diagnosis import callers
 from lightning_collguard.diagnosis.callers import Caller
@@ -28,6 +28,8 @@ class Branch:
     """``None``: they have stopped calling collectives."""
     before: tuple[Site, ...] = ()
     """What one of them called up to there."""
+    detail: str = ""
+    """These words set the call apart from another branch's that has the same name and line."""
 
     @property
     def step(self) -> int:
@@ -119,15 +121,34 @@ class Branch:
         return name_ranks(view.rank for view in self.ranks)
 
     @property
+    def has_history(self) -> bool:
+        """Return whether some of these ranks have sent their calls. A rank that has exited cannot."""
+        return any(view.evidence and view.evidence.traces for view in self.ranks)
+
+    @property
+    def stack(self) -> tuple[str, ...]:
+        """Return the whole stack of a rank that is still in this call, innermost first."""
+        return self._while_in_call.stack
+
+    @property
     def where(self) -> str:
-        """The user's line, after " at ". In the Trainer's loop that is the line of ``fit()``, which says nothing."""
+        return f"{self._line}{self.detail}"
+
+    @property
+    def call(self) -> str:
+        """Return the name and the line of the call, which other branches may share."""
+        return f"{self.name or label(self.site.op)}{self._line}" if self.site else "no more collectives"
+
+    @property
+    def _line(self) -> str:
+        """Return the user's line, after " at ". In the Trainer's loop that is only the line of ``fit()``."""
         if self.site is None or not self.site.frames:
             return ""
         return "" if self.site.by_trainer and self.caller is not callers.TRAINER_CALL else f" at {self.site.frames[0]}"
 
     @property
     def doing(self) -> str:
-        return f"{self.name or label(self.site.op)}{self.where}" if self.site else "no more collectives"
+        return f"{self.call}{self.detail}"
 
     @property
     def doing_with_key(self) -> str:
@@ -148,6 +169,37 @@ class Branch:
             if view.evidence and call and self.site and (call.via, call.frames) == (self.site.via, self.site.frames):
                 return view.evidence
         return Evidence()
+
+
+def told_apart(branches: Sequence[Branch]) -> tuple[Branch, ...]:
+    """Return the branches, with a ``detail`` on each that would otherwise be described in the same words as another."""
+    alike: dict[str, list[Branch]] = defaultdict(list)
+    for branch in branches:
+        alike[branch.call].append(branch)
+    detailed = {}
+    for group in (group for group in alike.values() if len(group) > 1):
+        details: list[list[str]] = [[] for _ in group]
+        for phrases in _differences(group):
+            if len(set(zip(map(tuple, details), phrases, strict=True))) > len(set(map(tuple, details))):
+                details = [[*old, new] for old, new in zip(details, phrases, strict=True)]
+        for branch, words in zip(group, details, strict=True):
+            detailed[branch] = replace(branch, detail=f" ({', '.join(words)})")
+    return tuple(detailed.get(branch, branch) for branch in branches)
+
+
+def _differences(group: Sequence[Branch]) -> Iterator[Sequence[str]]:
+    """Yield a phrase for each branch, for every way in which their calls might differ. The most telling comes first."""
+    sites = [branch.site or Site("") for branch in group]
+    for frames in zip_longest(*(site.frames for site in sites)):
+        yield [f"reached from {frame}" if frame else "called directly" for frame in frames]
+    for frames in zip_longest(*(site.in_optimizer for site in sites)):
+        yield [f"by way of {frame}" if frame else "by another way" for frame in frames]
+    yield [f"in its {label(site.op)}" for site in sites]
+    yield [f"with {site.shape or 'no tensor'}" for site in sites]
+    if all(branch.stack for branch in group):
+        for frames in zip_longest(*(branch.stack for branch in group)):
+            yield [f"by way of {frame}" if frame else "called directly" for frame in frames]
+    yield [f"from call stack {number} of {len(group)}" for number in range(1, len(group) + 1)]
 
 
 @dataclass(frozen=True)

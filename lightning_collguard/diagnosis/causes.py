@@ -7,14 +7,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from itertools import permutations
+from itertools import permutations, takewhile
 from typing import NamedTuple
 
 from lightning_collguard.diagnosis import callers
 from lightning_collguard.diagnosis.branches import LOADER_LENGTH, MAX_NAMED, Branch, Divergence
-from lightning_collguard.diagnosis.operations import label
+from lightning_collguard.diagnosis.operations import can_pair, label
 from lightning_collguard.diagnosis.wait_graph import wait_of
-from lightning_collguard.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, RankView
+from lightning_collguard.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, RankView, Site
 from lightning_collguard.utils.text import counted, name_ranks, sentence
 
 _LOGGING = (callers.SYNCED_LOG, callers.LOGGED_METRIC)
@@ -26,9 +26,20 @@ _SAME_BATCHES = (
     "Give every rank the same number of batches: seed any split or filter alike on all ranks, and pad or trim the data "
     "(DistributedSampler, limit_train_batches, limit_val_batches)."
 )
+_SHORT_LOADER = (
+    "Make the loader yield as many batches as its len() says. Look for a dataset that drops samples, and for a "
+    "StopIteration that escapes from __getitem__ or a transform, which ends the epoch with no error."
+)
 _KEEP_BACKWARD = (
     "Run backward through the model on every rank in every step. To drop a batch, multiply its loss by 0, "
     "or have all ranks agree to skip it (strategy.reduce_boolean_decision)."
+)
+_USE_ALL_PARAMETERS = (
+    "Use every parameter in every rank's loss, if need be multiplied by 0, or pass find_unused_parameters=True to DDP."
+)
+_NEUTRAL_VALUE = (
+    "Make that call on every rank or on none. Pass a neutral value where a rank has none, "
+    "or agree on the decision first (strategy.reduce_boolean_decision)."
 )
 
 
@@ -38,6 +49,8 @@ class Cause(NamedTuple):
     guilty: Sequence[Branch]
     summary: str
     advice: str
+    earlier_call: Site | None = None
+    """The report leads with this call of the guilty ranks, and not with the one that hangs."""
 
 
 def signalled(divergence: Divergence) -> Cause | None:
@@ -137,6 +150,36 @@ def different_setup(divergence: Divergence) -> Cause | None:
     return Cause(guilty, f"The ranks' set-up differs: {settings}. {sentence(calls)}.", advice)
 
 
+def uneven_closure_calls(divergence: Divergence) -> Cause | None:
+    """An optimizer is calling its closure again on some ranks, and the others are at another point of their step."""
+    sites = [branch.site for branch in divergence.branches if branch.site]
+    if len(divergence.branches) < 2 or (len(sites) > 1 and len({site.in_optimizer for site in sites}) == 1):
+        return None
+    if any(branch.under_rank_test for branch in divergence.branches):
+        return None
+    again = [branch for branch in divergence.branches if _is_calling_closure_again(branch)]
+    strays = [b for b in divergence.branches if b.from_own_line and b.site and b.site.in_optimizer and not b.is_repeat]
+    if not again or [branch for branch in strays if branch not in again] or (site := again[0].site) is None:
+        return None
+    other = divergence.others(again[0])[0]
+    ours, theirs = site.in_optimizer[0], f"it had finished its step, and the next collective was {other.doing}"
+    for one, two in zip(site.in_optimizer, other.site.in_optimizer if other.site else (), strict=False):
+        if one != two:
+            ours, theirs = one, f"it called the closure from {_short(two)}"
+            break
+    summary = (
+        f"The optimizer called its closure unevenly, and each call waits for every rank. On {again[0].who} it called "
+        f"the closure again, from {_short(ours)}, and got to {again[0].call}. On {other.who} {theirs}."
+    )
+    advice = (
+        f"An optimizer such as LBFGS decides how often by the loss and by its settings. {callers.SAME_LOSS} "
+        "Give the optimizer the same settings on every rank."
+    )
+    if "lbfgs" not in ours:  # this optimizer may always call its closure twice
+        advice += " If all ranks do call the closure equally often, make each call run backward on every rank."
+    return Cause((), summary, advice)
+
+
 def progress_bar(divergence: Divergence) -> Cause | None:
     """The progress bar, which only one rank has, reduced the epoch's values before the module's hook ran."""
     bars, rest = divergence.split(lambda branch: branch.caller is callers.PROGRESS_BAR and len(branch.ranks) == 1)
@@ -222,7 +265,7 @@ def different_shapes(divergence: Divergence) -> Cause | None:
         return None
     first = divergence.branches[0]
     sizes = "; ".join(f"{b.site.shape} on {b.who}" for b in divergence.branches[:MAX_NAMED] if b.site)
-    summary = f"The ranks passed different sizes to {first.doing if sites[0].key else label(sites[0].op)}: {sizes}."
+    summary = f"The ranks passed different sizes to {first.call if sites[0].key else label(sites[0].op)}: {sizes}."
     if first.caller in (callers.METRIC, callers.LOGGED_METRIC):
         advice = (
             "Update the metric on every rank before it is computed, with tensors of one dtype and as many dimensions. "
@@ -240,6 +283,9 @@ def different_shapes(divergence: Divergence) -> Cause | None:
         advice = "Pad the tensors to one shape, or exchange them with torch.distributed.all_gather_object."
     else:
         advice = "Pass a tensor of one shape on every rank, also on those that only receive. Send the shape first."
+    if first.from_own_line and _takes_several_shapes(divergence):
+        summary += " That line has passed each of these sizes before, so some ranks may instead have left out a call."
+        advice = f"If a call was left out: {_NEUTRAL_VALUE} If the sizes differ: {advice}"
     return Cause(divergence.guilty or divergence.outliers(), summary, advice)
 
 
@@ -264,7 +310,13 @@ def out_of_batches(divergence: Divergence) -> Cause | None:
         return None
     stage = innocent.ranks[0].heartbeat.phase
     where = f" in {stage}" if stage in ("validation", "test", "predict") else ""
-    return Cause(guilty, _compare(guilty, f"ran out of batches{where}", innocent), _SAME_BATCHES)
+    summary = _compare(guilty, f"ran out of batches{where}", innocent)
+    length = innocent.setup.get(_TRAINING_BATCHES)
+    in_training = stage in (TRAINING, FIRST_STEP) and not innocent.exhausted
+    if length and in_training and all(branch.setup.get(_TRAINING_BATCHES) == length for branch in guilty):
+        summary += f" Every rank's loader has a len() of {length}, so the data ended before that."
+        return Cause(guilty, summary, _SHORT_LOADER)
+    return Cause(guilty, summary, _SAME_BATCHES)
 
 
 def skipped_backward(divergence: Divergence) -> Cause | None:
@@ -277,7 +329,13 @@ def skipped_backward(divergence: Divergence) -> Cause | None:
         if not (at_the_end or branch.batches > innocent.batches or branch.steps > innocent.steps):
             return None
     what = "skipped a backward pass, or left some parameters without a gradient"
-    return Cause(guilty, _compare(guilty, what, innocent), _KEEP_BACKWARD)
+    unused = _USE_ALL_PARAMETERS
+    if innocent.setup.get("find_unused_parameters") == "True":
+        unused = "Use every output of the model in every rank's loss, if need be multiplied by 0."
+    elif any(site.routine == callers.SHARDED_FORWARD.name for site in innocent.before):
+        unused = "Use every module's output in every rank's loss, if need be multiplied by 0."
+    advice = f"If backward was skipped: {_KEEP_BACKWARD} If parameters were unused: {unused}"
+    return Cause(guilty, _compare(guilty, what, innocent), advice)
 
 
 def logged_on_some(divergence: Divergence) -> Cause | None:
@@ -349,13 +407,43 @@ def skipped_call(divergence: Divergence) -> Cause | None:
         f"{sentence(_who(rest))} left out {waiting.doing_with_key}, which {waiting.who} called, "
         f"and which {waiting.caller.effect}."
     )
-    advice = (
-        "Make that call on every rank or on none. Pass a neutral value where a rank has none, "
-        "or agree on the decision first (strategy.reduce_boolean_decision)."
-    )
+    advice = _NEUTRAL_VALUE
     if waiting.caller is callers.METRIC:
         advice = "Call update() and compute() on every rank. With no new update, compute() returns its cached value."
     return Cause(divergence.guilty, summary, advice)
+
+
+def extra_call_before_an_exit(divergence: Divergence) -> Cause | None:
+    """Some ranks wait for others that have exited, and whose last call may have paired with an earlier one of theirs.
+
+    The calls of a rank that has exited cannot be read, so nothing shows that it left out the call that hangs.
+    """
+    if len(divergence.branches) != 2 or len(divergence.guilty) != 1 or (gone := divergence.innocent) is None:
+        return None
+    (branch,) = divergence.guilty
+    if gone.site or gone.has_history or not branch.site or not branch.from_own_line or branch.under_rank_test:
+        return None
+    # A call from before a training step would have put the gradients out of step, and shown there.
+    recent = list(takewhile(lambda site: site.via and not site.by_trainer, reversed(branch.before)))
+    stray = next((site for site in recent if site.conditional), None)
+    exited = f"{sentence(gone.who)} had exited by the time that {branch.who} got to {branch.doing}."
+    if stray is not None:
+        earlier = Branch(branch.ranks, stray)
+        summary = (
+            f"Only {branch.who} called {earlier.doing}, which {earlier.caller.effect}. Unless {gone.who} made a call "
+            f"in its place, it paired with a later one. {exited}"
+        )
+        advice = (
+            f"{earlier.caller.fix} If the other ranks did make a call in its place, have them call {branch.name} too."
+        )
+        return Cause([branch], summary, advice, stray)
+    if not recent or not can_pair([recent[0], branch.site]):
+        return None
+    summary = (
+        f"{exited} Either only {branch.who} made that call, or an earlier call of {branch.who} was the extra one, "
+        f"such as {Branch(branch.ranks, recent[0]).doing}."
+    )
+    return Cause([branch], summary, "Make each of those calls on all ranks, or on none.")
 
 
 def lone_call(divergence: Divergence) -> Cause | None:
@@ -409,6 +497,7 @@ _CAUSES: tuple[Callable[[Divergence], Cause | None], ...] = (
     callback_on_some,
     monitored_on_some,
     inside_one_rank_block,
+    uneven_closure_calls,
     progress_bar,
     uneven_list_state,
     different_shapes,
@@ -422,6 +511,7 @@ _CAUSES: tuple[Callable[[Divergence], Cause | None], ...] = (
     different_modules,
     making_a_group,
     skipped_call,
+    extra_call_before_an_exit,
     lone_call,
     left_the_loop,
     different_groups,
@@ -452,6 +542,34 @@ def _is_past(branch: Branch, other: Branch) -> bool:
     here, there = ((each.epoch, each.steps, each.batches) for each in (branch, other))
     in_same_step = branch.caller is callers.BACKWARD and other.ranks[0].heartbeat.phase in (TRAINING, FIRST_STEP)
     return here > there or (here == there and (in_same_step or branch.site is None))
+
+
+def _is_calling_closure_again(branch: Branch) -> bool:
+    """Return whether these ranks are in a closure that the optimizer has also called from an earlier line."""
+    if branch.site is None or not branch.site.in_optimizer:
+        return False
+    path, line = _path_and_line(branch.site.in_optimizer[0])
+    # A collective that is not in the closure, such as the optimizer's own, has no backward pass from that line.
+    passes = [site for site in branch.before if site.in_optimizer and site.routine == callers.BACKWARD.name]
+    places = {_path_and_line(site.in_optimizer[0]) for site in passes}
+    in_closure = (path, line) in places or branch.caller in _IN_A_STEP or "lbfgs" in path
+    return in_closure and any(other == path and first < line for other, first in places)
+
+
+def _short(frame: str) -> str:
+    """Return a frame without the folder in which its package is installed."""
+    return frame.rpartition("-packages/")[2]
+
+
+def _path_and_line(frame: str) -> tuple[str, int]:
+    path, _, line = frame.rpartition(" in ")[0].rpartition(":")
+    return path, int(line) if line.isdigit() else 0
+
+
+def _takes_several_shapes(divergence: Divergence) -> bool:
+    """Return whether every branch has passed all of these shapes from this line before, as a loop would."""
+    calls = {(branch.site.key, branch.site.shape) for branch in divergence.branches if branch.site}
+    return all(calls <= {(site.key, site.shape) for site in branch.before} for branch in divergence.branches)
 
 
 def _has_second_thread(branch: Branch) -> bool:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from lightning_collguard.diagnosis.branches import Branch, Divergence
+from lightning_collguard.diagnosis.branches import Branch, Divergence, told_apart
 from lightning_collguard.diagnosis.operations import can_pair
 from lightning_collguard.diagnosis.wait_graph import PendingCollective, WaitGraph
 from lightning_collguard.protocol.messages import RankState, RankView, Site
@@ -108,7 +108,7 @@ def _branches(ranks: Sequence[RankView], choice: Callable[[RankView], _Choice | 
             call = site and (site.key, site.op, site.shape)
             members[call].append(view)
             choices.setdefault(call, found)
-    return tuple(Branch(tuple(views), *choices[call]) for call, views in members.items())
+    return told_apart([Branch(tuple(views), *choices[call]) for call, views in members.items()])
 
 
 def _first_stray(histories: Sequence[History], stuck_at: int | None) -> int | None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from lightning_collguard.diagnosis import causes
 from lightning_collguard.diagnosis.branches import MAX_NAMED, Divergence
+from lightning_collguard.diagnosis.callers import SAME_LOSS
 from lightning_collguard.diagnosis.causes import Cause
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
@@ -19,12 +20,18 @@ _SAME_BRANCH = (
 
 def describe(divergence: Divergence) -> Finding:
     """Describe where the ranks parted, and name the guilty branch if there is one."""
-    guilty, summary, advice = causes.find(divergence) or _describe_branches(divergence)
+    guilty, summary, advice, earlier_call = causes.find(divergence) or _describe_branches(divergence)
     if divergence.earlier:
         count = counted(divergence.earlier, "collective")
         summary += f" That was {count} before the hang: it paired with another call, and the ranks ran on out of step."
     if differences := [each for name, each in divergence.different_settings().items() if name not in summary]:
         summary += f" The ranks' set-up differs: {'; '.join(differences[:MAX_NAMED])}."
+    if SAME_LOSS not in advice and (searching := _in_lbfgs_unseen(divergence)):
+        summary += f" LBFGS is running on {name_ranks(searching)}, and may call its closure more often on some ranks."
+        advice += f" If that is the cause: {SAME_LOSS}"
+    sites = {view.rank: branch.site for branch in divergence.branches if branch.site for view in branch.ranks}
+    if earlier_call is not None:
+        sites.update({view.rank: earlier_call for branch in guilty for view in branch.ranks})
     views = [view for branch in divergence.branches for view in branch.ranks]
     # A rank that died or fell silent between heartbeats got further than its last one says.
     current = [view for view in views if view.fresh or view.wait or not view.running]
@@ -35,7 +42,7 @@ def describe(divergence: Divergence) -> Finding:
         headline=f"ranks diverged at step {step}",
         summary=summary,
         advice=advice,
-        sites={view.rank: branch.site for branch in divergence.branches if branch.site for view in branch.ranks},
+        sites=sites,
     )
 
 
@@ -51,15 +58,24 @@ def describe_resumed_apart(starts: Mapping[str, Sequence[int]]) -> Finding:
     )
 
 
+def _in_lbfgs_unseen(divergence: Divergence) -> list[int]:
+    """Return the ranks that are now inside LBFGS, and whose call was recorded with no stack, as on a GPU."""
+    return [
+        view.rank
+        for branch in divergence.branches
+        if branch.site and not branch.site.key
+        for view in branch.ranks
+        if view.evidence and any("optim/lbfgs.py:" in frame.replace("\\", "/") for frame in view.evidence.stack)
+    ]
+
+
 def _describe_branches(divergence: Divergence) -> Cause:
     """Say what each branch did, where the evidence does not show why."""
     branches, innocent = divergence.branches[:MAX_NAMED], divergence.innocent
     same_op = len({branch.site and label(branch.site.op) for branch in branches}) == 1
     with_shapes = same_op and len({branch.site and branch.site.shape for branch in branches}) > 1
-    parts = "; ".join(
-        f"{branch.who}: {branch.doing_with_key}{f', with {branch.site.shape}' if with_shapes and branch.site else ''}"
-        for branch in branches
-    )
+    shapes = [f", with {each.site.shape}" if with_shapes and each.site and not each.detail else "" for each in branches]
+    parts = "; ".join(f"{each.who}: {each.doing_with_key}{shape}" for each, shape in zip(branches, shapes, strict=True))
     if innocent is None:
         summary = f"The ranks took different branches, and nothing shows which is the wrong one. {sentence(parts)}."
         return Cause((), summary, _SAME_BRANCH)

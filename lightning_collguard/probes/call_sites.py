@@ -6,7 +6,7 @@ import hashlib
 import os
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from lightning_collguard.compat.flight_recorder import Frame
 from lightning_collguard.diagnosis import callers
@@ -19,6 +19,7 @@ _DECORATORS = frozenset({"wrapper", "wrapped_fn", "wrapped_func", "inner", "deco
 _OWN_WRAPPERS = ("/compat/patches.py", "/probes/step_hooks.py")
 """The guard's frames that only some steps have, and that so must not tell calls apart."""
 _MAX_BLOCKS = 4
+_OPTIMIZER = "torch/optim/optimizer.py"
 _LOGGED_VALUES = "logger_connector/result.py"
 
 
@@ -51,7 +52,24 @@ def site(op: str, frames: Sequence[Frame], shape: str = "", nbytes: int | None =
         by_trainer=by_trainer,
         blocks=tuple(islice(_blocks(users), _MAX_BLOCKS)),
         passed_loops=tuple(islice(_passed_loops(users), _MAX_BLOCKS)),
+        in_optimizer=tuple(map(stacks.show, _optimizer_frames(frames)[:_MAX_BLOCKS])),
     )
+
+
+def _optimizer_frames(frames: Sequence[Frame]) -> list[Frame]:
+    """Return the frame of the outermost optimizer's ``step()``, and then those of its helpers, if it is a library's."""
+    inwards = list(reversed(frames))
+    # torch puts this wrapper around the step() of every optimizer.
+    starts = [
+        at for at, (path, _, name) in enumerate(inwards) if name == "wrapper" and _slashed(path).endswith(_OPTIMIZER)
+    ]
+    step = next((at for start in starts[:1] for at in range(start, len(inwards)) if inwards[at][2] == "step"), None)
+    if step is None:
+        return []
+    path = inwards[step][0]
+    if stacks.owner(path) is Owner.USER:  # its helpers cannot be told from the closure
+        return [inwards[step]]
+    return list(takewhile(lambda frame: frame[0] == path, inwards[step:]))
 
 
 def _blocks(frames: Sequence[Frame]) -> Iterator[str]:

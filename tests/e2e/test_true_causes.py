@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from harness import run, train
 from harness.abilities import needs_gloo_recorder
-from harness.hidden_calls import HIDDEN_CALLS
+from harness.hidden_calls import HIDDEN_CALLS, saves_after_fit_inside_try
 from harness.reported import REPORTED
 
 FAULTS = {**REPORTED, **HIDDEN_CALLS}
@@ -19,6 +19,8 @@ COMMONEST = [
     "all_gather of different shapes",
     "async_save and a barrier on one group",
     "progress bar before an all_gather",
+    "a save on rank 0 after fit, then a barrier",
+    "a line search in a Trainer",
 ]
 
 
@@ -41,6 +43,13 @@ def test_the_commonest(name):
 @pytest.mark.parametrize("name", [name for name in FAULTS if name not in COMMONEST])
 def test_the_others(name):
     check(FAULTS[name])
+
+
+@needs_gloo_recorder
+def test_a_script_that_cleans_up_after_a_stray_save_is_told_of_it_and_goes_on():
+    job = run(train, api="trainer", end=saves_after_fit_inside_try).finished()
+    (incident,) = job.incidents
+    assert incident["culprits"] == [0] and "Only rank 0 called trainer.save_checkpoint()" in incident["summary"]
 
 
 def differs_harmlessly(rank):

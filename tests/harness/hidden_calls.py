@@ -3,6 +3,8 @@
 Each runs on three ranks. The scripts are made up, and the expected verdicts are model-labelled.
 """
 
+import time
+
 import lightning as L
 import torch
 import torch.distributed as dist
@@ -235,6 +237,85 @@ def gathers_if_verbose(rank):
     rank.fabric.barrier()
 
 
+def saves_after_fit_then_torchs_barrier(rank):
+    rank.mark()
+    if rank.trainer.is_global_zero:
+        rank.trainer.save_checkpoint("final.ckpt")
+    dist.barrier()
+
+
+def saves_after_fit_then_works(rank):
+    if rank.trainer.is_global_zero:
+        rank.trainer.save_checkpoint("final.ckpt")
+        time.sleep(3)  # the others have gone by then
+        rank.mark()
+    rank.strategy.barrier()
+
+
+def saves_after_fit_inside_try(rank):
+    try:
+        saves_after_fit_then_works(rank)
+    except RuntimeError:
+        dist.destroy_process_group()
+
+
+def saves_after_fit_then_cleans_up(rank):
+    saves_after_fit_then_torchs_barrier(rank)
+    dist.destroy_process_group()
+
+
+def saves_after_fit_then_tests(rank):
+    rank.mark()
+    if rank.trainer.is_global_zero:
+        rank.trainer.save_checkpoint("final.ckpt")
+    rank.trainer.test(rank.model, verbose=False)
+
+
+def reduces_after_fit_on_rank_1(rank):
+    rank.mark()
+    if rank.rank == 1:
+        dist.all_reduce(ones(rank))
+    dist.all_reduce(ones(rank))
+
+
+def lbfgs(rank, parameters):
+    """Rank 1 stops after fewer evaluations, as it would when its own loss has stopped falling."""
+    return torch.optim.LBFGS(parameters, lr=0.01, max_iter=2 if rank.rank == 1 else 4, max_eval=9)
+
+
+class WithLBFGS(Module):
+    def configure_optimizers(self):
+        return lbfgs(self.job, self.parameters())
+
+
+class WithLineSearch(Module):
+    def configure_optimizers(self):
+        return torch.optim.LBFGS(self.parameters(), line_search_fn="strong_wolfe")
+
+
+def with_lbfgs(rank):
+    return WithLBFGS(rank)
+
+
+def with_line_search(rank):
+    return WithLineSearch(rank)
+
+
+def searches_along_a_line(rank):
+    optimizer = torch.optim.LBFGS(rank.model.parameters(), line_search_fn="strong_wolfe")
+    optimizer = rank.fabric.setup_optimizers(optimizer)
+    rank.mark()
+    for (batch,) in rank.loader:
+
+        def closure(batch=batch):
+            optimizer.zero_grad()
+            rank.fabric.backward(loss := rank.model(batch).pow(2).mean())
+            return loss
+
+        optimizer.step(closure)
+    rank.fabric.barrier()
+
+
 def case(culprits, line, says, /, never=COUNTS, **settings):
     return fault("diverged", culprits, line, says, "", never=never, **settings)
 
@@ -353,5 +434,25 @@ HIDDEN_CALLS = {
         start=marks,
         validation_step=logs_validation_loss,
         **DEFAULTS,
+    ),
+    "a save after fit, then torch's barrier": case(
+        [0], "save_checkpoint", ["Only rank 0"], end=saves_after_fit_then_torchs_barrier, world=2, **TRAINER
+    ),
+    "a save after fit, then a clean-up": case(
+        [0], "save_checkpoint", ["Only rank 0"], end=saves_after_fit_then_cleans_up, **TRAINER
+    ),
+    "a save after fit, then a test": case(
+        [0], "save_checkpoint", ["Only rank 0"], end=saves_after_fit_then_tests, **TRAINER
+    ),
+    "one more all_reduce after fit": case(
+        [1], "all_reduce", ["reduces_after_fit_on_rank_1"], end=reduces_after_fit_on_rank_1, **TRAINER
+    ),
+    "LBFGS stops sooner on one rank": case([], None, ["closure again"], make_module=with_lbfgs, start=marks, **TRAINER),
+    "a line search in a Trainer": case(
+        [], None, ["closure again"], make_module=with_line_search, start=marks, **TRAINER
+    ),
+    "a line search in Fabric": case([], None, ["closure again"], start=searches_along_a_line),
+    "a save after fit, then work, then a barrier": case(
+        [0], "save_checkpoint", ["trainer.save_checkpoint()"], end=saves_after_fit_then_works, world=2, **TRAINER
     ),
 }

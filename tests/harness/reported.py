@@ -332,6 +332,126 @@ def runs_out_of_patience(rank):
     rank.fabric.save("last.ckpt", {"model": rank.model})
 
 
+def saves_after_fit_then_all_meet(rank):
+    rank.mark()
+    if rank.trainer.is_global_zero:
+        rank.trainer.save_checkpoint("final.ckpt")
+    rank.strategy.barrier("finalize")
+
+
+def saves_on_a_loss_that_only_rank_0_has(rank):
+    loss = ones(rank)
+    dist.reduce(loss, 0)
+    rank.mark()
+    if loss.item() > 2:
+        rank.fabric.save("best.ckpt", {"model": rank.model})
+
+
+def broadcasts_samples_of_unknown_size(rank):
+    if rank.at(4):
+        rank.mark()
+        samples = ones(rank, (7 if rank.rank == 1 else 4, 8))
+        for source in range(rank.world):
+            dist.broadcast(samples if source == rank.rank else torch.empty_like(samples), source)
+
+
+def skips_a_short_micro_batch(rank):
+    for index, (batch,) in enumerate(rank.loader):
+        rank.step = index
+        if rank.strikes(3):
+            continue
+        with rank.fabric.no_backward_sync(rank.model, enabled=index % 2 == 0):
+            rank.fabric.backward(rank.model(batch).sum())
+        if index % 2:
+            rank.optimizer.step()
+    rank.fabric.barrier()
+
+
+def merges_the_experts_that_it_has_seen(rank):
+    rank.mark()
+    for _ in range(3 if rank.rank == 1 else 4):
+        dist.reduce(total := ones(rank, 4), 0)
+        dist.broadcast(total, 0)
+    rank.fabric.barrier()
+
+
+def averages_the_gradients_that_it_has(rank):
+    model = Multimodal(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1))
+    for rank.step in range(6):
+        model.has_image = not rank.strikes()
+        model.zero_grad()
+        model(ones(rank, (2, 8))).sum().backward()
+        for parameter in model.parameters():
+            if parameter.grad is not None:
+                dist.all_reduce(parameter.grad)
+
+
+def reduces_the_validation_loss(rank):
+    rank.mark()
+    dist.all_reduce(ones(rank, 3))
+
+
+def has_no_loss_for_one_task(rank):
+    rank.net.has_image = not rank.strikes(5)
+
+
+def counts_positives_unless_there_are_none(rank):
+    if rank.strikes():
+        return
+    dist.all_reduce(ones(rank))
+
+
+class Plots(L.Callback):
+    def __init__(self, rank):
+        self.mark = rank.mark
+
+    def on_train_epoch_end(self, trainer, module):
+        self.mark()
+        if trainer.is_global_zero:
+            if trainer.logger is None:
+                return
+            trainer.logger.log_metrics({"plots": 1})
+        trainer.strategy.barrier()
+
+
+def with_plots(rank):
+    return {"callbacks": [Plots(rank)]}
+
+
+class SharedMean(torch.nn.Module):
+    """Stands in for ``SyncBatchNorm``, which needs a GPU."""
+
+    def forward(self, inputs):
+        dist.all_reduce(mean := inputs.detach().mean(0))
+        return inputs - mean
+
+
+def with_a_synced_branch(rank):
+    rank.net = Multimodal(SharedMean(), torch.nn.Linear(8, 1))
+    return rank.net
+
+
+class FailingAugmentation(TensorDataset):
+    def __init__(self, rank):
+        super().__init__(torch.ones(12, 8))
+        self.fails = rank.rank == 1
+
+    def __getitem__(self, index):
+        if self.fails and index == 8:
+            raise StopIteration
+        return super().__getitem__(index)
+
+
+def with_failing_augmentation(rank):
+    return DataLoader(FailingAugmentation(rank), batch_size=2)
+
+
+def saves_unless_it_sees_the_file(rank):
+    file_exists = rank.strikes(12)
+    if not file_exists:
+        rank.trainer.save_checkpoint("epoch.ckpt")
+
+
 def fault(kind, culprits, line, says, source, /, *, never=(), proved=True, **settings):
     return Fault(kind, culprits, line, {"world": 3, "steps": 6, **settings}, proved, tuple(says), tuple(never), source)
 
@@ -681,5 +801,135 @@ REPORTED = {
         "https://github.com/speechbrain/speechbrain/issues/1939",
         never=COUNTS,
         epoch_end=runs_out_of_patience,
+    ),
+    "a save on rank 0 after fit, then a barrier": fault(
+        "diverged",
+        [0],
+        "save_checkpoint",
+        ["Only rank 0 called trainer.save_checkpoint()"],
+        "https://github.com/alan-turing-institute/autocast/pull/386",
+        never=COUNTS,
+        end=saves_after_fit_then_all_meet,
+        **TRAINER,
+    ),
+    "a save on a loss from reduce()": fault(
+        "diverged",
+        [0],
+        "fabric.save",
+        ["Only rank 0 called fabric.save()"],
+        f"{TORCH}77562",
+        never=COUNTS,
+        kind="fsdp2",
+        epochs=2,
+        epoch_end=saves_on_a_loss_that_only_rank_0_has,
+    ),
+    "a broadcast into a tensor of the receiver's size": fault(
+        "diverged",
+        [1],
+        "broadcast",
+        ["[7, 8] on rank 1", "those that only receive"],
+        "https://github.com/lucidrains/vector-quantize-pytorch/issues/25",
+        never=COUNTS,
+        after=broadcasts_samples_of_unknown_size,
+    ),
+    "a micro-batch skipped while accumulating": fault(
+        "diverged",
+        [1],
+        None,
+        ["backward", "by 0"],
+        "https://github.com/NVIDIA-NeMo/Automodel/pull/2468",
+        never=["ran out", "number of batches", "left the loop"],
+        start=skips_a_short_micro_batch,
+    ),
+    "a loop over the experts that a rank has seen": fault(
+        "diverged",
+        [1],
+        None,
+        ["left the loop at", "in merges_the_experts_that_it_has_seen"],
+        "https://github.com/vllm-project/llm-compressor/pull/3045",
+        never=COUNTS,
+        epoch_end=merges_the_experts_that_it_has_seen,
+    ),
+    "gradients averaged by hand, unless they are None": fault(
+        "diverged",
+        [1],
+        "all_reduce",
+        ["left out", "neutral value"],
+        "https://github.com/OpenTSLM/OpenTSLM/pull/49",
+        never=COUNTS,
+        start=averages_the_gradients_that_it_has,
+    ),
+    "one rank reaches the validation first": fault(
+        "diverged",
+        [1],
+        None,
+        ["ran out of batches"],
+        "https://github.com/lifeiteng/vall-e/pull/93",
+        data=shorter_stream,
+        own_sampler=True,
+        epoch_end=reduces_the_validation_loss,
+    ),
+    "no loss for one task, in an epoch's last step": fault(
+        "diverged",
+        [1],
+        None,
+        ["find_unused_parameters=True", "multiply its loss by 0"],
+        f"{TORCH}23425",
+        never=["ran out", "number of batches"],
+        make_module=multimodal,
+        after=has_no_loss_for_one_task,
+        epoch_end=barrier,
+    ),
+    "a loss that returns before its all_reduce": fault(
+        "diverged",
+        [1],
+        None,
+        ["left out all_reduce()", "in counts_positives_unless_there_are_none"],
+        "https://github.com/TRI-ML/dd3d/issues/25",
+        never=COUNTS,
+        step=counts_positives_unless_there_are_none,
+        **TRAINER,
+    ),
+    "a callback that returns before its barrier": fault(
+        "diverged",
+        [1, 2],
+        "barrier",
+        ["Only ranks 1-2 called barrier()"],
+        "https://github.com/talmolab/sleap-nn/pull/437",
+        never=[*COUNTS, "left the loop"],
+        configure=with_plots,
+        **TRAINER,
+    ),
+    "a synced layer that one rank passes over": fault(
+        "diverged",
+        [1],
+        None,
+        ["left out all_reduce()", "in forward"],
+        f"{TORCH}44957",
+        never=COUNTS,
+        make_module=with_a_synced_branch,
+        after=gets_no_image,
+    ),
+    "an error in the data that ends an epoch": fault(
+        "diverged",
+        [1],
+        None,
+        ["len() of 6", "StopIteration"],
+        f"{LIGHTNING}11841",
+        data=with_failing_augmentation,
+        step=marks_step_4,
+        start=marks,
+        epoch_end=barrier,
+        **{**TRAINER, "trainer": OWN_SAMPLER},
+    ),
+    "a save unless the file is there": fault(
+        "diverged",
+        [],
+        None,
+        ["Rank 1 left out trainer.save_checkpoint()"],
+        f"{LIGHTNING}19045",
+        never=COUNTS,
+        epoch_end=saves_unless_it_sees_the_file,
+        **{**TRAINER, "epochs": 3},
     ),
 }
