@@ -57,6 +57,8 @@ class Call:
     peer: int | None = None
     timeout: float | None = None
     """A timeout given to this one call."""
+    may_be_repeated: bool = False
+    """It is a ``work.wait(timeout)``. The operation outlives that timeout, so the program may wait again."""
     endless: bool = False
     """No group's timeout applies, since the call makes a group or uses one of Lightning's that never times out."""
 
@@ -74,7 +76,7 @@ class Call:
         return self.op not in (*_POINT_TO_POINT, WORK_WAIT, UNKNOWN_COLLECTIVE, NEW_GROUP)
 
 
-_PLAIN_WAIT = Call(WORK_WAIT)
+_PLAIN_WAIT, _BOUNDED_WAIT = Call(WORK_WAIT), Call(WORK_WAIT, may_be_repeated=True)
 _work_waits: dict[FrameType | None, Call] = {}
 """The calls of ``work.wait()`` that have not returned, by the frame that made them."""
 
@@ -115,8 +117,7 @@ def _around_work_wait(wait: Callable[..., bool], work: dist.Work, /, *args: obje
     if is_compiling():
         return wait(work, *args, **kwargs)
     caller = skip_wrappers(sys._getframe(1))
-    timeout = _seconds(args[0] if args else kwargs.get("timeout")) if args or kwargs else None
-    _work_waits[caller] = Call(WORK_WAIT, timeout=timeout) if timeout else _PLAIN_WAIT
+    _work_waits[caller] = _BOUNDED_WAIT if args or kwargs else _PLAIN_WAIT
     try:
         return wait(work, *args, **kwargs)
     finally:

@@ -120,7 +120,7 @@ class WaitProbe:
         torch_timeout = call_timeout or self._recorded_timeout(operation, backend)
         error_after = None
         if backend.timeouts_are_catchable and group is not None:
-            chosen = group.explicit or call_timeout is not None
+            chosen = group.explicit or call_timeout is not None or (call is not None and call.may_be_repeated)
             if chosen or (passive and not backend.on_device):
                 error_after = call_timeout or (group.own if group.explicit else timeout)
         elif group is not None and group.explicit and torch_timeout is not None:
@@ -166,7 +166,7 @@ class WaitProbe:
         known = [self._timeouts.of_group(key) for key in keys]
         name = keys[0] if call.group_is_known and len(keys) == 1 else group.group_name
         on_device = any(live[key].on_device for key in keys)
-        if None in known:
+        if call.may_be_repeated or None in known:
             return Wait(call.op, name, members, age, None, on_device=on_device)
         timeout = max([call.timeout or 0.0, self._timeouts.unguarded(), *map(self._timeouts.unguarded, keys)])
         explicit = [each.own for each in known if each and each.explicit and call.group_is_known]

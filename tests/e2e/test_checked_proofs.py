@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import threading
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -124,6 +125,26 @@ def probes_a_side_group(rank):
 @pytest.mark.parametrize("when", ["between steady steps", "after a save", "after a phase"])
 def test_a_rank_may_probe_a_side_group_and_catch_its_timeout(when):
     both_finish(after=probes_a_side_group, when=when, timeout=60, **STEADY)
+
+
+def polls_while_a_peer_probes(rank):
+    if rank.at(1):
+        rank.probed, rank.polled = (dist.new_group(timeout=timedelta(seconds=each)) for each in (2, 300))
+    if rank.at(4):
+        rank.save()
+        with suppress(RuntimeError):
+            if rank.rank == 0:
+                dist.all_reduce(torch.ones(1), group=rank.probed)
+        work = dist.all_reduce(torch.ones(1), group=rank.polled, async_op=True)
+        while not work.is_completed():
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=0.3))
+        work.wait()
+
+
+@needs_gloo_recorder
+def test_a_wait_with_a_timeout_of_its_own_may_be_repeated():
+    run(train, after=polls_while_a_peer_probes, timeout=60).finished()
 
 
 def terminates_a_child_at_once(rank):
