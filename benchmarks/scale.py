@@ -272,8 +272,8 @@ class Job:
         if (
             world >= relay.MIN_RANKS
         ):  # the ranks that share rank 0's host set its pace, though they are played elsewhere
-            seat = relay._seats[0]
-            seat.slots.write(seat.slot + HOST - 1, b"")
+            membership = relay._memberships[0]
+            membership.slots.write(membership.slot + HOST - 1, b"")
 
     @property
     def control(self):

@@ -59,7 +59,10 @@ class Timeouts:
         self._explicit_on_host = True
         """Explicit timeouts are extended on backends whose operations block the thread."""
         self._explicit_on_device = True
-        """The same where operations queue on a device. Those stay extended until the device has caught up."""
+        """Explicit timeouts are extended on backends whose operations queue on a device.
+
+        Those stay extended until the device has caught up.
+        """
         self._groups: dict[str, GroupTimeout] = {}
         self._asked_for: dict[str, float] = {}
 

@@ -32,7 +32,7 @@ FIRST_HEARTBEAT = 2.0
 WRITE = 2.0
 """How long anything waits for one report to be written."""
 LOCAL_POLL = 0.02
-"""Between two looks at another thread's fields, or at the process table, while a rank is about to exit."""
+"""The pause between two looks at another thread's fields, or at the process table, while a rank is about to exit."""
 
 
 @dataclass(frozen=True)
@@ -43,12 +43,12 @@ class Intervals:
 
     @property
     def heartbeat(self) -> float:
-        """Between the heartbeats of a rank that stands still. It grows with the job, to spare the store."""
+        """The time between the heartbeats of a rank that stands still. It grows with the job, to spare the store."""
         return max(0.25, math.sqrt(self.world_size) / 64)
 
     @property
     def calm(self) -> float:
-        """Between the heartbeats of a rank whose steps advance."""
+        """The time between the heartbeats of a rank whose steps advance."""
         return 4 * self.heartbeat
 
     @property
@@ -58,7 +58,7 @@ class Intervals:
 
     @property
     def quick(self) -> float:
-        """Between exchanges with the store while a verdict or an exit is near."""
+        """The time between exchanges with the store while a verdict or an exit is near."""
         return max(self.heartbeat / 8, min(self.world_size / 8000, self.heartbeat))
 
     @property
@@ -73,7 +73,7 @@ class Intervals:
 
     @property
     def grace(self) -> float:
-        """From a broken connection until the rank at its other end surely counts as silent."""
+        """The time from a broken connection until the rank at its other end surely counts as silent."""
         return self.stale + self.heartbeat + 0.5
 
 
@@ -82,17 +82,17 @@ class ExitBudget:
     """How long a rank that is exiting by itself stays, so that the others' verdict can include it."""
 
     clean: float = 1.5
-    """After a clean end, while no rank turns out to wait for it."""
+    """A rank stays this long after a clean end, while no other turns out to wait for it."""
     while_awaited: float = 6.0
-    """While some rank waits, and the leader has yet to find out for whom."""
+    """It stays this long while some rank waits, and the leader has yet to find out for whom."""
     before_kill: float = 3.5
-    """When its launcher is about to kill it because another rank died."""
+    """It stays this long when its launcher is about to kill it because another rank died."""
     after_sigterm: float = 0.25
     """Where every rank was sent SIGTERM, none may vanish before the others have looked at the process table."""
     for_other_ranks: float = 0.75
     """A Trainer call that returns waits this long for the other ranks' calls, and for the run's last reports."""
     for_threads: float = 10.0
-    """For the guard's threads to write the last reports and stop."""
+    """The guard's threads get this long to write the last reports and stop."""
 
 
 @dataclass(frozen=True)
@@ -104,41 +104,43 @@ class ShutdownBudget:
     """
 
     own_error: float = 1.0
-    """For the error that a dead rank causes on gloo to reach the top of the stack, so that it can be printed."""
+    """The error that a dead rank causes on gloo gets this long to reach the top of the stack, so that it can be
+    printed.
+    """
     others_quiet: float = 1.4
-    """For the other ranks to finish printing, before the verdict is printed."""
+    """The other ranks get this long to finish printing, before the verdict is printed."""
     callback_output: float = 1.0
     """The verdict waits this long for ``on_incident``, so that it comes after what that prints."""
     callback: float = 5.0
-    """For ``on_incident`` to return."""
+    """``on_incident`` gets this long to return."""
     reported_by: float = 10.0
     loggers: float = 5.0
-    """For the loggers to flush and finish their runs."""
+    """The loggers get this long to flush and finish their runs."""
     silent_save: float = 8.0
-    """For a checkpoint that is being written to move its next bytes."""
+    """A checkpoint that is being written gets this long to move its next bytes."""
     saved_by: float = 11.5
     longest_save: float = 1800.0
     """A checkpoint that keeps advancing holds the exit for this long at most."""
     silent_peer: float = 3.0
-    """For the next word from a rank that has said that it is still saving, or has yet to acknowledge."""
+    """A rank that is still saving, or has yet to acknowledge, gets this long for its next word."""
     silent_local_peer: float = 0.75
-    """The same without the store, between the ranks of one host."""
+    """Without the store, a rank of the same host gets this long for its next word."""
     acknowledged_by: float = 12.5
     local_ranks: float = 1.5
-    """For the other ranks of the host to exit by themselves, before they are killed."""
+    """The other ranks of the host get this long to exit by themselves, before they are killed."""
     exit: float = 2.0
-    """For killing workers and those ranks."""
+    """Killing the workers and those ranks may take this long."""
 
 
 class CpuBudget:
     """Limits the share of wall time that the leader spends on reading heartbeats, which holds its rank's GIL."""
 
     ROUTINE = 0.004
-    """While its own rank trains."""
+    """The leader reads for this share of the time while its own rank trains."""
     SUSPICION = 0.05
     """At start-up, in a phase, or when its own rank stands still."""
     ALARM = 0.75
-    """When its own rank is blocked anyway, or another has raised the alarm."""
+    """It reads for this share when its own rank is blocked anyway, or another has raised the alarm."""
 
     def __init__(self, world_size: int) -> None:
         self._longest_gap = world_size / 20
@@ -163,22 +165,28 @@ class RecoveryBudget:
     """How long each part of a snapshot, a stop or a rescue may take."""
 
     round: float = 2.0
-    """For every rank's thread to answer in a round, on top of a few heartbeats."""
+    """Every rank's thread gets this long to answer in a round, on top of a few heartbeats."""
     closing: float = 1.0
-    """For the thread that takes part in the rounds to end."""
+    """The thread that takes part in the rounds gets this long to end."""
     for_safe_point: float = 10.0
     """A stop waits this long for a safe point, and then writes the latest snapshot. Launchers allow 30 s in all."""
     after_sigterm: float = 120.0
     """A job that has no snapshots, and reaches no safe point, ends this long after SIGTERM."""
     meeting: float = 2.0
-    """For all ranks to come to a safe point. The guard cannot see this wait, so it would put off a verdict."""
+    """The ranks get this long to come to a safe point.
+
+    The guard cannot see this wait, so it would put off a verdict.
+    """
     longest_meeting: float = 30.0
-    """That time doubles with each meeting that fails, up to this."""
+    """The wait for a meeting doubles each time that one fails, up to this."""
     after_error: float = 1.0
     """A rank that has raised waits this long to see whether all have. If not, it leaves the last word to a verdict."""
     for_writers: float = 6.0
-    """In a rescue, for the next sign of a rank that is writing. It is below ``ShutdownBudget.silent_save``."""
+    """A rescue waits this long for the next sign of a rank that is writing.
+
+    It is below ``ShutdownBudget.silent_save``.
+    """
     before_verdict: float = 12.0
-    """The same before there is a verdict, from which the ranks of other hosts hear of the fault."""
+    """It waits this long before there is a verdict, from which the ranks of other hosts hear of the fault."""
     silent_write: float = 60.0
-    """The same while training goes on."""
+    """A periodic save waits this long for the next sign of a rank that is writing."""

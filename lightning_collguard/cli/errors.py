@@ -17,9 +17,9 @@ class ExitCode(IntEnum):
     NOT_FOUND = 127
     """``run`` could not start its command, or find it. Shells use the same codes."""
     INTERRUPTED = 130
-    """As shells report SIGINT."""
+    """Shells give this code for SIGINT."""
     BROKEN_PIPE = 141
-    """As shells report SIGPIPE."""
+    """Shells give this code for SIGPIPE."""
 
 
 class InputError(Exception):

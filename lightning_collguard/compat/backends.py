@@ -104,7 +104,10 @@ class Backend:
         """Make the operations in flight fail with a timeout's error, if the backend can. That breaks the group."""
 
     def _is_hooked(self) -> bool:
-        """From torch 2.15 a hook feeds the recorder, and a group without one is not recorded."""
+        """Return whether the hook that feeds the recorder is on this group.
+
+        From torch 2.15, a group without it is not recorded.
+        """
         hooks = getattr(c10d._world, "pg_flight_recorder_hooks", None)
         return hooks is not None and self.group in hooks
 

@@ -58,7 +58,7 @@ class Call:
     timeout: float | None = None
     """A timeout given to this one call."""
     may_be_repeated: bool = False
-    """It is a ``work.wait(timeout)``. The operation outlives that timeout, so the program may wait again."""
+    """The call is a ``work.wait(timeout)``. The operation outlives that timeout, so the program may wait again."""
     endless: bool = False
     """No group's timeout applies, since the call makes a group or uses one of Lightning's that never times out."""
 

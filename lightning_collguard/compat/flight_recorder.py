@@ -44,7 +44,7 @@ class Entry:
     timeout: float | None
     thread: int
     in_backward: bool
-    """It was enqueued by one of autograd's device threads, which work for the training thread."""
+    """The operation was enqueued by one of autograd's device threads, which work for the training thread."""
     frames: tuple[Frame, ...]
     """Innermost first."""
 

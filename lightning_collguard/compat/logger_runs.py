@@ -1,4 +1,4 @@
-"""For each logger that Lightning ships: where its run is, how to go on with an earlier one, and what that holds."""
+"""Adapts each logger that Lightning ships: finds its run, continues an earlier run, and reads what that holds."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from lightning_collguard.utils.classes import is_a
 Place = dict[str, Any]
 """Names a logger's run, in values that JSON has."""
 Latest = dict[str, tuple[int, float]]
-"""By key, the step and the value that were logged last."""
+"""The step and the value that were logged last, by key."""
 
 _LARGEST_SCALAR_EVENT = 4096
 
@@ -101,7 +101,10 @@ class _InVersionFolder(LoggerRun):
 
 
 class _RewritesAtomically:
-    """For each new column, ``CSVLogger`` empties its file and writes it again. A kill in between loses every row."""
+    """Makes ``CSVLogger`` replace its file in one step.
+
+    By itself, it empties the file for each new column and writes it again. A kill in between loses every row.
+    """
 
     def _rewrite_with_new_header(self: Any, fieldnames: list[str]) -> None:
         path = self.metrics_file_path

@@ -86,7 +86,7 @@ class Models:
 
     def __init__(self) -> None:
         self._wrappers: weakref.WeakKeyDictionary[Module, Wrapper] = weakref.WeakKeyDictionary()
-        """By the module inside."""
+        """Each DDP wrapper, by the module inside it."""
         self._names: dict[int, str] = {}
         """The names of the sharded parameters, by id. ``swap_tensors`` refuses a tensor that has a weak reference."""
 
@@ -133,7 +133,7 @@ class Replicas:
         """Tells this optimizer from the rank's others, in the same way on every rank."""
         self.members = list(range(dist.get_world_size()))
         self.part = 0
-        """The same on the members that hold the same values."""
+        """Members that hold the same values have the same number here."""
         self.names: list[str] = []
         self.wrappers: Sequence[Wrapper] = ()
 

@@ -166,7 +166,7 @@ def let_checkpoint_be_removed(trainer: Trainer) -> None:
 
 class _LeavesSignalsAlone:
     def register_signal_handlers(self) -> None:
-        """Lightning's handlers would broadcast and save from inside the handler, in the middle of a step."""
+        """Install no handler. Lightning's would broadcast and save from inside the handler, in the middle of a step."""
 
 
 def hide_secrets_in_messages() -> Undo:

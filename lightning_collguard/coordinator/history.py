@@ -13,7 +13,7 @@ _MAX_PHASES = 256
 
 
 class _Durations(NamedTuple):
-    """Seconds by the name of the phase. See the properties of :class:`History`."""
+    """The phases' durations in seconds, by name. See the properties of :class:`History`."""
 
     longest: dict[str, float]
     partial_phases: dict[str, float]

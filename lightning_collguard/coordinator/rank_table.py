@@ -39,7 +39,7 @@ class RankTable:
     def __init__(self, channel: Channel, world_size: int, attempt: int) -> None:
         self.timings: dict[int, RankTimings] = {}
         self.fingerprints: dict[int, Fingerprints] = {}
-        """Replaced whenever some rank's have changed."""
+        """Each rank's latest fingerprints. The dict is replaced whenever one of them has changed."""
         self._channel = channel
         self._attempt = attempt
         self._stale = Intervals(world_size).stale

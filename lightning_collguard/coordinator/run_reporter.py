@@ -35,7 +35,9 @@ _LONGEST_TABLES_GAP = 1800.0
 
 
 class RunReporter:
-    """Any thread may call this. No method blocks or raises, but for :meth:`current_run`, whose wait is bounded.
+    """Writes this attempt's record, and logs the run's summary.
+
+    Any thread may call it. No method blocks or raises, but for :meth:`current_run`, whose wait is bounded.
 
     Args:
         ledger: This rank's.

@@ -31,7 +31,7 @@ class Slowness:
     """What the scores have found so far, for the record of the attempt."""
 
     share_lost: float = 0.0
-    """Of the time in steps."""
+    """The share of the time in steps that slow ranks have cost."""
     now: Sequence[int] = ()
     """The stragglers of the latest window."""
     lasting: Sequence[tuple[int, str]] = ()
@@ -46,7 +46,7 @@ class StragglerScores:
         """Ranks are asked for the window that ends before this step."""
         self.heatmap = HeatmapData()
         self.slowness = Slowness()
-        """Replaced after each window."""
+        """The findings so far, which are replaced after each window."""
         self._interval = _FIRST_INTERVAL
         self._next_request_at = 0.0
         self._answered: int | None = None
@@ -55,7 +55,7 @@ class StragglerScores:
         self._score: Score | None = None
         self._windows = 0
         self._windows_named: Counter[tuple[int, str]] = Counter()
-        """In how many windows each rank was named, by rank and cause."""
+        """The number of windows in which each rank was named, by rank and cause."""
         self._lost_to_stragglers = 0.0
         self._lost_to_moving = 0.0
         self._seconds_lost = 0.0

@@ -152,7 +152,7 @@ class Branch:
 
     @property
     def doing_with_key(self) -> str:
-        """As ``doing``, with the key that a synced ``self.log`` is reducing."""
+        """What these ranks are doing, with the key that a synced ``self.log`` is reducing."""
         return f"{self.name} of {self.logged_key!r}{self.where}" if self.logged_key else self.doing
 
     @property
@@ -208,7 +208,7 @@ class Divergence:
 
     branches: tuple[Branch, ...]
     guilty: tuple[Branch, ...]
-    """Empty when the histories do not say."""
+    """The branches that left the common path. There are none when the histories do not say."""
     earlier: int = 0
     """How many collectives before the hang the histories first differ."""
     incomplete: bool = False

@@ -25,11 +25,11 @@ class Caller:
     effect: str = "waits for every rank"
     """Why it needs the others. It follows "which"."""
     routine: bool = False
-    """It is part of every rank's training loop, even where the user's own line starts it."""
+    """The call is part of every rank's training loop, even where the user's own line starts it."""
     deferred: bool = False
     """The user asked for it, even where the Trainer's loop starts it."""
     direct: bool = False
-    """It counts only where the user's own code calls it, and not where Lightning does."""
+    """The place counts only where the user's own code calls it, and not where Lightning does."""
 
 
 _RESULTS = r"logger_connector/result\.py:\w+"

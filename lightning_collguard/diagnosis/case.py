@@ -16,7 +16,7 @@ _LONGEST_PROBE = 5.0
 
 @dataclass(frozen=True)
 class Job:
-    """Every rank's view, each at its own index, with the waits among them."""
+    """What the judge knows of the whole job: each rank's view at its own index, and the waits among the ranks."""
 
     ranks: Sequence[RankView]
     graphs: Sequence[WaitGraph]

@@ -53,7 +53,7 @@ class HostInfo:
     gpu: str = ""
     """Equal for ranks that share a GPU; empty if unknown."""
     files: Mapping[str, str] = field(default_factory=dict)
-    """For each setting that comes from one of NCCL's files, such as /etc/nccl.conf, that file."""
+    """The file, such as /etc/nccl.conf, that each setting comes from, if it comes from one."""
 
     def origin(self, name: str) -> str:
         """Return the words that say which file sets the variable ``name``, if one does."""

@@ -47,9 +47,9 @@ class Finding:
     limit: Limit | None = None
     """The timeout in force, and why."""
     out_of_time: bool = False
-    """That limit is reached, or the launcher is about to kill the job."""
+    """The time limit is reached, or the launcher is about to kill the job."""
     sites: Mapping[int, Site] = field(default_factory=dict)
-    """Per rank, the collective at which the histories first differ."""
+    """The collective at which the histories first differ, by rank."""
     traceback: str = ""
     nonfinite: Mapping[str, object] | None = None
     """The first tensor that is not finite, and where a loss first went bad."""

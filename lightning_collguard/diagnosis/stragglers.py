@@ -28,7 +28,7 @@ _EDGE_BLOCKS = 3
 _MIN_EXCESS_SHARE = 0.05
 _MIN_EXCESS_SECONDS = 0.001
 _FALSE_ALARM_RATE = 0.002
-"""Per window and test, over all ranks."""
+"""The accepted chance of naming an innocent rank, for one window and one test."""
 _IGNORED_STALLS = 2
 """The lateness of this many steps, the worst, is capped at the next worst: one long stall is no pattern."""
 _MAX_RATIO = 1e6
@@ -52,7 +52,7 @@ class Straggler:
     cause: str
     """The one of ``CAUSES`` in which it loses the most."""
     excess: float
-    """Seconds per step, beyond the median rank."""
+    """The seconds by which its steps are longer than the median rank's."""
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Score:
     step_time: float
     """The median rank's seconds per step."""
     means: Array
-    """Seconds per step, by rank and section."""
+    """The mean seconds of a step, by rank and section."""
     ratios: Array
     """Each rank's own time over the median rank's."""
     stragglers: tuple[Straggler, ...] = ()
-    """Worst first."""
+    """The ranks that are steadily slow, the worst first."""
     lost: float = 0.0
     """The share of step time that the job would save without them."""
     moving_cause: str | None = None

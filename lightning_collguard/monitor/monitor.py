@@ -215,7 +215,10 @@ class Monitor:
             self.exit_hooks.wait_for_exit()
 
     def hold_sigterm(self) -> None:
-        """For Fabric, where a launcher's SIGTERM would kill this rank before it could name a dead one."""
+        """Hold SIGTERM back for a moment.
+
+        Under Fabric, a launcher's SIGTERM would kill this rank before it could name a dead one.
+        """
         warning = "cannot hold SIGTERM back, so a dead rank may go unreported"
         self.while_alive.add("SIGTERM", warning, lambda: signals.before_sigterm(self.exit_hooks.on_sigterm))
 

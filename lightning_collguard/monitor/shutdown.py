@@ -33,7 +33,7 @@ class Stage(IntEnum):
     ACKNOWLEDGED = 4
     """The rank is ready, and waits for the others, because a launcher answers the first exit by killing them."""
     EXIT = 5
-    """It kills its workers, and the ranks of its host that cannot end themselves."""
+    """The rank kills its workers, and the ranks of its host that cannot end themselves."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class SavingHook:
     warning: str
     """What the user loses if it fails."""
     run: Callable[[Callable[[], None]], object]
-    """It is given a function to call whenever it makes progress."""
+    """The work itself, which is given a function to call whenever it makes progress."""
     patience: float
     """How long it may go without calling that."""
 
@@ -92,14 +92,16 @@ class Shutdown:
     ) -> None:
         self.budget = budget
         self.stage = Stage.RUNNING
-        """Only :meth:`poll` writes this."""
+        """The current stage, which only :meth:`poll` changes."""
         self.steps: Steps | None = None
         self.wake: Callable[[], None] = lambda: None
         """Makes the watchdog poll now."""
         self.quiet = False
         """This rank has printed its last line."""
         self.printing_error = threading.RLock()
-        """Held while ``sys.excepthook`` runs, so that the rank does not fall silent in the middle of a traceback."""
+        """This lock is held while ``sys.excepthook`` runs, so that the rank does not fall silent in the middle of a
+        traceback.
+        """
         self.all_acknowledged = False
         self.store_answers = True
         self.exit_code = EXIT_CODE

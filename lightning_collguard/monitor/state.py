@@ -19,7 +19,7 @@ LEGAL_MOVES: dict[RankState, frozenset[RankState]] = {
     RankState.INTERRUPTED: _AFTER_A_CATCH,
     RankState.EXITED: frozenset(),
 }
-"""For each state, those that may follow it. Nothing follows an error that was not caught."""
+"""The states that may follow each state. Nothing follows an error that was not caught."""
 
 
 @dataclass(frozen=True)

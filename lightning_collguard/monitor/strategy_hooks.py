@@ -55,7 +55,10 @@ class MarksWaits(ABC):  # noqa: B024
 
 
 class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
-    """For a Trainer's strategy, which sees all of a step's compute. A step that is not sampled goes straight on."""
+    """Marks and times the steps of a Trainer's strategy, which sees all of a step's compute.
+
+    A step that is not sampled goes straight on.
+    """
 
     def on_train_batch_start(self, *args: Any, **kwargs: Any) -> None:
         if (running := monitor.instance) is not None:

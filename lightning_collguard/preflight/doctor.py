@@ -46,7 +46,7 @@ class _Decision(NamedTuple):
 
     ok: bool
     link_plan: _LinkPlan | None = None
-    """Only in the first round, and only if all ranks have arrived."""
+    """The links to test. They are planned only in the first round, and only if all ranks have arrived."""
 
 
 class Doctor:
@@ -64,7 +64,7 @@ class Doctor:
         self, launch: Launch, backend: str, mesh: Mapping[str, int], timeout: float, on_step: Callable[[Step], None]
     ) -> None:
         self.steps: list[Step] = []
-        """Those that this rank reports: all of them on rank 0, and elsewhere only the loss of the store."""
+        """The steps that this rank reports: all of them on rank 0, and elsewhere only the loss of the store."""
         self._launch = launch
         self._backend = backend
         self._timeout = timeout

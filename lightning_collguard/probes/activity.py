@@ -51,7 +51,7 @@ class Task:
     note: str = ""
     """What to tell the user once every rank has finished the task."""
     is_routine: bool = False
-    """It is one of ``Recovery``'s snapshots or saves, which all ranks leave together."""
+    """The task is one of ``Recovery``'s snapshots or saves, which all ranks leave together."""
     between_steps: bool = False
     thread: int = field(default_factory=threading.get_ident)
     started: float = field(default_factory=time.monotonic)
@@ -78,7 +78,10 @@ class LastCheckpoint:
     path: str | None = None
     step: int = 0
     counted: int = 0
-    """That step as the guard counts. It counts each optimizer of a Fabric loop, and ``Recovery`` does not."""
+    """The checkpoint's step as the guard counts steps.
+
+    It counts each optimizer of a Fabric loop, and ``Recovery`` does not.
+    """
     at: float = field(default_factory=time.monotonic)
 
 
@@ -117,7 +120,7 @@ class Activity:
         self.step_timer = StepTimer()
         self.stage = START_UP
         self.ticks = 0
-        """Rises with every kind of progress that is marked."""
+        """This count rises with every kind of progress that is marked."""
         self.steps = 0
         """Steps that this process has completed."""
         self.global_step: Callable[[], int] = lambda: self.steps
@@ -130,7 +133,7 @@ class Activity:
         self.extended_at = 0
         """The value of ``steps`` when the ranks could last have drifted apart."""
         self.interrupted_at = 0
-        """The same, but for routine tasks."""
+        """The value of ``steps`` when training was last interrupted by anything but a routine task."""
         self.longest_step = 0.0
         """The longest time between two steps that nothing has interrupted."""
         self._stepped_at = 0.0

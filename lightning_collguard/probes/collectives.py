@@ -18,7 +18,7 @@ Counts = dict[tuple[str, str], tuple[int, int]]
 _ATTRIBUTE_AFTER = 1.0
 """Finding out which thread moved a group takes a dump. That is done only when nothing else has moved for this long."""
 _ATTRIBUTION_SHARE = 0.05
-"""Of the wall time, since a dump holds the GIL."""
+"""Dumps may take this share of the wall time, since each holds the GIL."""
 
 
 @dataclass(frozen=True)

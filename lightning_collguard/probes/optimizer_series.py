@@ -22,7 +22,7 @@ from lightning_collguard.protocol.fingerprints import Check, Moment, Role, Serie
 _KEPT = 12
 _DENSE_EPOCHS = 16
 _LARGEST = 3e38
-"""Of a float32, in which summaries are sent."""
+"""The largest value of a float32, in which summaries are sent."""
 
 
 class OptimizerSeries:

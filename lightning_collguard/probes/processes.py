@@ -44,9 +44,9 @@ class LocalRanks:
 
     def __init__(self, rank: int) -> None:
         self.by_rank: dict[int, ProcessId] = {}
-        """Includes this rank. The heartbeat thread replaces it."""
+        """The processes of this host's ranks, this one included. The heartbeat thread replaces it."""
         self.exit_codes: dict[int, int] = {}
-        """By pid. Any thread adds to it."""
+        """The exit codes that are known, by process id. Any thread adds to it."""
         self._rank = rank
         self._oom_kills_at_start = _oom_kills()
 

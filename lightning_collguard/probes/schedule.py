@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 SHARE = 0.0001
-"""Of the training thread's time, for each schedule, once its first points have passed."""
+"""Each schedule may take this share of the training thread's time, once its first points have passed."""
 
 
 class Schedule:

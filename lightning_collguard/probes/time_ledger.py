@@ -35,7 +35,7 @@ class TimeLedger:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.spent = TimeSpent()
-        """Replaced whole, and never changed."""
+        """The account so far. It is replaced whole, and never changed."""
         self.steps = 0
         self.first_step = 0
         """The user's step count when training began."""

@@ -32,7 +32,7 @@ class WaitProbe:
         """The call that the stack last showed, and since when."""
         self._cpu = (time.monotonic(), time.process_time(), False)
         self._timed_out: dict[str, int] = {}
-        """Per backend, the last collective that the guard has made fail. torch 2.16 never retires a failed one."""
+        """The last collective that the guard has made fail, by backend. torch 2.16 never retires a failed one."""
 
     def find(self, now: float, thread: int, frame: FrameType | None, *, thorough: bool) -> Wait | None:
         """Return the operation that holds the training thread up; failing that, any that is in flight.

@@ -42,7 +42,7 @@ class ControlMessage(Message, frozen=True):
 
     leader: int = NO_LEADER
     nonce: str = ""
-    """Differs in every message, which is how the ranks know that the leader lives."""
+    """This text differs in every message, which is how the ranks know that the leader lives."""
     readings: int = 0
     """How often a leader has read all heartbeats."""
     setup_checked: bool = False
@@ -66,7 +66,7 @@ class ControlMessage(Message, frozen=True):
     warned: tuple[str, ...] = ()
     """Digests of the places in the code that have had a warning."""
     silent_faults: tuple[SilentFault, ...] = ()
-    """Those that have been reported."""
+    """The silent faults that have been reported."""
     request: int = 0
     """The number of the latest request for evidence."""
     asked: Spans = ()
@@ -74,7 +74,7 @@ class ControlMessage(Message, frozen=True):
     time_out: Spans = ()
     """Ranks whose wait is to fail now with torch's own error, as it would have with no guard."""
     longest_partial_phase: float = 0.0
-    """Seconds. The longest phase that only some ranks entered between steps; steady timeouts are widened for it."""
+    """Steady timeouts are widened for the longest phase that only some ranks entered between steps."""
     longest_step: float | None = None
     step_times_until: int = 0
     """Each rank sends its last sampled step times before this step, so that all ranks are scored on the same steps."""

@@ -22,10 +22,10 @@ class Role(IntEnum):
     """What becomes of a parameter in an update."""
 
     UNTRAINED = 0
-    """It is frozen, or belongs to another optimizer."""
+    """The parameter is frozen, or belongs to another optimizer."""
     TRAINED = 1
     UNREDUCED = 2
-    """It is trained, but was unfrozen or replaced after DDP had chosen the gradients to reduce."""
+    """The parameter is trained, but was unfrozen or replaced after DDP had chosen the gradients to reduce."""
 
 
 class Moment(IntEnum):
@@ -67,7 +67,7 @@ class Check(Message, frozen=True):
     updates: int
     """How many updates the optimizer had made in this process."""
     at_epoch_end: bool = False
-    """It was taken after the last of those updates, and not just before the next."""
+    """The check was taken after an epoch's last update, and not just before the next update."""
     step: int = 0
     """The step as the user counts it."""
     batches: int = 0
@@ -86,7 +86,7 @@ class Series(Message, frozen=True):
     """The latest checks of one optimizer."""
 
     name: str
-    """The same on all ranks that train the same model."""
+    """This name is the same on all ranks that train the same model."""
     members: Spans
     """The ranks whose settings should be equal."""
     part: int = 0

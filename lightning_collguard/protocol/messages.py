@@ -30,15 +30,15 @@ class RankState(str, Enum):
 
     RUNNING = "running"
     LEFT = "left"
-    """Its Trainer call has returned, and the script goes on."""
+    """The rank's Trainer call has returned, and the script goes on."""
     EXITED = "exited"
-    """It will enter no more collectives: its process, or its process group, is ending in good order."""
+    """The rank will enter no more collectives: its process, or its process group, is ending in good order."""
     RAISED = "raised"
     """An error of its own has ended its training."""
     FAILED = "failed"
     """A collective's error has ended its training."""
     INTERRUPTED = "interrupted"
-    """It got Ctrl-C or SIGTERM."""
+    """The rank has got Ctrl-C or SIGTERM."""
 
 
 class Occupation(str, Enum):
@@ -54,7 +54,7 @@ class Fate(str, Enum):
     """What has become of an error."""
 
     PENDING = "pending"
-    """It is on its way up the stack, or in an ``except`` block. The program may yet go on."""
+    """The error is on its way up the stack, or in an ``except`` block. The program may yet go on."""
     CAUGHT = "caught"
     UNCAUGHT = "uncaught"
     """The process is exiting because of it."""
@@ -91,13 +91,13 @@ class Wait(Message, frozen=True):
     is_in_call: bool = True
     """The thread is inside a call that waits. Otherwise it is only asleep where torch may wait, as in backward."""
     error_after: float | None = None
-    """Set where the program may outlive a timeout of this wait: the age at which torch would raise with no guard.
+    """The age at which torch would raise with no guard. It is set only where the program may outlive that error.
 
     That is so for a timeout given to ``new_group`` or to the call, and for an operation that is in flight while the
     training thread does something else.
     """
     on_device: bool = False
-    """It runs on a GPU."""
+    """The operation runs on a GPU."""
 
 
 class Progress(Message, frozen=True):
@@ -110,7 +110,7 @@ class Progress(Message, frozen=True):
     rate: float
     unit: str = ""
     between_steps: bool = False
-    """It is a user's phase, entered when the other ranks' timeouts may have been tight."""
+    """The work is a user's phase, entered when the other ranks' timeouts may have been tight."""
 
     @property
     def eta(self) -> float | None:
@@ -174,7 +174,7 @@ class Heartbeat(Message, frozen=True):
     attempt: int = 0
     """How many processes have held this rank; a launcher's restart adds one."""
     count: int = 0
-    """Makes each heartbeat differ from the last."""
+    """This count makes each heartbeat differ from the last."""
     run: int = 0
     """How many Trainer calls and Fabric launches it has begun."""
     in_trainer: bool = False
@@ -190,22 +190,22 @@ class Heartbeat(Message, frozen=True):
     batches: int = 0
     """How many batches it has fetched, without those of earlier Trainer calls."""
     data_exhausted: bool = False
-    """It has reached the end of its data, and taken no step since."""
+    """The rank has reached the end of its data, and taken no step since."""
     idle_seconds: float = 0.0
     """Time since this rank's last progress or change of state."""
     steady: bool = False
-    """It has completed a step since its timeouts were last extended."""
+    """The rank has completed a step since its timeouts were last extended."""
     is_cheap_to_end: bool = False
-    """It is in steady steps, its state is in a snapshot, and a launcher is sure to restart the job."""
+    """The rank is in steady steps, its state is in a snapshot, and a launcher is sure to restart the job."""
     nonfinite: NonFinite | None = None
     strategy_timeout: float = 0.0
     rss: int = 0
     resumed: str | None = None
     """Where this run started from; ``None`` while that is not known."""
     timings_version: int = 0
-    """Changes when the rank has sent new :class:`RankTimings`."""
+    """This number changes when the rank has sent new :class:`RankTimings`."""
     fingerprints_version: int = 0
-    """The same for its ``Fingerprints``."""
+    """This number changes when the rank has sent new ``Fingerprints``."""
     answered: int = 0
     """The last request for :class:`Evidence` that it has met."""
     progress: Progress | None = None
@@ -213,16 +213,16 @@ class Heartbeat(Message, frozen=True):
     entered: dict[str, int] = {}
     """The last collective that it entered, per group. Filled in only while it stands still."""
     other_threads: bool = False
-    """It has a second thread that could call a collective. Filled in only while it stands still."""
+    """The rank has a second thread that could call a collective. Filled in only while it stands still."""
     frames: tuple[str, ...] = ()
     """The user's own frames, innermost first."""
     occupation: Occupation = Occupation.OTHER
     failure: Failure | None = None
     """Why it is ``RAISED`` or ``FAILED``. In other states, an error that it is handling or has just caught."""
     kill_pending: bool = False
-    """Its launcher is about to kill it because another rank died."""
+    """The launcher is about to kill this rank because another rank died."""
     disconnecting: bool = False
-    """It is closing its connection to the store. From rank 0, this means that the store is about to go."""
+    """The rank is closing its connection to the store. From rank 0, this means that the store is about to go."""
     ranks_on_host: int = 0
     local_processes: tuple[ProcessStatus, ...] = ()
     """Ranks on its host that are not running."""
@@ -279,9 +279,9 @@ class TrainerState(Message, frozen=True):
     epoch: int = 0
     should_stop: bool = False
     synced_keys: tuple[str, ...] = ()
-    """In words, each key that it has logged so far and that is reduced across ranks."""
+    """A description of each key that the rank has logged so far, and that is reduced across ranks."""
     last_batch: bool = False
-    """It has fetched the last batch of the epoch."""
+    """The rank has fetched the last batch of the epoch."""
     missing_monitors: tuple[str, ...] = ()
     """The keys that its callbacks monitor, and that it has not logged."""
 
@@ -336,7 +336,7 @@ class StepTimes(Message, frozen=True):
     rows: str = ""
     """The last sampled steps before number ``upto``, packed."""
     means: tuple[float, ...] = ()
-    """Seconds per step by section, over the whole run."""
+    """The mean seconds of a step by section, over the whole run."""
     stepping: float = 0.0
     """Time spent in steps, out of ``wall``."""
     wall: float = 0.0
@@ -376,7 +376,7 @@ class TimeSpent(Message, frozen=True):
     since: float = 0.0
     totals: dict[Use, float] = {}
     spans: tuple[Span, ...] = ()
-    """Only the longest."""
+    """The longest stretches that were not training."""
     saves: int = 0
 
 
@@ -399,7 +399,7 @@ class RankView:
     heard: bool = True
     """``False`` when there is no heartbeat at all, and ``heartbeat`` is a blank."""
     process: ProcessStatus | None = None
-    """Set when a rank on the same host has seen that this one's process is not running."""
+    """What another rank on its host has seen of its process, if that is not running."""
     evidence: Evidence | None = None
 
     @property
@@ -434,7 +434,7 @@ class RankView:
 
     @property
     def wait(self) -> Wait | None:
-        """Its wait, where that is current or ended in an error."""
+        """The rank's wait, if that is current or has ended in an error."""
         wait = self.heartbeat.wait
         if self.state is RankState.FAILED:
             return wait

@@ -72,14 +72,15 @@ class Run:
             self._forgets_logs = True
         elif self._settings.resume == "always" or (self._is_restart and self._settings.trusts_restarts):
             self._say(
-                f"warning: this job differs from the run in {folder}, and goes on from it:{description.listed(found)}"
+                f"warning: this job differs from the run in {folder}, and resumes from it all the same:"
+                f"{description.listed(found)}"
             )
         else:
             raise RunRefusedError(
                 f"{folder} holds another run, so this job has not been started. It differs in:"
                 f'{description.listed(found)}\nGive this job a dirpath of its own. Or pass resume="never" to set that '
-                'run aside and start afresh, or resume="always" to go on from its checkpoint, whose optimizer settings '
-                "then replace yours."
+                'run aside and start afresh, or resume="always" to resume from its checkpoint, whose optimizer '
+                "settings then replace yours."
             )
 
     def follow_ckpt_path(self, given: object) -> Description:
@@ -218,7 +219,7 @@ class Run:
             self._say(f"the {which} checkpoints have been moved to {console.relative_to_cwd(self._aside)}")
 
     def _clear_later_others(self, step: int, kept_files: list[str]) -> None:
-        """Otherwise ``ModelCheckpoint`` would leave such a file beside its new one, and name that ``-v1``."""
+        """Set aside ``ModelCheckpoint``'s files from later steps. It would otherwise name its new ones ``-v1``."""
         dirpath, remaining = self._folder.dirpath, []
         kept = {locations.relative(path, dirpath) for path in kept_files}
         for other in self.record.checkpoints:

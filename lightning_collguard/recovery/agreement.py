@@ -86,7 +86,7 @@ class Agreement:
         self._on_stop = on_stop
         self._timeout = RecoveryBudget().round + 4 * Intervals(size).heartbeat
         self._changed = threading.Condition()
-        """Guards the fields below."""
+        """This lock guards the fields below."""
         self._wishes = Request()
         """What has been asked for since this rank last voted."""
         self._stop_is_agreed = self._has_voted = self._is_closed = False

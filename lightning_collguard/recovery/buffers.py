@@ -59,7 +59,10 @@ def new_memory_file(name: str) -> int:
 
 
 class Buffer:
-    """Only its owner's training thread changes it. Any thread of any rank on the host may call :meth:`snapshot`."""
+    """Holds one snapshot in shared memory.
+
+    Only its owner's training thread changes it. Any thread of any rank on the host may call :meth:`snapshot`.
+    """
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor

@@ -184,7 +184,7 @@ def _is_real_fit(trainer: Trainer) -> bool:
 
 
 def _on_trainer_made(trainer: Trainer) -> None:
-    """Scripts use their loggers between here and ``fit``."""
+    """Continue the loggers' earlier run now, since scripts use their loggers between here and ``fit``."""
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     if len(found := [each for each in callbacks if isinstance(each, Recovery)]) > 1:
         for added in (each for each in found if each._settings.is_added):
@@ -195,7 +195,7 @@ def _on_trainer_made(trainer: Trainer) -> None:
 
 
 def _around_fit(trainer: Trainer, fit: Callable[[], object]) -> object:
-    """This runs in the process that spawns the ranks too, where no hook does."""
+    """Run ``fit``, and count it. This also runs in the process that spawns the ranks, where no hook does."""
     done, has_recovery = _completed_fits(trainer), _adopt_loggers(trainer, needs_checkpoint=False)
     result = fit()
     if has_recovery:

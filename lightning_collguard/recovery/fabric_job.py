@@ -84,7 +84,7 @@ class FabricJob:
         rest, self._loaded = self._loaded, {}
         if missing := [name for name, value in self.state.items() if not _is_trained(value) and name not in rest]:
             raise KeyError(
-                f"{path} lacks {', '.join(map(repr, missing))}, which state has. To go on from it, add "
+                f"{path} lacks {', '.join(map(repr, missing))}, which state has. To resume from it, add "
                 f"{'them' if missing[1:] else 'that'} to state after recover(); to start afresh, use another dirpath."
             )
         entry = read_entry(rest)

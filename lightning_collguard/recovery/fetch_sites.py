@@ -29,12 +29,12 @@ class FetchSites:
         self._take_turns = False
         self._at_top: rng.RngStates | None = None
         self._generators: rng.RngStates | None = None
-        """As they were at the last update."""
+        """The generators' states at the last update."""
         self._steps_with_draws: int | None = 0
         """``None`` once a step has shown that nothing is drawn between its update and the next fetch."""
 
     def watch_draws_from_here(self) -> None:
-        """For a loop that calls ``step()``: note the generators where its body begins, until its habit is known."""
+        """Note the generators where a loop's body begins, until it is known if the loop draws before it fetches."""
         if self._at_top is not None:  # a whole step has fetched nothing
             self._job.draws_before_fetch, self._at_top = False, None
         elif self._job.draws_before_fetch is None:

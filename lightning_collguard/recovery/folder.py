@@ -42,15 +42,15 @@ class Facts:
     stopped_early: bool = False
     """Training was ended by ``should_stop``, which a checkpoint does not remember."""
     gradient_orders: list[list[int]] = field(default_factory=list)
-    """For each DDP model, the order in which its parameters get their gradients."""
+    """The order in which the parameters of each DDP model get their gradients."""
     nonfinite: int = 0
     """How many of its tensors have values that are not finite."""
     epoch_is_over: bool = False
-    """It is from the end of a Fabric epoch's batches, and the rest of that epoch changed nothing."""
+    """The checkpoint is from the end of a Fabric epoch's batches, and the rest of that epoch changed nothing."""
     lacks_draws: bool = False
-    """With ``epoch_is_over``: the rest of that epoch drew random numbers, which a resume does not draw."""
+    """The rest of that epoch drew random numbers, which a resume does not draw."""
     is_epoch_end: bool = False
-    """It is from the end of a Fabric epoch's batches, which may be the end of training."""
+    """The checkpoint is from the end of a Fabric epoch's batches, which may be the end of training."""
 
     @property
     def repeats_epoch_end(self) -> bool:
@@ -71,12 +71,14 @@ class Checkpoint:
     """Equal on two disks only if their checkpoints hold the same state."""
     facts: Facts = Facts()
     sizes: Mapping[str, int] = field(default_factory=dict)
-    """Of each file, by its path from the checkpoint: empty for a single file, and ``../name`` for one beside it."""
+    """The size of each file, by its path from the checkpoint: empty for a single file, and ``../name`` for one beside
+    it.
+    """
     checksums: Mapping[str, int] = field(default_factory=dict)
     is_own: bool = False
-    """It has a manifest. Only then is it ever pruned."""
+    """The checkpoint has a manifest. Only then is it ever pruned."""
     exists: bool = False
-    """Its writing was finished."""
+    """The checkpoint has been written to its end."""
     damage: str | None = None
     """What shows without reading it."""
 

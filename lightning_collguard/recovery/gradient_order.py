@@ -17,7 +17,7 @@ class GradientOrder:
         self._job = job
         self._ranks = ranks
         self._first_step: int | None = None
-        """That of this attempt, until the order has been read."""
+        """The step at which this attempt began, until the order has been read."""
 
     def begin(self, saved: list[list[int]]) -> None:
         """Replay the orders of the checkpoint that has been loaded. Every rank must call this."""

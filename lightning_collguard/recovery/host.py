@@ -33,7 +33,10 @@ class Use(IntEnum):
 
 
 class Host:
-    """Every rank makes one at the same point of the program, which is a collective."""
+    """Opens the snapshot buffers of all ranks on this host.
+
+    Every rank makes one at the same point, which is a collective.
+    """
 
     def __init__(self, ranks: Ranks, run: str) -> None:
         name = f"collguard-{run}"

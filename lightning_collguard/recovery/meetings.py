@@ -72,7 +72,7 @@ class Meetings:
         self.failures = 0
         """How many meetings in a row this rank has waited for in vain."""
         self.retry_at = 0.0
-        """Until then, as ``time.time()`` counts, it waits for none, since the ranks' steps may never match."""
+        """This rank waits for no meeting until this ``time.time()``, since the ranks' steps may never match."""
         self._ranks = ranks
         self._is_over = is_over
         self._votes = Votes(f"{run}/meetings", ranks.size)

@@ -24,7 +24,9 @@ _FOR_THE_VERDICT = 20.0
 
 
 class NonFiniteCheck:
-    """Every rank makes one as training begins, and calls it on the training thread.
+    """Ends the job if its weights turn NaN.
+
+    Every rank makes one as training begins, and calls it on the training thread.
 
     Args:
         context: The attempt.

@@ -61,7 +61,7 @@ class Saver:
         self._last_written: Label | None = None
         self._said: set[str] = set()
         self._lock = threading.Lock()
-        """Held through a save, and while another thread starts a write."""
+        """This lock is held through a save, and while another thread starts a write."""
         self._extra_write: Future[Outcome] | None = None
 
     @property

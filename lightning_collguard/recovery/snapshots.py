@@ -33,7 +33,7 @@ class Snapshots:
 
     def __init__(self, context: Context, writer: Writer) -> None:
         self.latest: Label | None = None
-        """It is the same on every rank, whether or not the rank holds a part."""
+        """The label of the latest snapshot. It is the same on every rank, whether or not the rank holds a part."""
         self.growing_seconds = 0.0
         """The time that went into making and pinning buffers, which later snapshots do not take."""
         self._context = context

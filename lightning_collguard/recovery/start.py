@@ -35,7 +35,7 @@ _MAX_NAMED_HOSTS = 6
 
 
 class Start:
-    """Every rank makes one and calls its methods at the same points, and all raise together.
+    """Claims ``dirpath`` and loads its newest checkpoint. Every rank calls the same methods, and all raise together.
 
     Raises:
         OSError: The folder cannot be written or read.
@@ -49,7 +49,7 @@ class Start:
         self.checkpoint: Checkpoint | None = None
         """The one that has been loaded."""
         self.path = ""
-        """That checkpoint's."""
+        """The path of the checkpoint that has been loaded."""
         self.load_again: Callable[[], None] = lambda: None
         self.passed_over: set[str] = set()
         """The checkpoints on this rank's disk that have turned out to be damaged."""

@@ -46,7 +46,9 @@ _latest: Supervisor | None = None
 
 
 class Supervisor:
-    """Every rank makes one, at the same point of the program. Its methods run on the training thread, unless they say.
+    """Takes snapshots, saves, stops and rescues for one attempt.
+
+    Every rank makes one, at the same point of the program. Its methods run on the training thread, unless they say.
 
     Raises:
         OSError: ``dirpath`` cannot be written or read.
@@ -291,7 +293,10 @@ class Supervisor:
         return self._saver.is_saving or self._stop_lock.locked() or has_verdict
 
     def _on_sigterm(self) -> None:
-        """A launcher also sends it because another rank has died, and then the guard's verdict should say so."""
+        """Tell the guard of SIGTERM.
+
+        A launcher also sends it because another rank has died, and the verdict should say so.
+        """
         if (running := monitor.instance) is not None:
             run_in_background("cannot tell the guard of SIGTERM", running.exit_hooks.before_kill)
 
@@ -410,7 +415,9 @@ class Supervisor:
             )
 
     def _before_abort(self) -> None:
-        """After a CUDA error NCCL's watchdog aborts the process, often before the training thread has seen it."""
+        """Rescue the snapshot before NCCL's watchdog aborts the process, which it may do before the training thread has
+        seen an error.
+        """
         self._rescue_after_failure()
         self._report()
 

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 _SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "precision")
-"""Those of a Trainer's arguments that are hyper-parameters."""
+"""The arguments of a Trainer that are hyper-parameters."""
 
 
 class TrainerJob:
@@ -39,16 +39,16 @@ class TrainerJob:
     def __init__(self, trainer: Trainer) -> None:
         self.updates: UpdateWatcher | None = None
         self.extras: StateDict = {}
-        """For the checkpoint that is being saved."""
+        """The entry that is added to the checkpoint that is being saved."""
         self.loaded_entry: StateDict = {}
         self.optimizer_settings: Description = {}
-        """As they were before any checkpoint's replaced them."""
+        """The optimizers' settings from before any checkpoint replaced them."""
         self._trainer = trainer
         self._has_begun = False
         self._uncounted_steps = 0
-        """Those that ``global_step`` lacks, since they did not go through a ``LightningOptimizer``'s ``step()``."""
+        """The steps that ``global_step`` lacks, since they did not go through a ``LightningOptimizer``'s ``step()``."""
         self._seen = (0, 0)
-        """With manual optimization: the count of updates and ``global_step`` after the last batch."""
+        """The count of manual updates, and ``global_step``, after the last batch."""
         self._is_between_steps = True
 
     def describe(self) -> Description:
@@ -82,7 +82,7 @@ class TrainerJob:
         logged = trainer.fit_loop.epoch_loop._batches_that_stepped  # one behind, in a save from the end of a batch
         context.run.accept(logged + (trainer.global_step == logged + 1), self._checkpoints.files())
         if self._is_out_of_time():
-            context.say("nothing is left to train: the run has used up its max_time. Raise that to go on.")
+            context.say("nothing is left to train: the run has used up its max_time. Raise that to train further.")
 
     # The loop's events
 

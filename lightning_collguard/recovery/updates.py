@@ -33,7 +33,7 @@ class UpdateWatcher:
         self.on_update: Callable[[], None] = lambda: None
         self.on_step: Callable[[Optimizer], None] = lambda _: None
         self.updates_so_far = 0
-        """As of the last :meth:`count`, or the last ``step()``."""
+        """The number of updates, as of the last :meth:`count` or the last ``step()``."""
         self.is_after_update = False
         """No backward pass has begun since the last update."""
         self.thread = threading.get_ident()
@@ -41,7 +41,7 @@ class UpdateWatcher:
         self._job = job
         self.backward_passes = 0
         self._stepped_at: dict[Optimizer, int] = {}
-        """For each optimizer of this step, how many backward passes had begun by its last update."""
+        """The number of backward passes that had begun by each optimizer's last update in this step."""
         self._scalers = strategies.ScalerUpdates(scalers)
         self._weights: list[float] | None = self._norms()
         self._compared_at = 0

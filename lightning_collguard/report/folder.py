@@ -41,7 +41,7 @@ class Reports:
     """A job's reports, each with the ``path`` that it was read from."""
 
     incidents: list[Json] = field(default_factory=list)
-    """Oldest first."""
+    """The incidents, the oldest first."""
     status: Json | None = None
     stragglers: Json | None = None
     problems: list[str] = field(default_factory=list)
@@ -49,7 +49,7 @@ class Reports:
     run: Run | None = None
     """The run to which the newest status belongs; failing that, the latest."""
     other_runs: list[Run] = field(default_factory=list)
-    """Those of other jobs that used the same folders, oldest first."""
+    """The runs of other jobs that used the same folders, the oldest first."""
 
 
 def gather(places: Sequence[str]) -> Reports:

@@ -52,7 +52,7 @@ class HeatmapData:
 
     def __init__(self) -> None:
         self.columns: list[Column] = []
-        """Replaced whole and never changed, since another thread may be drawing it."""
+        """The columns so far. The list is replaced whole and never changed, since another thread may be drawing it."""
         self.ranks_per_row = 1
         self._windows_per_column = 1
         self._windows_in_last_column = 1

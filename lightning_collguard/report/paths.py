@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
 
 RUN_RECORD = ".collguard/run.json"
-"""In a ``dirpath`` of ``Recovery``'s. Among other things, it lists the folders of the run's reports."""
+"""The path of the run's record inside a ``dirpath``. Among other things, it lists the folders of the run's reports."""
 _VERSION = re.compile(r"[/\\]version_\d+(?=[/\\]|$)")
 
 
@@ -26,7 +26,7 @@ class ReportPaths:
 
     report_dir: str
     history: str
-    """Outside any ``version_N`` folder, since a restart gets a new one."""
+    """The path of ``history.json``. It lies outside any ``version_N`` folder, since a restart gets a new one."""
     loggers: Sequence[Logger] | None = None
     """``None``: the job's loggers cannot be seen, so TensorBoard events go to ``report_dir``."""
 

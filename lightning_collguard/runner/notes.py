@@ -31,7 +31,7 @@ class Ending(str, Enum):
     NONFINITE = "nonfinite"
     REFUSED = "refused"
     INTERRUPTED = "interrupted"
-    """It was Ctrl-C."""
+    """Someone has pressed Ctrl-C."""
     FAULT = "fault"
     """A rank died or stalled, or the network failed."""
     ERROR = "error"

@@ -23,7 +23,7 @@ class Fate(Enum):
     """The job is in its ``GraceTime``."""
     TIMED_OUT = "SLURM's time limit has run out"
     ENDED = "SLURM has ended the job"
-    """It has been cancelled, or is already back in the queue."""
+    """The job has been cancelled, or is already back in the queue."""
 
 
 @dataclass(frozen=True)

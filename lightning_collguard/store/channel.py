@@ -23,7 +23,7 @@ class Topic(str, Enum):
 
     HEARTBEAT = "heartbeat"
     BUNDLE = "bundle"
-    """In a large job, the heartbeats of the rank's whole host."""
+    """The heartbeats of the rank's whole host, which are sent together in a large job."""
     TIMINGS = "timings"
     FINGERPRINTS = "fingerprints"
     EVIDENCE = "evidence"
@@ -37,7 +37,7 @@ class ShutdownCounter(str, Enum):
     QUIET = "quiet"
     """Ranks that have printed their last line."""
     SAVING = "saving"
-    """Rises for as long as some rank is still saving."""
+    """This counter rises for as long as some rank is still saving."""
     ACKNOWLEDGED = "acknowledged"
     """Ranks that are ready to exit."""
 
@@ -52,7 +52,7 @@ class Inbound:
     rank_0: bytes
     """Rank 0's heartbeat. The store may be lost with that rank, and then this is all that is known of it."""
     alarm: bytes
-    """Changes when some rank has news that cannot wait for the leader's next reading."""
+    """This value changes when some rank has news that cannot wait for the leader's next reading."""
 
 
 class Channel:

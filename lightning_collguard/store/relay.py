@@ -47,7 +47,7 @@ class RelayedIntervals(Intervals):
 
     @property
     def exchange(self) -> float:
-        """Between the exchanges of one host, which is the longest that a heartbeat waits to be sent."""
+        """The time between two exchanges of one host, which is the longest that a heartbeat waits to be sent."""
         return self.heartbeat / 2
 
     @cached_property
@@ -64,7 +64,7 @@ class RelayedIntervals(Intervals):
 
 
 @dataclass(frozen=True)
-class _Seat:
+class _Membership:
     """A rank's place among the ranks of its host."""
 
     slots: SharedSlots
@@ -72,8 +72,8 @@ class _Seat:
     sender: int
 
 
-_seats: dict[int, _Seat] = {}
-"""By rank. A seat lasts as long as its process, since a later Trainer call joins the same host again."""
+_memberships: dict[int, _Membership] = {}
+"""By rank. A membership lasts as long as its process, since a later Trainer call joins the same host again."""
 
 
 def open_channel(store: Store, rank: int, host: str, world_size: int) -> Channel:
@@ -102,7 +102,7 @@ class RelayedChannel(Channel):
 
     @property
     def intervals(self) -> RelayedIntervals:
-        return RelayedIntervals(self._world_size, max(len(self._seat.slots) - _FIRST_RANK, 1))
+        return RelayedIntervals(self._world_size, max(len(self._membership.slots) - _FIRST_RANK, 1))
 
     @property
     def due_in(self) -> float:
@@ -114,19 +114,21 @@ class RelayedChannel(Channel):
     def join(self, process: ProcessId | None) -> None:
         super().join(process)
         self._store.append(SENDERS, b"")  # reading a missing key would block
-        if process is not None or self._rank not in _seats:
-            _seats[self._rank] = self._find_seat(process.attempt if process else 0)
-        self._seat = _seats[self._rank]
+        if process is not None or self._rank not in _memberships:
+            _memberships[self._rank] = self._join_host(process.attempt if process else 0)
+        self._membership = _memberships[self._rank]
 
     def receive(self, *, fresh: bool = False) -> Inbound:
         self._take_shared_reply()
         now = self._clock()
         if fresh or self._rank == 0 or self._inbound is None or now - self._last_turn() >= self.intervals.exchange:
-            self._seat.slots.write(_TURN, repr(now).encode())
+            self._membership.slots.write(_TURN, repr(now).encode())
             self._send_bundle()
             self._inbound = super().receive()
             self._received_at = self._clock()
-            self._seat.slots.write(_REPLY, msgspec.msgpack.encode((now, self._received_at, astuple(self._inbound))))
+            self._membership.slots.write(
+                _REPLY, msgspec.msgpack.encode((now, self._received_at, astuple(self._inbound)))
+            )
         return self._inbound
 
     def read_heartbeats(self) -> dict[int, tuple[float | None, bytes]]:
@@ -143,7 +145,7 @@ class RelayedChannel(Channel):
 
     def _put_heartbeat(self, heartbeat: Heartbeat) -> None:
         now, data = self._clock(), codec.encode(heartbeat)
-        self._seat.slots.write(self._seat.slot, msgspec.msgpack.encode((self._rank, now, data)))
+        self._membership.slots.write(self._membership.slot, msgspec.msgpack.encode((self._rank, now, data)))
         self._unsent_since = now
         if self._rank == 0:  # every rank follows this one
             self.send(Topic.HEARTBEAT, data)
@@ -152,15 +154,15 @@ class RelayedChannel(Channel):
         self._answered = max(self._answered, heartbeat.answered)
 
     def _send_bundle(self) -> None:
-        slots = self._seat.slots
+        slots = self._membership.slots
         written = [_decode_heartbeat(data) for slot in range(_FIRST_RANK, len(slots)) if (data := slots.read(slot))]
         now = self._clock()
         data = bundle((rank, now - then, heartbeat) for rank, then, heartbeat in written)
-        self._store.set(key(Topic.BUNDLE.value, self._seat.sender), data)
+        self._store.set(key(Topic.BUNDLE.value, self._membership.sender), data)
         self._unsent_since = None
 
     def _take_shared_reply(self) -> None:
-        if not (data := self._seat.slots.read(_REPLY)):
+        if not (data := self._membership.slots.read(_REPLY)):
             return
         began, ended, values = _decode_reply(data)
         if self._inbound is not None and began > self._received_at:  # so that the control message never goes back
@@ -170,9 +172,9 @@ class RelayedChannel(Channel):
             self._unsent_since = None
 
     def _last_turn(self) -> float:
-        return float(self._seat.slots.read(_TURN) or -math.inf)
+        return float(self._membership.slots.read(_TURN) or -math.inf)
 
-    def _find_seat(self, attempt: int) -> _Seat:
+    def _join_host(self, attempt: int) -> _Membership:
         """Join the slots of the first rank that came on this host. A rank that cannot is a host by itself."""
         own, name = SharedSlots.create(), f"{self._host_key}/relay/{attempt}"
         offer = f"{self._rank} {own.address}".encode()
@@ -182,7 +184,7 @@ class RelayedChannel(Channel):
             with suppress(OSError):
                 slots = SharedSlots.open(address)
                 own.close()
-                return _Seat(slots, _FIRST_RANK + self._store.add(f"{name}/seats", 1), int(sender))
+                return _Membership(slots, _FIRST_RANK + self._store.add(f"{name}/members", 1), int(sender))
         self._store.set(key(Topic.BUNDLE.value, self._rank), b"")
         self._store.append(SENDERS, b"%d\n" % self._rank)
-        return _Seat(own, _FIRST_RANK, self._rank)
+        return _Membership(own, _FIRST_RANK, self._rank)

@@ -40,15 +40,15 @@ def test_no_rank_depends_on_another(number, kind, guilty):
     job.verdict(kind, [guilty])
 
 
-def evaluates_and_notes_its_seat(rank):
+def evaluates_and_notes_its_place(rank):
     if rank.trainer:
         rank.trainer.test(rank.model, verbose=False)
-    rank.publish(len(relay._seats[rank.rank].slots))
+    rank.publish(len(relay._memberships[rank.rank].slots))
 
 
 @pytest.mark.sampled(2)
 def test_a_healthy_job_finishes_with_its_reports(api):
-    job = run(train_relayed, api=api, world=3, end=evaluates_and_notes_its_seat).finished(quiet=True)
+    job = run(train_relayed, api=api, world=3, end=evaluates_and_notes_its_place).finished(quiet=True)
     assert job.result(2) == 2 + 3, "the ranks did not share their slots"
     assert (
         job.report("attempt-*.json")["ending"]["how"] == "finished" and len(job.report("stragglers.json")["ranks"]) == 3

@@ -21,7 +21,10 @@ class Role(str, Enum):
     CONSEQUENCE = "consequence"
     """This rank failed because another had already ended."""
     HINT = "hint"
-    """It may be harmless, or says nothing of who is at fault. It counts only where the logs hold nothing else."""
+    """The error may be harmless, or says nothing of who is at fault.
+
+    It counts only where the logs hold nothing else.
+    """
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from lightning_collguard.runner import notes
 from lightning_collguard.utils import locations
 
 Launch = dict[str, tuple[str, int]]
-"""For each launcher of this job: what names the job there, and how often it has restarted it."""
+"""The name of this job and the count of its restarts, by launcher."""
 
 
 class RunRefusedError(RuntimeError):
@@ -29,7 +29,7 @@ class OtherCheckpoint(msgspec.Struct, frozen=True):
     path: str
     step: int
     stamp: str = ""
-    """It changes if the file does. It is empty unless a resume from the file would be exact."""
+    """This text changes if the file does. It is empty unless a resume from the file would be exact."""
     facts: Facts = Facts()
 
 

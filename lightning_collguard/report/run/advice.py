@@ -33,7 +33,7 @@ class Suspect:
     slow: int
     """The attempts in which one of its ranks was a straggler."""
     attempts: int
-    """Those in which it took part."""
+    """The attempts in which it took part."""
     is_only_host: bool
     doubt: str
     """Why the host may be innocent, if there is a reason."""

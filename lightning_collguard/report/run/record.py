@@ -31,7 +31,7 @@ Stretch = tuple[str, Seconds, Seconds]
 """What a stretch of time was, its start and its end."""
 
 SLOW = "slow"
-"""In a timeline, a stretch in which the rank was named as a straggler."""
+"""A timeline gives this name to a stretch in which the rank was named as a straggler."""
 
 
 class Outcome(str, Enum):
@@ -43,7 +43,7 @@ class Outcome(str, Enum):
     INTERRUPTED = "interrupted"
     ERROR = "error"
     KILLED = "killed"
-    """Its record breaks off. Only a reader concludes this, and ``RUNNING``."""
+    """The attempt's record breaks off. Only a reader concludes this, and ``RUNNING``."""
     RUNNING = "running"
 
 
@@ -82,11 +82,11 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     id: str
     writer: Count = 0
     met: Seconds
-    """Seconds since 1970."""
+    """The time at which the ranks met, in seconds since 1970."""
     before: Seconds = 0.0
-    """From the start of the process until the ranks met."""
+    """The seconds from the start of the process until the ranks met."""
     seconds: Seconds
-    """Until the last update."""
+    """The seconds from when the ranks met until the record was last updated."""
     silent_after: Seconds = 0.0
     """If the record is not updated for this long, and has no ending, the job has been killed."""
     command: str = ""
@@ -101,7 +101,7 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     stepping: tuple[Seconds, Seconds] = (0.0, 0.0)
     """When the first step began, and when the last ended."""
     spent: dict[str, Seconds] = {}
-    """By the values of ``Use``. Training is the rest of ``seconds``."""
+    """The seconds spent on each of the values of ``Use``. Training is the rest of ``seconds``."""
     saves: Count = 0
     ending: Ending | None = None
     stragglers: tuple[Straggler, ...] = ()

@@ -26,7 +26,7 @@ LABELS = {
 
 _USES = {use.value: use for use in LABELS}
 _CLOCK_SKEW = 60.0
-"""By how much an attempt on another host may seem to begin before the last has ended."""
+"""An attempt on another host may seem to begin this much before the last has ended."""
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,15 @@ class AttemptSummary:
     start: float
     """When its processes started, in seconds since the run began."""
     before: float
-    """From then until its ranks met."""
+    """The seconds from the start of its processes until its ranks met."""
     steps: tuple[int, int] | None
-    """Its first and last step; ``None`` if it took none."""
+    """The attempt's first and last step; ``None`` if it took none."""
     steps_estimated: bool
-    """It resumed without telling the guard at which step."""
+    """The attempt resumed without telling the guard at which step."""
     redone_steps: int
-    """Its steps that were lost, so that a later attempt had to take them again."""
+    """The number of its steps that were lost, so that a later attempt had to take them again."""
     seconds: dict[Use, float]
-    """Its time by use, with the downtime before it."""
+    """The attempt's seconds by use, with the downtime before it."""
 
     @property
     def duration(self) -> float:
@@ -67,7 +67,7 @@ class Run:
 
     @property
     def started(self) -> float:
-        """Seconds since 1970."""
+        """The time at which the run began, in seconds since 1970."""
         return self.attempts[0].record.met - self.attempts[0].before
 
     @property

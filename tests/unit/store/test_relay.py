@@ -68,11 +68,11 @@ class Job:
 
 
 @pytest.fixture(autouse=True)
-def own_seats(monkeypatch):
-    monkeypatch.setattr(relay, "_seats", {})
+def own_memberships(monkeypatch):
+    monkeypatch.setattr(relay, "_memberships", {})
     yield
-    for seat in relay._seats.values():
-        seat.slots.close()
+    for membership in relay._memberships.values():
+        membership.slots.close()
 
 
 @pytest.mark.parametrize("per_host", [2, 16])
@@ -115,7 +115,7 @@ def test_the_control_message_reaches_all_and_never_goes_back():
     published = job.channels[0].publish(b"", ControlMessage(leader=0))
     job.round()
     assert all(channel.receive().control == published for channel in job.channels)
-    slots = relay._seats[9].slots
+    slots = relay._memberships[9].slots
     late_reply = slots.read(1)
     newer = job.channels[0].publish(published, ControlMessage(leader=9))
     job.clock.now += 1e-3
@@ -136,8 +136,8 @@ def test_an_older_bundle_that_comes_last_is_ignored_and_so_is_a_bad_one():
 def test_bundles_from_before_a_restart_are_not_believed():
     first = Job()
     first.round(state=RankState.RAISED)
-    for seat in relay._seats.values():
-        seat.slots.close()
+    for membership in relay._memberships.values():
+        membership.slots.close()
     second = Job(hosts=1, per_host=16, attempt=2, store=first.store)
     assert not any(view.heard for view in second.views())
     second.round()
