@@ -1,4 +1,4 @@
-"""Jobs on a real SLURM, with the batch scripts that docs/launchers.md gives. ``make test-slurm`` runs these."""
+"""Jobs on a real SLURM, with the batch scripts of docs/guides/slurm.md. ``make test-slurm`` runs these."""
 
 import os
 import pickle
@@ -18,7 +18,7 @@ from lightning_collguard.recovery import writing
 
 pytestmark = pytest.mark.timeout(900)
 
-DOCS = (Path(__file__).parents[2] / "docs" / "launchers.md").read_text()
+DOCS = (Path(__file__).parents[2] / "docs" / "guides" / "slurm.md").read_text()
 SRUN, TORCHRUN, NO_SRUN = re.findall(r"```bash\n(#!/bin/bash\n#SBATCH.*?)```", DOCS, re.DOTALL)
 WITHOUT_RUNNER = SRUN.replace("collguard run ", "")
 
