@@ -13,7 +13,7 @@ install = $(BIN)/uv pip install --quiet --python $(BIN)/python $(1) || $(PIP) $(
 # Nothing is compiled when it is installed, so with this set every new interpreter would compile torch again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-unit test-gpu test-slurm test-integrations test-versions test-oldest test-newest lint bytecode benchmark
+.PHONY: demo test test-all test-unit test-gpu test-slurm test-integrations test-versions test-oldest test-newest lint docs bytecode benchmark
 
 demo: $(VENV)/.installed
 	@$(BIN)/collguard demo
@@ -54,6 +54,10 @@ lint: $(VENV)/.developer
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the site in build/site. A broken link or anchor fails the build.
+docs: $(VENV)/.docs
+	NO_MKDOCS_2_WARNING=1 PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build
+
 bytecode: $(VENV)/.compiled
 
 # NAME is one of the scripts in benchmarks/, with its arguments: make benchmark NAME="overhead.py cpu"
@@ -78,6 +82,13 @@ $(VENV)/.developer: $(VENV)/.installed
 # Compiles what the tests import once, before all workers would at the same time. The tests report any error themselves.
 $(VENV)/.compiled: $(VENV)/.developer
 	@$(BIN)/pytest --collect-only > /dev/null || true
+	@touch $@
+
+# The docs extra without the package, since the site needs no torch. ruff formats its signatures.
+$(VENV)/.docs: pyproject.toml
+	@test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	@test -x $(BIN)/uv || $(PIP) uv
+	@$(call install,$(shell sed -n 's/^docs = \[\(.*\)\]$$/\1/p' pyproject.toml | sed 's/", "/" "/g'))
 	@touch $@
 
 $(VENV)/.integrations: $(VENV)/.developer

@@ -23,7 +23,7 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { targets: lint test-all, python: "3.11" }
+          - { targets: lint docs test-all, python: "3.11" }
           - { targets: test-oldest, python: "3.10" }
           - { targets: test-newest, python: "3.13" }
           - { targets: test-integrations, python: "3.11" }
