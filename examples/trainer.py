@@ -1,4 +1,8 @@
-"""A Trainer that goes on where it stopped: ``python examples/trainer.py``. Kill one of its ranks, and run it again."""
+"""A Trainer that survives faults: ``collguard run python examples/trainer.py``.
+
+Kill one of its ranks. The other saves the latest snapshot, and the job restarts from there.
+Afterwards, ``collguard show checkpoints`` lists the attempts.
+"""
 
 import lightning as L
 import torch
