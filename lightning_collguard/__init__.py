@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from lightning_collguard.skew import RankSkew
     from lightning_collguard.strategy import guard
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "CollGuard",
     "ExactResume",
