@@ -55,8 +55,9 @@ class CollGuard(AnyCallback):
     Args:
         warn_after: Print a verdict after a standstill this long, once per place in the code.
         stall_timeout: End the job after a standstill this long. ``None``: the timeout that the wait would have had
-            unguarded. ``"auto"``: that, until a phase has a history; then ten times its longest run, and 2 minutes
-            at least.
+            unguarded, or as little as 2 minutes if the state is in a snapshot and a restart is certain. ``"auto"``:
+            the unguarded timeout until a phase has a history, and then ten times its longest run, but 2 minutes or
+            more.
         max_wait: Cap on a wait that progress keeps extending.
         on_stall: ``"warn"`` reports, and ends the job no sooner than torch would have.
         on_incident: Called once with each incident's dict, on the rank that judged it. It may raise or block.

@@ -209,10 +209,13 @@ class Activity:
         """
         self.earlier_steps, self.earlier_batches = self.steps, self.batches
 
-    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0) -> None:
-        """Say that ``path`` holds the state from ``behind`` steps ago. ``step`` is what its name calls that step."""
+    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0, age: float = 0.0) -> None:
+        """Say that ``path`` holds the state from ``behind`` steps and ``age`` seconds ago.
+
+        ``step`` is what its name calls that step.
+        """
         counted = self.global_step() - max(behind, 0)
-        self.last_checkpoint = LastCheckpoint(path, counted if step is None else step, counted)
+        self.last_checkpoint = LastCheckpoint(path, counted if step is None else step, counted, time.monotonic() - age)
 
     def stepped(self) -> None:
         """Mark the end of a step."""

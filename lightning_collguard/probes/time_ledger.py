@@ -142,8 +142,8 @@ class BookedActivity(Activity):
         super().restart_counts()
         self._open_ledger()
 
-    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0) -> None:
-        super().note_checkpoint(path, step, behind=behind)
+    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0, age: float = 0.0) -> None:
+        super().note_checkpoint(path, step, behind=behind, age=age)
         ledger, noted = self.ledger, self.last_checkpoint.step
         if self.steps or ledger.spent.saves:
             ledger.saved_step = ledger.current_step() - max(behind, 0) if step is None else step

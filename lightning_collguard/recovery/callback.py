@@ -53,7 +53,8 @@ class Recovery(AnyCallback):
 
     It resumes from the newest whole checkpoint in ``dirpath``. Between two steps it copies the state to host memory
     now and then, and after a fault it writes the latest such snapshot. On SIGTERM or SIGUSR1 all ranks save at the same
-    step and exit with code 85. It adds ``CollGuard()`` and ``ExactResume()``, unless the Trainer has them.
+    step and exit with code 85. If the weights turn NaN, it keeps the last good state and ends the job. It adds
+    ``CollGuard()`` and ``ExactResume()``, unless the Trainer has them.
 
     Args:
         dirpath: A folder or an fsspec URL that no other job writes to.

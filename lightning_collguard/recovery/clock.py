@@ -43,6 +43,7 @@ class Clock:
         self._settings = settings
         self._began_at = self._saved_at = self._snapshot_at = now
         self._save_seconds = self._last_save_seconds = self._snapshot_seconds = self._held_up_seconds = 0.0
+        self._usual_snapshot_seconds = 0.0
         self._safe_point_at: float | None = None
         self._pause_follows = self._has_trained = False
         self._writing_since: float | None = None
@@ -67,7 +68,8 @@ class Clock:
         self._snapshot_at = self._safe_point_at = now
         self._snapshot_again_at = math.inf
         if is_snapshot:
-            self._snapshot_seconds = seconds
+            # One slow snapshot, as the first often is, must not put the next off for minutes.
+            self._usual_snapshot_seconds, self._snapshot_seconds = min(seconds, self._snapshot_seconds), seconds
             self._held_up_seconds += seconds
 
     def ask_again(self, when: float, *, save: bool) -> None:
@@ -129,7 +131,7 @@ class Clock:
         return due
 
     def _next_snapshot(self) -> float:
-        usual = max(_SHORTEST_SNAPSHOT_INTERVAL, self._snapshot_seconds / _SNAPSHOT_SHARE)
+        usual = max(_SHORTEST_SNAPSHOT_INTERVAL, self._usual_snapshot_seconds / _SNAPSHOT_SHARE)
         return min(self._snapshot_at + self._interval(self._settings.snapshot_every, usual), self._snapshot_again_at)
 
     def _interval(self, given: Interval, usual: float) -> float:

@@ -6,6 +6,7 @@ import functools
 import math
 import threading
 import time
+from collections import deque
 from concurrent.futures import Future
 from contextlib import ExitStack
 
@@ -34,6 +35,7 @@ from lightning_collguard.timing import RecoveryBudget
 from lightning_collguard.utils.log import log
 
 _BUDGET = RecoveryBudget()
+_REMEMBERED_SNAPSHOTS = 64
 NOT_YET = Outcome(refusal="this is no safe point")
 NOT_MET = Outcome(refusal="the ranks did not come to the same safe point")
 
@@ -59,6 +61,8 @@ class Saver:
         self.written = (0, "")
         """The step and the path of the newest checkpoint."""
         self._last_written: Label | None = None
+        self._taken: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_SNAPSHOTS)
+        """The step and the time of the latest snapshots."""
         self._said: set[str] = set()
         self._lock = threading.Lock()
         """This lock is held through a save, and while another thread starts a write."""
@@ -192,6 +196,7 @@ class Saver:
             if kind is not None and (result.problem or result.cannot_hold):
                 return None
             return NOT_MET if result.not_yet else Outcome(refusal=result.problem or None)
+        self._taken.append((latest.step, time.monotonic()))
         self.noisy_hook = result.noisy_hook
         if result.noisy_hook:
             self.say_once(
@@ -252,7 +257,8 @@ class Saver:
         if step > (loaded.step if (loaded := self._context.start.checkpoint) else 0):
             link.tell(has_saved=True)
         if marks := activity.watched():
-            marks.note_checkpoint(path, step, behind=self._context.job.step - step)
+            age = next((time.monotonic() - at for taken, at in tuple(self._taken) if taken == step), 0.0)
+            marks.note_checkpoint(path, step, behind=self._context.job.step - step, age=age)
 
     def _block(self, reason: str) -> None:
         self.why_blocking = reason

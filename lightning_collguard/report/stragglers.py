@@ -16,7 +16,7 @@ MAX_NAMED = 64
 _MAX_RANK_ROWS = 1024
 MAX_RANKS_PER_PHASE = 16
 _STEADY_ADVICE = {
-    "data": "Check its storage and CPU, and whether its shard of the data is dearer; more loader workers may hide it.",
+    "data": "Check its storage and CPU, and whether its samples take longer to load. More loader workers may hide it.",
     "compute": "Check its GPU's clocks, temperature and other users (nvidia-smi), and whether its batches are larger.",
     "gc": "It holds more Python objects than the others. Call gc.freeze() after set-up, or find what accumulates.",
     "host": "Look at the hooks and logging that only it runs, and at what else uses its CPU.",

@@ -101,7 +101,8 @@ def sentences(run: Run) -> list[str]:
     if interval := best_interval(run):
         steps = f" ({interval.steps:,} step{'s' * (interval.steps > 1)})" if interval.steps else ""
         found.append(
-            f"Save about every {duration(interval.seconds)}{steps}. A save takes {duration(interval.save_seconds)}, "
+            f"Save about every {duration(interval.seconds)}{steps}, unless Recovery takes snapshots. "
+            f"A save takes {duration(interval.save_seconds)}, "
             f"and the job ran for {duration(interval.seconds_between_failures)} per failure, "
             f"judging by {counted(interval.failures, 'failure')}."
         )
