@@ -9,14 +9,14 @@ from lightning_collguard.compat import lightning_packages as _lightning_packages
 
 if TYPE_CHECKING:
     from lightning_collguard.callbacks import CollGuard
-    from lightning_collguard.exact_resume import ExactResume
     from lightning_collguard.gather import full_state_dict, full_tensor
     from lightning_collguard.phases import phase
     from lightning_collguard.recovery.callback import Recovery
     from lightning_collguard.recovery.fabric import recover
-    from lightning_collguard.resumable_loader import ResumableLoader
     from lightning_collguard.resume.even_loader import even_batches
-    from lightning_collguard.resume.fast_forward import fast_forward
+    from lightning_collguard.resume.loop.fast_forward import fast_forward
+    from lightning_collguard.resume.loop.resumable_loader import ResumableLoader
+    from lightning_collguard.resume.trainer.callback import ExactResume
     from lightning_collguard.skew import RankSkew
     from lightning_collguard.strategy import guard
 
@@ -39,12 +39,12 @@ __all__ = [
 # Imported on first use, so that the commands that only read reports start without torch.
 _MODULES = {
     "CollGuard": "callbacks",
-    "ExactResume": "exact_resume",
+    "ExactResume": "resume.trainer.callback",
     "RankSkew": "skew",
     "Recovery": "recovery.callback",
-    "ResumableLoader": "resumable_loader",
+    "ResumableLoader": "resume.loop.resumable_loader",
     "even_batches": "resume.even_loader",
-    "fast_forward": "resume.fast_forward",
+    "fast_forward": "resume.loop.fast_forward",
     "full_state_dict": "gather",
     "full_tensor": "gather",
     "guard": "strategy",

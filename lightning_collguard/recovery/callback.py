@@ -16,7 +16,6 @@ from lightning_collguard.callbacks import CollGuard
 from lightning_collguard.compat import launchers, lightning_packages, trainer_calls, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.compat.trainer_checkpoints import Load
-from lightning_collguard.exact_resume import ExactResume
 from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.recovery.folder import Kind
 from lightning_collguard.recovery.job import FORMAT, KEY, read_entry
@@ -25,6 +24,7 @@ from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer_job import TrainerJob
 from lightning_collguard.report import console
+from lightning_collguard.resume.trainer.callback import ExactResume
 from lightning_collguard.runner import link
 from lightning_collguard.utils import locations
 from lightning_collguard.utils.classes import is_a

@@ -18,8 +18,8 @@ from lightning_collguard.recovery.packing import Packed
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
 from lightning_collguard.recovery.updates import UpdateWatcher
-from lightning_collguard.resumable_loader import ResumableLoader
 from lightning_collguard.resume import even_loader, module_state, rng, serialization
+from lightning_collguard.resume.loop.resumable_loader import ResumableLoader
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.classes import is_a

@@ -24,7 +24,7 @@ from lightning_collguard.recovery.fetch_sites import FetchSites
 from lightning_collguard.recovery.folder import Facts
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.updates import UpdateWatcher
-from lightning_collguard.resume.loop_position import LoopPosition
+from lightning_collguard.resume.loop.loop_position import LoopPosition
 
 _Place = tuple[tuple[CodeType, int], ...]
 """The lines of the calls that lead to a fetch."""

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from lightning_collguard.compat.fit_loop import FitLoopAdapter
 from lightning_collguard.compat.patches import mix_into, wrap
 from lightning_collguard.recovery import finite
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.resume import rng, serialization
-from lightning_collguard.resume.working_state import WorkingState, is_library_code
+from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter
+from lightning_collguard.resume.trainer.working_state import WorkingState, is_library_code
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:

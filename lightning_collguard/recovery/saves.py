@@ -12,7 +12,7 @@ from contextlib import ExitStack
 
 from msgspec.structs import replace as with_fields
 
-from lightning_collguard.compat import strategies, torchdata_loaders
+from lightning_collguard.compat import strategies
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.recovery import blocking, extras
@@ -30,6 +30,7 @@ from lightning_collguard.recovery.writer import Writer
 from lightning_collguard.recovery.writing import Outcome, identity_of
 from lightning_collguard.report import console
 from lightning_collguard.resume import rng
+from lightning_collguard.resume.loaders import torchdata
 from lightning_collguard.runner import link
 from lightning_collguard.timing import RecoveryBudget
 from lightning_collguard.utils.log import log
@@ -91,7 +92,7 @@ class Saver:
                 track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at, is_routine=is_routine))
             )
             stack.callback(rng.restore_global, rng.capture_global(device), device)  # a hook may draw random numbers
-            stack.callback(torchdata_loaders.leave_unopened_loaders_alone())
+            stack.callback(torchdata.leave_unopened_loaders_alone())
             stack.callback(setattr, self, "is_saving", False)
             if context.ranks.rank == 0:
                 loggers.flush(context.job.loggers)

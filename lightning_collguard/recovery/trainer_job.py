@@ -9,14 +9,14 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_collguard.compat import strategies, trainer_checkpoints, trainer_steps
-from lightning_collguard.compat.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.recovery.job import StateDict, WatchHook
 from lightning_collguard.recovery.model_checkpoints import ModelCheckpoints
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.updates import UpdateWatcher
-from lightning_collguard.resume.driver import ResumeDriver
+from lightning_collguard.resume.trainer.driver import ResumeDriver
+from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:

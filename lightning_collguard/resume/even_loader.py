@@ -8,9 +8,9 @@ from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader
 
-from lightning_collguard.compat import third_party_loaders
 from lightning_collguard.compat.patches import mixed_class
 from lightning_collguard.resume.even_pass import Evener
+from lightning_collguard.resume.loaders import adapter
 from lightning_collguard.utils.classes import is_a
 
 LoaderT = TypeVar("LoaderT", bound=Iterable[Any])
@@ -30,7 +30,7 @@ def even_batches(loader: LoaderT) -> LoaderT:
             attributes. Wrap the result in a ``ResumableLoader``, and not the other way round.
     """
     _check(loader)
-    inner = third_party_loaders.inside_fabric(loader)
+    inner = adapter.inside_fabric(loader)
     if isinstance(inner, _Even):
         return loader
     if isinstance(inner, DataLoader):  # as a DataLoader it still gets Lightning's distributed sampler
@@ -43,7 +43,7 @@ def even_batches(loader: LoaderT) -> LoaderT:
     evener.shortest(inner)  # now, while all ranks are here, so that len() can be called on one
     if inner is loader:
         return cast(LoaderT, even)
-    return third_party_loaders.replace_inside_fabric(copy.copy(loader), even)
+    return adapter.replace_inside_fabric(copy.copy(loader), even)
 
 
 def split(loader: Iterable[Any]) -> tuple[Iterable[Any], Evener | None]:

@@ -17,9 +17,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_collguard.compat import backends, loader_control, process_groups, torchdata_loaders
+from lightning_collguard.compat import backends, process_groups
 from lightning_collguard.probes import activity
 from lightning_collguard.resume.index_skip import discard
+from lightning_collguard.resume.loaders import torch_loader, torchdata
 from lightning_collguard.utils.log import log
 from lightning_collguard.utils.text import name_ranks
 
@@ -48,7 +49,7 @@ class Evener:
     def shortest(self, loader: object) -> int | None:
         """Return the length of the shortest rank's loader, if all have one. Only the first call is a collective."""
         if not _has_other_ranks():
-            return loader_control.length(loader)
+            return torch_loader.length(loader)
         if self._lengths is None:
             self._agree(loader)
         assert self._lengths is not None
@@ -90,7 +91,7 @@ class Evener:
 
     def _agree(self, loader: object) -> tuple[list[int], bool]:
         """Return each rank's length, and whether all of them can be relied on."""
-        length = loader_control.length(loader)
+        length = torch_loader.length(loader)
         lengths, exact = _from_each_rank(_UNSIZED if length is None else length, _has_exact_length(loader))
         self._lengths = lengths
         return lengths, all(exact) and _UNSIZED not in lengths
@@ -196,10 +197,10 @@ def _has_other_ranks() -> bool:
 
 def _has_exact_length(loader: object) -> bool:
     """Whether ``len(loader)`` is sure to be the number of its batches. A stream's or a custom sampler's is a guess."""
-    if isinstance(loader, DataLoader) and (loader_control.is_plain(loader) or torchdata_loaders.is_unchanged(loader)):
+    if isinstance(loader, DataLoader) and (torch_loader.is_plain(loader) or torchdata.is_unchanged(loader)):
         if isinstance(loader.dataset, IterableDataset) or getattr(loader, "next_iter_state", None):
             return False
-        return all(map(torchdata_loaders.is_library_sampler, torchdata_loaders.samplers_of(loader)))
+        return all(map(torchdata.is_library_sampler, torchdata.samplers_of(loader)))
     return type(loader) in (list, tuple, range)
 
 

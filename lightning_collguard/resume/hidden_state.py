@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from lightning_collguard.compat import torchdata_loaders
-from lightning_collguard.resume import attributes, own_state
-from lightning_collguard.resume.details import PassDetails
+from lightning_collguard.resume import attributes, state_reader
+from lightning_collguard.resume.loaders import torchdata
+from lightning_collguard.resume.position import PassDetails
 
 _SAMPLED_ITEMS = 8
 _FIX = "Derive each epoch's order from a seed and set_epoch(), or give the loader a state_dict()"
@@ -26,10 +26,8 @@ class HiddenState:
 
     def __init__(self, loader: Any) -> None:
         roots: tuple[object, ...] = (loader,)
-        if own_state.acts_plain(loader) and not isinstance(loader.dataset, IterableDataset):
-            roots = tuple(
-                each for each in torchdata_loaders.samplers_of(loader) if not torchdata_loaders.is_library_sampler(each)
-            )
+        if state_reader.acts_plain(loader) and not isinstance(loader.dataset, IterableDataset):
+            roots = tuple(each for each in torchdata.samplers_of(loader) if not torchdata.is_library_sampler(each))
         self.is_possible = bool(roots)
         members = [
             member for member in attributes.walk(roots, lambda _: False, variables=False) if member.owner is not None

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_collguard.compat import loader_control, torchdata_loaders
 from lightning_collguard.probes.activity import Task
+from lightning_collguard.resume.loaders import torch_loader, torchdata
 
 _SEEKABLE_TYPES: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
 _CHUNK = 1 << 16
@@ -80,7 +80,7 @@ class SkippingSampler:
     def __init__(self, loader: DataLoader[Any], batches: int = 0, task: Task | None = None) -> None:
         self.drawn = 0
         """How many batches of indices the real sampler has given, the skipped ones included."""
-        self._source = loader_control.index_source(loader)
+        self._source = torch_loader.index_source(loader)
         self._indices: Any = iter(())
         self._batches = batches
         self._task = task
@@ -145,9 +145,7 @@ class StatefulSkippingSampler(SkippingSampler):
 
 def sampler_for(loader: DataLoader[Any], batches: int = 0, task: Task | None = None) -> SkippingSampler:
     """Return the stand-in that suits ``loader``."""
-    return (StatefulSkippingSampler if torchdata_loaders.is_unchanged(loader) else SkippingSampler)(
-        loader, batches, task
-    )
+    return (StatefulSkippingSampler if torchdata.is_unchanged(loader) else SkippingSampler)(loader, batches, task)
 
 
 class _SampleSkipper:

@@ -8,20 +8,20 @@ from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
-from lightning_collguard.compat import loader_control, third_party_loaders, torchdata_loaders
-from lightning_collguard.compat.fit_loop import Counters
-from lightning_collguard.resume import even_loader, hidden_state, own_state, serialization, skip
-from lightning_collguard.resume.details import PassDetails, StateKind
-from lightning_collguard.resume.epoch_iterator import EpochIterator, FetchNote, FetchRecord, PassInfo
+from lightning_collguard.resume import even_loader, hidden_state, serialization, skip, state_reader
+from lightning_collguard.resume.counters import Counters
 from lightning_collguard.resume.even_pass import EvenPass
 from lightning_collguard.resume.hidden_state import HiddenState
+from lightning_collguard.resume.loaders import adapter, torch_loader, torchdata
 from lightning_collguard.resume.notices import Notices
-from lightning_collguard.resume.own_state import Snapshots, StateSnapshot
-from lightning_collguard.resume.pass_hooks import LoaderHooks
+from lightning_collguard.resume.position import PassDetails, StateKind
+from lightning_collguard.resume.recorded_pass import EpochIterator, FetchNote, FetchRecord, PassInfo
 from lightning_collguard.resume.restorer import Goal, PassRestorer
 from lightning_collguard.resume.rng import RngSources, RngStates
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import LoaderShape, Position
+from lightning_collguard.resume.state_reader import Snapshots, StateSnapshot
+from lightning_collguard.resume.workers.pass_hooks import LoaderHooks
 
 _OTHER_SEEDING = (
     "the checkpoint was saved with seed_batches={}, and this run has seed_batches={}, so the random numbers that go "
@@ -104,15 +104,15 @@ class LoaderTracker:
         self._shape = shape_of(self.loader)
         if self._state_was_loaded:
             self._state_was_loaded = False
-            third_party_loaders.forget_restore(self.loader)
+            adapter.forget_restore(self.loader)
             self._hooks.forget_loaded_states()
         previous = self._current
         epoch = self._run.get_epoch()
         cycle = previous.info.cycle + 1 if self._passes and previous.info.epoch == epoch else 0
-        like_plain = own_state.acts_plain(self.loader)
+        like_plain = state_reader.acts_plain(self.loader)
         self._sources.search()
         rng_at_iter = self._sources.capture()
-        info = self._begin_pass(epoch, cycle, own_state.kind_for(self.loader))
+        info = self._begin_pass(epoch, cycle, state_reader.kind_for(self.loader))
         reuses_workers = self._hooks.has_live_workers
         if not reuses_workers:
             self._rng_at_worker_start = rng_at_iter
@@ -229,16 +229,14 @@ class LoaderTracker:
         if from_previous_pass and iterator.previous_pass_state is not None:
             snapshot = StateSnapshot(0, iterator.previous_pass_state.state, {})
         stream_is_over = kind is StateKind.STREAM and is_over
-        if stream_is_over or (
-            snapshot is not None and torchdata_loaders.lacks_stream_state(self.loader, snapshot.state)
-        ):
+        if stream_is_over or (snapshot is not None and torchdata.lacks_stream_state(self.loader, snapshot.state)):
             kind, snapshot, from_previous_pass = StateKind.NONE, None, False
-        state, inexact_reason = (None, None) if snapshot is None else own_state.pack(snapshot, kind)
+        state, inexact_reason = (None, None) if snapshot is None else state_reader.pack(snapshot, kind)
         details = self._details_at(cursor, kind, is_over=is_over)
         if snapshot is not None and state is not None:
             details = replace(details, made=snapshot.made)
             trained = last_fetch.number - prefetched
-            if third_party_loaders.holds_for_all_ranks(self.loader, snapshot.state) and trained and not is_over:
+            if adapter.holds_for_all_ranks(self.loader, snapshot.state) and trained and not is_over:
                 details = replace(details, batches_since_shared_state=trained - snapshot.batches)
         shape = self._shape or LoaderShape(None, None, None)
         position = Position(
@@ -288,9 +286,9 @@ class LoaderTracker:
         """Return the position to go to, and the state in it that should be loaded on the way, or ``None``."""
         details = position.details
         if details is not None and details.state_kind is StateKind.STREAM:
-            can_load = own_state.kind_for(self.loader) is StateKind.STREAM
+            can_load = state_reader.kind_for(self.loader) is StateKind.STREAM
         else:
-            can_load = third_party_loaders.is_stateful(self.loader)
+            can_load = adapter.is_stateful(self.loader)
         if position.state is None or not can_load or (replay and not counters.pass_ended):
             return position, None
         since_shared = details.batches_since_shared_state if details is not None and details.adapted else None
@@ -304,8 +302,8 @@ class LoaderTracker:
             self._run.notices.inexact("loader state", f"a loader's saved state cannot be used: {error}")
             return position, None
         if since_shared is not None:
-            state = state if position.state_at else third_party_loaders.at_next_pass(state)
-            state = third_party_loaders.moved_on(state, since_shared)
+            state = state if position.state_at else adapter.at_next_pass(state)
+            state = adapter.moved_on(state, since_shared)
             done = position.fetched - position.prefetched
             position = replace(position, state_at=done, state_is_from_previous_pass=False)
         return position, state
@@ -354,7 +352,7 @@ class LoaderTracker:
     def _begin_again(self, goal: Goal) -> EpochIterator:
         """Begin the pass that ``goal`` lies in."""
         details = goal.position.details or PassDetails(epoch=self._run.get_epoch() - goal.pass_ended)
-        kind = StateKind.LOADER if goal.kind is StateKind.LOADER else own_state.kind_for(self.loader)
+        kind = StateKind.LOADER if goal.kind is StateKind.LOADER else state_reader.kind_for(self.loader)
         info = self._begin_pass(details.epoch, details.cycle, kind)
         snapshot = None if goal.state is None else StateSnapshot(goal.start, deepcopy(goal.state), details.made)
         self._current = EpochIterator.at(goal.position, self, info, snapshot)
@@ -375,10 +373,10 @@ def shape_of(loader: Any) -> LoaderShape:
     if batch_size is None:
         batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     try:
-        if third_party_loaders.is_litdata(loader):
-            loader_control.length(loader)  # this tells the dataset the batch size, on which its own length depends
+        if adapter.is_litdata(loader):
+            torch_loader.length(loader)  # this tells the dataset the batch size, on which its own length depends
         length = len(getattr(loader, "dataset", loader))
     except Exception:  # not sized_len: Lightning never asks the dataset itself, which may raise anything
         length = None
-    workers = None if loader_control.is_map_style(loader) else getattr(loader, "num_workers", None)
+    workers = None if torch_loader.is_map_style(loader) else getattr(loader, "num_workers", None)
     return LoaderShape(*(value if type(value) is int else None for value in (length, batch_size, workers)))

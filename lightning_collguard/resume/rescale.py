@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from lightning_collguard.compat.fit_loop import Counters, Stage
+from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.state import Entry, LoaderShape, Position, ResumeState
 from lightning_collguard.utils.text import name_ranks
 

@@ -9,18 +9,18 @@ from itertools import islice
 from types import GeneratorType
 from typing import Any
 
-from lightning_collguard.compat import hf_datasets, loader_control, third_party_loaders, torchdata_loaders
 from lightning_collguard.probes.activity import Task
-from lightning_collguard.resume import fingerprint, own_state, progress, skip
-from lightning_collguard.resume.details import PassDetails, StateKind
-from lightning_collguard.resume.epoch_iterator import EpochIterator
+from lightning_collguard.resume import fingerprint, progress, skip, state_reader
 from lightning_collguard.resume.index_skip import discard
+from lightning_collguard.resume.loaders import adapter, hf_datasets, torch_loader, torchdata
 from lightning_collguard.resume.notices import ENDED_EARLY, ORDER_CHANGED, Notices
-from lightning_collguard.resume.pass_hooks import ROOT, LoaderHooks
+from lightning_collguard.resume.position import PassDetails, StateKind
+from lightning_collguard.resume.recorded_pass import EpochIterator
 from lightning_collguard.resume.rng import RngSources, RngStates, capture_global, restore_global
 from lightning_collguard.resume.state import Position
-from lightning_collguard.resume.worker_board import PassStart
-from lightning_collguard.resume.worker_skip import SkipInWorker, WatchRng, shares
+from lightning_collguard.resume.workers.pass_hooks import ROOT, LoaderHooks
+from lightning_collguard.resume.workers.shared_memory import PassStart
+from lightning_collguard.resume.workers.skipping import SkipInWorker, WatchRng, shares
 
 _END = object()
 _SKIPPED_DRAWS = (
@@ -130,7 +130,7 @@ class PassRestorer:
         try:
             self._restore(goal, task_name)
         except _StateIsNotEnough:
-            loader_control.stop_workers(self._loader)
+            torch_loader.stop_workers(self._loader)
             self._restore(replace(goal, state=None), task_name)
 
     def warn_if_workers_drew(self) -> None:
@@ -141,17 +141,17 @@ class PassRestorer:
 
     def _restore(self, goal: Goal, task_name: str) -> None:
         loader, position = self._loader, goal.position
-        like_plain = goal.kind is not StateKind.LOADER and own_state.acts_plain(loader)
+        like_plain = goal.kind is not StateKind.LOADER and state_reader.acts_plain(loader)
         by_index = skip.goes_by_index(loader, like_plain=like_plain)
         # The last batch is fetched again if it has yet to be trained on, or if only its values can identify it.
         refetch_last = position.fetched > goal.start and (position.prefetched or goal.replay or not by_index)
         to_skip = position.fetched - goal.start - int(refetch_last) if goal.must_open else 0
         started_earlier = position.rng_at_worker_start is not None or not goal.must_open
         carried = goal.details.carried_out if goal.is_over else goal.details.carried_in
-        missed_epochs = loader_control.keeps_workers(loader) and started_earlier and carried.get(ROOT) is None
+        missed_epochs = torch_loader.keeps_workers(loader) and started_earlier and carried.get(ROOT) is None
 
         self._hooks.plan(self._starts(goal, skipped=to_skip if by_index and not goal.replay else 0), after=1)
-        before_pass = self._hooks.begin_pass(None, stream_states=own_state.kind_for(loader) is StateKind.STREAM)
+        before_pass = self._hooks.begin_pass(None, stream_states=state_reader.kind_for(loader) is StateKind.STREAM)
         with progress.track_skip(task_name, to_skip) as task, ExitStack() as stack:
             strategy = self._choose(goal, to_skip, task, like_plain=like_plain, missed_epochs=missed_epochs)
             stack.enter_context(strategy.starting_workers())
@@ -186,7 +186,7 @@ class PassRestorer:
                 made, states = zip(*goal.state, strict=True)
                 start = replace(start, made=made, stream_states=states if workers else None)
             elif goal.kind is StateKind.LOADER:
-                batches = goal.start - torchdata_loaders.batches_made_again(loader, goal.state)
+                batches = goal.start - torchdata.batches_made_again(loader, goal.state)
                 limits = details.made.get(path, [])
                 is_known = workers and len(limits) == workers and sum(limits) >= batches
                 start = replace(start, made=shares(batches, limits if is_known else [batches] * max(workers, 1)))
@@ -201,7 +201,7 @@ class PassRestorer:
         is_seeded = self._hooks.is_seeded
         missed_epochs = missed_epochs and not is_seeded
         strategy: skip.SkipStrategy
-        if goal.state is None or (goal.kind is StateKind.LOADER and loader_control.is_plain(loader)):
+        if goal.state is None or (goal.kind is StateKind.LOADER and torch_loader.is_plain(loader)):
             strategy = skip.choose(
                 loader, batches, task, replay=goal.replay, missed_epochs=missed_epochs, like_plain=like_plain
             )
@@ -221,7 +221,7 @@ class PassRestorer:
         self._sources.restore(position.rng_at_worker_start or position.rng_at_iter)
         for path, loader in self._hooks.dataloaders.items():
             if path == ROOT or path in goal.details.carried_in:
-                loader_control.start_workers(loader, like_plain=like_plain and path == ROOT)
+                torch_loader.start_workers(loader, like_plain=like_plain and path == ROOT)
 
     def _load_state(self, goal: Goal) -> None:
         loader, position = self._loader, goal.position
@@ -229,11 +229,11 @@ class PassRestorer:
         if goal.kind is StateKind.STREAM and not loader.num_workers:
             loader.dataset.load_state_dict(goal.state[0][1])
         elif goal.kind is StateKind.LOADER:
-            third_party_loaders.load_state(loader, goal.state)
+            adapter.load_state(loader, goal.state)
             if position.state_is_from_previous_pass:  # that pass's last fetch has to be made again
                 self.suspended = iter(loader)
                 next(self.suspended, None)
-                third_party_loaders.forget_restore(loader)
+                adapter.forget_restore(loader)
                 self._hooks.forget_loaded_states()
                 self._sources.restore(position.rng_at_iter)
 
@@ -246,7 +246,7 @@ class PassRestorer:
         elif isinstance(strategy.iterator, GeneratorType) and position.rng_at_first_fetch:
             strategy.iterator = _opened_with_rng(position.rng_at_first_fetch, strategy.iterator)
         if goal.kind is StateKind.STREAM:
-            with loader_control.discarding(strategy.iterator):
+            with torch_loader.discarding(strategy.iterator):
                 discard(strategy.iterator, self._starts(goal, skipped=0)[ROOT][0].placeholders)
         iterator.attach(strategy.iterator, strategy.sampler)
 
@@ -317,7 +317,7 @@ def _opened_with_rng(states: RngStates, generator: Iterator[Any]) -> Iterator[An
         finally:
             restore_global(now)
 
-    undo = loader_control.around_iterator_start(around)
+    undo = torch_loader.around_iterator_start(around)
     try:
         first = list(islice(generator, 1))
     finally:

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset
 
-from lightning_collguard.compat import loader_control
+from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.rng import RngSources, derive_seed, seed_global
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
-    from lightning_collguard.compat.loader_control import Fetcher
+    from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class RunSeed:
     def of_pass(self, loader: object, index: int, epoch: int, cycle: int) -> int:
         """Return the seed of one pass over the run's loader number ``index``."""
         # Ranks that share a sampler's rank, as under tensor parallelism, must get the very same batches.
-        rank = loader_control.sampler_rank(loader)
+        rank = torch_loader.sampler_rank(loader)
         return derive_seed(self.value, self._get_rank() if rank is None else rank, index, epoch, cycle)
 
 
@@ -101,7 +101,7 @@ class LocalSeeding:
                 return fetch(fetcher, indices)
             return self._make(lambda: fetch(fetcher, indices))
 
-        undo = loader_control.around_local_fetch(around, stream=isinstance(self._dataset, IterableDataset))
+        undo = torch_loader.around_local_fetch(around, stream=isinstance(self._dataset, IterableDataset))
         try:
             yield
         finally:

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeGuard, cast
 
 from torch.utils.data import IterableDataset
 
-from lightning_collguard.compat import loader_control, third_party_loaders
 from lightning_collguard.probes.activity import Task
 from lightning_collguard.resume.index_skip import SkippingSampler, discard, sampler_for
-from lightning_collguard.resume.worker_skip import SkipInWorker, WatchRng
+from lightning_collguard.resume.loaders import adapter, torch_loader
+from lightning_collguard.resume.workers.skipping import SkipInWorker, WatchRng
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -42,7 +42,7 @@ class SkipStrategy:
         """Return a context in which any workers that the loader starts take part in the skip."""
         if self.in_workers is None:
             return nullcontext()
-        return loader_control.worker_init(cast("DataLoader[Any]", self.loader), self.in_workers)
+        return torch_loader.worker_init(cast("DataLoader[Any]", self.loader), self.in_workers)
 
     def open(self) -> None:
         """Begin the pass. This draws the same random numbers as ``iter(loader)``."""
@@ -61,11 +61,11 @@ class Replay(SkipStrategy):
     def __init__(self, loader: Iterable[Any], batches: int, task: Task, *, missed_epochs: bool, hint: str) -> None:
         super().__init__(loader, batches, task)
         self.hint = hint
-        if missed_epochs and loader_control.keeps_workers(loader):
+        if missed_epochs and torch_loader.keeps_workers(loader):
             self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
 
     def run(self) -> int:
-        with loader_control.discarding(self.iterator):
+        with torch_loader.discarding(self.iterator):
             return discard(self.iterator, self.batches, self._task)
 
 
@@ -103,7 +103,7 @@ class InWorkers(SkipStrategy):
         task.poll = lambda: in_workers.discarded
 
     def run(self) -> int:
-        with loader_control.discarding(self.iterator):
+        with torch_loader.discarding(self.iterator):
             fetched = discard(self.iterator, 1)
             while self.in_workers.failed and discard(self.iterator, 1):
                 pass  # until the worker's error arrives
@@ -137,14 +137,14 @@ def choose(
         return strategy
     if goes_by_index(loader, like_plain=like_plain):
         return ByIndex(loader, batches, task, missed_epochs=missed_epochs)
-    if batches > 0 and (like_plain or loader_control.is_plain(loader)) and loader_control.will_start_workers(loader):
+    if batches > 0 and (like_plain or torch_loader.is_plain(loader)) and torch_loader.will_start_workers(loader):
         return InWorkers(loader, batches, task, missed_epochs=missed_epochs)
     return Replay(loader, batches, task, missed_epochs=missed_epochs, hint=_faster_than_replay(loader))
 
 
 def goes_by_index(loader: Any, *, like_plain: bool) -> TypeGuard[DataLoader[Any]]:
     """Whether ``loader`` is map-style, and plain or to be treated so."""
-    return not isinstance(loader.dataset, IterableDataset) if like_plain else loader_control.is_map_style(loader)
+    return not isinstance(loader.dataset, IterableDataset) if like_plain else torch_loader.is_map_style(loader)
 
 
 def open_pass(
@@ -155,24 +155,24 @@ def open_pass(
         if not goes_by_index(loader, like_plain=like_plain):
             return iter_restored(loader), None
         sampler = sampler_for(loader)
-    return loader_control.iterate_with(loader, sampler), sampler
+    return torch_loader.iterate_with(loader, sampler), sampler
 
 
 def iter_restored(loader: Iterable[Any]) -> Iterator[Any]:
     """Return ``iter(loader)``. Workers that had run out in a state that was just loaded do not start again."""
-    exhausted = third_party_loaders.exhausted_workers(loader)
+    exhausted = adapter.exhausted_workers(loader)
     if not exhausted:
         return iter(loader)
     with_workers = cast("DataLoader[Any]", loader)
-    with loader_control.worker_init(with_workers, SkipInWorker(with_workers, 0, WatchRng.NOWHERE, exhausted)):
+    with torch_loader.worker_init(with_workers, SkipInWorker(with_workers, 0, WatchRng.NOWHERE, exhausted)):
         return iter(loader)
 
 
 def _faster_than_replay(loader: object) -> str:
-    if third_party_loaders.is_stateful(loader):
+    if adapter.is_stateful(loader):
         return "Restoring the loader's state_dict() would need no replay."
-    if loader_control.has_live_workers(loader):
+    if torch_loader.has_live_workers(loader):
         return "Before the loader's first use, its workers could have done this themselves."
-    if loader_control.is_plain(loader):
+    if torch_loader.is_plain(loader):
         return "With num_workers > 0 the workers would share this, and a loader with state_dict() would need no skip."
     return "A plain DataLoader, or one with state_dict(), would be faster."

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import serialization
-from lightning_collguard.resume.details import PassDetails
+from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.position import PassDetails
 from lightning_collguard.resume.rng import RngStates, reseeded, without_global
 
 KEY = "collguard_resume"

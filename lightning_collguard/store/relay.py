@@ -21,8 +21,8 @@ from lightning_collguard.protocol import codec
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, Topic
 from lightning_collguard.store.client import Store, key
-from lightning_collguard.store.shared_slots import SharedSlots
 from lightning_collguard.timing import Intervals
+from lightning_collguard.utils.shared_slots import SharedSlots
 
 MIN_RANKS = 257
 """A smaller job already has the quickest heartbeats, so each of its ranks sends its own."""

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import rng, serialization, state
+from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.state import Entry, Position, ResumeState
 
 GOLDEN = sorted((Path(__file__).parents[2] / "fixtures" / "golden" / "format-1" / "checkpoints").glob("*.ckpt"))

@@ -14,8 +14,8 @@ from lightning_collguard.protocol.control import ControlMessage
 from lightning_collguard.protocol.messages import Heartbeat, ProcessId, RankState
 from lightning_collguard.store import relay
 from lightning_collguard.store.channel import Topic
-from lightning_collguard.store.shared_slots import SharedSlots
 from lightning_collguard.timing import Intervals
+from lightning_collguard.utils.shared_slots import SharedSlots
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared slots")
 

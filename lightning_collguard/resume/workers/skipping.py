@@ -11,14 +11,14 @@ from enum import Enum, auto
 from itertools import islice, repeat
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from lightning_collguard.compat import loader_control
-from lightning_collguard.resume import worker_agent
+from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.rng import RngSources
+from lightning_collguard.resume.workers import agent
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
-    from lightning_collguard.compat.loader_control import Fetcher
+    from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
 T = TypeVar("T")
 
@@ -122,7 +122,7 @@ class SkipInWorker:
     def __call__(self, worker: int) -> None:
         self._worker = worker
         if os.getpid() != self._parent:  # litdata's workers can be threads, which would keep the patch for good
-            self._flag_errors(loader_control.around_worker_fetch, self._fetch, self._flag_errors)
+            self._flag_errors(torch_loader.around_worker_fetch, self._fetch, self._flag_errors)
         if self._own_init is not None:
             self._flag_errors(self._own_init, worker)
 
@@ -137,7 +137,7 @@ class SkipInWorker:
     def _fetch(self, fetch: Callable[[Fetcher, Any], object], fetcher: Fetcher, indices: Any) -> object:
         self._fetches += 1
         if self._fetches == 1 and self._worker in self._exhausted_workers:
-            loader_control.end_stream(fetcher)
+            torch_loader.end_stream(fetcher)
         if self._fetches == 1 and self._batches:
             self._flag_errors(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
         if self._fetches > _WATCHED_FETCHES or self._watch is WatchRng.NOWHERE:
@@ -172,7 +172,7 @@ class SkipInWorker:
             rounds = whole_rounds(self._batches, self._workers, [discarded[other] for other in ended])
             with suppress(StopIteration):
                 while discarded[worker] < rounds:
-                    worker_agent.as_next_batch(batches.__next__)
+                    agent.as_next_batch(batches.__next__)
                     discarded[worker] += 1
             if discarded[worker] < rounds:
                 self._ended[worker] = 1
@@ -184,13 +184,13 @@ class SkipInWorker:
 
 def _discard_batches(fetcher: Fetcher, batch_size: int) -> Iterator[None]:
     """Discard one batch's samples at a time, and yield after each. A short last batch counts as in torch."""
-    samples = map(next, repeat(loader_control.samples_of(fetcher)))  # never calls iter(), which could rewind it
+    samples = map(next, repeat(torch_loader.samples_of(fetcher)))  # never calls iter(), which could rewind it
     while next(samples, _END) is not _END:
         rest_of_batch_is_there = batch_size == 1 or next(islice(samples, batch_size - 2, None), _END) is not _END
         if not rest_of_batch_is_there:
-            loader_control.end_stream(fetcher)
+            torch_loader.end_stream(fetcher)
             if not fetcher.drop_last:
                 yield None
             return
         yield None
-    loader_control.end_stream(fetcher)
+    torch_loader.end_stream(fetcher)

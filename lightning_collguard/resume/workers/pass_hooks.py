@@ -9,13 +9,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from lightning_collguard.compat import loader_control, torchdata_loaders
-from lightning_collguard.resume import attributes, worker_agent
-from lightning_collguard.resume.details import Carried
+from lightning_collguard.resume import attributes
+from lightning_collguard.resume.loaders import torch_loader, torchdata
+from lightning_collguard.resume.position import Carried
 from lightning_collguard.resume.rng import derive_seed
 from lightning_collguard.resume.seeding import LocalSeeding
-from lightning_collguard.resume.worker_board import PassStart
-from lightning_collguard.resume.worker_pool import WorkerPool
+from lightning_collguard.resume.workers import agent
+from lightning_collguard.resume.workers.pool import WorkerPool
+from lightning_collguard.resume.workers.shared_memory import PassStart
 
 ROOT = "0"
 """The path of the loader itself."""
@@ -74,11 +75,11 @@ class LoaderHooks:
 
     @property
     def has_live_workers(self) -> bool:
-        return any(map(loader_control.has_live_workers, self.dataloaders.values()))
+        return any(map(torch_loader.has_live_workers, self.dataloaders.values()))
 
     def forget_loaded_states(self) -> None:
         """Keep the streams in the loader from using a state again that was loaded for an earlier pass."""
-        worker_agent.forget_loaded_states(self._loader)
+        agent.forget_loaded_states(self._loader)
 
     def plan(self, starts: Mapping[str, list[PassStart]], *, after: int) -> None:
         """Say how each loader's next passes begin, from ``after`` passes on. Its workers will be started anew."""
@@ -87,7 +88,7 @@ class LoaderHooks:
         self._pools = {}
         for path, each in starts.items():
             if any(start.carried is not None or start.stream_states is not None for start in each):
-                loader_control.stop_workers(self.dataloaders[path])
+                torch_loader.stop_workers(self.dataloaders[path])
 
     def begin_pass(self, seed: int | None, *, stream_states: bool) -> PassHooks:
         """Return the hooks of the pass that the loader's next ``iter()`` begins.
@@ -106,12 +107,12 @@ class LoaderHooks:
             elif self.is_seeded:
                 start = self._starts.get(path, {}).get(self._tag) or PassStart()
                 seedings.append(LocalSeeding(loader, own_seed, sum(start.made or ()) + start.skipped))
-        opens_at_once = loader_control.is_plain(self._loader) or torchdata_loaders.is_unchanged(self._loader)
+        opens_at_once = torch_loader.is_plain(self._loader) or torchdata.is_unchanged(self._loader)
         starts_workers_later = any(path != ROOT or not opens_at_once for path in self._pools)
         return PassHooks(
             tag=self._tag,
             pools=dict(self._pools),
-            persistent=tuple(path for path, loader in self.dataloaders.items() if loader_control.keeps_workers(loader)),
+            persistent=tuple(path for path, loader in self.dataloaders.items() if torch_loader.keeps_workers(loader)),
             seedings=tuple(seedings),
             in_every_fetch=bool(seedings) or starts_workers_later,
         )
@@ -121,9 +122,9 @@ class LoaderHooks:
         pool = self._pools.pop(path, None)
         if pool is None or not pool.is_current:
             if self.is_seeded:
-                loader_control.stop_workers(loader)
+                torch_loader.stop_workers(loader)
             is_needed = self.is_seeded or stream_states or loader.persistent_workers
-            if not is_needed or loader_control.has_live_workers(loader):
+            if not is_needed or torch_loader.has_live_workers(loader):
                 return None
             pool = WorkerPool(loader, self._starts.get(path, {}), seeded=self.is_seeded, stream_states=stream_states)
         self._pools[path] = pool

@@ -7,12 +7,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from lightning_collguard.compat import loader_control, third_party_loaders
-from lightning_collguard.compat.fit_loop import Counters, Stage
 from lightning_collguard.resume import rescale
+from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
+from lightning_collguard.resume.loaders import adapter, torch_loader
+from lightning_collguard.resume.loop.pass_counter import PassCounter
 from lightning_collguard.resume.notices import Notices
-from lightning_collguard.resume.pass_counter import PassCounter
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import RngStates, capture_global, current_device, restore_global
@@ -38,11 +38,11 @@ class LoopPosition:
         self._notices = notices
         self._replay = replay
         self._tracker = LoaderTracker(
-            third_party_loaders.inside_fabric(loader), RunContext(notices, lambda: self.passes.number, seed)
+            adapter.inside_fabric(loader), RunContext(notices, lambda: self.passes.number, seed)
         )
         self._in_pass = False
         self._batches: Iterator[Any] = iter(())
-        self._device = third_party_loaders.fabric_device(loader)
+        self._device = adapter.fabric_device(loader)
         self._to_device: Callable[[Any], Any] | None = None
         self._target: ResumeState | None = None
         """A loaded place inside a pass, until the loop asks for that pass's batches."""
@@ -102,8 +102,8 @@ class LoopPosition:
         if target is None:
             self.passes.begin(last_was_left=self._in_pass)
         self._left_at = self._rng_at_loop_start = None
-        _, self._to_device = third_party_loaders.unwrap_fabric(self._outer, self.passes.number)
-        self.length = loader_control.length(self._outer)
+        _, self._to_device = adapter.unwrap_fabric(self._outer, self.passes.number)
+        self.length = torch_loader.length(self._outer)
         self._in_pass = True
         if target is None:
             self.yielded = 0
@@ -184,7 +184,7 @@ class LoopPosition:
     def _load(self, target: ResumeState) -> None:
         self._tracker.release()
         if self._postponed is not None:  # a resume has to start its workers itself
-            loader_control.stop_workers(self._tracker.loader)  # type: ignore[arg-type]
+            torch_loader.stop_workers(self._tracker.loader)  # type: ignore[arg-type]
         self._left_at = self._postponed = None
         self.passes.load(target.counters.epoch, target.idle_passes, target.opening_passes)
         self._in_pass = target.counters.in_epoch

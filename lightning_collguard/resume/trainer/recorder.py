@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
-from lightning_collguard.compat import fit_loop, loader_control
-from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage, StepState
+from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, RunContext
+from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.rng import RngStates, capture_global
 from lightning_collguard.resume.state import ResumeState
-from lightning_collguard.resume.working_state import WorkingState
+from lightning_collguard.resume.trainer import fit_loop
+from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed, StepState
+from lightning_collguard.resume.trainer.working_state import WorkingState
 from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ class PositionRecorder:
 
     The loop cannot be restarted in the middle of an optimizer step, a validation or an epoch's start. So before each of
     those the recorder takes a resume point, and a checkpoint saved inside it resumes from there. The event methods
-    are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
+    are those of :class:`~lightning_collguard.resume.trainer.fit_loop.Listener`.
     """
 
     def __init__(self, trainer: Trainer, loop: FitLoopAdapter, run: RunContext) -> None:
@@ -241,7 +243,7 @@ class PositionRecorder:
             loader_setup_epoch=point.loader_setup_epoch,
             rng_at_loader_setup=point.rng_at_loader_setup,
             cycled=point.cycled,
-            validation_workers_alive=any(map(loader_control.has_live_workers, self._loop.validation_loaders)),
+            validation_workers_alive=any(map(torch_loader.has_live_workers, self._loop.validation_loaders)),
             working=self.working.capture(
                 is_settled=fit_loop.is_outside_users_code(self._trainer),
                 repeats_validation=counters.stage is Stage.VALIDATION,

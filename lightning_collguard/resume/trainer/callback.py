@@ -6,12 +6,13 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_collguard.compat import fit_loop, launchers, trainer_checkpoints, trainer_steps
+from lightning_collguard.compat import launchers, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import state
-from lightning_collguard.resume.driver import ResumeDriver
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
+from lightning_collguard.resume.trainer import fit_loop
+from lightning_collguard.resume.trainer.driver import ResumeDriver
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard.utils.log import warn_on_error
 

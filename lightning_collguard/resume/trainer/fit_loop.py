@@ -11,13 +11,14 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from lightning_collguard.compat import lightning_packages, loader_control
+from lightning_collguard.compat import lightning_packages
 from lightning_collguard.compat.patches import Undo, mix_into, wrap
+from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.loaders import torch_loader
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -32,19 +33,6 @@ Proceed = Callable[[], None]
 """Runs Lightning's own method for an event."""
 
 
-class Stage(Enum):
-    """What the loop does next."""
-
-    EPOCH_START = auto()
-    BATCH = auto()
-    VALIDATION = auto()
-    """A batch has ended, and validation follows if it is due."""
-    AFTER_VALIDATION = auto()
-    """The rest of a batch's end: plateau schedulers that step with each batch, and the loggers' step."""
-    PLATEAU_SCHEDULERS = auto()
-    """An epoch has been counted as done, and its plateau schedulers have yet to step."""
-
-
 class StepState(Enum):
     """How far the latest batch has got."""
 
@@ -52,29 +40,6 @@ class StepState(Enum):
     STARTED = auto()
     """``training_step``, the backward pass or the optimizer is under way."""
     PROCESSED = auto()
-
-
-@dataclass(slots=True)
-class Counters:
-    """Where the loop stands. Never change one: it is not frozen only because every step makes one."""
-
-    stage: Stage
-    epoch: int
-    batch: int
-    """How many of this epoch's batches are done."""
-    total_batches: int
-    logger_step: int
-    is_last_batch: bool
-    """The epoch has no more batches."""
-
-    @property
-    def in_epoch(self) -> bool:
-        return self.stage not in (Stage.EPOCH_START, Stage.PLATEAU_SCHEDULERS)
-
-    @property
-    def pass_ended(self) -> bool:
-        """Whether the loaders' latest pass will be asked for no more. That of epoch 0 begins before the epoch does."""
-        return self.is_last_batch if self.in_epoch else self.epoch > 0
 
 
 class Listener(Protocol):
@@ -278,7 +243,7 @@ class FitLoopAdapter:
             self._fetcher.teardown()
             self._fit_loop._combined_loader = None
             for loader in loaders:
-                loader_control.stop_workers(loader)  # type: ignore[arg-type]  # it leaves any other alone
+                torch_loader.stop_workers(loader)  # type: ignore[arg-type]  # it leaves any other alone
 
     def open_loaders(self) -> None:
         """Call ``iter()`` on the loaders again."""

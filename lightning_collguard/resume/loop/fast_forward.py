@@ -15,12 +15,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_collguard.compat import backends, loader_control, third_party_loaders
-from lightning_collguard.compat.third_party_loaders import StatefulLoader
+from lightning_collguard.compat import backends
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import even_loader, progress, skip
 from lightning_collguard.resume.index_skip import discard
+from lightning_collguard.resume.loaders import adapter, torch_loader
+from lightning_collguard.resume.loaders.adapter import StatefulLoader
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.rng import RngSources, is_unused
 from lightning_collguard.store.gather import StoreGather, this_member
@@ -74,7 +75,7 @@ def fast_forward(
     epoch = None if epoch is None else _checked_count("epoch", epoch)
     gather = StoreGather(TASK_NAME, this_member())
     with progress.track_skip(TASK_NAME, batches) as task:
-        inner, to_device = third_party_loaders.unwrap_fabric(loader, epoch)
+        inner, to_device = adapter.unwrap_fabric(loader, epoch)
         inner, evener = even_loader.split(inner)
         skipped = _skip(inner, batches, epoch, replay, task, gather)
     if sync and activity.current() and gather.world_size > 1:
@@ -92,19 +93,19 @@ def fast_forward(
 def _skip(
     loader: Iterable[Any], batches: int, epoch: int | None, replay: bool, task: Task, gather: StoreGather
 ) -> _Skipped:
-    if third_party_loaders.resumes_elastically(loader):  # `batches` counts those of another number of ranks
+    if adapter.resumes_elastically(loader):  # `batches` counts those of another number of ranks
         task.note = "nothing to skip: litdata shares out the rest of the epoch from its restored state"
         return _Skipped(_without_rewind(iter(loader)), batches)
-    restored = third_party_loaders.restored_batches(loader)
+    restored = adapter.restored_batches(loader)
     if restored is not None:
         return _skip_after_restored(loader, restored, batches, epoch, task)
-    if batches and third_party_loaders.is_stateful(loader) and not third_party_loaders.tells_if_restored(loader):
+    if batches and adapter.is_stateful(loader) and not adapter.tells_if_restored(loader):
         return _skip_unless_restored(loader, batches, epoch, task)
-    if loader_control.is_map_style(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
+    if torch_loader.is_map_style(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
         return _Skipped(iter(()), int(length))
 
-    starts_persistent_workers = loader_control.keeps_workers(loader) and not loader_control.has_live_workers(loader)
-    missed_epochs = bool(epoch) and loader_control.is_plain(loader) and starts_persistent_workers
+    starts_persistent_workers = torch_loader.keeps_workers(loader) and not torch_loader.has_live_workers(loader)
+    missed_epochs = bool(epoch) and torch_loader.is_plain(loader) and starts_persistent_workers
     strategy = skip.choose(loader, batches, task, replay=replay, missed_epochs=missed_epochs)
     with strategy.starting_workers():
         if epoch is not None and not _enter_epoch(loader, epoch):
@@ -115,7 +116,7 @@ def _skip(
         task.note = f"{batches:,} batches {strategy.verb}\n{strategy.hint}"
     rest = _without_rewind(strategy.iterator)
     may_miss_draws = strategy.in_workers is not None or isinstance(strategy, skip.ByIndex)
-    if batches and may_miss_draws and loader_control.is_plain(loader):
+    if batches and may_miss_draws and torch_loader.is_plain(loader):
         rest = chain(_watch_first_batches(loader, strategy, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
     return _Skipped(rest, skipped)
 
@@ -123,7 +124,7 @@ def _skip(
 def _skip_after_restored(loader: Iterable[Any], restored: int, batches: int, epoch: int | None, task: Task) -> _Skipped:
     """Skip only the batches that lie beyond the ``restored`` ones, which the loader's state already stands after."""
     if epoch is not None:
-        third_party_loaders.set_sampler_epoch(loader, epoch)
+        adapter.set_sampler_epoch(loader, epoch)
     iterator = skip.iter_restored(loader)
     # A count that cannot be meant for this epoch, such as that of all steps so far, leaves the state to decide.
     if not restored < batches < _length(loader):
@@ -137,7 +138,7 @@ def _skip_after_restored(loader: Iterable[Any], restored: int, batches: int, epo
 def _skip_unless_restored(loader: StatefulLoader, batches: int, epoch: int | None, task: Task) -> _Skipped:
     """Replay a stateful loader of an unknown kind, unless its state shows that it has been restored."""
     if epoch is not None:
-        third_party_loaders.set_every_epoch(loader, epoch)
+        adapter.set_every_epoch(loader, epoch)
     before = dict(_counters(deepcopy(loader.state_dict())))
     iterator = iter(loader)
     first = next(iterator, _END)
@@ -177,17 +178,17 @@ def _counters(state: Any, path: str = "") -> Iterator[tuple[str, int]]:
 
 def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
     """Make the loader's next pass that of ``epoch``. Return ``False`` if that epoch's order cannot be recovered."""
-    if not epoch or not loader_control.is_plain(loader) or loader_control.has_live_workers(loader):
-        third_party_loaders.set_every_epoch(loader, epoch)
+    if not epoch or not torch_loader.is_plain(loader) or torch_loader.has_live_workers(loader):
+        adapter.set_every_epoch(loader, epoch)
         return True
     generators = RngSources(loader).torch_generators()
     if generators and all(map(is_unused, generators)):
-        loader_control.start_workers(loader)
+        torch_loader.start_workers(loader)
         for earlier in range(epoch):
-            third_party_loaders.set_every_epoch(loader, earlier)
-            loader_control.advance_rng_one_epoch(loader)
-    sampler = getattr(loader_control.index_source(loader), "sampler", loader.sampler)
-    counts_epochs = third_party_loaders.set_every_epoch(loader, epoch)
+            adapter.set_every_epoch(loader, earlier)
+            torch_loader.advance_rng_one_epoch(loader)
+    sampler = getattr(torch_loader.index_source(loader), "sampler", loader.sampler)
+    counts_epochs = adapter.set_every_epoch(loader, epoch)
     if isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
         return counts_epochs or sampler.generator is not None
     return True
@@ -215,7 +216,7 @@ def _without_rewind(iterator: Iterator[T]) -> Iterator[T]:
 
 def _length(loader: Any) -> float:
     """Return ``len(loader)``, or infinity."""
-    length = loader_control.length(loader)
+    length = torch_loader.length(loader)
     return math.inf if length is None else length
 
 

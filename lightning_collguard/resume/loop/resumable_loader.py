@@ -10,7 +10,7 @@ from typing import Any, Generic, Protocol, TypeVar, cast
 
 from lightning_collguard.compat import fabric_checkpoints
 from lightning_collguard.resume import rescale, state
-from lightning_collguard.resume.loop_position import LoopPosition
+from lightning_collguard.resume.loop.loop_position import LoopPosition
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
 from lightning_collguard.resume.seeding import RunSeed

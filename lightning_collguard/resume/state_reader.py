@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from lightning_collguard.compat import hf_datasets, loader_control, third_party_loaders, torchdata_loaders
 from lightning_collguard.resume import serialization
-from lightning_collguard.resume.details import StateKind
-from lightning_collguard.resume.pass_hooks import ROOT, PassHooks
+from lightning_collguard.resume.loaders import adapter, hf_datasets, torch_loader, torchdata
+from lightning_collguard.resume.position import StateKind
+from lightning_collguard.resume.workers.pass_hooks import ROOT, PassHooks
 from lightning_collguard.utils.log import warn_on_error
 
 # A state_dict() that is this slow this many times in a row is called only now and then, and a resume replays the rest.
@@ -33,9 +33,9 @@ class StateSnapshot(NamedTuple):
 
 def acts_plain(loader: object) -> bool:
     """Whether the loader's next pass can be skipped into as that of a plain ``DataLoader`` can."""
-    if torchdata_loaders.is_unchanged(loader):
-        return not torchdata_loaders.has_begun_pass(loader)
-    return loader_control.is_plain(loader) and not third_party_loaders.is_stateful(loader)
+    if torchdata.is_unchanged(loader):
+        return not torchdata.has_begun_pass(loader)
+    return torch_loader.is_plain(loader) and not adapter.is_stateful(loader)
 
 
 def kind_for(loader: Any) -> StateKind:
@@ -44,9 +44,9 @@ def kind_for(loader: Any) -> StateKind:
         if hf_datasets.is_stream(loader.dataset):
             return StateKind.STREAM if hf_datasets.has_exact_state(loader.dataset) else StateKind.NONE
         # torchdata's state lacks the order of a sampler that Lightning has wrapped, and restoring it is no faster.
-        if not isinstance(loader.dataset, IterableDataset) and torchdata_loaders.only_counts_indices(loader):
+        if not isinstance(loader.dataset, IterableDataset) and torchdata.only_counts_indices(loader):
             return StateKind.NONE
-    return StateKind.LOADER if third_party_loaders.is_stateful(loader) else StateKind.NONE
+    return StateKind.LOADER if adapter.is_stateful(loader) else StateKind.NONE
 
 
 def pack(snapshot: StateSnapshot, kind: StateKind) -> tuple[bytes | None, str | None]:

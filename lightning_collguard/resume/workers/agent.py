@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import get_worker_info
 
-from lightning_collguard.compat import hf_datasets, loader_control, third_party_loaders
 from lightning_collguard.resume import attributes
+from lightning_collguard.resume.loaders import adapter, hf_datasets, torch_loader
 from lightning_collguard.resume.mailboxes import Mailboxes
 from lightning_collguard.resume.rng import RngSources, RngStates, changed_since, seed_global, without_global
 from lightning_collguard.resume.seeding import BatchSeeder, batch_seed
-from lightning_collguard.resume.worker_board import PassStart, WorkerBoard
+from lightning_collguard.resume.workers.shared_memory import PassStart, WorkerBoard
 from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
-    from lightning_collguard.compat.loader_control import Fetcher
+    from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
 T = TypeVar("T")
 
@@ -60,7 +60,7 @@ class StartAgent:
         global _agent
         is_process = os.getpid() != self._parent  # a worker that is only a thread shares the generators
         if is_process:  # first, so that a skip's patches come to lie around these
-            loader_control.around_worker_fetch(_around_fetch, _around_open)
+            torch_loader.around_worker_fetch(_around_fetch, _around_open)
         if self._own_init is not None:
             self._own_init(worker)
         if is_process and (info := get_worker_info()) is not None:
@@ -131,7 +131,7 @@ class _Agent:
             self._tag = max(self._tag, *due, 0)
             if self._settings.starts:
                 forget_loaded_states(dataset)
-                third_party_loaders.forget_stream_state(dataset)
+                adapter.forget_stream_state(dataset)
         report = self._report = self._board.report(self._tag, self._worker)
         report.made = report.fetches = report.ended = 0
         if not report.openings:
@@ -164,7 +164,7 @@ class _Agent:
             self._at_birth = {**self._sources.capture(), **self._at_birth}
             self._sources.restore({path: value for path, value in (carried or {}).items() if path.startswith("1.")})
         if carried is not None:
-            third_party_loaders.keep_own_epoch(self._dataset)
+            adapter.keep_own_epoch(self._dataset)
         self._publish(self._board.carried_in, only_news=False)
         self._sources.count_pass()
 

@@ -9,26 +9,22 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from lightning_collguard.compat import (
-    fit_loop,
-    loader_control,
-    logged_results,
-    third_party_loaders,
-    torchdata_loaders,
-    trainer_checkpoints,
-)
-from lightning_collguard.compat.fit_loop import Counters, FitLoopAdapter, Proceed, Stage
+from lightning_collguard.compat import trainer_checkpoints
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.details import StateKind
+from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
+from lightning_collguard.resume.loaders import adapter, torch_loader, torchdata
 from lightning_collguard.resume.notices import Notices
+from lightning_collguard.resume.position import StateKind
 from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.recorder import PositionRecorder
 from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import capture_global, restore_global
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import Position, ResumeState
-from lightning_collguard.resume.working_state import Saved, is_library_code
+from lightning_collguard.resume.trainer import fit_loop, logged_results
+from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
+from lightning_collguard.resume.trainer.recorder import PositionRecorder
+from lightning_collguard.resume.trainer.working_state import Saved, is_library_code
 from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.log import log
 
@@ -60,7 +56,7 @@ class ResumeDriver:
 
     It restores loaders, random states and counters, runs any validation or epoch end that was still due, and from then
     on only hands the loop's events to its :class:`PositionRecorder`. It runs on every rank. The
-    event methods are those of :class:`~lightning_collguard.compat.fit_loop.Listener`.
+    event methods are those of :class:`~lightning_collguard.resume.trainer.fit_loop.Listener`.
     """
 
     def __init__(
@@ -254,12 +250,12 @@ class ResumeDriver:
         trackers = self.recorder.trackers
         counters = target.counters
         lightning_states = self._loop.take_loader_states()
-        stateful = [tracker for tracker in trackers if third_party_loaders.is_stateful(tracker.loader)]
+        stateful = [tracker for tracker in trackers if adapter.is_stateful(tracker.loader)]
         fallbacks = dict(zip(stateful, lightning_states, strict=True)) if len(lightning_states) == len(stateful) else {}
         for index, (tracker, position) in enumerate(zip(trackers, target.positions, strict=True)):
             if position.details is not None:
-                torchdata_loaders.forget_loaded_state(tracker.loader)
-            third_party_loaders.set_sampler_epoch(tracker.loader, counters.epoch)
+                torchdata.forget_loaded_state(tracker.loader)
+            adapter.set_sampler_epoch(tracker.loader, counters.epoch)
             position, state = self._choose_loader_state(tracker, position, fallbacks.get(tracker), counters)
             task_name = f"{TASK_NAME} of loader {index}" if len(trackers) > 1 else TASK_NAME
             tracker.resume(Goal(position, state, counters.pass_ended, self._replay), task_name)
@@ -274,12 +270,12 @@ class ResumeDriver:
         loader = tracker.loader
         position, state = tracker.saved_state(position, counters, replay=self._replay)
         needs_no_state = position.details is not None and position.details.state_kind is not StateKind.LOADER
-        if state is not None or needs_no_state or not third_party_loaders.is_stateful(loader):
+        if state is not None or needs_no_state or not adapter.is_stateful(loader):
             return position, state
         if (self._replay and not counters.pass_ended) or (position.state is not None and not position.state_at):
             return position, None
 
-        is_litdata = third_party_loaders.is_litdata(loader)
+        is_litdata = adapter.is_litdata(loader)
         holds_for_this_rank = self._gather.world_size == 1 or is_litdata
         only_counted = position.rng_at_iter is None  # the position comes from Lightning's counters
         not_rescaled = only_counted or position.rng_at_last_fetch is not None
@@ -288,7 +284,7 @@ class ResumeDriver:
             return position, lightning_state
         if only_counted and is_litdata:
             next_pass = counters.epoch + 1 if counters.in_epoch and counters.pass_ended else counters.epoch
-            third_party_loaders.set_every_epoch(loader, next_pass)
+            adapter.set_every_epoch(loader, next_pass)
         return position, None
 
     def _prevent_repeated_saves(self, target: ResumeState) -> None:
@@ -391,7 +387,7 @@ class ResumeDriver:
         rng = capture_global()
         self._loop.make_validation_loaders()
         for loader in self._loop.validation_loaders:
-            loader_control.start_workers(loader)
+            torch_loader.start_workers(loader)
         restore_global(rng)
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.compat import loader_control
-from lightning_collguard.resume.details import Carried
-from lightning_collguard.resume.worker_agent import StartAgent
-from lightning_collguard.resume.worker_board import PassStart, WorkerBoard
-from lightning_collguard.resume.worker_skip import shares
+from lightning_collguard.resume.loaders import torch_loader
+from lightning_collguard.resume.position import Carried
+from lightning_collguard.resume.workers.agent import StartAgent
+from lightning_collguard.resume.workers.shared_memory import PassStart, WorkerBoard
+from lightning_collguard.resume.workers.skipping import shares
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
@@ -56,14 +56,14 @@ class WorkerPool:
         """Whether the loader's next pass will run in workers that have this pool's agents."""
         own = self._iterator and self._iterator()
         is_gone = self._iterator is not None and own is None
-        is_same = own is loader_control.live_iterator(self._loader) and self._loader.num_workers == self._board.workers
+        is_same = own is torch_loader.live_iterator(self._loader) and self._loader.num_workers == self._board.workers
         return is_same and not is_gone
 
     def begin_pass(self, tag: int, seed: int) -> None:
         """Tell the workers which pass the loader's next ``iter()`` begins."""
         board = self._board
         # A worker may lag, and have yet to open the pass before this one.
-        opening = loader_control.latest_opening(self._loader)
+        opening = torch_loader.latest_opening(self._loader)
         was_opened = opening is not self._opening_at_announcement
         self._opening_at_announcement = opening
         board.announce(tag, seed, max(*board.openings, board.order(self._tag).first_opening + was_opened))
@@ -77,13 +77,13 @@ class WorkerPool:
     def active(self) -> Iterator[None]:
         """Give an agent to each worker that the loader starts in the block."""
         loader = self._loader
-        had_workers = loader_control.has_live_workers(loader)
+        had_workers = torch_loader.has_live_workers(loader)
         init = StartAgent(loader.worker_init_fn, self._board, self._tag, self._starts, seeded=self._seeded)
         try:
-            with loader_control.worker_init(loader, init):
+            with torch_loader.worker_init(loader, init):
                 yield
         finally:
-            if not had_workers and (iterator := loader_control.live_iterator(loader)) is not None:
+            if not had_workers and (iterator := torch_loader.live_iterator(loader)) is not None:
                 self._iterator = weakref.ref(iterator)
                 self._born_in = init.tag
 
@@ -136,7 +136,7 @@ class WorkerPool:
         quiet_since = time.monotonic()
         fetches_before = -1
         while True:
-            sent = loader_control.tasks_sent(self._iterator and self._iterator())
+            sent = torch_loader.tasks_sent(self._iterator and self._iterator())
             reports = [self._board.report(tag, worker) for worker in range(self._board.workers)]
             fetches = sum(report.fetches for report in reports)
             if fetches != fetches_before or any(report.busy for report in reports):

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
-from lightning_collguard.compat import logged_results
 from lightning_collguard.resume import module_state, plain_values
+from lightning_collguard.resume.trainer import logged_results
 from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from typing import Any, TypeGuard
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from lightning_collguard.compat.patches import Undo, wrap
-from lightning_collguard.compat.third_party_loaders import is_stateful
+from lightning_collguard.resume.loaders.adapter import is_stateful
 
 _PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning")
 

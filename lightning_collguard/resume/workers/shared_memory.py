@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.resume.details import Carried
 from lightning_collguard.resume.mailboxes import Mailboxes
+from lightning_collguard.resume.position import Carried
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from lightning_collguard.resume import fingerprint
-from lightning_collguard.resume.details import StateKind
 from lightning_collguard.resume.index_skip import SkippingSampler
-from lightning_collguard.resume.own_state import StateSnapshot
-from lightning_collguard.resume.pass_hooks import PassHooks
+from lightning_collguard.resume.position import StateKind
 from lightning_collguard.resume.rng import RngStates
 from lightning_collguard.resume.state import Position
+from lightning_collguard.resume.state_reader import StateSnapshot
+from lightning_collguard.resume.workers.pass_hooks import PassHooks
 
 _FIRST_FINGERPRINTS = 3
 

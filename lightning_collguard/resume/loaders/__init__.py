@@ -1,0 +1,1 @@
+"""Holds all that is particular to one data library, in one module for each."""

@@ -1,0 +1,1 @@
+"""Resumes a hand-written training loop, through ``ResumableLoader`` or ``fast_forward``."""

@@ -1,0 +1,1 @@
+"""Seeds, follows and skips batches inside a ``DataLoader``'s worker processes."""
