@@ -6,7 +6,6 @@ import functools
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,10 +14,6 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 from lightning_collguard.compat.patches import Undo, wrap
-from lightning_collguard.utils.classes import is_a
-
-_CALLERS_SEARCHED = 4
-"""The iterator calls ``start`` through this module's wrapper, and perhaps through others'."""
 
 
 def shield_new_workers(numbers: tuple[int, ...]) -> Undo:
@@ -27,7 +22,7 @@ def shield_new_workers(numbers: tuple[int, ...]) -> Undo:
         return lambda: None
 
     def around(start: Callable[[Any], None], process: Any) -> None:
-        if process._target is None or not _called_by_a_loader():
+        if not _is_worker_loop(process._target):
             return start(process)
         process._target = functools.partial(_run_shielded, numbers, process._target)
         if (process._start_method or multiprocessing.get_start_method()) == "forkserver":
@@ -53,15 +48,11 @@ def _end_worker(popen: Any) -> None:
     popen._send_signal(_end_signal())
 
 
-def _called_by_a_loader() -> bool:
-    frame: Any = sys._getframe(2)
-    for _ in range(_CALLERS_SEARCHED):
-        if frame is None:
-            break
-        if frame.f_code.co_name == "__init__" and is_a(frame.f_locals.get("self"), "_BaseDataLoaderIter"):
-            return True
-        frame = frame.f_back
-    return False
+def _is_worker_loop(target: object) -> bool:
+    """Whether a process is to run a loader's worker. torchdata has its own loop, and litdata may replace torch's."""
+    from torch.utils.data._utils import worker
+
+    return target is worker._worker_loop or getattr(target, "__name__", None) == "_worker_loop"
 
 
 def _run_shielded(numbers: tuple[int, ...], target: Callable[..., None], *args: object) -> None:

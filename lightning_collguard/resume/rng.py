@@ -17,7 +17,6 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from lightning_collguard.compat.generator_memory import numpy_state, python_state
 from lightning_collguard.resume import attributes
 from lightning_collguard.resume.attributes import Member
 from lightning_collguard.resume.serialization import pack
@@ -186,8 +185,8 @@ def capture_global(device: torch.device | None = None) -> RngStates:
     """Return the states of the global generators, and of ``device``'s. This does not wait for the device."""
     states: RngStates = {
         "torch": _to_bytes(torch.default_generator.get_state()),
-        "python": python_state(),
-        "numpy": numpy_state(),
+        "python": random.getstate(),
+        "numpy": np.random.get_state(legacy=False),
     }
     if device is not None and device.type in _DEVICES_WITH_A_GENERATOR:
         states[device.type] = _to_bytes(getattr(torch, device.type).get_rng_state(device))
@@ -195,8 +194,7 @@ def capture_global(device: torch.device | None = None) -> RngStates:
 
 
 def _to_bytes(state: torch.Tensor) -> bytes:
-    """Copy a generator's state, which is contiguous and on the CPU. Going through NumPy would take twice as long."""
-    return ctypes.string_at(state.data_ptr(), state.nbytes)
+    return state.numpy().tobytes()
 
 
 def restore_global(states: RngStates, device: torch.device | None = None) -> None:
@@ -288,7 +286,7 @@ def _get_state(source: Any) -> object:
     if type(source) is int:
         return source
     if isinstance(source, torch.Generator):
-        return source.get_state().numpy().tobytes()
+        return _to_bytes(source.get_state())
     if isinstance(source, random.Random):
         return source.getstate()
     if isinstance(source, np.random.Generator):

@@ -46,9 +46,6 @@ class ExactResume(AnyCallback):
     _muted: tuple[str, ...] = ()
     """The hooks that are set to ``None`` on this object while a ``fit`` runs."""
 
-    _seed_batches = False
-    """For a callback that was pickled before this option existed."""
-
     def __init__(self, *, replay: bool = False, seed_batches: bool = False) -> None:
         for name, value in (("replay", replay), ("seed_batches", seed_batches)):
             if not isinstance(value, bool):
