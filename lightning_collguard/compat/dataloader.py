@@ -1,15 +1,65 @@
-"""Seeing every torch ``DataLoader`` at work without replacing or changing the user's loader."""
+"""Watches every torch ``DataLoader`` at work, and runs hooks in its workers, without changing the user's loader."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 from torch.utils.data import dataloader
 
 from lightning_collguard.compat.patches import Undo, wrap
 
 WorkerInit = Callable[[int], None] | None
+
+
+class WorkerHook(Protocol):
+    """Runs inside each worker of a loader. It is made in the rank's process, and each worker gets a copy."""
+
+    runs_in_threads: bool
+    """It also runs in workers that are threads, as litdata's can be. A hook that patches anything must not."""
+
+    def starting(self, worker: int) -> AbstractContextManager[None]:
+        """Return a context in which the worker calls the loader's own ``worker_init_fn``."""
+
+
+class InitWithHooks:
+    """Is the ``worker_init_fn`` through which all of this package's code enters a worker.
+
+    Args:
+        init: The loader's present ``worker_init_fn``. If that has hooks already, they start after the new one.
+        hook: The hook to add.
+    """
+
+    def __init__(self, init: WorkerInit, hook: WorkerHook) -> None:
+        self.hooks: tuple[WorkerHook, ...] = (hook, *hooks_in(init))
+        self._own_init: WorkerInit = init._own_init if isinstance(init, InitWithHooks) else init
+        self._rank_pid = os.getpid()
+
+    def __call__(self, worker: int) -> None:
+        with ExitStack() as stack:
+            for hook in self.hooks:
+                if hook.runs_in_threads or os.getpid() != self._rank_pid:
+                    stack.enter_context(hook.starting(worker))
+            if self._own_init is not None:
+                self._own_init(worker)
+
+
+def hooks_in(init: object) -> tuple[WorkerHook, ...]:
+    """Return the hooks that a ``worker_init_fn`` starts."""
+    return init.hooks if isinstance(init, InitWithHooks) else ()
+
+
+@contextmanager
+def hook_in_new_workers(loader: Any, hook: WorkerHook) -> Iterator[None]:
+    """Run ``hook`` in each worker that ``loader`` starts during the block."""
+    own_init = loader.worker_init_fn
+    loader.worker_init_fn = InitWithHooks(own_init, hook)
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = own_init
 
 
 def around_fetch(around: Callable[[Callable[[object], object], object], object]) -> Undo:

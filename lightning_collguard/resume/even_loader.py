@@ -9,13 +9,13 @@ from typing import Any, TypeVar, cast
 from torch.utils.data import DataLoader
 
 from lightning_collguard.compat.patches import mixed_class
-from lightning_collguard.resume.even_pass import Evener
-from lightning_collguard.resume.loaders import adapter
+from lightning_collguard.resume.even_pass import ShortestRank
+from lightning_collguard.resume.loaders import lightning_wrappers
 from lightning_collguard.utils.classes import is_a
 
 LoaderT = TypeVar("LoaderT", bound=Iterable[Any])
 
-_EVENER = "_collguard_evener"
+_SHORTEST = "_collguard_shortest"
 
 
 def even_batches(loader: LoaderT) -> LoaderT:
@@ -30,7 +30,7 @@ def even_batches(loader: LoaderT) -> LoaderT:
             attributes. Wrap the result in a ``ResumableLoader``, and not the other way round.
     """
     _check(loader)
-    inner = adapter.inside_fabric(loader)
+    inner = lightning_wrappers.inside_fabric(loader)
     if isinstance(inner, _Even):
         return loader
     if isinstance(inner, DataLoader):  # as a DataLoader it still gets Lightning's distributed sampler
@@ -38,38 +38,38 @@ def even_batches(loader: LoaderT) -> LoaderT:
         even: Any = _view_of(inner, mixed_class(_Even, base))
     else:
         even = _EvenIterable(inner)
-    evener = split(even)[1]
-    assert evener is not None
-    evener.shortest(inner)  # now, while all ranks are here, so that len() can be called on one
+    shortest = split(even)[1]
+    assert shortest is not None
+    shortest.length(inner)  # now, while all ranks are here, so that len() can be called on one
     if inner is loader:
         return cast(LoaderT, even)
-    return adapter.replace_inside_fabric(copy.copy(loader), even)
+    return lightning_wrappers.replace_inside_fabric(copy.copy(loader), even)
 
 
-def split(loader: Iterable[Any]) -> tuple[Iterable[Any], Evener | None]:
-    """Return the loader that was passed to :func:`even_batches` and its evener; any other loader with ``None``."""
+def split(loader: Iterable[Any]) -> tuple[Iterable[Any], ShortestRank | None]:
+    """Return the loader that was passed to :func:`even_batches`, with ``None`` if there was no such call."""
     if not isinstance(loader, _Even):
         return loader, None
-    evener = vars(loader).setdefault(_EVENER, Evener())
+    shortest = vars(loader).setdefault(_SHORTEST, ShortestRank())
     if isinstance(loader, _EvenIterable):
-        return loader.loader, evener
+        return loader.loader, shortest
     classes = type(loader).__mro__
-    return _view_of(loader, classes[classes.index(_Even) + 1]), evener
+    return _view_of(loader, classes[classes.index(_Even) + 1]), shortest
 
 
 class _Even:
-    """A mixin for a ``DataLoader``. It needs no set-up, so it survives when Lightning makes the loader anew."""
+    """Is mixed into a ``DataLoader``. It needs no set-up, so it survives when Lightning makes the loader anew."""
 
     def __iter__(self) -> Iterator[Any]:
-        loader, evener = split(self)
-        assert evener is not None
+        loader, shortest = split(self)
+        assert shortest is not None
         batches = iter(loader)
-        return evener.begin_pass(loader, batches) or batches
+        return shortest.begin_pass(loader, batches) or batches
 
     def __len__(self) -> int:
-        loader, evener = split(self)
-        assert evener is not None
-        length = evener.shortest(loader)
+        loader, shortest = split(self)
+        assert shortest is not None
+        length = shortest.length(loader)
         if length is None:
             raise TypeError("This loader has no len(), on this rank or on another.")
         return length

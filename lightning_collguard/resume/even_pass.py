@@ -21,8 +21,11 @@ from lightning_collguard.compat import backends, process_groups
 from lightning_collguard.probes import activity
 from lightning_collguard.resume.index_skip import discard
 from lightning_collguard.resume.loaders import torch_loader, torchdata
+from lightning_collguard.resume.position import Position
 from lightning_collguard.utils.log import log
 from lightning_collguard.utils.text import name_ranks
+
+GetPosition = Callable[[], Position | None]
 
 BATCHES_AHEAD = 2
 MAX_COUNTED = 64
@@ -34,8 +37,8 @@ _GLOO_TIMEOUT = 1800.0
 _groups: weakref.WeakKeyDictionary[dist.ProcessGroup, dist.ProcessGroup] = weakref.WeakKeyDictionary()
 
 
-class Evener:
-    """What the passes over one loader share. Its methods are collectives, unless there is only one rank."""
+class ShortestRank:
+    """Finds the rank with the fewest batches, for each pass over one loader. Its methods are collectives."""
 
     def __init__(self) -> None:
         self._lengths: list[int] | None = None
@@ -44,9 +47,9 @@ class Evener:
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as a new one, since the copy may be in another job."""
-        return (Evener, ())
+        return (ShortestRank, ())
 
-    def shortest(self, loader: object) -> int | None:
+    def length(self, loader: object) -> int | None:
         """Return the length of the shortest rank's loader, if all have one. Only the first call is a collective."""
         if not _has_other_ranks():
             return torch_loader.length(loader)
@@ -56,7 +59,7 @@ class Evener:
         return None if _UNSIZED in self._lengths else min(self._lengths)
 
     def begin_pass(
-        self, loader: object, batches: Iterator[Any], done: int = 0, note: Callable[[], Any] = lambda: None
+        self, loader: object, batches: Iterator[Any], done: int = 0, get_position: GetPosition = lambda: None
     ) -> EvenPass | None:
         """Return an iterator over as many of ``batches`` as every rank has; ``None`` if there are no other ranks.
 
@@ -64,7 +67,7 @@ class Evener:
             loader: Where they come from.
             batches: The rest of the pass.
             done: How many lie before those.
-            note: Is called after each fetch. The iterator keeps the results with their batches.
+            get_position: Is called after each fetch. The iterator keeps the results with their batches.
         """
         if not _has_other_ranks():
             return None
@@ -72,7 +75,7 @@ class Evener:
         if _UNSIZED not in lengths:  # now, because a Trainer never asks a loader that has a length for one more
             self.report(min(lengths), [length - min(lengths) for length in lengths])
         limit = min(lengths) if all_exact else None
-        return EvenPass(self, batches, done, note, limit=limit, is_shortest=lengths[dist.get_rank()] == limit)
+        return EvenPass(self, batches, done, get_position, limit=limit, is_shortest=lengths[dist.get_rank()] == limit)
 
     def report(self, batches: int, dropped: Sequence[int], most: int | None = None) -> None:
         """Log how many batches the ranks drop, unless that is as before. A count of ``most`` means at least that."""
@@ -99,31 +102,31 @@ class Evener:
 
 class _Fetched(NamedTuple):
     batch: object
-    note: Any
+    position: Position | None
     """``None`` if the loader had ended before, so that nothing was fetched."""
     all_have_it: torch.Tensor
     vote: dist.Work
 
 
 class EvenPass(Iterator[Any]):
-    """One pass, from :meth:`Evener.begin_pass`. With a ``limit`` that all ranks know, it fetches nothing ahead."""
+    """Yields the batches of one pass that all ranks have. With a ``limit`` that all know, it fetches nothing ahead."""
 
     def __init__(
         self,
-        evener: Evener,
+        shortest: ShortestRank,
         batches: Iterator[Any],
         done: int,
-        note: Callable[[], Any],
+        get_position: GetPosition,
         *,
         limit: int | None,
         is_shortest: bool,
     ) -> None:
-        self.latest_note: Any = None
-        """That of the batch that was last yielded, if it was fetched ahead."""
-        self._evener = evener
+        self.last_yielded: Position | None = None
+        """The position after the batch that was last yielded, if that was fetched ahead."""
+        self._shortest = shortest
         self._batches = batches
         self._done = done
-        self._note = note
+        self._get_position = get_position
         self._limit = limit
         self._is_shortest = is_shortest
         self._ahead: deque[_Fetched] = deque()
@@ -135,9 +138,9 @@ class EvenPass(Iterator[Any]):
         return (iter, ((),))
 
     @property
-    def notes_ahead(self) -> list[Any]:
-        """Those of the fetches that were made ahead, including one that found the loader's end."""
-        return [fetched.note for fetched in self._ahead if fetched.note is not None]
+    def fetched_ahead(self) -> list[Position]:
+        """The positions of the fetches that were made ahead, including one that found the loader's end."""
+        return [fetched.position for fetched in self._ahead if fetched.position is not None]
 
     def __next__(self) -> Any:
         if self._is_over:
@@ -150,7 +153,7 @@ class EvenPass(Iterator[Any]):
         if not self._ahead[0].all_have_it.item():
             self._finish()
             raise StopIteration
-        batch, self.latest_note, _, _ = self._ahead.popleft()
+        batch, self.last_yielded, _, _ = self._ahead.popleft()
         self._done += 1
         return batch
 
@@ -158,14 +161,14 @@ class EvenPass(Iterator[Any]):
         """Fetch one more batch, and tell the other ranks whether there was one."""
         if self._limit is not None:
             return
-        batch, note = _END, None
+        batch, position = _END, None
         if not self._has_run_out:
             batch = next(self._batches, _END)
-            note = self._note()
+            position = self._get_position()
             self._has_run_out = batch is _END
         all_have_it = torch.tensor([batch is not _END], dtype=torch.int32, device="cpu")
         vote = dist.all_reduce(all_have_it, dist.ReduceOp.MIN, _group(), async_op=True)
-        self._ahead.append(_Fetched(batch, note, all_have_it, vote))
+        self._ahead.append(_Fetched(batch, position, all_have_it, vote))
 
     def release(self) -> None:
         """Yield nothing more, and let go of the loader's iterator."""
@@ -188,7 +191,7 @@ class EvenPass(Iterator[Any]):
             dropped += discard(self._batches, MAX_COUNTED - dropped)
         self.release()
         (counts,) = _from_each_rank(dropped)
-        self._evener.report(self._done, counts, most=MAX_COUNTED)
+        self._shortest.report(self._done, counts, most=MAX_COUNTED)
 
 
 def _has_other_ranks() -> bool:
@@ -200,7 +203,7 @@ def _has_exact_length(loader: object) -> bool:
     if isinstance(loader, DataLoader) and (torch_loader.is_plain(loader) or torchdata.is_unchanged(loader)):
         if isinstance(loader.dataset, IterableDataset) or getattr(loader, "next_iter_state", None):
             return False
-        return all(map(torchdata.is_library_sampler, torchdata.samplers_of(loader)))
+        return all(map(torch_loader.is_library_sampler, torch_loader.samplers_of(loader)))
     return type(loader) in (list, tuple, range)
 
 

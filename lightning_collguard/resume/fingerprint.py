@@ -22,7 +22,7 @@ def sample_values(batch: object, depth: int = _MAX_DEPTH, *, objects: bool = Tru
     """Return a few evenly spaced values of ``batch`` as plain data, in microseconds whatever its size.
 
     Call it as the batch is fetched, since a step may change the batch in place. ``objects=False`` leaves out the
-    attributes of other objects, such as dataclasses, as checkpoints without ``PassDetails`` did.
+    attributes of other objects, such as dataclasses, as checkpoints of the first release did.
     """
     if isinstance(batch, torch.Tensor):
         return _sample_tensor(batch)
@@ -40,14 +40,18 @@ def sample_values(batch: object, depth: int = _MAX_DEPTH, *, objects: bool = Tru
     return None
 
 
-def is_blank(values: object) -> bool:
-    """Whether :func:`sample_values` could read nothing of a batch."""
-    return values is None or (isinstance(values, list) and all(map(is_blank, values)))
+def of(values: object) -> str | None:
+    """Return the fingerprint of what :func:`sample_values` returned; ``None`` if it could read nothing."""
+    return None if _is_blank(values) else digest(values)
 
 
 def digest(values: object) -> str:
-    """Return a short hash of what :func:`sample_values` returned."""
+    """Return a short hash of ``values``."""
     return hashlib.blake2s(repr(values).encode(errors="replace"), digest_size=8).hexdigest()
+
+
+def _is_blank(values: object) -> bool:
+    return values is None or (isinstance(values, list) and all(map(_is_blank, values)))
 
 
 def _public_attributes(batch: object) -> list[object]:

@@ -6,19 +6,17 @@ compare, and opening the previous epoch again could disturb the loader. So the e
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from lightning_collguard.resume import attributes, state_reader
-from lightning_collguard.resume.loaders import torchdata
-from lightning_collguard.resume.position import PassDetails
+from lightning_collguard.resume import attributes
+from lightning_collguard.resume.loaders import adapter_for, torch_loader
 
 _SAMPLED_ITEMS = 8
-_FIX = "Derive each epoch's order from a seed and set_epoch(), or give the loader a state_dict()"
 
 
 class HiddenState:
@@ -26,8 +24,10 @@ class HiddenState:
 
     def __init__(self, loader: Any) -> None:
         roots: tuple[object, ...] = (loader,)
-        if state_reader.acts_plain(loader) and not isinstance(loader.dataset, IterableDataset):
-            roots = tuple(each for each in torchdata.samplers_of(loader) if not torchdata.is_library_sampler(each))
+        if adapter_for(loader).iterates_like_torch() and not isinstance(loader.dataset, IterableDataset):
+            roots = tuple(
+                each for each in torch_loader.samplers_of(loader) if not torch_loader.is_library_sampler(each)
+            )
         self.is_possible = bool(roots)
         members = [
             member for member in attributes.walk(roots, lambda _: False, variables=False) if member.owner is not None
@@ -39,9 +39,9 @@ class HiddenState:
             if type(member.value) in (list, np.ndarray) and _sample(member.value) is not None
         ]
 
-    def reordered(self) -> list[str]:
+    def reordered(self) -> tuple[str, ...]:
         """Return the names of the lists that have been changed in place, and have kept their length."""
-        return [
+        return tuple(
             _name(member)
             for member, items, before in self._lists
             if member.container.get(member.key) is items
@@ -49,32 +49,18 @@ class HiddenState:
             and before is not None
             and now[0] == before[0]
             and now != before
-        ]
+        )
 
-    def counting(self, passes: int, restored: Collection[str]) -> list[str]:
+    def counting(self, passes: int, restored: Collection[str]) -> tuple[str, ...]:
         """Return the names of the integers that may have counted the ``passes``, and that no resume restores."""
         restored_names = {path.rpartition(".")[2] for path in restored}
-        return [
+        return tuple(
             _name(member)
             for member, before in self._integers
             if type(now := member.container.get(member.key)) is int
             and now - before == passes
             and member.key not in restored_names
-        ]
-
-
-def doubt_about(saved: PassDetails, first_fingerprints: Sequence[str]) -> str | None:
-    """Return why the pass after ``saved`` may not be the unbroken run's, given how it has begun so far."""
-    if saved.reordered:
-        return f"{saved.reordered[0]} is reordered in place, so an epoch's order depends on the earlier ones. {_FIX}"
-    if not saved.run_fingerprints or list(first_fingerprints) != saved.run_fingerprints:
-        return None
-    begins_again = "this epoch begins with the same batches as the run's first"
-    if saved.first_fingerprints and saved.first_fingerprints[0] != saved.run_fingerprints[0]:
-        return f"{begins_again}, though the previous one did not, so the loader seems to have started afresh. {_FIX}"
-    if saved.counting:
-        return f"{begins_again}, and {saved.counting[0]}, which seems to count epochs, was not restored. {_FIX}"
-    return None
+        )
 
 
 def _name(member: attributes.Member) -> str:

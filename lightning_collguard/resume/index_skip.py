@@ -14,6 +14,7 @@ from typing import Any
 from torch.utils.data import BatchSampler, DataLoader
 
 from lightning_collguard.probes.activity import Task
+from lightning_collguard.resume import fingerprint
 from lightning_collguard.resume.loaders import torch_loader, torchdata
 
 _SEEKABLE_TYPES: tuple[type, ...] = (type(iter([])), type(iter(())), type(iter(range(0))))
@@ -132,7 +133,7 @@ class SkippingSampler:
 
 
 class StatefulSkippingSampler(SkippingSampler):
-    """The stand-in for a ``StatefulDataLoader``, whose ``state_dict()`` must still show the real sampler's place."""
+    """Stands in for the sampler of a ``StatefulDataLoader``, whose state must still show the real sampler's place."""
 
     def state_dict(self) -> object:
         keepers = [part for part in (self._indices, self._source) if hasattr(part, "state_dict")]
@@ -146,6 +147,14 @@ class StatefulSkippingSampler(SkippingSampler):
 def sampler_for(loader: DataLoader[Any], batches: int = 0, task: Task | None = None) -> SkippingSampler:
     """Return the stand-in that suits ``loader``."""
     return (StatefulSkippingSampler if torchdata.is_unchanged(loader) else SkippingSampler)(loader, batches, task)
+
+
+def identify(batch: object, number: int, sampler: SkippingSampler | None, *, objects: bool = True) -> object:
+    """Return what identifies batch ``number``: some of its indices, or without a sampler some of its values."""
+    try:
+        return fingerprint.sample_values(batch if sampler is None else sampler.indices_of(number), objects=objects)
+    except Exception:  # an exotic batch goes unrecognised, and training goes on
+        return None
 
 
 class _SampleSkipper:

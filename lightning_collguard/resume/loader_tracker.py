@@ -1,62 +1,48 @@
-"""Follows one of a Trainer's loaders, so that it can say where it stands and be put back there."""
+"""Follows one training loader, so that it can say where it stands and be put back there."""
 
 from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from copy import deepcopy
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, cast
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
 
-from lightning_collguard.resume import even_loader, hidden_state, serialization, skip, state_reader
+from lightning_collguard.resume import even_loader, skip
+from lightning_collguard.resume.checks import ResumeCheck
 from lightning_collguard.resume.counters import Counters
 from lightning_collguard.resume.even_pass import EvenPass
 from lightning_collguard.resume.hidden_state import HiddenState
-from lightning_collguard.resume.loaders import adapter, torch_loader, torchdata
+from lightning_collguard.resume.loaders import adapter_for, hf_datasets, torch_loader
+from lightning_collguard.resume.loaders.adapter import is_stateful
 from lightning_collguard.resume.notices import Notices
-from lightning_collguard.resume.position import PassDetails, StateKind
-from lightning_collguard.resume.recorded_pass import EpochIterator, FetchNote, FetchRecord, PassInfo
-from lightning_collguard.resume.restorer import Goal, PassRestorer
+from lightning_collguard.resume.position import LoaderState, Position, StateKind
+from lightning_collguard.resume.progress import TASK_NAME
+from lightning_collguard.resume.recorded_pass import RecordedPass
+from lightning_collguard.resume.restorer import Arrival, PassRestorer
 from lightning_collguard.resume.rng import RngSources, RngStates
 from lightning_collguard.resume.seeding import RunSeed
-from lightning_collguard.resume.state import LoaderShape, Position
-from lightning_collguard.resume.state_reader import Snapshots, StateSnapshot
-from lightning_collguard.resume.workers.pass_hooks import LoaderHooks
-
-_OTHER_SEEDING = (
-    "the checkpoint was saved with seed_batches={}, and this run has seed_batches={}, so the random numbers that go "
-    "into its batches differ"
-)
+from lightning_collguard.resume.state_reader import StateReader
+from lightning_collguard.resume.workers.pass_hooks import ROOT, LoaderHooks, PassHooks
 
 
 @dataclass(frozen=True)
 class RunContext:
-    """What the trackers of one run share."""
+    """Holds what the trackers of one run share."""
 
     notices: Notices
     get_epoch: Callable[[], int]
-    seed: RunSeed | None
-    """With ``seed_batches``."""
-
-
-class Cursor(NamedTuple):
-    """A place in a pass. Taking one costs next to nothing; :meth:`LoaderTracker.position_at` does the rest later."""
-
-    tracker: LoaderTracker
-    epoch_iterator: EpochIterator
-    last_fetch: FetchRecord
-    ended: bool
-    rng: RngStates
-    """The loader's own generators."""
-    yielded: FetchNote | None = None
-    """If ``even_batches`` has fetched ahead: the last batch that it has yielded."""
-    ahead: Sequence[FetchNote] = ()
+    seed: RunSeed | None = None
+    """It is set with ``seed_batches``."""
+    replay: bool = False
+    """A resume loads every skipped sample."""
 
 
 class LoaderTracker:
-    """Stands in for one loader inside Lightning's ``CombinedLoader`` iterator. The user never sees it.
+    """Stands in for one loader where the loop iterates over it. The user never sees it.
 
-    Only its own methods write its fields.
+    A ``Position`` comes out through :meth:`mark`, and goes back in through :meth:`resume`.
 
     Args:
         loader: The user's.
@@ -66,30 +52,31 @@ class LoaderTracker:
 
     def __init__(self, loader: Iterable[Any], run: RunContext, index: int = 0) -> None:
         self._outer = loader
-        loader, self._evener = even_loader.split(loader)
+        loader, self._shortest = even_loader.split(loader)
         self.loader = loader
-        """The user's, without any ``even_batches`` around it."""
-        self._even_pass: EvenPass | None = None
+        """The user's loader, without any ``even_batches`` around it."""
+        self.adapter = adapter_for(loader)
         self._run = run
         self._index = index
-        self._shape: LoaderShape | None = None
         self._sources = RngSources(loader)
         self._hooks = LoaderHooks(loader, seeded=run.seed is not None)
-        self._snapshots = Snapshots(loader)
+        self._states = StateReader(loader)
         self._hidden = HiddenState(loader)
-        self._current = EpochIterator(self, PassInfo())
+        self._pass = RecordedPass(self, Position(state_kind=StateKind.NONE), PassHooks())
+        self._even_pass: EvenPass | None = None
         self._passes = 0
-        self._run_fingerprints: list[str] = []
-        """Those of the first batches of the run's first pass."""
+        self._run_fingerprints: Sequence[str] = ()
+        """The fingerprints of the first batches of the run's first pass."""
         self._rng_at_worker_start: RngStates | None = None
         self._rng_for_next_fetch: RngStates | None = None
         self._next_fetch_may_be_repeated = True
         self._resuming = False
         """``iter()`` hands out the pass that :meth:`resume` has prepared."""
-        self._state_was_loaded = False
         self._restorer: PassRestorer | None = None
-        self._resumed_after: tuple[PassDetails, int] | None = None
-        """After a resume from between two passes: the earlier of them, and the number of the later one."""
+        """It is kept until its pass is released, since it holds generators whose clean-up must not run before then."""
+        self._state_was_loaded = False
+        self._check: ResumeCheck | None = None
+        self._resumed_pass = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as an empty tuple: a spawned worker may be handed a dataset that refers to the Trainer."""
@@ -100,68 +87,58 @@ class LoaderTracker:
 
     def __iter__(self) -> Iterator[Any]:
         if self._resuming:
-            return self._even_pass or self._current
-        self._shape = shape_of(self.loader)
+            return self._even_pass or self._pass
+        shape = self.adapter.shape()
         if self._state_was_loaded:
             self._state_was_loaded = False
-            adapter.forget_restore(self.loader)
-            self._hooks.forget_loaded_states()
-        previous = self._current
+            self.adapter.end_restored_pass()
+            hf_datasets.forget_loaded_states(self.loader)
+        previous = self._pass.latest_attempt
         epoch = self._run.get_epoch()
-        cycle = previous.info.cycle + 1 if self._passes and previous.info.epoch == epoch else 0
-        like_plain = state_reader.acts_plain(self.loader)
+        cycle = previous.cycle + 1 if self._passes and previous.epoch == epoch else 0
+        kind = self.adapter.state_kind()
+        like_plain = self.adapter.iterates_like_torch() and kind is not StateKind.LOADER
         self._sources.search()
-        rng_at_iter = self._sources.capture()
-        info = self._begin_pass(epoch, cycle, state_reader.kind_for(self.loader))
-        reuses_workers = self._hooks.has_live_workers
-        if not reuses_workers:
-            self._rng_at_worker_start = rng_at_iter
-        with info.hooks.active():
-            like_plain = like_plain and info.state_kind is not StateKind.LOADER
-            iterator, sampler = skip.open_pass(self.loader, like_plain=like_plain)
-        # A pass that ended made one more fetch, the one that raised StopIteration.
-        state_before_last_fetch = (
-            previous.last_fetch.state_after if previous.ended else previous.last_fetch.state_before
-        )
+        rng = self._sources.capture()
+        hooks = self._begin_pass(epoch, cycle, kind)
+        position = Position(epoch=epoch, cycle=cycle, shape=shape, state_kind=kind, rng_at_iter=rng)
+        if self._hooks.has_live_workers:
+            position = position._replace(rng_at_worker_start=self._rng_at_worker_start)
+        else:
+            self._rng_at_worker_start = rng
+        with hooks.active():
+            batches, sampler = skip.open_pass(self.loader, like_plain=like_plain)
         self.release()
-        self._current = EpochIterator(
-            self,
-            info,
-            rng_at_worker_start=self._rng_at_worker_start if reuses_workers else None,
-            rng_at_iter=rng_at_iter,
-            previous_pass_state=state_before_last_fetch if previous.info.state_kind is StateKind.LOADER else None,
-        )
-        self._current.attach(iterator, sampler)
-        if not self._run_fingerprints:
-            self._run_fingerprints = self._current.first_fingerprints
-        self._begin_evening(done=0)
-        return self._even_pass or self._current
+        previous_state = previous.state if previous.state_kind is StateKind.LOADER else None
+        self._pass = RecordedPass(self, position, hooks, previous_state)
+        self._pass.go_on_with(batches, sampler)
+        self._run_fingerprints = self._run_fingerprints or self._pass.first_fingerprints
+        self._begin_even_pass(done=0)
+        return self._even_pass or self._pass
 
     def release(self) -> None:
         """Let go of the pass's iterator as Lightning does, which is what stops its workers."""
-        self._current.release()
+        self._pass.release()
         if self._even_pass is not None:
             self._even_pass.release()
-            self._even_pass = None
-        if self._restorer is not None:
-            self._restorer.suspended = None
+        self._even_pass = self._restorer = None
 
     def close(self) -> None:
-        """Drop all that refers back to this tracker. After this, only :meth:`position_at` may be called."""
+        """Drop all that refers back to this tracker. After this, only the results of :meth:`mark` may be called."""
         self.release()
-        del self._current, self._restorer
+        del self._pass
 
-    def _begin_pass(self, epoch: int, cycle: int, state_kind: StateKind) -> PassInfo:
+    def _begin_pass(self, epoch: int, cycle: int, kind: StateKind) -> PassHooks:
         self._passes += 1
         self._sources.count_pass()
         run_seed = self._run.seed
         seed = None if run_seed is None else run_seed.of_pass(self.loader, self._index, epoch, cycle)
-        hooks = self._hooks.begin_pass(seed, stream_states=state_kind is StateKind.STREAM)
-        return PassInfo(epoch, cycle, state_kind, hooks)
+        return self._hooks.begin_pass(seed, stream_states=kind is StateKind.STREAM)
 
-    def _begin_evening(self, done: int) -> None:
-        if self._evener is not None:
-            self._even_pass = self._evener.begin_pass(self.loader, self._current, done, self._current.note_fetch)
+    def _begin_even_pass(self, done: int) -> None:
+        if self._shortest is not None:
+            recorded = self._pass
+            self._even_pass = self._shortest.begin_pass(self.loader, recorded, done, lambda: recorded.latest_attempt)
 
     # Around each fetch
 
@@ -169,194 +146,97 @@ class LoaderTracker:
         """Say whether a resume may have to make the next fetch again, and so needs the loader's state before it."""
         self._next_fetch_may_be_repeated = may_be_repeated or self._even_pass is not None
 
-    def reuse_rng(self, states: RngStates | None) -> None:
-        """Give the next fetch states that were just captured, which saves reading them. ``None`` takes them back."""
-        self._rng_for_next_fetch = states
+    def reuse_rng(self, global_states: RngStates | None) -> None:
+        """Give the next fetch the global generators' states, which were just captured. ``None`` takes them back."""
+        self._rng_for_next_fetch = global_states
 
     def rng_before_fetch(self) -> RngStates:
         """Return the state of every generator, for the fetch that is about to be made."""
-        states = self._rng_for_next_fetch or self._sources.capture()
-        self._rng_for_next_fetch = None
-        return states
+        captured, self._rng_for_next_fetch = self._rng_for_next_fetch, None
+        return {**captured, **self._sources.capture_own()} if captured else self._sources.capture()
 
-    def snapshot(self, info: PassInfo, batches: int) -> StateSnapshot | None:
-        """Return the loader's state before a fetch; ``None`` if it has none, or taking it is not worth the time."""
-        return self._snapshots.take(info.state_kind, info.hooks, batches, is_needed=self._next_fetch_may_be_repeated)
+    def state_before_fetch(self, kind: StateKind, hooks: PassHooks, batches: int) -> LoaderState | None:
+        """Return the loader's state; ``None`` if it cannot be had, or reading it is not worth the time."""
+        return self._states.read(kind, hooks, batches, is_needed=self._next_fetch_may_be_repeated)
 
     def after_fetch(self, number: int) -> None:
         """Note that the pass has yielded its batch ``number``, counted from 1."""
         if number == 1:
             self._sources.search()  # a generator function makes its own generators only now
-        if self._restorer is None:
-            return
-        self._restorer.warn_if_workers_drew()
-        if self._resumed_after is not None and self._resumed_after[1] == self._passes:
-            doubt = hidden_state.doubt_about(self._resumed_after[0], self._current.first_fingerprints)
-            if doubt:
-                self._run.notices.unchecked(doubt)
-            if doubt or number > len(self._current.first_fingerprints):
-                self._resumed_after = None
+        if self._check is not None:
+            self._check.check_workers()
+            if self._passes == self._resumed_pass + 1:
+                self._check.check_next_pass(number, self._pass.first_fingerprints)
 
-    # Saving
+    # The way out
 
-    def cursor(self) -> Cursor:
-        """Return the place at which the loader stands now."""
-        current = self._current
-        cursor = Cursor(self, current, current.last_fetch, current.ended, self._sources.capture_own())
-        even = self._even_pass
-        return cursor if even is None else cursor._replace(yielded=even.latest_note, ahead=even.notes_ahead)
+    def mark(self, *, prefetched: bool = False, pass_ended: bool = False) -> Callable[[], Position]:
+        """Note where the loader stands, in next to no time. The result works out the rest, if a checkpoint needs it.
 
-    def position_at(self, cursor: Cursor, *, prefetched: bool, pass_ended: bool) -> tuple[Position, str | None]:
-        """Return what a checkpoint holds for ``cursor``, and the reason if the loader's state had to be left out.
+        It may be called later, and from another thread while the loop goes on.
 
         Args:
-            cursor: One of this tracker's, from now or from earlier. Another thread may pass it while the loop goes on.
-            prefetched: Lightning had fetched a batch ahead.
+            prefetched: The loop holds the last batch, and has not trained on it.
             pass_ended: The pass will be asked for no more batches.
         """
-        if pass_ended:
-            cursor = cursor._replace(ahead=())
-        elif cursor.yielded is not None:
-            cursor = cursor._replace(last_fetch=cursor.yielded.last_fetch, ended=False)
-        iterator, last_fetch = cursor.epoch_iterator, cursor.last_fetch
-        prefetched = prefetched and not cursor.ended
-        is_over = pass_ended or cursor.ended
-        kind = iterator.info.state_kind
-        # A resume makes the last fetch again. That checks the state, and leaves a generator suspended as it was.
-        snapshot = last_fetch.state_before or (None if last_fetch.number else last_fetch.state_after)
-        # Before a first fetch, many loaders still show the state at which their previous pass ended.
-        from_previous_pass = (snapshot is None or snapshot.batches == 0) and iterator.previous_pass_state is not None
-        if from_previous_pass and iterator.previous_pass_state is not None:
-            snapshot = StateSnapshot(0, iterator.previous_pass_state.state, {})
-        stream_is_over = kind is StateKind.STREAM and is_over
-        if stream_is_over or (snapshot is not None and torchdata.lacks_stream_state(self.loader, snapshot.state)):
-            kind, snapshot, from_previous_pass = StateKind.NONE, None, False
-        state, inexact_reason = (None, None) if snapshot is None else state_reader.pack(snapshot, kind)
-        details = self._details_at(cursor, kind, is_over=is_over)
-        if snapshot is not None and state is not None:
-            details = replace(details, made=snapshot.made)
-            trained = last_fetch.number - prefetched
-            if adapter.holds_for_all_ranks(self.loader, snapshot.state) and trained and not is_over:
-                details = replace(details, batches_since_shared_state=trained - snapshot.batches)
-        shape = self._shape or LoaderShape(None, None, None)
-        position = Position(
-            fetched=last_fetch.number,
-            prefetched=prefetched,
-            ended=cursor.ended,
-            length=shape.length,
-            batch_size=shape.batch_size,
-            workers=shape.workers,
-            rng_at_worker_start=iterator.rng_at_worker_start,
-            rng_at_iter=iterator.rng_at_iter,
-            rng_at_first_fetch=iterator.rng_at_first_fetch,
-            rng_at_last_fetch=last_fetch.rng_before,
-            rng_now=cursor.rng,
-            fingerprint=last_fetch.fingerprint,
-            state=state,
-            state_at=snapshot.batches if snapshot and state else 0,
-            state_is_from_previous_pass=from_previous_pass,
-            details=details,
+        position = self._pass.position
+        ahead: Sequence[Position] = ()
+        if self._even_pass is not None and not pass_ended:
+            position, ahead = self._even_pass.last_yielded or position, self._even_pass.fetched_ahead
+        position = position._replace(
+            prefetched=prefetched and not position.ended,
+            rng_now=self._sources.capture_own(),
+            rng_ahead=tuple(each.rng_at_last_fetch or {} for each in ahead),
         )
-        return position, inexact_reason
+        return partial(self._for_checkpoint, self._pass, position, is_over=pass_ended or position.ended)
 
-    def _details_at(self, cursor: Cursor, kind: StateKind, *, is_over: bool) -> PassDetails:
-        iterator = cursor.epoch_iterator
-        hooks = iterator.info.hooks
-        details = PassDetails(
-            epoch=iterator.info.epoch,
-            cycle=iterator.info.cycle,
+    def _for_checkpoint(self, recorded: RecordedPass, position: Position, *, is_over: bool) -> Position:
+        position = recorded.completed(position)
+        state = position.state
+        stream_is_over = position.state_kind is StateKind.STREAM and is_over
+        if stream_is_over or (state is not None and not self.adapter.is_worth_loading(state.value)):
+            position = position._replace(state_kind=StateKind.NONE, state=None)
+        elif state is not None and position.trained and not is_over and self.adapter.fits_any_world_size(state.value):
+            position = position._replace(state=state._replace(trained_since=position.trained - state.batches))
+        position = position._replace(
             run_seed=None if self._run.seed is None else self._run.seed.value,
-            state_kind=kind,
-            first_fingerprints=iterator.first_fingerprints[: cursor.last_fetch.number],
-            run_fingerprints=list(self._run_fingerprints) if self._hidden.is_possible else [],
-            rng_ahead=[note.rng_before or {} for note in cursor.ahead],
-            carried_in=hooks.carried_into(hooks.tag),
+            run_fingerprints=tuple(self._run_fingerprints) if self._hidden.is_possible else (),
+            workers_rng_at_start=recorded.hooks.workers_rng(),
         )
-        if not is_over:
-            return details
-        details = replace(details, carried_out=hooks.carried_into(hooks.tag + 1))
-        if kind is not StateKind.NONE:
-            return details
-        counting = self._hidden.counting(self._passes, restored=cursor.rng)
-        return replace(details, reordered=self._hidden.reordered(), counting=counting)
+        if is_over:
+            position = position._replace(workers_rng_at_end=recorded.hooks.workers_rng(at_end=True))
+        if is_over and position.state_kind is StateKind.NONE:
+            counting = self._hidden.counting(self._passes, restored=position.rng_now or {})
+            position = position._replace(reordered=self._hidden.reordered(), counting=counting)
+        return position
 
-    # Resuming
+    # The way in
 
-    def saved_state(self, position: Position, counters: Counters, *, replay: bool) -> tuple[Position, object]:
-        """Return the position to go to, and the state in it that should be loaded on the way, or ``None``."""
-        details = position.details
-        if details is not None and details.state_kind is StateKind.STREAM:
-            can_load = state_reader.kind_for(self.loader) is StateKind.STREAM
-        else:
-            can_load = adapter.is_stateful(self.loader)
-        if position.state is None or not can_load or (replay and not counters.pass_ended):
-            return position, None
-        since_shared = details.batches_since_shared_state if details is not None and details.adapted else None
-        # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
-        not_begun = not position.state_at and not position.state_is_from_previous_pass and not counters.epoch
-        if not_begun and since_shared is None and inspect.isgeneratorfunction(type(self.loader).__iter__):
-            return position, None
-        try:
-            state = serialization.unpack(position.state)
-        except ValueError as error:
-            self._run.notices.inexact("loader state", f"a loader's saved state cannot be used: {error}")
-            return position, None
-        if since_shared is not None:
-            state = state if position.state_at else adapter.at_next_pass(state)
-            state = adapter.moved_on(state, since_shared)
-            done = position.fetched - position.prefetched
-            position = replace(position, state_at=done, state_is_from_previous_pass=False)
-        return position, state
+    def resume(self, position: Position, counters: Counters, task_name: str = TASK_NAME) -> None:
+        """Bring the loader to ``position``. Until :meth:`end_resume`, ``iter()`` hands out that pass.
 
-    def resume(self, goal: Goal, task_name: str) -> None:
-        """Bring the loader to ``goal``. Until :meth:`end_resume`, ``iter()`` hands out that pass."""
-        position = goal.position
+        Args:
+            position: It is left unchanged, so that a checkpoint can still be made of it.
+            counters: Where the loop stood.
+            task_name: What the skip is called in reports.
+        """
+        if getattr(self.loader, "in_order", True) is False:
+            self._run.notices.inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
         self._resuming = True
-        self._shape = shape_of(self.loader)
         self._rng_at_worker_start = position.rng_at_worker_start or position.rng_at_iter
-        self._run_fingerprints = goal.details.run_fingerprints
-        self.adopt_seed(position.details)
-        self._restorer = PassRestorer(self.loader, self._sources, self._hooks, self._run.notices, self._begin_again)
-        self._restorer.restore(goal, task_name)
-        self._state_was_loaded = goal.kind is StateKind.LOADER and not position.state_is_from_previous_pass
-        if not goal.pass_ended:
-            self._resume_evening(goal)
-        if goal.is_over and goal.state is None:
-            self._resumed_after = (goal.details, self._passes + 1)
-        elif goal.details.run_fingerprints == goal.details.first_fingerprints:  # the first pass may yet add to them
-            self._run_fingerprints = self._current.first_fingerprints
-
-    def _resume_evening(self, goal: Goal) -> None:
-        """Have ``even_batches`` fetch as far ahead as it had, with the same random numbers."""
-        position = goal.position
-        self._begin_evening(done=position.fetched - position.prefetched)
-        if self._even_pass is None:
-            return
-        if position.prefetched:
-            self._even_pass.fetch_ahead()
-        elif goal.details.rng_ahead:
-            self._even_pass.latest_note = self._current.note_fetch()
-        for states in goal.details.rng_ahead:
-            self._sources.restore(states)
-            self._even_pass.fetch_ahead()
-
-    def adopt_seed(self, details: PassDetails | None) -> None:
-        """Seed the batches as the run that saved ``details`` did, or warn that only one of the two seeds them."""
-        run_seed = self._run.seed
-        saved = None if details is None else details.run_seed
-        if details is not None and (saved is None) != (run_seed is None):
-            self._run.notices.inexact("seeding", _OTHER_SEEDING.format(saved is not None, run_seed is not None))
-        if run_seed is not None and saved is not None:
-            run_seed.value = saved
-
-    def _begin_again(self, goal: Goal) -> EpochIterator:
-        """Begin the pass that ``goal`` lies in."""
-        details = goal.position.details or PassDetails(epoch=self._run.get_epoch() - goal.pass_ended)
-        kind = StateKind.LOADER if goal.kind is StateKind.LOADER else state_reader.kind_for(self.loader)
-        info = self._begin_pass(details.epoch, details.cycle, kind)
-        snapshot = None if goal.state is None else StateSnapshot(goal.start, deepcopy(goal.state), details.made)
-        self._current = EpochIterator.at(goal.position, self, info, snapshot)
-        return self._current
+        position = position._replace(shape=self.adapter.shape(), state=self._state_to_load(position, counters))
+        if not position.has_details:
+            position = position._replace(epoch=self._run.get_epoch() - counters.pass_ended)
+        if not self._restore(position, task_name, pass_ended=counters.pass_ended):
+            torch_loader.stop_workers(self.loader)
+            position = position._replace(state=None)
+            self._restore(position, task_name, pass_ended=counters.pass_ended)
+        if not counters.pass_ended:
+            self._resume_even_pass(position)
+        self._run_fingerprints = position.run_fingerprints
+        goes_on = position.state is not None or not (counters.pass_ended or position.ended)
+        if goes_on and position.run_fingerprints == position.first_fingerprints:  # the first pass may yet add to them
+            self._run_fingerprints = self._pass.first_fingerprints
 
     def end_resume(self) -> None:
         """Make the next ``iter()`` begin a new pass again."""
@@ -366,17 +246,81 @@ class LoaderTracker:
         """Set the loader's generators, and the global ones if ``states`` has them."""
         self._sources.restore(states)
 
+    def _state_to_load(self, position: Position, counters: Counters) -> LoaderState | None:
+        """Return a copy of the position's state, or ``None`` if the batches are to be skipped from the pass's start."""
+        state = position.state
+        if position.kind_to_load is StateKind.STREAM:
+            can_load = self.adapter.state_kind() is StateKind.STREAM
+        else:
+            can_load = is_stateful(self.loader)
+        if state is None or not can_load or (self._run.replay and not counters.pass_ended):
+            return None
+        value = deepcopy(state.value)
+        if position.adapted and state.trained_since is not None:
+            value = self.adapter.advance(value, state.trained_since, begins_pass=not state.batches)
+            return LoaderState(value, position.trained)
+        # A first pass that has not begun needs no state, and loading one may make a loader skip its set-up.
+        has_begun = state.batches or state.is_from_previous_pass or counters.epoch
+        if not has_begun and inspect.isgeneratorfunction(getattr(type(self.loader), "__iter__", None)):
+            return None
+        return state._replace(value=value)
 
-def shape_of(loader: Any) -> LoaderShape:
-    """Return as much of the loader's shape as it shows."""
-    batch_size = getattr(loader, "batch_size", None)
-    if batch_size is None:
-        batch_size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
-    try:
-        if adapter.is_litdata(loader):
-            torch_loader.length(loader)  # this tells the dataset the batch size, on which its own length depends
-        length = len(getattr(loader, "dataset", loader))
-    except Exception:  # not sized_len: Lightning never asks the dataset itself, which may raise anything
-        length = None
-    workers = None if torch_loader.is_map_style(loader) else getattr(loader, "num_workers", None)
-    return LoaderShape(*(value if type(value) is int else None for value in (length, batch_size, workers)))
+    def _restore(self, position: Position, task_name: str, *, pass_ended: bool) -> bool:
+        """Make the current pass one that stands at ``position``. Return ``False`` if its stream's state has failed."""
+        is_over = pass_ended or position.ended
+        missed_epochs = self._workers_miss_epochs(position, is_over=is_over)
+        restorer = PassRestorer(
+            self.loader,
+            position,
+            pass_ended=pass_ended,
+            replay=self._run.replay,
+            like_plain=self.adapter.iterates_like_torch(),
+            missed_epochs=missed_epochs,
+            sources=self._sources,
+            hooks=self._hooks,
+        )
+        arrival = restorer.restore(task_name, partial(self._begin_pass_at, position))
+        if arrival is Arrival.STREAM_STATE_FAILED:
+            return False
+        self._pass.go_on_with(restorer.rest, restorer.strategy.sampler, restorer.refetched)
+        self._restorer, self._resumed_pass = restorer, self._passes
+        workers = None if self._hooks.is_seeded else restorer.strategy.in_workers
+        self._check = ResumeCheck(
+            self._run.notices, position, is_over=is_over, workers=workers, missed_epochs=missed_epochs
+        )
+        self._check.on_arrival(arrival)
+        return True
+
+    def _workers_miss_epochs(self, position: Position, *, is_over: bool) -> bool:
+        """Whether persistent workers had run earlier passes, of which the position has no record."""
+        ran_before = position.rng_at_worker_start is not None or (is_over and position.state is None)
+        saved = position.workers_rng_at_end if is_over else position.workers_rng_at_start
+        is_lost = ran_before and saved.get(ROOT) is None
+        return is_lost and torch_loader.keeps_workers(self.loader) and not self._hooks.is_seeded
+
+    def _begin_pass_at(self, position: Position) -> PassHooks:
+        """Begin the pass that ``position`` lies in. Its state has been loaded, and the loader may have changed that."""
+        kind = StateKind.LOADER if position.kind_to_load is StateKind.LOADER else self.adapter.state_kind()
+        hooks = self._begin_pass(position.epoch, position.cycle, kind)
+        loaded = position.state
+        state = None if loaded is None else LoaderState(deepcopy(loaded.value), loaded.batches, loaded.made)
+        is_from_previous_pass = loaded is not None and loaded.is_from_previous_pass
+        self._state_was_loaded = position.kind_to_load is StateKind.LOADER and not is_from_previous_pass
+        position = position._replace(
+            state_kind=kind, state=state, adapted=False, workers_rng_at_end={}, reordered=(), counting=()
+        )
+        self._pass = RecordedPass(self, position, hooks, state if is_from_previous_pass else None)
+        return hooks
+
+    def _resume_even_pass(self, position: Position) -> None:
+        """Have ``even_batches`` fetch as far ahead as it had, with the same random numbers."""
+        self._begin_even_pass(done=position.trained)
+        if self._even_pass is None:
+            return
+        if position.prefetched:
+            self._even_pass.fetch_ahead()
+        elif position.rng_ahead:
+            self._even_pass.last_yielded = self._pass.position
+        for states in position.rng_ahead:
+            self._sources.restore(states)
+            self._even_pass.fetch_ahead()

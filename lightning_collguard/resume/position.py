@@ -1,90 +1,158 @@
-"""Defines what a checkpoint holds about a pass beyond the first release's fields. It has a version of its own."""
+"""Defines ``Position``, the one value that says where a loader stands, from its fetch to a checkpoint and back."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from lightning_collguard.resume.rng import RngStates, without_global
 
-VERSION = 1
+WorkersRng = Mapping[str, list[RngStates] | None]
+"""By the path of each ``DataLoader`` with persistent workers: each worker's states, or ``None`` if they are unknown."""
 
-Carried = list[RngStates]
-"""For each persistent worker of one ``DataLoader``: its epoch counters, and the generators that it has used."""
+_EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
 class StateKind(Enum):
-    """Whose ``state_dict()`` a pass is resumed from."""
+    """Says whose ``state_dict()`` a pass is resumed from."""
 
     NONE = "none"
-    """Nobody's: batches are skipped from the start of the pass."""
+    """No state is used: batches are skipped from the start of the pass."""
     LOADER = "loader"
     STREAM = "stream"
-    """That of a Hugging Face stream, in each process that iterates over it."""
+    """The dataset is a Hugging Face stream, which has a state in each process that iterates over it."""
 
 
-@dataclass(frozen=True)
-class PassDetails:
-    """The names of the fields are the stored keys. Each dict has the paths of the loader's ``DataLoader``s as keys."""
+class LoaderShape(NamedTuple):
+    """Holds what must stay the same for a count of batches to mean the same samples. ``None`` means unknown."""
 
+    length: int | None = None
+    """The length of the dataset."""
+    batch_size: int | None = None
+    workers: int | None = None
+    """The number of workers, only for a stream, whose order depends on it."""
+
+
+class LoaderState(NamedTuple):
+    """Holds a copy of a ``state_dict()``, taken when the pass had yielded ``batches`` batches."""
+
+    value: Any
+    """For a Hugging Face stream, a list with each worker's count of batches and its state.
+
+    ``None`` stands for a state that the user has already loaded.
+    """
+    batches: int
+    made: Mapping[str, list[int]] = _EMPTY
+    """By the path of each ``DataLoader``: how many batches each worker had made, prefetched ones included."""
+    is_from_previous_pass: bool = False
+    """It was taken before the previous pass's last fetch, so that fetch must be made again first."""
+    trained_since: int | None = None
+    """Only for a state that fits any number of ranks, as litdata's does: how many batches were trained on after it."""
+
+
+class Position(NamedTuple):
+    """Says where one loader stands in a pass. It is a tuple because every fetch makes a new one.
+
+    ``Position(fetched=n)`` is enough to skip ``n`` batches. The other fields make the skip exact, fast and checked.
+    """
+
+    fetched: int = 0
+    """How many batches the pass has yielded."""
+    prefetched: bool = False
+    """The last of them was fetched ahead, and has not been trained on."""
+    ended: bool = False
+    """The pass has raised ``StopIteration``."""
     epoch: int = 0
     cycle: int = 0
     """How many passes had begun before this one in its epoch."""
-    run_seed: int | None = None
-    """With ``seed_batches``: what the seeds of all batches are derived from."""
-    state_kind: StateKind = StateKind.NONE
-    first_fingerprints: list[str] = field(default_factory=list)
-    """Those of the first few batches."""
-    run_fingerprints: list[str] = field(default_factory=list)
-    """The same for the run's first pass."""
-    reordered: list[str] = field(default_factory=list)
-    counting: list[str] = field(default_factory=list)
-    """Two kinds of attribute that may carry something into the next pass, and are not restored; see ``HiddenState``."""
-    made: dict[str, list[int]] = field(default_factory=dict)
-    """How many batches each worker had made, prefetched ones included, when the loader's state was taken."""
-    carried_in: dict[str, Carried | None] = field(default_factory=dict)
-    """What persistent workers brought into the pass; ``None`` if they did not say."""
-    carried_out: dict[str, Carried | None] = field(default_factory=dict)
-    """What they take into the next one, if this one is over."""
-    rng_ahead: list[RngStates] = field(default_factory=list)
-    """The generators before each fetch that ``even_batches`` had made ahead."""
-    batches_since_shared_state: int | None = None
-    """Only for a state that holds for every rank, as litdata's does: how many batches were trained on after it."""
+    shape: LoaderShape = LoaderShape()
     adapted: bool = False
     """The position was worked out from another rank's, or for a loader that has changed."""
 
-    def without_contents(self) -> PassDetails:
-        """Return these details without what holds only for the very batches that the loader gave."""
-        return replace(
-            self,
-            first_fingerprints=[],
-            run_fingerprints=[],
-            made={},
-            carried_in=_only_counters(self.carried_in),
-            carried_out=_only_counters(self.carried_out),
-            rng_ahead=[],
+    # The loader's own state
+    state_kind: StateKind | None = None
+    """``None`` if only a count is known, and in the first release's checkpoints, which lack the ``DETAIL_KEYS``."""
+    state: LoaderState | None = None
+    """The state from before the last fetch, or an older one where states are slow to take."""
+
+    # The generators and epoch counters, just before each event that draws from them
+    rng_at_worker_start: RngStates | None = None
+    """Only for persistent workers that were started in an earlier pass."""
+    rng_at_iter: RngStates | None = None
+    rng_at_first_fetch: RngStates | None = None
+    """Most samplers shuffle in the first fetch, not in ``iter()``."""
+    rng_at_last_fetch: RngStates | None = None
+    rng_ahead: tuple[RngStates, ...] = ()
+    """One for each fetch that ``even_batches`` had made ahead."""
+    rng_now: RngStates | None = None
+    """Only the loader's own. The global generators are in ``ResumeState.rng``."""
+    workers_rng_at_start: WorkersRng = _EMPTY
+    """What persistent workers had when this pass began."""
+    workers_rng_at_end: WorkersRng = _EMPTY
+    """What they begin the next pass with, if this one is over."""
+    run_seed: int | None = None
+    """With ``seed_batches``: what the seeds of all batches are derived from."""
+
+    # What a resume is checked against
+    fingerprint: str | None = None
+    """A hash of the last batch's indices, or for a stream of its values."""
+    unhashed: object = None
+    """Those indices or values, until a checkpoint needs their hash. This field is never stored."""
+    first_fingerprints: tuple[str, ...] = ()
+    """The fingerprints of this pass's first few batches."""
+    run_fingerprints: tuple[str, ...] = ()
+    """The same for the run's first pass."""
+    reordered: tuple[str, ...] = ()
+    counting: tuple[str, ...] = ()
+    """These name two kinds of attribute that may affect the next pass, and are not restored; see ``HiddenState``."""
+
+    @property
+    def trained(self) -> int:
+        """How many batches the loop is done with."""
+        return self.fetched - self.prefetched
+
+    @property
+    def has_details(self) -> bool:
+        return self.state_kind is not None
+
+    @property
+    def kind_to_load(self) -> StateKind:
+        """Whose state :attr:`state` is."""
+        if self.state is None:
+            return StateKind.NONE
+        return StateKind.STREAM if self.state_kind is StateKind.STREAM else StateKind.LOADER
+
+    def for_other_batches(self) -> Position:
+        """Return this position without what holds only for the very batches that the loader gave."""
+        state = self.state
+        return self._replace(
             adapted=True,
+            state=None if state is None or state.trained_since is None else state._replace(made={}),
+            rng_at_last_fetch=None,
+            rng_ahead=(),
+            workers_rng_at_start=_only_counters(self.workers_rng_at_start),
+            workers_rng_at_end=_only_counters(self.workers_rng_at_end),
+            fingerprint=None,
+            first_fingerprints=(),
+            run_fingerprints=(),
         )
 
-    def to_stored(self) -> dict[str, object]:
-        """Return the details as plain data."""
-        return {"version": VERSION, **vars(self), "state_kind": self.state_kind.value}
-
-    @classmethod
-    def from_stored(cls, stored: Mapping[str, Any]) -> PassDetails:
-        """Read what :meth:`to_stored` returned. Raises ``ValueError`` if a later release wrote it."""
-        if stored["version"] > VERSION:
-            raise ValueError("it is from a later lightning_collguard; upgrade to read it")
-        known = {name: value for name, value in stored.items() if name in cls.__dataclass_fields__}
-        return cls(**{**known, "state_kind": StateKind(stored["state_kind"])})
+    def for_another_rank(self) -> Position:
+        """Return what another rank can use: the counts, and the loader's own generators, which give a shared order."""
+        return self.for_other_batches()._replace(
+            rng_at_worker_start=without_global(self.rng_at_worker_start),
+            rng_at_iter=without_global(self.rng_at_iter),
+            rng_at_first_fetch=without_global(self.rng_at_first_fetch),
+            rng_now=without_global(self.rng_now),
+        )
 
 
-def _only_counters(by_path: Mapping[str, Carried | None]) -> dict[str, Carried | None]:
+def _only_counters(by_path: WorkersRng) -> WorkersRng:
     """Leave out the generators, which would give two ranks the same random numbers."""
 
     def counters(states: RngStates) -> RngStates:
         return {path: value for path, value in (without_global(states) or {}).items() if type(value) is int}
 
-    return {path: carried and list(map(counters, carried)) for path, carried in by_path.items()}
+    return {path: workers and list(map(counters, workers)) for path, workers in by_path.items()}

@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_collguard.resume.counters import Counters, Stage
-from lightning_collguard.resume.state import Entry, LoaderShape, Position, ResumeState
+from lightning_collguard.resume.position import LoaderShape, Position
+from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.stored import Entry
 from lightning_collguard.utils.text import name_ranks
 
 _WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
@@ -19,23 +21,25 @@ _SAME_SAMPLE = "Training goes on from the same number of samples into the epoch"
 
 
 class ChosenState(NamedTuple):
-    """What one rank resumes from."""
+    """Holds what one rank resumes from."""
 
     state: ResumeState | None
     """``None``: only Lightning's own counters are known."""
     saved_world_size: int
+    world_size: int
     inexact_reason: str | None = None
 
 
 def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
     """Return this rank's state from a checkpoint's entry, or the best substitute. ``content`` may be ``None``."""
     if content is None:
-        return ChosenState(None, world_size, f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}")
+        reason = f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}"
+        return ChosenState(None, world_size, world_size, reason)
     try:
         return choose_from(Entry.read(content), rank, world_size)
     except ValueError as error:
         reason = f"the checkpoint's ExactResume state cannot be used: {error}. {_WITHOUT_GENERATORS}"
-        return ChosenState(None, world_size, reason)
+        return ChosenState(None, world_size, world_size, reason)
 
 
 def choose_from(entry: Entry, rank: int, world_size: int, *, own_counters: bool = False) -> ChosenState:
@@ -46,14 +50,14 @@ def choose_from(entry: Entry, rank: int, world_size: int, *, own_counters: bool 
     first = entry.state_of(min(entry.ranks))
     if entry.world_size != world_size:
         reason = f"the checkpoint was saved with a world size of {entry.world_size}, and this job's is {world_size}"
-        return ChosenState(first.for_another_rank(rank), entry.world_size, f"{reason}. {_SAME_SAMPLE}")
+        return ChosenState(first.for_another_rank(rank), entry.world_size, world_size, f"{reason}. {_SAME_SAMPLE}")
     own = entry.state_of(rank) if rank in entry.ranks else first.for_another_rank(rank)
     own = own if own_counters else replace(own, counters=first.counters)
     missing = [other for other in range(world_size) if other not in entry.ranks]
     if not missing:
-        return ChosenState(own, world_size)
+        return ChosenState(own, world_size, world_size)
     reason = f"{name_ranks(missing)} took no part in the save, or came too late for it"
-    return ChosenState(own, world_size, f"{reason}. {_RESEEDED}")
+    return ChosenState(own, world_size, world_size, f"{reason}. {_RESEEDED}")
 
 
 def from_counters(state: ResumeState, lengths: Sequence[int | None], accumulate: int) -> ResumeState:
@@ -91,10 +95,10 @@ def fit_to_loaders(
             new_samples = (new_batch_size or 1) * world_size
             if index == 0:
                 counters = _move_to_batch(counters, counters.batch * old_samples // new_samples, accumulate)
-            fetched = (position.fetched - position.prefetched) * old_samples // new_samples
+            fetched = position.trained * old_samples // new_samples
             if counters.in_epoch:
                 fetched = min(fetched, counters.batch)
-            position = replace(position.without_contents(), fetched=fetched, prefetched=False)
+            position = position.for_other_batches()._replace(fetched=fetched, prefetched=False)
         positions.append(position)
     return replace(state, counters=counters, positions=positions), reason
 

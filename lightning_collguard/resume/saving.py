@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from lightning_collguard.resume import state
+from lightning_collguard.resume import stored
+from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.text import duration, name_ranks
 
@@ -10,13 +11,13 @@ MAX_GATHER_SECONDS = 10.0
 
 
 def gather_entry(
-    gather: StoreGather, series: str, moment: str, own_state: state.ResumeState, timeout: float, when: str
+    gather: StoreGather, series: str, moment: str, own_state: ResumeState, timeout: float, when: str
 ) -> dict[str, object]:
     """Return the checkpoint's entry. On rank 0 it holds the state of every rank that joins the save in time.
 
     ``series``, ``moment`` and ``timeout`` are those of :meth:`StoreGather.collect`. ``when`` completes "the save ...".
     """
-    received = gather.collect(series, moment, state.encode(own_state), timeout)
+    received = gather.collect(series, moment, stored.encode(own_state), timeout)
     missing = [rank for rank in range(gather.world_size) if rank not in received]
     if gather.rank == 0 and missing:
         gather.log_once(
@@ -24,4 +25,4 @@ def gather_entry(
             f"warning: {name_ranks(missing)} did not join the save {when} within {duration(timeout)}. "
             "It goes ahead, and a resume from it will not be exact.",
         )
-    return state.make_entry(received, gather.world_size)
+    return stored.make_entry(received, gather.world_size)

@@ -41,9 +41,9 @@ class RunSeed:
         return derive_seed(self.value, self._get_rank() if rank is None else rank, index, epoch, cycle)
 
 
-def batch_seed(pass_seed: int, opening: int, number: int) -> int:
-    """Return the seed of batch ``number``. ``opening`` counts how often a wrapper has restarted its ``DataLoader``."""
-    return derive_seed(pass_seed, opening, number)
+def batch_seed(pass_seed: int, restarts: int, number: int) -> int:
+    """Return the seed of batch ``number``. ``restarts`` counts how often a wrapper has restarted its ``DataLoader``."""
+    return derive_seed(pass_seed, restarts, number)
 
 
 class BatchSeeder:

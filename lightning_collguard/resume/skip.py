@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any, TypeGuard, cast
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch.utils.data import IterableDataset
 
+from lightning_collguard.compat import dataloader
 from lightning_collguard.probes.activity import Task
 from lightning_collguard.resume.index_skip import SkippingSampler, discard, sampler_for
-from lightning_collguard.resume.loaders import adapter, torch_loader
+from lightning_collguard.resume.loaders import adapter_for, torch_loader
+from lightning_collguard.resume.loaders.adapter import is_stateful
 from lightning_collguard.resume.workers.skipping import SkipInWorker, WatchRng
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ class SkipStrategy:
         """Return a context in which any workers that the loader starts take part in the skip."""
         if self.in_workers is None:
             return nullcontext()
-        return torch_loader.worker_init(cast("DataLoader[Any]", self.loader), self.in_workers)
+        return dataloader.hook_in_new_workers(self.loader, self.in_workers)
 
     def open(self) -> None:
         """Begin the pass. This draws the same random numbers as ``iter(loader)``."""
@@ -62,7 +64,7 @@ class Replay(SkipStrategy):
         super().__init__(loader, batches, task)
         self.hint = hint
         if missed_epochs and torch_loader.keeps_workers(loader):
-            self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
+            self.in_workers = SkipInWorker(loader.num_workers, 0, WatchRng.IN_FETCH)
 
     def run(self) -> int:
         with torch_loader.discarding(self.iterator):
@@ -79,7 +81,7 @@ class ByIndex(SkipStrategy):
         super().__init__(loader, batches, task)
         self.sampler = sampler_for(loader, batches, task)
         if missed_epochs or (batches > 0 and loader.num_workers > 0):
-            self.in_workers = SkipInWorker(loader, 0, WatchRng.IN_FETCH)
+            self.in_workers = SkipInWorker(loader.num_workers, 0, WatchRng.IN_FETCH)
 
     def run(self) -> int:
         self.sampler.skip()
@@ -97,7 +99,9 @@ class InWorkers(SkipStrategy):
     def __init__(self, loader: DataLoader[Any], batches: int, task: Task, *, missed_epochs: bool) -> None:
         super().__init__(loader, batches, task)
         # At least one batch comes through the loader, which is how this process knows that the workers are done.
-        in_workers = SkipInWorker(loader, batches - 1, WatchRng.IN_FETCH if missed_epochs else WatchRng.IN_COLLATE)
+        in_workers = SkipInWorker(
+            loader.num_workers, batches - 1, WatchRng.IN_FETCH if missed_epochs else WatchRng.IN_COLLATE
+        )
         self.in_workers = in_workers
         self.hint = "A loader with state_dict(), such as torchdata's StatefulDataLoader, would need no skip."
         task.poll = lambda: in_workers.discarded
@@ -116,7 +120,7 @@ class InWorkers(SkipStrategy):
 
 
 def choose(
-    loader: Iterable[Any], batches: int, task: Task, *, replay: bool, missed_epochs: bool, like_plain: bool = False
+    loader: Iterable[Any], batches: int, task: Task, *, replay: bool, missed_epochs: bool, like_plain: bool
 ) -> SkipStrategy:
     """Return the cheapest strategy that is exact for ``loader``.
 
@@ -126,7 +130,7 @@ def choose(
         task: Where to report the progress.
         replay: The user wants every skipped sample to be loaded.
         missed_epochs: The loader's persistent workers are about to start, where they would have run earlier epochs.
-        like_plain: The loader is torchdata's, and is to be treated as a plain one.
+        like_plain: The loader can be skipped into as a plain ``DataLoader`` can, though it may be torchdata's.
     """
     if replay:
         strategy = Replay(
@@ -151,25 +155,18 @@ def open_pass(
     loader: Any, sampler: SkippingSampler | None = None, *, like_plain: bool = False
 ) -> tuple[Iterator[Any], SkippingSampler | None]:
     """Return ``iter(loader)`` and, for a map-style loader, the sampler that its indices go through."""
-    if sampler is None:
-        if not goes_by_index(loader, like_plain=like_plain):
-            return iter_restored(loader), None
+    if sampler is None and goes_by_index(loader, like_plain=like_plain):
         sampler = sampler_for(loader)
-    return torch_loader.iterate_with(loader, sampler), sampler
-
-
-def iter_restored(loader: Iterable[Any]) -> Iterator[Any]:
-    """Return ``iter(loader)``. Workers that had run out in a state that was just loaded do not start again."""
-    exhausted = adapter.exhausted_workers(loader)
-    if not exhausted:
-        return iter(loader)
-    with_workers = cast("DataLoader[Any]", loader)
-    with torch_loader.worker_init(with_workers, SkipInWorker(with_workers, 0, WatchRng.NOWHERE, exhausted)):
-        return iter(loader)
+    if sampler is not None:
+        return torch_loader.iterate_with(loader, sampler), sampler
+    if exhausted := adapter_for(loader).exhausted_workers():  # in a state that was just loaded
+        with dataloader.hook_in_new_workers(loader, SkipInWorker(loader.num_workers, 0, WatchRng.NOWHERE, exhausted)):
+            return iter(loader), None
+    return iter(loader), None
 
 
 def _faster_than_replay(loader: object) -> str:
-    if adapter.is_stateful(loader):
+    if is_stateful(loader):
         return "Restoring the loader's state_dict() would need no replay."
     if torch_loader.has_live_workers(loader):
         return "Before the loader's first use, its workers could have done this themselves."

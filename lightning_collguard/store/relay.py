@@ -22,7 +22,7 @@ from lightning_collguard.protocol.messages import Heartbeat, ProcessId
 from lightning_collguard.store.channel import Channel, Inbound, Topic
 from lightning_collguard.store.client import Store, key
 from lightning_collguard.timing import Intervals
-from lightning_collguard.utils.shared_slots import SharedSlots
+from lightning_collguard.utils.shared_slots import HostSlots
 
 MIN_RANKS = 257
 """A smaller job already has the quickest heartbeats, so each of its ranks sends its own."""
@@ -67,7 +67,7 @@ class RelayedIntervals(Intervals):
 class _Membership:
     """A rank's place among the ranks of its host."""
 
-    slots: SharedSlots
+    slots: HostSlots
     slot: int
     sender: int
 
@@ -176,13 +176,13 @@ class RelayedChannel(Channel):
 
     def _join_host(self, attempt: int) -> _Membership:
         """Join the slots of the first rank that came on this host. A rank that cannot is a host by itself."""
-        own, name = SharedSlots.create(), f"{self._host_key}/relay/{attempt}"
+        own, name = HostSlots.create(), f"{self._host_key}/relay/{attempt}"
         offer = f"{self._rank} {own.address}".encode()
         first = bytes(self._store.compare_set(name, b"", offer))
         if first != offer:
             sender, _, address = first.decode().partition(" ")
             with suppress(OSError):
-                slots = SharedSlots.open(address)
+                slots = HostSlots.open(address)
                 own.close()
                 return _Membership(slots, _FIRST_RANK + self._store.add(f"{name}/members", 1), int(sender))
         self._store.set(key(Topic.BUNDLE.value, self._rank), b"")

@@ -19,7 +19,7 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_collguard.resume.loaders import adapter
+from lightning_collguard.resume.loaders import lightning_wrappers
 from lightning_collguard.utils import locations
 
 Description = dict[str, str]
@@ -101,7 +101,7 @@ def of_loaders(loaders: Iterable[Any]) -> Description:
     """Describe each loader's data, as far as that shows without loading a sample."""
     described = {}
     for index, wrapped in enumerate(loaders):
-        label, loader = f"loader {index}" if index else "loader", adapter.inside_fabric(wrapped)
+        label, loader = f"loader {index}" if index else "loader", lightning_wrappers.inside_fabric(wrapped)
         dataset: Any = getattr(loader, "dataset", loader)
         if size := getattr(loader, "batch_size", None) or getattr(
             getattr(loader, "batch_sampler", None), "batch_size", 0

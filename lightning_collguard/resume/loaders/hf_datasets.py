@@ -6,6 +6,8 @@ import inspect
 from collections.abc import Iterator
 from typing import Any
 
+from lightning_collguard.resume import attributes
+
 _STEPS_WITH_EXACT_STATE = frozenset(
     {
         "ArrowExamplesIterable",
@@ -51,3 +53,10 @@ def _steps(step: Any) -> Iterator[object]:
 def forget_state(stream: Any) -> None:
     """Have the stream's next pass start from its beginning. It would use a loaded state until its epoch changes."""
     stream._starting_state_dict = None
+
+
+def forget_loaded_states(root: object) -> None:
+    """Keep the streams in a loader or a dataset from using a state again that was loaded for an earlier pass."""
+    for stream in [root, *(member.value for member in attributes.walk((root,), is_stream))]:
+        if is_stream(stream):
+            forget_state(stream)

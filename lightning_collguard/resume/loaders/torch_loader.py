@@ -12,6 +12,8 @@ from torch.utils.data._utils import fetch
 
 from lightning_collguard.compat.patches import Undo, wrap
 
+_PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning")
+
 
 class Fetcher(Protocol):
     """What makes each batch inside a worker: one of the classes in ``torch.utils.data._utils.fetch``."""
@@ -23,6 +25,7 @@ class Fetcher(Protocol):
     # Only a stream's has these.
     dataset_iter: Iterator[object]
     ended: bool
+    """Once this is set, the worker's next fetch reports that its stream has ended."""
 
 
 def is_plain(loader: object) -> TypeGuard[DataLoader[Any]]:
@@ -58,7 +61,7 @@ def live_iterator(loader: DataLoader[Any]) -> Any:
     return loader._iterator if keeps_workers(loader) else None
 
 
-def latest_opening(loader: DataLoader[Any]) -> object:
+def latest_iter_call(loader: DataLoader[Any]) -> object:
     """Return an object that is another one after each ``iter()`` over persistent workers; without them, ``None``."""
     return getattr(live_iterator(loader), "_task_info", None)
 
@@ -69,8 +72,8 @@ def tasks_sent(iterator: object) -> int | None:
     return getattr(iterator, "_send_idx", None) if is_running else None
 
 
-def stop_workers(loader: DataLoader[Any]) -> None:
-    """Stop the loader's persistent workers, so that its next pass starts new ones."""
+def stop_workers(loader: Any) -> None:
+    """Stop the loader's persistent workers, so that its next pass starts new ones. Any other is left alone."""
     if (iterator := live_iterator(loader)) is not None:
         iterator._shutdown_workers()
         loader._iterator = None
@@ -82,6 +85,25 @@ def sampler_rank(loader: object) -> int | None:
         return None
     samplers = (loader.sampler, getattr(loader.batch_sampler, "sampler", None))
     return next((sampler.rank for sampler in samplers if isinstance(sampler, DistributedSampler)), None)
+
+
+def samplers_of(loader: DataLoader[Any]) -> list[object]:
+    """Return what gives a map-style loader its indices, and the samplers inside that."""
+    samplers: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
+    if hasattr(samplers[-1], "sampler"):
+        samplers.append(samplers[-1].sampler)
+    if hasattr(getattr(samplers[-1], "dataset", None), "_sampler"):  # Lightning's DistributedSamplerWrapper
+        samplers.append(samplers[-1].dataset._sampler)
+    return samplers
+
+
+def is_library_sampler(sampler: object) -> bool:
+    """Whether ``sampler`` is a plain sequence, or one of torch's, torchdata's or Lightning's."""
+    return package_of(getattr(type(sampler), "__iter__", None)) in _PACKAGES_OF_PLAIN_SAMPLERS
+
+
+def package_of(function: object) -> str:
+    return str(getattr(function, "__module__", "builtins")).partition(".")[0]
 
 
 def length(loader: Any) -> int | None:
@@ -130,17 +152,6 @@ def advance_rng_one_epoch(loader: DataLoader[Any]) -> None:
         pass
 
 
-@contextmanager
-def worker_init(loader: DataLoader[Any], init: Callable[[int], None]) -> Iterator[None]:
-    """Replace the loader's ``worker_init_fn`` for the length of the block."""
-    own_init = loader.worker_init_fn
-    loader.worker_init_fn = init
-    try:
-        yield
-    finally:
-        loader.worker_init_fn = own_init
-
-
 def around_iterator_start(around: Callable[..., None]) -> Undo:
     """Route the part of ``iter(loader)`` that draws the workers' seed through ``around(start, iterator, loader)``."""
     return wrap(dataloader._BaseDataLoaderIter, "__init__", around)
@@ -182,13 +193,3 @@ def around_worker_fetch(around_fetch: Callable[..., object], around_start: Calla
 def around_local_fetch(around_fetch: Callable[..., object], *, stream: bool) -> Undo:
     """Make each batch of loaders without workers as ``around_fetch(fetch, fetcher, indices)``."""
     return wrap(fetch._IterableDatasetFetcher if stream else fetch._MapDatasetFetcher, "fetch", around_fetch)
-
-
-def samples_of(fetcher: Fetcher) -> Iterator[object]:
-    """Return the iterator over a worker's stream."""
-    return fetcher.dataset_iter
-
-
-def end_stream(fetcher: Fetcher) -> None:
-    """Make the worker's next fetch report that its stream has ended."""
-    fetcher.ended = True

@@ -1,4 +1,4 @@
-"""Tells when the state of torchdata's ``StatefulDataLoader`` is of no use, without importing that package."""
+"""Adapts torchdata's ``StatefulDataLoader``, whose state is of use only for some datasets and samplers."""
 
 from __future__ import annotations
 
@@ -11,9 +11,67 @@ from typing import Any, TypeGuard
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from lightning_collguard.compat.patches import Undo, wrap
-from lightning_collguard.resume.loaders.adapter import is_stateful
+from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
+from lightning_collguard.resume.loaders.torch_loader import is_library_sampler, package_of, samplers_of
 
-_PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning")
+
+class TorchDataAdapter(Adapter):
+    """The loader's ``next_iter_state`` holds a state that has been loaded, until the next pass begins."""
+
+    shows_loaded_state = True
+
+    @staticmethod
+    def handles(loader: object) -> bool:
+        return hasattr(loader, "next_iter_state")
+
+    def iterates_like_torch(self) -> bool:
+        """A state that was loaded, or an early ``state_dict()``, has already decided the next pass."""
+        loader: Any = self.loader
+        if not is_unchanged(self.loader):
+            return False
+        return loader.next_iter_state is None and not loader._initial_iter_for_state_dict
+
+    def _state_only_counts_indices(self) -> bool:
+        """Such a state lacks the order of a sampler that Lightning has wrapped, and restoring it is no faster."""
+        for sampler in samplers_of(self.loader):
+            iterate = getattr(type(sampler), "__iter__", None)
+            has_plain_iterator = is_library_sampler(sampler) or inspect.isgeneratorfunction(iterate)
+            if (is_stateful(sampler) or not has_plain_iterator) and package_of(iterate) != "torchdata":
+                return False
+        return not is_stateful(self.loader.dataset)
+
+    def is_worth_loading(self, state: Any) -> bool:
+        """torchdata would replay a stream that has no state of its own."""
+        with suppress(LookupError, TypeError):
+            if is_unchanged(self.loader):
+                first = state["_snapshot"]["_worker_snapshots"]["worker_0"] if "_snapshot" in state else state
+                return first["dataset_state"] is not None or first["fetcher_state"]["dataset_iter_state"] is not None
+        return True
+
+    def batches_made_again(self, state: Any) -> int:
+        """With ``snapshot_every_n_steps``, it goes on from the workers' latest snapshot."""
+        is_known = is_unchanged(self.loader) and isinstance(state, dict)
+        return int(state.get("_steps_since_snapshot", 0)) if is_known else 0
+
+    def batches_in_loaded_state(self, claimed: int) -> int | None:
+        state = self.loader.next_iter_state
+        if not state or state.get("_iterator_finished"):
+            return None
+        if "_snapshot" in state:  # with workers
+            return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
+        return int(state["_num_yielded"])
+
+    def exhausted_workers(self) -> list[int]:
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            state = self.loader.next_iter_state
+            if state and not state["_iterator_finished"]:
+                workers = state["_snapshot"]["_worker_snapshots"].values()
+                return [worker["worker_id"] for worker in workers if worker["fetcher_state"]["fetcher_ended"]]
+        return []
+
+    def drop_pending_state(self) -> None:
+        if is_unchanged(self.loader):
+            vars(self.loader)["next_iter_state"] = None
 
 
 def is_unchanged(loader: object) -> TypeGuard[DataLoader[Any]]:
@@ -21,18 +79,7 @@ def is_unchanged(loader: object) -> TypeGuard[DataLoader[Any]]:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         return False
     methods = (getattr(type(loader), name, None) for name in ("__iter__", "_get_iterator", "state_dict"))
-    return all(_package_of(method) == "torchdata" for method in methods)
-
-
-def has_begun_pass(loader: Any) -> bool:
-    """Whether its next pass is already decided: by a state that was loaded, or by an early ``state_dict()``."""
-    return loader.next_iter_state is not None or bool(loader._initial_iter_for_state_dict)
-
-
-def forget_loaded_state(loader: object) -> None:
-    """Drop a state that the user's own code has loaded, which is rank 0's, and has yet to take effect."""
-    if is_unchanged(loader):
-        vars(loader)["next_iter_state"] = None
+    return all(package_of(method) == "torchdata" for method in methods)
 
 
 def leave_unopened_loaders_alone() -> Undo:
@@ -52,48 +99,3 @@ def leave_unopened_loaders_alone() -> Undo:
 
     cls = getattr(sys.modules.get("torchdata.stateful_dataloader"), "StatefulDataLoader", None)
     return wrap(cls, "state_dict", around) if cls else lambda: None
-
-
-def only_counts_indices(loader: DataLoader[Any]) -> bool:
-    """Whether a map-style loader's state says no more than how many indices its sampler has given."""
-    for sampler in samplers_of(loader):
-        iterate = getattr(type(sampler), "__iter__", None)
-        may_keep_state = is_stateful(sampler) or not (
-            is_library_sampler(sampler) or inspect.isgeneratorfunction(iterate)
-        )
-        if may_keep_state and _package_of(iterate) != "torchdata":
-            return False
-    return not is_stateful(loader.dataset)
-
-
-def samplers_of(loader: DataLoader[Any]) -> list[object]:
-    """Return what gives a map-style loader its indices, and the samplers inside that."""
-    samplers: list[Any] = [loader.sampler if loader.batch_sampler is None else loader.batch_sampler]
-    if hasattr(samplers[-1], "sampler"):
-        samplers.append(samplers[-1].sampler)
-    if hasattr(getattr(samplers[-1], "dataset", None), "_sampler"):  # Lightning's DistributedSamplerWrapper
-        samplers.append(samplers[-1].dataset._sampler)
-    return samplers
-
-
-def is_library_sampler(sampler: object) -> bool:
-    """Whether ``sampler`` is a plain sequence, or one of torch's, torchdata's or Lightning's."""
-    return _package_of(getattr(type(sampler), "__iter__", None)) in _PACKAGES_OF_PLAIN_SAMPLERS
-
-
-def lacks_stream_state(loader: object, state: Any) -> bool:
-    """Whether ``state`` is that of a loader over a stream that has none. torchdata would replay that stream."""
-    with suppress(LookupError, TypeError):
-        if is_unchanged(loader):
-            first = state["_snapshot"]["_worker_snapshots"]["worker_0"] if "_snapshot" in state else state
-            return first["dataset_state"] is None and first["fetcher_state"]["dataset_iter_state"] is None
-    return False
-
-
-def batches_made_again(loader: object, state: Any) -> int:
-    """Return how many batches the loader makes and drops to reach ``state``, as with ``snapshot_every_n_steps``."""
-    return int(state.get("_steps_since_snapshot", 0)) if is_unchanged(loader) and isinstance(state, dict) else 0
-
-
-def _package_of(function: object) -> str:
-    return str(getattr(function, "__module__", "builtins")).partition(".")[0]

@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import math
 import operator
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import suppress
-from copy import deepcopy
-from itertools import chain, repeat
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -18,20 +14,20 @@ from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, Wei
 from lightning_collguard.compat import backends
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
-from lightning_collguard.resume import even_loader, progress, skip
-from lightning_collguard.resume.index_skip import discard
-from lightning_collguard.resume.loaders import adapter, torch_loader
-from lightning_collguard.resume.loaders.adapter import StatefulLoader
+from lightning_collguard.resume import even_loader, skip
+from lightning_collguard.resume.loaders import adapter_for, lightning_wrappers, torch_loader
+from lightning_collguard.resume.loaders.adapter import is_stateful
+from lightning_collguard.resume.loaders.unknown_state import OpenedLoader
+from lightning_collguard.resume.position import LoaderState, Position
 from lightning_collguard.resume.progress import TASK_NAME
+from lightning_collguard.resume.restorer import Arrival, PassRestorer
 from lightning_collguard.resume.rng import RngSources, is_unused
+from lightning_collguard.resume.workers.pass_hooks import PassHooks
 from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
 
 _WATCHED_BATCHES = 8
-_MAX_SEARCHED_LIST = 64
-"""A longer list in a loader's state is data, such as a shuffled order, and holds no counter."""
-_NOT_A_POSITION = re.compile(r"epoch|seed|rng|random|generator", re.IGNORECASE)
 _END = object()
 _AUGMENTED = (
     "warning: fast_forward is not exact: the loader draws random numbers as it makes a batch, and the skipped batches "
@@ -42,13 +38,6 @@ _UNKNOWN_ORDER = (
     "Restore that generator to its state at the epoch's start first, or give the loader a newly seeded generator= or a "
     "DistributedSampler."
 )
-
-
-class _Skipped(NamedTuple):
-    rest: Iterator[Any]
-    """The rest of the epoch."""
-    batches: int
-    """How many there were to skip."""
 
 
 def fast_forward(
@@ -74,121 +63,68 @@ def fast_forward(
     batches = _checked_count("batches", batches)
     epoch = None if epoch is None else _checked_count("epoch", epoch)
     gather = StoreGather(TASK_NAME, this_member())
-    with progress.track_skip(TASK_NAME, batches) as task:
-        inner, to_device = adapter.unwrap_fabric(loader, epoch)
-        inner, evener = even_loader.split(inner)
-        skipped = _skip(inner, batches, epoch, replay, task, gather)
+    inner, to_device = lightning_wrappers.unwrap_fabric(loader, epoch)
+    inner, shortest = even_loader.split(inner)
+    source, position = _position_in(inner, batches, epoch)
+    needs_epoch = epoch is not None and source is inner and position.state is None
+
+    def begin_pass() -> PassHooks:
+        if needs_epoch and not _enter_epoch(inner, epoch or 0):
+            gather.log_once("order", _UNKNOWN_ORDER.format(epoch))
+        return PassHooks()
+
+    starts_persistent_workers = torch_loader.keeps_workers(source) and not torch_loader.has_live_workers(source)
+    missed_epochs = bool(epoch) and torch_loader.is_plain(source) and starts_persistent_workers
+    restorer = PassRestorer(source, position, replay=replay, missed_epochs=missed_epochs)
+    arrival = restorer.restore(TASK_NAME, begin_pass)
     if sync and activity.current() and gather.world_size > 1:
         _barrier()  # before any error, which would leave the other ranks in it
-    if skipped.batches < batches:
+    if arrival is Arrival.ENDED_EARLY:
         raise ValueError(
-            f"fast_forward() was asked to skip {batches} batches, but the loader has only {skipped.batches} in an "
+            f"fast_forward() was asked to skip {batches} batches, but the loader has only {restorer.reached} in an "
             "epoch. If the count runs over several epochs, pass the batches done in the last of them, and its number "
             "as epoch=."
         )
-    rest = (evener and evener.begin_pass(inner, skipped.rest, batches)) or skipped.rest
+    rest, strategy = restorer.rest, restorer.strategy
+    may_miss_draws = strategy.in_workers is not None or isinstance(strategy, skip.ByIndex)
+    if batches and may_miss_draws and torch_loader.is_plain(source):
+        rest = chain(_watch_first_batches(source, strategy, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
+    rest = (shortest and shortest.begin_pass(inner, rest, batches)) or rest
     return rest if to_device is None else map(to_device, rest)
 
 
-def _skip(
-    loader: Iterable[Any], batches: int, epoch: int | None, replay: bool, task: Task, gather: StoreGather
-) -> _Skipped:
-    if adapter.resumes_elastically(loader):  # `batches` counts those of another number of ranks
-        task.note = "nothing to skip: litdata shares out the rest of the epoch from its restored state"
-        return _Skipped(_without_rewind(iter(loader)), batches)
-    restored = adapter.restored_batches(loader)
+def _position_in(loader: Iterable[Any], batches: int, epoch: int | None) -> tuple[Iterable[Any], Position]:
+    """Return what to iterate over, and the position to go to. That allows for a state that the user has loaded."""
+    adapter = adapter_for(loader)
+    restored = adapter.batches_in_loaded_state(batches)
     if restored is not None:
-        return _skip_after_restored(loader, restored, batches, epoch, task)
-    if batches and adapter.is_stateful(loader) and not adapter.tells_if_restored(loader):
-        return _skip_unless_restored(loader, batches, epoch, task)
-    if torch_loader.is_map_style(loader) and not replay and epoch is None and (length := _length(loader)) < batches:
-        return _Skipped(iter(()), int(length))
-
-    starts_persistent_workers = torch_loader.keeps_workers(loader) and not torch_loader.has_live_workers(loader)
-    missed_epochs = bool(epoch) and torch_loader.is_plain(loader) and starts_persistent_workers
-    strategy = skip.choose(loader, batches, task, replay=replay, missed_epochs=missed_epochs)
-    with strategy.starting_workers():
-        if epoch is not None and not _enter_epoch(loader, epoch):
-            gather.log_once("order", _UNKNOWN_ORDER.format(epoch))
-        strategy.open()
-    skipped = strategy.run()
-    if 0 < batches == skipped:
-        task.note = f"{batches:,} batches {strategy.verb}\n{strategy.hint}"
-    rest = _without_rewind(strategy.iterator)
-    may_miss_draws = strategy.in_workers is not None or isinstance(strategy, skip.ByIndex)
-    if batches and may_miss_draws and torch_loader.is_plain(loader):
-        rest = chain(_watch_first_batches(loader, strategy, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
-    return _Skipped(rest, skipped)
-
-
-def _skip_after_restored(loader: Iterable[Any], restored: int, batches: int, epoch: int | None, task: Task) -> _Skipped:
-    """Skip only the batches that lie beyond the ``restored`` ones, which the loader's state already stands after."""
-    if epoch is not None:
-        adapter.set_sampler_epoch(loader, epoch)
-    iterator = skip.iter_restored(loader)
-    # A count that cannot be meant for this epoch, such as that of all steps so far, leaves the state to decide.
-    if not restored < batches < _length(loader):
-        task.note = f"nothing to skip: the loader's restored state stands at batch {restored:,}"
-        return _Skipped(_without_rewind(iterator), batches)
-    task.note = f"{batches - restored:,} batches replayed after the loader's restored state"
-    task.done = restored
-    return _Skipped(_without_rewind(iterator), restored + discard(iterator, batches - restored, task))
-
-
-def _skip_unless_restored(loader: StatefulLoader, batches: int, epoch: int | None, task: Task) -> _Skipped:
-    """Replay a stateful loader of an unknown kind, unless its state shows that it has been restored."""
-    if epoch is not None:
-        adapter.set_every_epoch(loader, epoch)
-    before = dict(_counters(deepcopy(loader.state_dict())))
-    iterator = iter(loader)
-    first = next(iterator, _END)
-    if first is _END:  # it was restored to the epoch's end, or is empty
-        return _Skipped(iter(()), batches if any(before.values()) else 0)
-    if 0 < _batches_behind(before, dict(_counters(loader.state_dict()))) < _length(loader):
-        task.note = "nothing to skip: the loader's state has been restored"
-        return _Skipped(chain([first], _without_rewind(iterator)), batches)
-    task.done = 1
-    task.note = f"{batches:,} batches replayed\nRestoring the loader's state_dict() would need no replay."
-    return _Skipped(_without_rewind(iterator), 1 + discard(iterator, batches - 1, task))
-
-
-def _batches_behind(before: dict[str, int], after: dict[str, int]) -> int:
-    """Estimate how many batches a loader had behind it, from its counters before and after one fetch.
-
-    A counter that went from 12 to 16 had 3 behind it. One that fell was reset by a new epoch.
-    """
-    moved = [(before[path], after[path]) for path in before.keys() & after.keys() if before[path] != after[path]]
-    return min((old // (new - old) if new > old else 0 for old, new in moved), default=0)
-
-
-def _counters(state: Any, path: str = "") -> Iterator[tuple[str, int]]:
-    """Yield the path and value of each integer in a loader's state that could count samples or batches."""
-    items: Iterable[tuple[object, object]] = ()
-    if isinstance(state, Mapping):
-        items = state.items()
-    elif isinstance(state, list | tuple):
-        items = enumerate(state) if len(state) <= _MAX_SEARCHED_LIST else ()
-    else:
-        with suppress(TypeError):
-            yield path, operator.index(state)
-    for key, value in items:
-        if not _NOT_A_POSITION.search(str(key)):
-            yield from _counters(value, f"{path}/{key}")
+        if epoch is not None:
+            adapter.set_sampler_epoch(epoch)
+        # A count that cannot be meant for this epoch, such as that of all steps so far, leaves the state to decide.
+        length = torch_loader.length(loader) if restored < batches else 0
+        fetched = batches if length is None or batches < length else restored
+        return loader, Position(fetched, state=LoaderState(None, restored))
+    if batches and is_stateful(loader) and not adapter.shows_loaded_state:
+        if epoch is not None:
+            lightning_wrappers.set_every_epoch(loader, epoch)
+        opened = OpenedLoader(loader)
+        return opened, Position(batches, state=LoaderState(None, batches) if opened.was_restored else None)
+    return loader, Position(batches)
 
 
 def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
     """Make the loader's next pass that of ``epoch``. Return ``False`` if that epoch's order cannot be recovered."""
     if not epoch or not torch_loader.is_plain(loader) or torch_loader.has_live_workers(loader):
-        adapter.set_every_epoch(loader, epoch)
+        lightning_wrappers.set_every_epoch(loader, epoch)
         return True
     generators = RngSources(loader).torch_generators()
     if generators and all(map(is_unused, generators)):
         torch_loader.start_workers(loader)
         for earlier in range(epoch):
-            adapter.set_every_epoch(loader, earlier)
+            lightning_wrappers.set_every_epoch(loader, earlier)
             torch_loader.advance_rng_one_epoch(loader)
     sampler = getattr(torch_loader.index_source(loader), "sampler", loader.sampler)
-    counts_epochs = adapter.set_every_epoch(loader, epoch)
+    counts_epochs = lightning_wrappers.set_every_epoch(loader, epoch)
     if isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
         return counts_epochs or sampler.generator is not None
     return True
@@ -207,17 +143,6 @@ def _watch_first_batches(
         if drew:
             warn()
         yield batch
-
-
-def _without_rewind(iterator: Iterator[T]) -> Iterator[T]:
-    """Wrap ``iterator`` so that a ``for`` loop does not call ``iter()`` on it, which rewinds a ``CombinedLoader``."""
-    return map(next, repeat(iterator))
-
-
-def _length(loader: Any) -> float:
-    """Return ``len(loader)``, or infinity."""
-    length = torch_loader.length(loader)
-    return math.inf if length is None else length
 
 
 def _barrier() -> None:

@@ -9,20 +9,19 @@ from typing import Any
 
 from lightning_collguard.resume import rescale
 from lightning_collguard.resume.counters import Counters, Stage
-from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
-from lightning_collguard.resume.loaders import adapter, torch_loader
+from lightning_collguard.resume.loader_tracker import RunContext
+from lightning_collguard.resume.loaders import lightning_wrappers, torch_loader
 from lightning_collguard.resume.loop.pass_counter import PassCounter
 from lightning_collguard.resume.notices import Notices
-from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.restorer import Goal
 from lightning_collguard.resume.rng import RngStates, capture_global, current_device, restore_global
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.utils.log import warn_on_error
 
 
 class LoopPosition:
-    """Does for ``ResumableLoader`` what the recorder and the driver do for a Trainer.
+    """Follows a ``ResumableLoader``'s passes, and decides when :class:`TrackedLoaders` takes each step of a resume.
 
     Its methods run on the thread that iterates, and call no collective. A *pass* is one iteration over the loader.
     """
@@ -35,14 +34,12 @@ class LoopPosition:
         """For the next :meth:`state`: 1 if the last batch that was yielded has yet to be trained on."""
         self.inexact_reason: str | None = None
         self._outer = loader
-        self._notices = notices
-        self._replay = replay
-        self._tracker = LoaderTracker(
-            adapter.inside_fabric(loader), RunContext(notices, lambda: self.passes.number, seed)
-        )
+        self._loaders = TrackedLoaders(RunContext(notices, lambda: self.passes.number, seed, replay))
+        self._loaders.track([lightning_wrappers.inside_fabric(loader)])
+        (self._tracker,) = self._loaders.trackers
         self._in_pass = False
         self._batches: Iterator[Any] = iter(())
-        self._device = adapter.fabric_device(loader)
+        self._device = lightning_wrappers.fabric_device(loader)
         self._to_device: Callable[[Any], Any] | None = None
         self._target: ResumeState | None = None
         """A loaded place inside a pass, until the loop asks for that pass's batches."""
@@ -102,7 +99,7 @@ class LoopPosition:
         if target is None:
             self.passes.begin(last_was_left=self._in_pass)
         self._left_at = self._rng_at_loop_start = None
-        _, self._to_device = adapter.unwrap_fabric(self._outer, self.passes.number)
+        _, self._to_device = lightning_wrappers.unwrap_fabric(self._outer, self.passes.number)
         self.length = torch_loader.length(self._outer)
         self._in_pass = True
         if target is None:
@@ -149,7 +146,7 @@ class LoopPosition:
     def close(self) -> None:
         """Break the reference cycles that hold the loader."""
         self._tracker.close()
-        del self._tracker, self._batches, self._left_at, self._outer, self._to_device
+        del self._loaders, self._tracker, self._batches, self._left_at, self._outer, self._to_device
 
     # Resuming
 
@@ -161,19 +158,12 @@ class LoopPosition:
         """For ``recover``: the whole script runs again. With ``ends_epoch``, the state's epoch counts as over."""
         self._repeats_start, self._ends_epoch = True, ends_epoch
 
-    def load(self, saved: ResumeState, saved_world_size: int, world_size: int, inexact_reason: str | None) -> None:
+    def load(self, saved: ResumeState, chosen: rescale.ChosenState) -> None:
         """Resume from ``saved``: now if that lies between two epochs, or else when its epoch is started."""
         if self._ends_epoch:
             self._ends_epoch, epoch = False, saved.counters.epoch + 1
             saved = replace(saved, counters=Counters(Stage.EPOCH_START, epoch, 0, 0, 0, is_last_batch=False))
-        target, change = rescale.fit_to_loaders(
-            saved,
-            [shape_of(self._tracker.loader)],
-            saved_world_size=saved_world_size,
-            world_size=world_size,
-            accumulate=1,
-        )
-        self._notices.all_inexact([inexact_reason, change, *target.inexact_reasons])
+        target = self._loaders.adapt(saved, chosen)
         self._leaves_generators = False
         if self._repeats_start and any(target.opening_passes):
             self.passes.expect_opening(target.counters.epoch - target.idle_passes, target.opening_passes)
@@ -184,7 +174,7 @@ class LoopPosition:
     def _load(self, target: ResumeState) -> None:
         self._tracker.release()
         if self._postponed is not None:  # a resume has to start its workers itself
-            torch_loader.stop_workers(self._tracker.loader)  # type: ignore[arg-type]
+            torch_loader.stop_workers(self._tracker.loader)
         self._left_at = self._postponed = None
         self.passes.load(target.counters.epoch, target.idle_passes, target.opening_passes)
         self._in_pass = target.counters.in_epoch
@@ -198,21 +188,17 @@ class LoopPosition:
 
     def _go_to(self, target: ResumeState) -> None:
         """Bring the loader to its position, and then restore the generators, since the skip draws from them."""
-        tracker = self._tracker
         counters = target.counters
-        generators = self._generators() if self._leaves_generators else target.rng
-        (position,) = target.positions
-        tracker.adopt_seed(position.details)
+        if self._leaves_generators:
+            target = replace(target, rng=self._generators())
         if counters.in_epoch or counters.epoch > 0:
-            position, state = tracker.saved_state(position, counters, replay=self._replay)
             try:
-                tracker.resume(Goal(position, state, counters.pass_ended, self._replay), TASK_NAME)
-                self._batches = iter(tracker)
+                self._loaders.resume(target)
+                self._batches = iter(self._tracker)
             finally:
-                tracker.end_resume()
-        self.yielded = position.fetched - position.prefetched if counters.in_epoch else 0
-        tracker.restore_rng(position.rng_now)
-        restore_global(generators or {}, self._device or current_device())
+                self._loaders.end_resume()
+        self.yielded = target.positions[0].trained if counters.in_epoch else 0
+        self._loaders.restore_generators(target, self._device or current_device())
 
     def _generators(self) -> RngStates:
         return capture_global(self._device or current_device())
@@ -224,18 +210,21 @@ class LoopPosition:
 
     def _mark(self) -> Callable[[], ResumeState]:
         """Note the present place cheaply, and return a function that works out the rest."""
-        cursor, rng, passes = self._tracker.cursor(), self._rng_at_loop_start or self._generators(), self.passes
+        rng, passes = self._rng_at_loop_start or self._generators(), self.passes
         stage, batch = (Stage.BATCH, self.yielded - self.untrained) if self._in_pass else (Stage.EPOCH_START, 0)
         counters = Counters(stage, passes.number, batch, total_batches=batch, logger_step=0, is_last_batch=False)
-        idle, is_prefetched = passes.idle(), bool(self.untrained)
+        get_position = self._tracker.mark(prefetched=bool(self.untrained), pass_ended=counters.pass_ended)
+        idle = passes.idle()
 
         def to_state() -> ResumeState:
-            position, reason = cursor.tracker.position_at(
-                cursor, prefetched=is_prefetched, pass_ended=counters.pass_ended
-            )
-            reasons = list(filter(None, [reason, self.inexact_reason]))
+            reasons = [self.inexact_reason] if self.inexact_reason else []
             return ResumeState(
-                counters, [position], rng, inexact_reasons=reasons, idle_passes=idle, opening_passes=passes.opening
+                counters,
+                [get_position()],
+                rng,
+                inexact_reasons=reasons,
+                idle_passes=idle,
+                opening_passes=passes.opening,
             )
 
         return to_state

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
 from lightning_collguard.compat import fabric_checkpoints
-from lightning_collguard.resume import rescale, state
+from lightning_collguard.resume import rescale, stored
 from lightning_collguard.resume.loop.loop_position import LoopPosition
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
@@ -117,7 +117,7 @@ class ResumableLoader(Generic[T]):
         """
         job = self._job
         try:
-            chosen = rescale.choose_from(state.Entry.read(state_dict), job.rank, job.world_size, own_counters=True)
+            chosen = rescale.choose_from(stored.Entry.read(state_dict), job.rank, job.world_size, own_counters=True)
             if chosen.state is None or len(chosen.state.positions) != 1:
                 raise ValueError("it is not for one loader")
         except ValueError as error:
@@ -126,7 +126,7 @@ class ResumableLoader(Generic[T]):
                 "returned. To start the data afresh, leave the loader out of the state that you load."
             ) from None
         self._pass = None
-        self.position.load(chosen.state, chosen.saved_world_size, job.world_size, chosen.inexact_reason)
+        self.position.load(chosen.state, chosen)
 
     @property
     def _job(self) -> StoreGather:

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from lightning_collguard.compat import launchers, trainer_checkpoints, trainer_steps
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
-from lightning_collguard.resume import state
+from lightning_collguard.resume import stored
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
+from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.trainer import fit_loop
 from lightning_collguard.resume.trainer.driver import ResumeDriver
 from lightning_collguard.store.gather import StoreGather, sole_member, this_member
@@ -24,7 +25,7 @@ _SHARE_OF_STRATEGY_TIMEOUT = 0.25
 
 
 class _Fit(NamedTuple):
-    """What belongs to one call of ``Trainer.fit``."""
+    """Holds what belongs to one call of ``Trainer.fit``."""
 
     driver: ResumeDriver
     gather: StoreGather
@@ -83,7 +84,7 @@ class ExactResume(AnyCallback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         trainer_checkpoints.mend_spike_detection(trainer)
         if self._run is not None and self._undo is not None and "loops" in checkpoint:
-            self._run.driver.load(checkpoint.get(state.KEY))
+            self._run.driver.load(checkpoint.get(stored.KEY))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._run is None:
@@ -91,7 +92,7 @@ class ExactResume(AnyCallback):
         with warn_on_error("cannot keep the loaders' state in checkpoints, so they will resume inexactly"):
             own_state = self._run.driver.recorder.resume_state()
             if own_state is not None:
-                checkpoint[state.KEY] = _gather_entry(trainer, self._run.gather, own_state)
+                checkpoint[stored.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
     def _running_fit(self) -> _Fit | None:
         """For ``Recovery``: return the running ``fit``, or ``None`` if this callback does not follow it."""
@@ -105,7 +106,7 @@ class ExactResume(AnyCallback):
         driver = ResumeDriver(trainer, loop, gather, replay=self._replay, seed_batches=self._seed_batches)
         self._run = _Fit(driver, gather, loop)
         self._undo = ExitStack()
-        self._undo.callback(driver.recorder.release_loaders)
+        self._undo.callback(driver.loaders.release)
         self._undo.callback(loop.listen(driver))
         own_attributes = set(vars(self))
         self._undo.callback(trainer_steps.mute(self))
@@ -119,7 +120,7 @@ class ExactResume(AnyCallback):
         self._muted = ()
 
 
-def _gather_entry(trainer: Trainer, gather: StoreGather, own_state: state.ResumeState) -> dict[str, object]:
+def _gather_entry(trainer: Trainer, gather: StoreGather, own_state: ResumeState) -> dict[str, object]:
     """Return the checkpoint's entry. On rank 0 it holds the state of every rank that joins the save in time."""
     strategy_timeout = launchers.strategy_timeout(trainer.strategy) or math.inf
     timeout = min(MAX_GATHER_SECONDS, strategy_timeout * _SHARE_OF_STRATEGY_TIMEOUT)

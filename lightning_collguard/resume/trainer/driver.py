@@ -12,15 +12,15 @@ import torch
 from lightning_collguard.compat import trainer_checkpoints
 from lightning_collguard.resume import rescale
 from lightning_collguard.resume.counters import Counters, Stage
-from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext, shape_of
-from lightning_collguard.resume.loaders import adapter, torch_loader, torchdata
+from lightning_collguard.resume.loader_tracker import RunContext
+from lightning_collguard.resume.loaders import torch_loader
+from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
 from lightning_collguard.resume.notices import Notices
-from lightning_collguard.resume.position import StateKind
-from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.restorer import Goal
+from lightning_collguard.resume.position import LoaderState, Position, StateKind
 from lightning_collguard.resume.rng import capture_global, restore_global
 from lightning_collguard.resume.seeding import RunSeed
-from lightning_collguard.resume.state import Position, ResumeState
+from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop, logged_results
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.resume.trainer.recorder import PositionRecorder
@@ -54,18 +54,18 @@ class _NotYetOpen:
 class ResumeDriver:
     """Takes the fit loop from a loaded checkpoint to the batch at which it was saved.
 
-    It restores loaders, random states and counters, runs any validation or epoch end that was still due, and from then
-    on only hands the loop's events to its :class:`PositionRecorder`. It runs on every rank. The
-    event methods are those of :class:`~lightning_collguard.resume.trainer.fit_loop.Listener`.
+    It decides when :class:`TrackedLoaders` takes each step of the resume, sets the loop's counters, and runs any
+    validation or epoch end that was still due. From then on it only hands the loop's events to its
+    :class:`PositionRecorder`. It runs on every rank. The event methods are those of ``fit_loop.Listener``.
     """
 
     def __init__(
         self, trainer: Trainer, loop: FitLoopAdapter, gather: StoreGather, *, replay: bool, seed_batches: bool
     ) -> None:
-        self._notices = Notices(lambda: gather)
         seed = RunSeed(lambda: (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
-        run = RunContext(self._notices, self._epoch, seed if seed_batches else None)
-        self.recorder = PositionRecorder(trainer, loop, run)
+        run = RunContext(Notices(lambda: gather), self._epoch, seed if seed_batches else None, replay)
+        self.loaders = TrackedLoaders(run)
+        self.recorder = PositionRecorder(trainer, loop, self.loaders)
         self.repeats_end = False
         """With nothing left to train, still call ``on_train_start`` and ``on_train_end``. ``Recovery`` sets this."""
         self.on_loaders_made: Callable[[], None] = lambda: None
@@ -97,16 +97,16 @@ class ResumeDriver:
 
     def run_fit(self, proceed: Proceed) -> None:
         # Loaders exist already if a finder has run, or configure_optimizers has read estimated_stepping_batches.
-        if self.recorder.trackers and self._loaded is not None:
+        if self.loaders.trackers and self._loaded is not None:
             self._loop.drop_loaders()
-        elif self.recorder.trackers:
+        elif self.loaders.trackers:
             self.on_loaders_made()
         self._is_running = True
         try:
             proceed()
         finally:
             self._is_running = False
-        if self.repeats_end and self._unfinished is not None and self.recorder.trackers:
+        if self.repeats_end and self._unfinished is not None and self.loaders.trackers:
             self._repeat_end(self._unfinished)
 
     def make_loaders(self, proceed: Proceed) -> None:
@@ -121,21 +121,22 @@ class ResumeDriver:
             self._remake_loaders(loaded.state or ResumeState(self._loop.loaded_counters()), proceed)
 
     def loaders_made(self, proceed: Proceed) -> None:
-        self.recorder.track_loaders()
+        self.loaders.track(self._loop.loaders)
+        self._loop.iterate_over(self.loaders.trackers)
         if self._is_running:
             self.on_loaders_made()
         elif self._loaded is not None:  # only their lengths are wanted, and the counters have yet to be loaded
-            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.recorder.trackers])
+            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.loaders.trackers])
             return
         if self._loaded is None or self._target is None:
             proceed()
             return
         # Not proceed(), which would load rank 0's loader states on every rank.
-        target = self._target = self._fit_to_loaders(self._target, self._loaded)
+        target = self._target = self.loaders.adapt(self._target, self._loaded, self._trainer.accumulate_grad_batches)
         # After the first epoch, a pass begins after on_train_epoch_start, which may change the dataset.
         self._opens_later = target.counters.in_epoch and target.counters.epoch > 0 and self._has_epoch_start_hooks()
         if self._opens_later:
-            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.recorder.trackers])
+            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.loaders.trackers])
         else:
             self._restore_loaders(target)
 
@@ -215,9 +216,8 @@ class ResumeDriver:
             self.recorder.make_loaders(proceed)  # this leads to loaders_made(), which may move the target
         finally:
             self._loaded = None
-            for tracker in self.recorder.trackers:
-                tracker.end_resume()
-        if not self.recorder.trackers:  # limit_train_batches=0
+            self.loaders.end_resume()
+        if not self.loaders.trackers:  # limit_train_batches=0
             self._target = None
             self._loop.set_epoch(saved.counters.epoch)
             return
@@ -225,67 +225,39 @@ class ResumeDriver:
         self._loop.restart_at(self._target.counters, setup_epoch, self._target.cycled)
         self._prevent_repeated_saves(self._target)
 
-    def _fit_to_loaders(self, saved: ResumeState, loaded: rescale.ChosenState) -> ResumeState:
-        """Return ``saved`` adapted to the loaders as they are now, and warn of all that makes it inexact."""
-        loaders = [tracker.loader for tracker in self.recorder.trackers]
-        accumulate = self._trainer.accumulate_grad_batches
-        change = None
-        if len(saved.positions) == len(loaders):
-            target, change = rescale.fit_to_loaders(
-                saved,
-                [shape_of(loader) for loader in loaders],
-                saved_world_size=loaded.saved_world_size,
-                world_size=self._gather.world_size,
-                accumulate=accumulate,
-            )
-        else:
-            target = rescale.from_counters(saved, self._loop.loader_lengths, accumulate)
-            if saved.positions:
-                change = f"there were {len(saved.positions)} training loaders, and now there are {len(loaders)}"
-        self._notices.all_inexact([loaded.inexact_reason, change, *target.inexact_reasons])
-        return target
-
     def _restore_loaders(self, target: ResumeState) -> None:
         """Bring each loader to its position."""
-        trackers = self.recorder.trackers
-        counters = target.counters
+        trackers = self.loaders.trackers
         lightning_states = self._loop.take_loader_states()
-        stateful = [tracker for tracker in trackers if adapter.is_stateful(tracker.loader)]
+        stateful = [tracker for tracker in trackers if is_stateful(tracker.loader)]
         fallbacks = dict(zip(stateful, lightning_states, strict=True)) if len(lightning_states) == len(stateful) else {}
-        for index, (tracker, position) in enumerate(zip(trackers, target.positions, strict=True)):
-            if position.details is not None:
-                torchdata.forget_loaded_state(tracker.loader)
-            adapter.set_sampler_epoch(tracker.loader, counters.epoch)
-            position, state = self._choose_loader_state(tracker, position, fallbacks.get(tracker), counters)
-            task_name = f"{TASK_NAME} of loader {index}" if len(trackers) > 1 else TASK_NAME
-            tracker.resume(Goal(position, state, counters.pass_ended, self._replay), task_name)
+        positions = []
+        for tracker, position in zip(trackers, target.positions, strict=True):
+            if position.has_details:
+                tracker.adapter.drop_pending_state()
+            tracker.adapter.set_sampler_epoch(target.counters.epoch)
+            if tracker in stateful and position.state is None and position.state_kind in (None, StateKind.LOADER):
+                position = self._without_own_state(tracker.adapter, position, fallbacks.get(tracker), target.counters)
+            positions.append(position)
+        self.loaders.resume(replace(target, positions=positions))
 
-    def _choose_loader_state(
-        self, tracker: LoaderTracker, position: Position, lightning_state: object, counters: Counters
-    ) -> tuple[Position, object]:
-        """Return the position to go to, and the state to load on the way there, or ``None`` to skip from the start.
+    def _without_own_state(
+        self, adapter: Adapter, position: Position, lightning_state: object, counters: Counters
+    ) -> Position:
+        """Return where to take a stateful loader for which this rank has saved no state.
 
-        ``lightning_state`` is rank 0's, as Lightning saved it. It is used only where this rank's own is missing.
+        ``lightning_state`` is rank 0's, as Lightning saved it. Where that will not do, the loader is replayed.
         """
-        loader = tracker.loader
-        position, state = tracker.saved_state(position, counters, replay=self._replay)
-        needs_no_state = position.details is not None and position.details.state_kind is not StateKind.LOADER
-        if state is not None or needs_no_state or not adapter.is_stateful(loader):
-            return position, state
-        if (self._replay and not counters.pass_ended) or (position.state is not None and not position.state_at):
-            return position, None
-
-        is_litdata = adapter.is_litdata(loader)
-        holds_for_this_rank = self._gather.world_size == 1 or is_litdata
+        if self._replay and not counters.pass_ended:
+            return position
+        holds_for_this_rank = self._gather.world_size == 1 or adapter.state_is_alike_on_all_ranks
         only_counted = position.rng_at_iter is None  # the position comes from Lightning's counters
         not_rescaled = only_counted or position.rng_at_last_fetch is not None
         if lightning_state is not None and holds_for_this_rank and not_rescaled and not counters.pass_ended:
-            position = replace(position, state_at=position.fetched, prefetched=False, state_is_from_previous_pass=False)
-            return position, lightning_state
-        if only_counted and is_litdata:
-            next_pass = counters.epoch + 1 if counters.in_epoch and counters.pass_ended else counters.epoch
-            adapter.set_every_epoch(loader, next_pass)
-        return position, None
+            return position._replace(state=LoaderState(lightning_state, position.fetched), prefetched=False)
+        if only_counted and adapter.state_is_alike_on_all_ranks:  # its order follows from its count of epochs
+            adapter.set_epoch(counters.epoch + 1 if counters.in_epoch and counters.pass_ended else counters.epoch)
+        return position
 
     def _prevent_repeated_saves(self, target: ResumeState) -> None:
         """Keep each ``ModelCheckpoint`` from saving at the loaded step, unless its save there was still due."""
@@ -300,13 +272,12 @@ class ResumeDriver:
         self._repeat_epoch_start(with_datamodule=self._opens_later)
         self._restore_working_state(target, target.working, follows_batch=target.counters.batch > 0)
         if self._opens_later:
-            self._loop.iterate_over(self.recorder.trackers)
+            self._loop.iterate_over(self.loaders.trackers)
             try:
                 self._restore_loaders(target)
                 self._loop.open_loaders()
             finally:
-                for tracker in self.recorder.trackers:
-                    tracker.end_resume()
+                self.loaders.end_resume()
             self._loop.restart_at(target.counters, _setup_epoch(target), target.cycled)
 
     def _repeat_end(self, saved: ResumeState) -> None:
@@ -378,9 +349,7 @@ class ResumeDriver:
         """End the resume by restoring the generators. This comes last, since the steps before it draw from them."""
         self._target = None
         self.recorder.unfreeze()
-        for tracker, position in zip(self.recorder.trackers, target.positions, strict=True):
-            tracker.restore_rng(position.rng_now)
-        restore_global(target.rng or {}, self._trainer.strategy.root_device)
+        self.loaders.restore_generators(target, self._trainer.strategy.root_device)
 
     def _start_validation_workers(self) -> None:
         """Start persistent validation workers with no effect on the generators: they drew their seed long before."""

@@ -15,7 +15,6 @@ from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from lightning_collguard.compat import lightning_packages
 from lightning_collguard.compat.patches import Undo, mix_into, wrap
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loaders import torch_loader
@@ -206,11 +205,6 @@ class FitLoopAdapter:
         return list(self._combined_loader.flattened)
 
     @property
-    def loader_lengths(self) -> list[int | None]:
-        sized_len = lightning_packages.in_use(lightning_packages.FABRICS, "utilities.data").sized_len
-        return [sized_len(loader) for loader in self.loaders]
-
-    @property
     def validation_loaders(self) -> list[Iterable[Any]]:
         combined = self._epoch_loop.val_loop._combined_loader
         return [] if combined is None else list(combined.flattened)
@@ -243,7 +237,7 @@ class FitLoopAdapter:
             self._fetcher.teardown()
             self._fit_loop._combined_loader = None
             for loader in loaders:
-                torch_loader.stop_workers(loader)  # type: ignore[arg-type]  # it leaves any other alone
+                torch_loader.stop_workers(loader)
 
     def open_loaders(self) -> None:
         """Call ``iter()`` on the loaders again."""

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from lightning_collguard.resume.counters import Counters, Stage
-from lightning_collguard.resume.loader_tracker import Cursor, LoaderTracker, RunContext
 from lightning_collguard.resume.loaders import torch_loader
+from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.rng import RngStates, capture_global
 from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed, StepState
 from lightning_collguard.resume.trainer.working_state import WorkingState
@@ -30,13 +31,13 @@ _MID_STEP = "the checkpoint was saved inside a training step, so that step may b
 
 @dataclass(slots=True)  # not frozen, which would make each one three times as slow to create
 class _ResumePoint:
-    """A moment at which the loop can be restarted. It is cheap enough to take before every optimizer step."""
+    """Describes a moment at which the loop can be restarted. One is taken before every optimizer step."""
 
     counters: Counters
     global_step: int
     rng: RngStates
-    cursors: list[Cursor]
-    prefetched: bool
+    positions: list[Callable[[], Position]]
+    """The result of each tracker's ``mark``."""
     cycled: list[bool]
     loader_setup_epoch: int
     rng_at_loader_setup: RngStates | None
@@ -47,15 +48,14 @@ class PositionRecorder:
 
     The loop cannot be restarted in the middle of an optimizer step, a validation or an epoch's start. So before each of
     those the recorder takes a resume point, and a checkpoint saved inside it resumes from there. The event methods
-    are those of :class:`~lightning_collguard.resume.trainer.fit_loop.Listener`.
+    are those of ``fit_loop.Listener``.
     """
 
-    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, run: RunContext) -> None:
+    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, loaders: TrackedLoaders) -> None:
         self.working = WorkingState(trainer)
         self._trainer = trainer
         self._loop = loop
-        self._run = run
-        self._trackers: list[LoaderTracker] = []
+        self._loaders = loaders
         self._loader_setup_epoch = 0
         self._rng_at_loader_setup: RngStates | None = None
         self._stage = Stage.EPOCH_START
@@ -70,14 +70,9 @@ class PositionRecorder:
         self._frozen: ResumeState | None = None
         """What every checkpoint gets while the loop's own position means nothing."""
 
-    @property
-    def trackers(self) -> Sequence[LoaderTracker]:
-        """One for each training loader, once the loaders are made."""
-        return self._trackers
-
     def resume_state(self) -> ResumeState | None:
         """Return the state for a checkpoint made now; ``None`` before there are loaders."""
-        if self._frozen is not None or not self._trackers:
+        if self._frozen is not None or not self._loaders.trackers:
             return self._frozen
         if self._stage in (Stage.EPOCH_START, Stage.PLATEAU_SCHEDULERS) or self._before_step is None:
             return self._to_state(self._before_stage or self._point(self._stage), [])
@@ -111,17 +106,6 @@ class PositionRecorder:
         """Note that a resume has put the loop inside an epoch, before ``stage``."""
         self._stage = stage
 
-    def track_loaders(self) -> None:
-        """Put a new tracker in the place of each of the loop's training loaders."""
-        self.release_loaders()
-        self._trackers = [LoaderTracker(loader, self._run, index) for index, loader in enumerate(self._loop.loaders)]
-        self._loop.iterate_over(self._trackers)
-
-    def release_loaders(self) -> None:
-        """Let go of the loaders' iterators, which stops their workers."""
-        for tracker in self._trackers:
-            tracker.release()
-
     # The loop's events
 
     def make_loaders(self, proceed: Proceed) -> None:
@@ -140,13 +124,13 @@ class PositionRecorder:
             proceed()
 
     def run_batch(self, proceed: Proceed) -> None:
-        first_tracker = self._trackers[0]
+        first_tracker = self._loaders.trackers[0]
         if not self._loop.accumulating or self._before_step is None:
             self._before_step = point = self._point(Stage.BATCH)
             if not self._loop.step_does_own_fetching:  # then nothing is drawn between here and the first fetch
-                first_tracker.reuse_rng({**point.rng, **point.cursors[0].rng})
+                first_tracker.reuse_rng(point.rng)
         may_be_repeated = self._loop.next_fetch_is_early_or_last
-        for tracker in self._trackers:
+        for tracker in self._loaders.trackers:
             tracker.expect_fetch(may_be_repeated=may_be_repeated)
         self._stage = Stage.VALIDATION  # what comes next for a checkpoint from on_train_batch_end
         self._before_stage = None
@@ -205,12 +189,14 @@ class PositionRecorder:
 
     def _point(self, stage: Stage) -> _ResumePoint:
         """Return the present moment, as one at which ``stage`` comes next."""
+        counters, prefetched = self._loop.counters(stage), self._loop.has_prefetched
         return _ResumePoint(
-            counters=self._loop.counters(stage),
+            counters=counters,
             global_step=self._trainer.global_step,
             rng=capture_global(self._trainer.strategy.root_device),
-            cursors=[tracker.cursor() for tracker in self._trackers],
-            prefetched=self._loop.has_prefetched,
+            positions=[
+                each.mark(prefetched=prefetched, pass_ended=counters.pass_ended) for each in self._loaders.trackers
+            ],
             cycled=self._loop.cycled,
             loader_setup_epoch=self._loader_setup_epoch,
             rng_at_loader_setup=self._rng_at_loader_setup,
@@ -222,15 +208,6 @@ class PositionRecorder:
         if counters.stage is Stage.PLATEAU_SCHEDULERS and not counters.is_last_batch:
             # Lightning steps no scheduler for an epoch whose data ran out early.
             counters = replace(counters, stage=Stage.EPOCH_START)
-        positions = []
-        reasons = list(inexact_reasons)
-        for cursor in point.cursors:
-            position, reason = cursor.tracker.position_at(
-                cursor, prefetched=point.prefetched, pass_ended=counters.pass_ended
-            )
-            positions.append(position)
-            if reason:
-                reasons.append(reason)
         unsaved = [
             checkpointer.state_key
             for checkpointer in self._loop.model_checkpoints
@@ -238,7 +215,7 @@ class PositionRecorder:
         ]
         return ResumeState(
             counters=counters,
-            positions=positions,
+            positions=[get_position() for get_position in point.positions],
             rng=point.rng,
             loader_setup_epoch=point.loader_setup_epoch,
             rng_at_loader_setup=point.rng_at_loader_setup,
@@ -250,5 +227,5 @@ class PositionRecorder:
                 has_sums=point.counters.stage is not Stage.EPOCH_START,
             ),
             unsaved_checkpointers=unsaved,
-            inexact_reasons=reasons,
+            inexact_reasons=inexact_reasons,
         )

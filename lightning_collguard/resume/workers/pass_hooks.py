@@ -10,13 +10,13 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from lightning_collguard.resume import attributes
-from lightning_collguard.resume.loaders import torch_loader, torchdata
-from lightning_collguard.resume.position import Carried
-from lightning_collguard.resume.rng import derive_seed
+from lightning_collguard.resume.loaders import adapter_for, torch_loader, torchdata
+from lightning_collguard.resume.position import Position, StateKind, WorkersRng
+from lightning_collguard.resume.rng import RngStates, derive_seed
 from lightning_collguard.resume.seeding import LocalSeeding
-from lightning_collguard.resume.workers import agent
 from lightning_collguard.resume.workers.pool import WorkerPool
-from lightning_collguard.resume.workers.shared_memory import PassStart
+from lightning_collguard.resume.workers.shared_memory import WorkerStart
+from lightning_collguard.resume.workers.skipping import shares
 
 ROOT = "0"
 """The path of the loader itself."""
@@ -37,9 +37,9 @@ def dataloaders_in(loader: object) -> dict[str, DataLoader[Any]]:
 
 @dataclass(frozen=True)
 class PassHooks:
-    """What takes part in one pass."""
+    """Holds what takes part in one pass: the workers' pools, and the seeding of loaders without workers."""
 
-    tag: int = 0
+    pass_number: int = 0
     pools: Mapping[str, WorkerPool] = field(default_factory=dict)
     persistent: tuple[str, ...] = ()
     """The paths of the loaders with persistent workers. One whose workers had started before us has no pool."""
@@ -57,9 +57,12 @@ class PassHooks:
                 stack.enter_context(seeding.active())
             yield
 
-    def carried_into(self, tag: int) -> dict[str, Carried | None]:
-        """Return what each loader's persistent workers carry into the pass ``tag``."""
-        return {path: self.pools[path].carried_into(tag) if path in self.pools else None for path in self.persistent}
+    def workers_rng(self, *, at_end: bool = False) -> WorkersRng:
+        """Return the states of each loader's persistent workers as this pass begins, or as the next one does."""
+        number = self.pass_number + at_end
+        return {
+            path: self.pools[path].rng_at_start_of(number) if path in self.pools else None for path in self.persistent
+        }
 
 
 class LoaderHooks:
@@ -70,47 +73,55 @@ class LoaderHooks:
         self._loader = loader
         self.is_seeded = seeded
         self._pools: dict[str, WorkerPool] = {}
-        self._starts: Mapping[str, Mapping[int, PassStart]] = {}
-        self._tag = 0
+        self._starts: dict[str, Mapping[int, WorkerStart]] = {}
+        self._pass_number = 0
 
     @property
     def has_live_workers(self) -> bool:
         return any(map(torch_loader.has_live_workers, self.dataloaders.values()))
 
-    def forget_loaded_states(self) -> None:
-        """Keep the streams in the loader from using a state again that was loaded for an earlier pass."""
-        agent.forget_loaded_states(self._loader)
+    def prepare_resume(self, position: Position, *, is_over: bool, skipped: int) -> int:
+        """Have the workers begin the pass after next at ``position``. The next is only for starting them.
 
-    def plan(self, starts: Mapping[str, list[PassStart]], *, after: int) -> None:
-        """Say how each loader's next passes begin, from ``after`` passes on. Its workers will be started anew."""
-        first = self._tag + 1 + after
-        self._starts = {path: dict(enumerate(each, first)) for path, each in starts.items()}
-        self._pools = {}
-        for path, each in starts.items():
-            if any(start.carried is not None or start.stream_states is not None for start in each):
-                torch_loader.stop_workers(self.dataloaders[path])
+        Args:
+            position: Its state, if it has one, is about to be loaded.
+            is_over: The pass will be asked for no more batches.
+            skipped: How many batches will be skipped by their indices.
+
+        Returns:
+            How many placeholders the workers will yield before their first real batch.
+        """
+        number = self._pass_number + 2
+        self._starts, self._pools = {}, {}
+        for path, loader in self.dataloaders.items():
+            start = _worker_start(position, path, loader, skipped if path == ROOT else 0)
+            next_start = WorkerStart(_usable_rng(position.workers_rng_at_end, path, loader) if is_over else None)
+            self._starts[path] = {number: start, number + 1: next_start}
+            if start.rng is not None or start.stream_states is not None or next_start.rng is not None:
+                torch_loader.stop_workers(loader)
+        return self._starts[ROOT][number].placeholders if ROOT in self._starts else 0
 
     def begin_pass(self, seed: int | None, *, stream_states: bool) -> PassHooks:
         """Return the hooks of the pass that the loader's next ``iter()`` begins.
 
         Args:
-            seed: That of the pass, with ``seed_batches``.
+            seed: The pass's seed, with ``seed_batches``.
             stream_states: The loader's dataset is a Hugging Face stream whose state is exact.
         """
-        self._tag += 1
+        self._pass_number += 1
         seedings = []
         for number, (path, loader) in enumerate(self.dataloaders.items()):
             own_seed = derive_seed(seed or 0, number)
             if loader.num_workers > 0:
                 if pool := self._pool_for(path, stream_states=stream_states):
-                    pool.begin_pass(self._tag, own_seed)
+                    pool.begin_pass(self._pass_number, own_seed)
             elif self.is_seeded:
-                start = self._starts.get(path, {}).get(self._tag) or PassStart()
+                start = self._starts.get(path, {}).get(self._pass_number) or WorkerStart()
                 seedings.append(LocalSeeding(loader, own_seed, sum(start.made or ()) + start.skipped))
         opens_at_once = torch_loader.is_plain(self._loader) or torchdata.is_unchanged(self._loader)
         starts_workers_later = any(path != ROOT or not opens_at_once for path in self._pools)
         return PassHooks(
-            tag=self._tag,
+            pass_number=self._pass_number,
             pools=dict(self._pools),
             persistent=tuple(path for path, loader in self.dataloaders.items() if torch_loader.keeps_workers(loader)),
             seedings=tuple(seedings),
@@ -129,3 +140,23 @@ class LoaderHooks:
             pool = WorkerPool(loader, self._starts.get(path, {}), seeded=self.is_seeded, stream_states=stream_states)
         self._pools[path] = pool
         return pool
+
+
+def _worker_start(position: Position, path: str, loader: DataLoader[Any], skipped: int) -> WorkerStart:
+    """Return how the workers of the ``DataLoader`` at ``path`` begin the pass that ``position`` lies in."""
+    rng, state, workers = _usable_rng(position.workers_rng_at_start, path, loader), position.state, loader.num_workers
+    if state is not None and position.kind_to_load is StateKind.LOADER:
+        batches = state.batches - adapter_for(loader).batches_made_again(state.value)
+        limits = state.made.get(path, [])
+        is_known = workers and len(limits) == workers and sum(limits) >= batches
+        return WorkerStart(rng, shares(batches, limits if is_known else [batches] * max(workers, 1)), skipped=skipped)
+    if state is not None and path == ROOT:
+        made, stream_states = zip(*state.value, strict=True)
+        return WorkerStart(rng, made, stream_states if workers else None, skipped)
+    return WorkerStart(rng, skipped=skipped)
+
+
+def _usable_rng(saved: WorkersRng, path: str, loader: DataLoader[Any]) -> list[RngStates] | None:
+    """Return the saved states of a loader's workers, if it still has as many, and they are still persistent."""
+    states = saved.get(path)
+    return states if states is not None and len(states) == loader.num_workers and loader.persistent_workers else None

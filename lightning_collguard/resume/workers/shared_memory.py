@@ -1,39 +1,43 @@
-"""Lays out the shared memory through which a ``DataLoader``'s workers and their main process follow a pass.
+"""Lays out the shared memory through which a ``DataLoader``'s workers and their rank follow a pass.
 
-Each pass has a *tag*, a number that goes up by one. The memory has room for the latest few passes, so that a worker
-that lags, or a checkpoint of an earlier moment, still finds its own. Nothing is locked: each field has one writer.
+Passes are numbered from 1. The memory has room for the latest few, so that a worker that lags, or a checkpoint of an
+earlier moment, still finds its own. Nothing is locked: each field has one writer.
 """
 
 from __future__ import annotations
 
 import ctypes
 import multiprocessing
+import pickle
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.resume.mailboxes import Mailboxes
-from lightning_collguard.resume.position import Carried
+from lightning_collguard.resume.rng import RngStates
+from lightning_collguard.utils.shared_slots import WorkerSlots
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
+NOT_WRITTEN: Any = object()
+
 _PASSES = 4
-_CARRIED_BYTES = 64 * 1024
+_RNG_BYTES = 64 * 1024
 _STREAM_STATE_BYTES = 8 * 1024
 _MAX_BATCHES_AHEAD = 16
 """A stream's states are kept for this many of a worker's prefetched batches."""
 
 
 @dataclass(frozen=True)
-class PassStart:
-    """How the workers begin a pass that is being resumed. Each sequence has one item for each worker."""
+class WorkerStart:
+    """Tells a loader's workers how to begin a pass that is being resumed. Each sequence has one item for each."""
 
-    carried: Carried | None = None
+    rng: list[RngStates] | None = None
+    """The generators and epoch counters that persistent workers keep from earlier passes."""
     made: Sequence[int] | None = None
-    """How many batches each has behind it, by a state that is loaded."""
+    """How many batches each worker has behind it, by a state that is loaded."""
     stream_states: Sequence[object] | None = None
-    """The state of each one's Hugging Face stream after those batches."""
+    """The state of each worker's Hugging Face stream after those batches."""
     skipped: int = 0
     """How many further batches never reach a worker."""
 
@@ -46,52 +50,69 @@ class PassStart:
         return sum(map(self.waits_a_turn, range(len(self.made or ()))))
 
 
-class Order(ctypes.Structure):
-    """Written by the main process before a pass. Persistent workers begin that pass in their ``first_opening``."""
+class Announcement(ctypes.Structure):
+    """The rank writes this before a pass. Persistent workers begin that pass after ``first_iter`` ``iter()`` calls."""
 
-    _fields_ = (("tag", ctypes.c_int64), ("seed", ctypes.c_int64), ("first_opening", ctypes.c_int64))
-
-
-class Report(ctypes.Structure):
-    """Written by one worker about one pass. All but ``openings`` start again whenever it opens its dataset."""
-
-    _fields_ = tuple((name, ctypes.c_int64) for name in ("openings", "made", "fetches", "busy", "ended"))
+    _fields_ = (("pass_number", ctypes.c_int64), ("seed", ctypes.c_int64), ("first_iter", ctypes.c_int64))
 
 
-class WorkerBoard:
-    """Make it before the workers start. ``stream_states``: they publish their dataset's state after each batch."""
+class WorkerCounts(ctypes.Structure):
+    """One worker writes these about one pass. All but ``iter_calls`` start again at each ``iter()`` on its loader."""
+
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("iter_calls", "made", "fetches", "busy", "ended"))
+
+
+class RecentValues:
+    """Keeps the latest ``depth`` values of each worker. A key is a pass's number, and may end in a count of batches."""
+
+    def __init__(self, workers: int, depth: int, slot_bytes: int) -> None:
+        self._depth = depth
+        self._slots = WorkerSlots(workers * depth, slot_bytes)
+
+    def write(self, worker: int, key: tuple[int, ...], value: object) -> None:
+        """Store ``value`` over the worker's oldest. One that is too large for a slot is stored as ``None``."""
+        if not self._slots.write(self._slot(worker, key), pickle.dumps((key, value))):
+            self.write(worker, key, None)
+
+    def read(self, worker: int, key: tuple[int, ...]) -> Any:
+        """Return the value under ``key``; ``NOT_WRITTEN`` if it has yet to be written, or has been overwritten."""
+        data = self._slots.read(self._slot(worker, key))
+        written_key, value = pickle.loads(data) if data else (None, None)
+        return value if written_key == key else NOT_WRITTEN
+
+    def _slot(self, worker: int, key: tuple[int, ...]) -> int:
+        return worker * self._depth + key[-1] % self._depth
+
+
+class WorkerMemory:
+    """Holds all that one loader's workers share with their rank. Make it before they start.
+
+    With ``stream_states``, the workers publish their dataset's ``state_dict()`` after each batch.
+    """
 
     def __init__(self, loader: DataLoader[Any], *, stream_states: bool) -> None:
         self.workers = workers = loader.num_workers
-        self.orders = multiprocessing.RawArray(Order, _PASSES)
-        self.openings = multiprocessing.RawArray("q", workers)
-        """How often each persistent worker has opened its dataset, in all passes."""
-        self._reports = multiprocessing.RawArray(Report, _PASSES * workers)
+        self.announcements = multiprocessing.RawArray(Announcement, _PASSES)
+        self.iter_calls = multiprocessing.RawArray("q", workers)
+        """How many ``iter()`` calls on the loader each persistent worker has served, in all passes."""
+        self._counts = multiprocessing.RawArray(WorkerCounts, _PASSES * workers)
         persistent = loader.persistent_workers
-        self.carried_in = Mailboxes(_PASSES * workers, _CARRIED_BYTES) if persistent else None
-        self.carried_now = Mailboxes(_PASSES * workers, _CARRIED_BYTES) if persistent else None
-        self._ring = min((loader.prefetch_factor or 2) * workers, _MAX_BATCHES_AHEAD) + 2
-        self.stream_states = Mailboxes(self._ring * workers, _STREAM_STATE_BYTES) if stream_states else None
+        self.rng_at_pass_start = RecentValues(workers, _PASSES, _RNG_BYTES) if persistent else None
+        self.rng_now = RecentValues(workers, _PASSES, _RNG_BYTES) if persistent else None
+        ahead = min((loader.prefetch_factor or 2) * workers, _MAX_BATCHES_AHEAD) + 2
+        self.stream_states = RecentValues(workers, ahead, _STREAM_STATE_BYTES) if stream_states else None
 
-    def announce(self, tag: int, seed: int, first_opening: int) -> None:
-        """Make room for the pass ``tag``, and publish its order."""
+    def announce(self, pass_number: int, seed: int, first_iter: int) -> None:
+        """Reset the workers' counts, and publish the next pass's seed."""
         for worker in range(self.workers):
-            self._reports[self.slot(tag, worker)] = Report()
-        order = self.order(tag)
-        order.first_opening = first_opening  # first, or a worker that lags could take the old value for this tag's
-        order.seed = seed
-        order.tag = tag
+            self._counts[pass_number % _PASSES * self.workers + worker] = WorkerCounts()
+        announcement = self.announcement(pass_number)
+        announcement.first_iter = first_iter  # first, or a worker that lags could take the old value for this pass's
+        announcement.seed = seed
+        announcement.pass_number = pass_number
 
-    def order(self, tag: int) -> Order:
-        return self.orders[tag % _PASSES]
+    def announcement(self, pass_number: int) -> Announcement:
+        return self.announcements[pass_number % _PASSES]
 
-    def report(self, tag: int, worker: int) -> Report:
-        return self._reports[self.slot(tag, worker)]
-
-    def slot(self, tag: int, worker: int) -> int:
-        """Return the worker's box in ``carried_in`` and ``carried_now``."""
-        return tag % _PASSES * self.workers + worker
-
-    def stream_slot(self, worker: int, made: int) -> int:
-        """Return the worker's box in ``stream_states`` after ``made`` batches."""
-        return worker * self._ring + made % self._ring
+    def counts(self, pass_number: int, worker: int) -> WorkerCounts:
+        return self._counts[pass_number % _PASSES * self.workers + worker]

@@ -6,21 +6,17 @@ import multiprocessing
 import os
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from enum import Enum, auto
 from itertools import islice, repeat
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.rng import RngSources
 from lightning_collguard.resume.workers import agent
 
 if TYPE_CHECKING:
-    from torch.utils.data import DataLoader
-
     from lightning_collguard.resume.loaders.torch_loader import Fetcher
-
-T = TypeVar("T")
 
 _WATCHED_FETCHES = 4
 _POLL_INTERVAL = 0.001
@@ -67,25 +63,23 @@ def shares(batches: int, limits: Sequence[int]) -> list[int]:
 
 
 class SkipInWorker:
-    """A ``worker_init_fn`` that makes the workers discard up to ``batches`` batches between them, in whole rounds.
+    """Makes a loader's workers discard up to ``batches`` batches between them, in whole rounds. It is a ``WorkerHook``.
 
     A worker that runs out leaves more rounds to the others, so each waits until all have stopped. The loader then
     takes batches from its workers in the order that it would have reached by itself. The main process reads the
     properties, which lie in shared memory.
 
     Args:
-        loader: Its own ``worker_init_fn`` is still called.
+        workers: How many the loader has.
         batches: May be 0, to only watch.
         watch: Where to look for random draws during each worker's first fetches.
         exhausted_workers: Those that have nothing more to give in this pass.
     """
 
-    def __init__(
-        self, loader: DataLoader[Any], batches: int, watch: WatchRng, exhausted_workers: Collection[int] = ()
-    ) -> None:
-        self._own_init = loader.worker_init_fn
-        self._parent = os.getpid()
-        self._workers = loader.num_workers
+    runs_in_threads = False
+
+    def __init__(self, workers: int, batches: int, watch: WatchRng, exhausted_workers: Collection[int] = ()) -> None:
+        self._workers = workers
         self._batches = batches
         self._watch = watch
         self._exhausted_workers = set(exhausted_workers)
@@ -119,27 +113,33 @@ class SkipInWorker:
         """Whether ``collate_fn`` was among what drew them."""
         return bool(self._drew_in_collate.value)
 
-    def __call__(self, worker: int) -> None:
+    @contextmanager
+    def starting(self, worker: int) -> Iterator[None]:
         self._worker = worker
-        if os.getpid() != self._parent:  # litdata's workers can be threads, which would keep the patch for good
-            self._flag_errors(torch_loader.around_worker_fetch, self._fetch, self._flag_errors)
-        if self._own_init is not None:
-            self._flag_errors(self._own_init, worker)
+        with self._flagging_errors():
+            torch_loader.around_worker_fetch(self._fetch, self._open)
+            yield
 
-    def _flag_errors(self, work: Callable[..., T], *args: object, **kwargs: object) -> T:
-        """Call ``work``. If it raises, tell the other workers, which would otherwise wait for this one."""
+    @contextmanager
+    def _flagging_errors(self) -> Iterator[None]:
+        """If the block raises, tell the other workers, which would otherwise wait for this one."""
         try:
-            return work(*args, **kwargs)
+            yield
         except BaseException:
             self._failed.value = 1
             raise
 
+    def _open(self, make_fetcher: Callable[..., None], *args: object) -> None:
+        with self._flagging_errors():
+            make_fetcher(*args)
+
     def _fetch(self, fetch: Callable[[Fetcher, Any], object], fetcher: Fetcher, indices: Any) -> object:
         self._fetches += 1
         if self._fetches == 1 and self._worker in self._exhausted_workers:
-            torch_loader.end_stream(fetcher)
+            fetcher.ended = True
         if self._fetches == 1 and self._batches:
-            self._flag_errors(self._discard, fetcher, len(indices) if fetcher.auto_collation else 1)
+            with self._flagging_errors():
+                self._discard(fetcher, len(indices) if fetcher.auto_collation else 1)
         if self._fetches > _WATCHED_FETCHES or self._watch is WatchRng.NOWHERE:
             return fetch(fetcher, indices)
         collate = fetcher.collate_fn
@@ -184,13 +184,13 @@ class SkipInWorker:
 
 def _discard_batches(fetcher: Fetcher, batch_size: int) -> Iterator[None]:
     """Discard one batch's samples at a time, and yield after each. A short last batch counts as in torch."""
-    samples = map(next, repeat(torch_loader.samples_of(fetcher)))  # never calls iter(), which could rewind it
+    samples = map(next, repeat(fetcher.dataset_iter))  # never calls iter(), which could rewind it
     while next(samples, _END) is not _END:
         rest_of_batch_is_there = batch_size == 1 or next(islice(samples, batch_size - 2, None), _END) is not _END
         if not rest_of_batch_is_there:
-            torch_loader.end_stream(fetcher)
+            fetcher.ended = True
             if not fetcher.drop_last:
                 yield None
             return
         yield None
-    torch_loader.end_stream(fetcher)
+    fetcher.ended = True

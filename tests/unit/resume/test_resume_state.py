@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_collguard.resume import rng, serialization, state
+from lightning_collguard.resume import rng, serialization
+from lightning_collguard.resume import stored as state
 from lightning_collguard.resume.counters import Counters, Stage
-from lightning_collguard.resume.state import Entry, Position, ResumeState
+from lightning_collguard.resume.position import LoaderShape, LoaderState, Position
+from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.stored import Entry
 
 GOLDEN = sorted((Path(__file__).parents[2] / "fixtures" / "golden" / "format-1" / "checkpoints").glob("*.ckpt"))
 
@@ -50,10 +53,16 @@ def test_a_new_state_has_the_keys_of_every_released_one(entries):
 
 @pytest.mark.parametrize(
     ("record", "keys"),
-    [(ResumeState, state.STATE_KEYS), (Counters, state.COUNTER_KEYS), (Position, state.POSITION_KEYS)],
+    [(ResumeState, state.STATE_KEYS), (Counters, state.COUNTER_KEYS)],
 )
 def test_each_field_has_one_key(record, keys):
     assert sorted(keys.values()) == sorted(field.name for field in dataclasses.fields(record))
+
+
+def test_each_field_of_a_position_has_one_key():
+    fields = [name for name in Position._fields if name not in ("shape", "state", "unhashed")]
+    fields += [f"shape.{name}" for name in LoaderShape._fields] + [f"state.{name}" for name in LoaderState._fields]
+    assert sorted([*state.POSITION_KEYS.values(), *state.DETAIL_KEYS.values()]) == sorted(fields)
 
 
 def test_each_stage_has_one_stored_value():

@@ -15,7 +15,7 @@ from lightning_collguard.protocol.messages import Heartbeat, ProcessId, RankStat
 from lightning_collguard.store import relay
 from lightning_collguard.store.channel import Topic
 from lightning_collguard.timing import Intervals
-from lightning_collguard.utils.shared_slots import SharedSlots
+from lightning_collguard.utils.shared_slots import HostSlots
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared slots")
 
@@ -153,7 +153,7 @@ def test_a_rank_that_cannot_open_its_hosts_slots_sends_for_itself():
 
 
 def test_a_half_written_slot_reads_as_empty():
-    slots = SharedSlots.create()
+    slots = HostSlots.create()
     slots.write(1, b"whole")
     assert (slots.read(0), slots.read(1), slots.read(2), len(slots)) == (b"", b"whole", b"", 2)
     os.pwrite(slots._descriptor, b"torn", os.fstat(slots._descriptor).st_size - 4)
