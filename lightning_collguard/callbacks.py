@@ -21,6 +21,7 @@ from lightning_collguard.options import Options, disabled
 from lightning_collguard.probes import activity
 from lightning_collguard.probes.activity import Task, TaskKind, track
 from lightning_collguard.probes.nonfinite import Place
+from lightning_collguard.probes.short_epochs import ShortEpochProbe
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.runner import link
 from lightning_collguard.store import restarts
@@ -118,11 +119,13 @@ class CollGuard(AnyCallback):
         if self._run is not None:
             self._run.follow_global_step()
             self._run.compare_replicas()
+            self._run.watch_epochs()
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("epoch end")
         if self._run is not None:
             self._run.monitor.drift.epoch_ended()
+            self._run.check_epoch_length()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._enter("end of training")
@@ -188,6 +191,7 @@ class _Run:
         self._trainer = trainer
         self._session = session
         self._follows_trainer = False
+        self._short_epochs: ShortEpochProbe | None = None
         add = self.patches.add
         add("strategy", "cannot mark barriers and loads", lambda: mix_into(trainer.strategy, MarksTrainerSteps))
         # Other callbacks' epoch-end hooks may run before the guard's, so the last batch extends the timeouts.
@@ -223,6 +227,21 @@ class _Run:
         with warn_on_error("cannot tell which key a scheduler monitors"):
             drift.monitored = logged_values.key_of_plateau(trainer)
 
+    def watch_epochs(self) -> None:
+        """Look out for epochs that repeat their order, and after a resume for epochs that are too short."""
+        trainer = self._trainer
+        self.monitor.fetches.order.trainer_epoch = lambda: trainer.current_epoch
+        if trainer.ckpt_path and trainer.is_global_zero:
+            self._short_epochs = ShortEpochProbe(trainer.fit_loop.total_batch_idx + 1)
+
+    def check_epoch_length(self) -> None:
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        was_cut_short = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if self._short_epochs is not None and not was_cut_short:
+            self._short_epochs.epoch_ended(
+                trainer.current_epoch, loop.batch_idx + 1, loop.total_batch_idx + 1, trainer.num_training_batches
+            )
+
     def _after_last_batch(self) -> None:
         self.monitor.activity.ran_out()
         self.monitor.drift.after_last_batch(is_last=self._trainer.current_epoch + 1 == self._trainer.max_epochs)
@@ -230,6 +249,7 @@ class _Run:
     def close(self) -> None:
         if self._follows_trainer:
             self.monitor.activity.count_from(self._trainer.global_step)
+            self.monitor.fetches.order.trainer_epoch = lambda: None
         self.patches.undo()
         self.monitor.detach(self._session)
 

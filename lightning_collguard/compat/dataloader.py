@@ -83,6 +83,28 @@ def belongs_to(iterator: object, loader: object) -> bool:
     return sampler is not None and sampler is getattr(loader, "_index_sampler", None)
 
 
+def dataset_and_sampler(iterator: object) -> tuple[object, object]:
+    """Return the iterator's dataset, and what gives it each batch's indices."""
+    return getattr(iterator, "_dataset", None), getattr(iterator, "_index_sampler", None)
+
+
+@contextmanager
+def noting_indices(iterator: object, noted: list[str], limit: int) -> Iterator[None]:
+    """Add the indices that ``iterator`` draws during the block to ``noted``, as text, until that has ``limit``."""
+
+    def around(next_index: Callable[[], object]) -> object:
+        drawn = next_index()
+        indices = drawn if isinstance(drawn, list | tuple) else [drawn]
+        noted.extend(map(repr, indices[: limit - len(noted)]))
+        return drawn
+
+    undo = wrap(iterator, "_next_index", around) if hasattr(iterator, "_next_index") else lambda: None
+    try:
+        yield
+    finally:
+        undo()
+
+
 def around_worker_init(decorate: Callable[[WorkerInit, int], WorkerInit]) -> Undo:
     """Have new iterators start their workers with ``decorate(loader.worker_init_fn, number of workers)``."""
 

@@ -90,7 +90,7 @@ class Monitor:
         self.step_timer = runtime.activity.step_timer
         self.drift = runtime.drift
         self.nonfinite = runtime.nonfinite
-        self.fetches = FetchHook(self.activity, self.drift)
+        self.fetches = FetchHook(self.activity, self.drift, runtime.rank)
         self.while_alive = PatchSet()
         """Patches that last as long as the threads."""
         self.in_torch = PatchSet()

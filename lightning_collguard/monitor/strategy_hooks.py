@@ -44,6 +44,7 @@ class MarksWaits(ABC):  # noqa: B024
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
         if running := monitor.current():
             running.drift.loaded()
+            running.fetches.order.forget()
         with track(Task(LOAD, kind=TaskKind.LOADING, path=checkpoint_path(args, kwargs))):
             return super().load_checkpoint(*args, **kwargs)  # type: ignore[misc]
 

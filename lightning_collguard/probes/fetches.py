@@ -1,4 +1,4 @@
-"""Counting the batches that the training loop fetches from any ``DataLoader``, and timing the fetch."""
+"""Counts the batches that the training loop fetches from any ``DataLoader``, and times the fetch."""
 
 from __future__ import annotations
 
@@ -9,13 +9,16 @@ from collections.abc import Callable
 from lightning_collguard.compat import dataloader
 from lightning_collguard.probes.activity import Activity
 from lightning_collguard.probes.drift import DriftProbe
+from lightning_collguard.probes.repeated_order import RepeatedOrderProbe
 from lightning_collguard.probes.step_timer import Section
 
 
 class FetchHook:
-    """Stands around every ``next()`` on a torch loader, on any thread."""
+    """Wraps every ``next()`` on a torch loader, on any thread."""
 
-    def __init__(self, activity: Activity, drift: DriftProbe) -> None:
+    def __init__(self, activity: Activity, drift: DriftProbe, rank: int) -> None:
+        self.order = RepeatedOrderProbe(lambda: activity.steps)
+        self._watches_order = rank == 0
         self.feeds_fabric = False
         """The batches go to a Fabric's loop. A Trainer shows its batches and its epochs' ends itself."""
         self._drift = drift
@@ -40,7 +43,7 @@ class FetchHook:
         timer = activity.step_timer if on_training_thread and activity.step_timer.measuring else None
         section = timer.switch(Section.DATA) if timer else Section.DATA
         try:
-            batch = fetch(iterator)
+            batch = self.order.fetch(fetch, iterator) if self._watches_order else fetch(iterator)
         except StopIteration:
             activity.ran_out()
             if self.feeds_fabric and on_training_thread:

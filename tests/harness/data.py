@@ -99,6 +99,19 @@ class Buckets(data.Sampler):
             yield (bucket * 3 + self.rng.permutation(3)[: 1 + bucket % 3]).tolist()
 
 
+class HidesItsSampler(data.Sampler):
+    """Keeps Lightning from calling ``set_epoch`` on the sampler inside it."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
 class OwnLoader:
     """Goes on from its state after a load, and otherwise starts a new epoch."""
 
