@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import sys
+import traceback
+
 from lightning_collguard.resume import stored
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.store.gather import StoreGather
 from lightning_collguard.utils.text import duration, name_ranks
 
 MAX_GATHER_SECONDS = 10.0
+
+
+def is_called_from(function: str, module: str = "") -> bool:
+    """Whether ``function``, of a module whose name ends with ``module``, is among this thread's callers.
+
+    Lightning does not tell a save hook who asked for the save, and wrapping its methods would take lasting patches.
+    """
+    return any(
+        frame.f_code.co_name == function and frame.f_globals.get("__name__", "").endswith(module)
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def gather_entry(

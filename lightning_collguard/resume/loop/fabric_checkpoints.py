@@ -1,10 +1,8 @@
-"""Handles what is special about ``Fabric.save`` and ``Fabric.load`` for an object that has a ``state_dict()``."""
+"""Makes ``Fabric.load`` restore a ``ResumableLoader`` in place, from a sharded checkpoint too."""
 
 from __future__ import annotations
 
 import functools
-import sys
-import traceback
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -12,14 +10,6 @@ from typing import Any
 from lightning_collguard.compat import lightning_packages
 from lightning_collguard.compat.imports import when_imported
 from lightning_collguard.compat.patches import wrap
-
-
-def in_fabric_save() -> bool:
-    """Whether the caller is inside ``Fabric.save``, which every rank calls."""
-    return any(
-        frame.f_code.co_name == "save" and frame.f_globals.get("__name__", "").endswith("fabric.fabric")
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
 
 
 @functools.cache

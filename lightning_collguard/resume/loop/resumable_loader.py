@@ -12,7 +12,7 @@ from lightning_collguard.resume import rescale, stored
 from lightning_collguard.resume.loop import fabric_checkpoints
 from lightning_collguard.resume.loop.loop_position import LoopPosition
 from lightning_collguard.resume.notices import Notices
-from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
+from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry, is_called_from
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.store.gather import StoreGather, this_member
 
@@ -99,7 +99,7 @@ class ResumableLoader(Generic[T]):
 
     def state_dict(self) -> dict[str, Any]:
         """Return the state to save. Every rank must call it, as ``fabric.save`` does; rank 0 gets that of all ranks."""
-        if fabric_checkpoints.in_fabric_save():  # the calls match even where the ranks have had unequal batches
+        if is_called_from("save", "fabric.fabric"):  # every rank calls that, even if they have had unequal batches
             return self.gather_state("loader save", "")
         return self.gather_state("loader dump", None)
 

@@ -10,7 +10,7 @@ from lightning_collguard.compat import launchers, trainer_checkpoints, trainer_s
 from lightning_collguard.compat.callback import AnyCallback
 from lightning_collguard.monitor import session
 from lightning_collguard.resume import stored
-from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry
+from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry, is_called_from
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.trainer import fit_loop
 from lightning_collguard.resume.trainer.driver import ResumeDriver
@@ -124,6 +124,7 @@ def _gather_entry(trainer: Trainer, gather: StoreGather, own_state: ResumeState)
     """Return the checkpoint's entry. On rank 0 it holds the state of every rank that joins the save in time."""
     strategy_timeout = launchers.strategy_timeout(trainer.strategy) or math.inf
     timeout = min(MAX_GATHER_SECONDS, strategy_timeout * _SHARE_OF_STRATEGY_TIMEOUT)
-    series = "save" if fit_loop.in_save_checkpoint() else "dump"
+    # Every rank calls save_checkpoint(). The other way here is dump_checkpoint(), which one rank may call alone.
+    series = "save" if is_called_from("save_checkpoint", ".trainer.trainer") else "dump"
     moment = f"{trainer.global_step}/{own_state.counters.epoch}/{own_state.counters.stage.name}"
     return gather_entry(gather, series, moment, own_state, timeout, f"at step {trainer.global_step}")

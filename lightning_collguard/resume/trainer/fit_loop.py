@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
@@ -418,23 +417,6 @@ def _current(progress: _Progress) -> _ProcessedTracker:
 
 def _total(progress: _Progress) -> _ProcessedTracker:
     return cast("_ProcessedTracker", progress.total)
-
-
-def in_save_checkpoint() -> bool:
-    """Whether the caller is inside ``Trainer.save_checkpoint``, which ends with a barrier.
-
-    The other way to a save hook is ``dump_checkpoint()``, which one rank may call alone.
-    """
-    return any(
-        frame.f_code.co_name == "save_checkpoint" and frame.f_globals.get("__name__", "").endswith(".trainer.trainer")
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
-
-
-def is_outside_users_code(trainer: Trainer) -> bool:
-    """Whether a save is neither the user's own ``save_checkpoint``, nor one after an error."""
-    callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe())}
-    return not trainer.interrupted and ("save_checkpoint" not in callers or "_save_checkpoint" in callers)
 
 
 def has_saved_at(checkpointer: ModelCheckpoint, step: int) -> bool:

@@ -10,6 +10,7 @@ from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.rng import RngStates, capture_global
+from lightning_collguard.resume.saving import is_called_from
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop
@@ -208,6 +209,8 @@ class PositionRecorder:
         if counters.stage is Stage.PLATEAU_SCHEDULERS and not counters.is_last_batch:
             # Lightning steps no scheduler for an epoch whose data ran out early.
             counters = replace(counters, stage=Stage.EPOCH_START)
+        # ModelCheckpoint saves through its _save_checkpoint(), when none of the user's code is under way.
+        is_users_own_save = is_called_from("save_checkpoint") and not is_called_from("_save_checkpoint")
         unsaved = [
             checkpointer.state_key
             for checkpointer in self._loop.model_checkpoints
@@ -222,7 +225,7 @@ class PositionRecorder:
             cycled=point.cycled,
             validation_workers_alive=any(map(torch_loader.has_live_workers, self._loop.validation_loaders)),
             working=self.working.capture(
-                is_settled=fit_loop.is_outside_users_code(self._trainer),
+                is_settled=not (is_users_own_save or self._trainer.interrupted),
                 repeats_validation=counters.stage is Stage.VALIDATION,
                 has_sums=point.counters.stage is not Stage.EPOCH_START,
             ),
