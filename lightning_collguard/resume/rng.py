@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-import ctypes
-import dis
-import functools
 import hashlib
 import random
-import re
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.sharedctypes import Synchronized
-from types import CodeType
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 
-from lightning_collguard.resume import attributes
+from lightning_collguard.resume import attributes, epoch_counters
 from lightning_collguard.resume.attributes import Member
 from lightning_collguard.resume.serialization import pack
 
@@ -32,18 +26,14 @@ generators, newly seeded.
 """
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
-_EPOCH_ATTRIBUTE = re.compile(r"_?(cur_|current_|shared_)?epoch(_idx|_index|_num|_count|_counter)?|_num_iter_calls")
-"""The last is how Fabric's wrapper counts epochs."""
-_VAGUE_COUNTER = re.compile(r"epoch|iter|pass|round|cycle|calls|counter|seed")
-_SHARED_INTEGERS = (Synchronized, ctypes.c_int, ctypes.c_long, ctypes.c_longlong)
 _DEVICES_WITH_A_GENERATOR = ("cuda", "mps", "xpu")
 
 
 class RngSources:
-    """The global generators, and the generators and epoch counters that are found in the attributes of ``roots``.
+    """Captures and restores the global generators, and the generators and epoch counters in the ``roots``' attributes.
 
-    An integer is an epoch counter if its name says so, or if its owner's ``set_epoch`` sets it. One with a vaguer name,
-    such as ``calls``, is a counter while it has changed by no more than the number of passes; see :meth:`count_pass`.
+    An integer with a vague name, such as ``calls``, is taken for an epoch counter while it has changed by no more than
+    the number of passes; see :meth:`count_pass`.
 
     Args:
         roots: Where to search.
@@ -60,7 +50,7 @@ class RngSources:
         self._maybe_counters: dict[str, Member] = {}
         self._first_values: dict[str, int] = {}
         self._known_counters: set[str] = set()
-        """Those with a vague name for which a checkpoint had a value."""
+        """These are the integers with a vague name for which a checkpoint had a value."""
         self._passes = 0
         self.search()
 
@@ -70,7 +60,7 @@ class RngSources:
         for member in attributes.walk(self._roots, _is_generator):
             if self._is_source(member):
                 slots[member.path] = member
-            elif self._counters and _may_count_passes(member):
+            elif self._counters and epoch_counters.may_count_epochs(member):
                 maybe_counters[member.path] = member
                 self._first_values.setdefault(member.path, member.value)
         found_more = bool(slots.keys() - self._slots.keys())
@@ -87,18 +77,11 @@ class RngSources:
         self._passes += 1
 
     def _is_source(self, member: Member) -> bool:
-        value = member.value
-        if _is_generator(value):
+        if _is_generator(member.value):
             return True
-        if not self._counters or member.owner is None:
+        if not self._counters or not epoch_counters.is_integer(member, shared=self._shared):
             return False
-        if type(value) is not int and not (self._shared and _is_shared_integer(value)):
-            return False
-        return bool(
-            _EPOCH_ATTRIBUTE.fullmatch(str(member.key))
-            or member.key in _set_by_set_epoch(type(member.owner))
-            or member.path in self._known_counters
-        )
+        return epoch_counters.counts_epochs(member) or member.path in self._known_counters
 
     def _values(self) -> dict[str, Any]:
         """Return each source that is still there, by its path."""
@@ -150,11 +133,11 @@ class RngSources:
             self.search()
         for path in sorted(states.keys() & self._slots.keys()):
             if self._shared:
-                _call_set_epoch(self._slots[path], states[path])
+                epoch_counters.call_set_epoch(self._slots[path], states[path])
         self.put_back(states)
 
     def put_back(self, states: RngStates) -> None:
-        """Like :meth:`restore`, for states that were captured since the latest search. It is much faster."""
+        """Restore states that were captured since the latest search. This is much faster than :meth:`restore`."""
         restore_global(states)
         for path in states.keys() & self._slots.keys():
             with suppress(TypeError, ValueError, RuntimeError, LookupError):
@@ -250,38 +233,6 @@ def _is_generator(value: object) -> bool:
     return issubclass(type(value), _GENERATOR_TYPES)
 
 
-def _set_by_set_epoch(cls: type) -> frozenset[str]:
-    """Return the attributes to which the class's ``set_epoch`` assigns."""
-    code = getattr(getattr(cls, "set_epoch", None), "__code__", None)
-    return _assigned_attributes(code) if code else frozenset()
-
-
-@functools.lru_cache(maxsize=256)
-def _assigned_attributes(code: CodeType) -> frozenset[str]:
-    return frozenset(each.argval for each in dis.get_instructions(code) if each.opname == "STORE_ATTR")
-
-
-def _call_set_epoch(slot: Member, epoch: object) -> None:
-    """Move an epoch counter through its owner's ``set_epoch``, which may also shuffle or seed by it."""
-    owner: Any = slot.owner
-    is_setters = _EPOCH_ATTRIBUTE.fullmatch(str(slot.key)) and slot.key in _set_by_set_epoch(type(owner))
-    if is_setters and type(epoch) is int and epoch >= 0 and epoch != _get_state(slot.value):
-        with suppress(Exception):  # the counter is then set directly
-            owner.set_epoch(epoch)
-
-
-def _may_count_passes(member: Member) -> bool:
-    is_integer = type(member.value) is int and member.owner is not None
-    return is_integer and _VAGUE_COUNTER.search(str(member.key)) is not None
-
-
-def _is_shared_integer(value: object) -> bool:
-    """Whether ``value`` is a tensor of one integer, as in Hugging Face's streams, or a ``multiprocessing.Value``."""
-    if type(value) is torch.Tensor:
-        return value.is_cpu and value.numel() == 1 and value.dtype in (torch.int32, torch.int64)
-    return issubclass(type(value), _SHARED_INTEGERS)
-
-
 def _get_state(source: Any) -> object:
     if type(source) is int:
         return source
@@ -293,9 +244,7 @@ def _get_state(source: Any) -> object:
         return source.bit_generator.state
     if isinstance(source, np.random.RandomState):
         return source.get_state(legacy=False)
-    if _is_shared_integer(source):
-        return source.item() if type(source) is torch.Tensor else source.value
-    return None
+    return epoch_counters.read(source)
 
 
 def _set_state(slot: Member, state: Any) -> None:
@@ -308,14 +257,8 @@ def _set_state(slot: Member, state: Any) -> None:
         source.bit_generator.state = state
     elif isinstance(source, np.random.RandomState):
         source.set_state(state)
-    elif type(state) is not int:
-        return
-    elif not _is_shared_integer(source):
-        slot.container[slot.key] = state
-    elif type(source) is torch.Tensor:
-        source.fill_(state)
-    else:
-        source.value = state
+    elif type(state) is int:
+        epoch_counters.write(slot, state)
 
 
 def _seed(source: Any, seed: int) -> None:
