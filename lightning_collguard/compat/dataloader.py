@@ -25,7 +25,7 @@ class WorkerHook(Protocol):
 
 
 class InitWithHooks:
-    """Is the ``worker_init_fn`` through which all of this package's code enters a worker.
+    """Starts hooks in a worker. All of this package's code enters a worker through this ``worker_init_fn``.
 
     Args:
         init: The loader's present ``worker_init_fn``. If that has hooks already, they start after the new one.

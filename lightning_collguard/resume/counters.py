@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 
 class Stage(Enum):
-    """What the loop does next."""
+    """Names what the loop does next."""
 
     EPOCH_START = auto()
     BATCH = auto()
@@ -21,7 +21,7 @@ class Stage(Enum):
 
 @dataclass(slots=True)
 class Counters:
-    """Where the loop stands. Never change one: it is not frozen only because every step makes one."""
+    """Says where the loop stands. Never change one: it is not frozen only because every step makes one."""
 
     stage: Stage
     epoch: int

@@ -47,8 +47,7 @@ def read(counter: Any) -> int | None:
         return counter
     if not _is_shared(counter):
         return None
-    value: int = counter.item() if type(counter) is torch.Tensor else counter.value
-    return value
+    return int(counter.item() if type(counter) is torch.Tensor else counter.value)
 
 
 def write(member: Member, value: int) -> None:

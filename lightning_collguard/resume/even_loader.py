@@ -58,7 +58,7 @@ def split(loader: Iterable[Any]) -> tuple[Iterable[Any], ShortestRank | None]:
 
 
 class _Even:
-    """Is mixed into a ``DataLoader``. It needs no set-up, so it survives when Lightning makes the loader anew."""
+    """Evens out a ``DataLoader``'s epochs. This mixin needs no set-up, so Lightning can make the loader anew."""
 
     def __iter__(self) -> Iterator[Any]:
         loader, shortest = split(self)

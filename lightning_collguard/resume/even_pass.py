@@ -42,7 +42,7 @@ class ShortestRank:
 
     def __init__(self) -> None:
         self._lengths: list[int] | None = None
-        """Each rank's, as last agreed."""
+        """Each rank's length, as last agreed."""
         self._last_report = ""
 
     def __reduce__(self) -> tuple[object, ...]:

@@ -162,7 +162,7 @@ class _SampleSkipper:
 
     def __init__(self, batch_sampler: BatchSampler, batches: int, task: Task | None) -> None:
         self.batches = batches
-        """After ``iter()``: how many there were to skip."""
+        """After ``iter()``, this is how many batches there were to skip."""
         self._sampler = batch_sampler.sampler
         self._batch_size = batch_sampler.batch_size
         self._drop_last = batch_sampler.drop_last

@@ -1,4 +1,4 @@
-"""The state of modules that their ``state_dict()`` leaves out: metrics, train modes, frozen parameters and the like."""
+"""Saves and restores what modules leave out of ``state_dict()``, such as metrics, train modes and frozen parameters."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _COUNTS = ("_update_count", "_num_vals_seen")
 """What torchmetrics keeps beside a metric's declared states."""
 
 Switches = dict[str, Any]
-"""By name: each parameter's ``requires_grad``, each module's mode, and the numbers that torch's own layers have."""
+"""Holds, by name, each parameter's ``requires_grad``, each module's mode, and the numbers in torch's own layers."""
 
 
 def size_limit() -> int:

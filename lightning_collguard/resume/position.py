@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from lightning_collguard.resume.rng import RngStates, without_global
 
 WorkersRng = Mapping[str, list[RngStates] | None]
-"""By the path of each ``DataLoader`` with persistent workers: each worker's states, or ``None`` if they are unknown."""
+"""Maps the path of each ``DataLoader`` with persistent workers to their states, or to ``None`` if those are unknown."""
 
 _EMPTY: Mapping[str, Any] = MappingProxyType({})
 
@@ -39,17 +39,17 @@ class LoaderState(NamedTuple):
     """Holds a copy of a ``state_dict()``, taken when the pass had yielded ``batches`` batches."""
 
     value: Any
-    """For a Hugging Face stream, a list with each worker's count of batches and its state.
+    """The state itself. For a Hugging Face stream, it is a list with each worker's count of batches and its state.
 
     ``None`` stands for a state that the user has already loaded.
     """
     batches: int
     made: Mapping[str, list[int]] = _EMPTY
-    """By the path of each ``DataLoader``: how many batches each worker had made, prefetched ones included."""
+    """How many batches each worker had made, prefetched ones included, by the path of its ``DataLoader``."""
     is_from_previous_pass: bool = False
     """It was taken before the previous pass's last fetch, so that fetch must be made again first."""
     trained_since: int | None = None
-    """Only for a state that fits any number of ranks, as litdata's does: how many batches were trained on after it."""
+    """How many batches were trained on after this state, if it fits any number of ranks, as litdata's does."""
 
 
 class Position(NamedTuple):
@@ -79,31 +79,31 @@ class Position(NamedTuple):
 
     # The generators and epoch counters, just before each event that draws from them
     rng_at_worker_start: RngStates | None = None
-    """Only for persistent workers that were started in an earlier pass."""
+    """This is set only for persistent workers that were started in an earlier pass."""
     rng_at_iter: RngStates | None = None
     rng_at_first_fetch: RngStates | None = None
     """Most samplers shuffle in the first fetch, not in ``iter()``."""
     rng_at_last_fetch: RngStates | None = None
     rng_ahead: tuple[RngStates, ...] = ()
-    """One for each fetch that ``even_batches`` had made ahead."""
+    """There is one for each fetch that ``even_batches`` had made ahead."""
     rng_now: RngStates | None = None
-    """Only the loader's own. The global generators are in ``ResumeState.rng``."""
+    """This holds only the loader's own generators. The global generators are in ``ResumeState.rng``."""
     workers_rng_at_start: WorkersRng = _EMPTY
-    """What persistent workers had when this pass began."""
+    """The generators and epoch counters that persistent workers had when this pass began."""
     workers_rng_at_end: WorkersRng = _EMPTY
-    """What they begin the next pass with, if this one is over."""
+    """The ones that they begin the next pass with, if this one is over."""
     run_seed: int | None = None
-    """With ``seed_batches``: what the seeds of all batches are derived from."""
+    """With ``seed_batches``, the seeds of all batches are derived from this."""
 
     # What a resume is checked against
     fingerprint: str | None = None
     """A hash of the last batch's indices, or for a stream of its values."""
     unhashed: object = None
-    """Those indices or values, until a checkpoint needs their hash. This field is never stored."""
+    """The indices or values wait here until a checkpoint needs their hash. This field is never stored."""
     first_fingerprints: tuple[str, ...] = ()
     """The fingerprints of this pass's first few batches."""
     run_fingerprints: tuple[str, ...] = ()
-    """The same for the run's first pass."""
+    """The fingerprints of the first few batches of the run's first pass."""
     reordered: tuple[str, ...] = ()
     counting: tuple[str, ...] = ()
     """These name two kinds of attribute that may affect the next pass, and are not restored; see ``HiddenState``."""

@@ -22,7 +22,7 @@ TASK_NAME = "fast_forward"
 """What a skip is called in reports."""
 
 _MAX_LOGGING_RANKS = 4
-"""With no guard to merge their notes, only this many ranks log their own."""
+"""With no guard to merge their messages, only this many ranks log how they skipped."""
 _SHOW_AFTER = 1.0
 _REFRESH_INTERVAL = 0.25
 _JOIN_TIMEOUT = 2.0

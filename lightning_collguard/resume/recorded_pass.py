@@ -23,7 +23,7 @@ class FetchObserver(Protocol):
 
 
 class RecordedPass(Iterator[Any]):
-    """Is what the loop iterates over in place of ``iter(loader)``. Only its own methods write its fields.
+    """Yields a pass's batches to the loop, in place of ``iter(loader)``. Only its own methods write its fields.
 
     Args:
         observer: The loader's tracker.

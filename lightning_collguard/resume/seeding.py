@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class RunSeed:
-    """What the seeds of one rank's batches are derived from. All its loaders share one.
+    """Holds the seed from which those of one rank's batches are derived. All its loaders share one.
 
     Args:
         get_rank: Returns this process's data-parallel rank.
@@ -81,7 +81,7 @@ class LocalSeeding:
 
     Args:
         loader: Its dataset and ``collate_fn`` are searched for generators.
-        seed: That of the pass.
+        seed: The pass's seed.
         first: The number of the first batch that will be made, counted from 0.
     """
 

@@ -39,7 +39,7 @@ class ResumeState:
     working: dict[str, Any] = field(default_factory=dict)
     """Logged values, metrics and so on: see ``WorkingState``."""
     at_end: dict[str, Any] | None = None
-    """If training has ended: the ``epoch``, the generators (``rng``) and the ``working`` state as they were then."""
+    """Once training has ended, this holds the ``epoch``, the generators (``rng``) and the ``working`` state."""
 
     def for_another_rank(self, rank: int) -> ResumeState:
         """Return what a rank with no state of its own can use: the counts, and the generators of a shared order.

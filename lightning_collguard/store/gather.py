@@ -41,7 +41,7 @@ _WARNING = "cannot pass loader state between ranks, so checkpoints will resume i
 
 
 class GatherStore(Protocol):
-    """The part of ``torch.distributed.Store`` that a gather uses."""
+    """Lists the part of ``torch.distributed.Store`` that a gather uses."""
 
     def set(self, key: str, value: bytes, /) -> None: ...
     def get(self, key: str, /) -> bytes: ...
@@ -51,7 +51,7 @@ class GatherStore(Protocol):
 
 @dataclass
 class Member:
-    """This process as a rank of one default process group."""
+    """Describes this process as a rank of one default process group."""
 
     rank: int
     world_size: int

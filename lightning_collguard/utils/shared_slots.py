@@ -47,7 +47,7 @@ class SharedSlots(ABC):
 
 
 class WorkerSlots(SharedSlots):
-    """Is shared between a process and the loader workers that it starts afterwards, on any platform."""
+    """Shares slots between a process and the loader workers that it starts afterwards, on any platform."""
 
     def __init__(self, count: int, slot_bytes: int) -> None:
         super().__init__(slot_bytes)
@@ -61,7 +61,7 @@ class WorkerSlots(SharedSlots):
 
 
 class HostSlots(SharedSlots):
-    """Is shared between the ranks of a Linux host, in an anonymous file that vanishes with its last process."""
+    """Shares slots between the ranks of a Linux host, in an anonymous file that vanishes with its last process."""
 
     def __init__(self, descriptor: int, name: str) -> None:
         super().__init__(_HOST_SLOT_BYTES)

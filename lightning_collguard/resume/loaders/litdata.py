@@ -11,7 +11,7 @@ from lightning_collguard.utils.classes import is_a
 
 
 class LitDataAdapter(Adapter):
-    """The loader's ``restore`` says that a state has been loaded, and that the next pass goes on from it."""
+    """Serves litdata's loader, whose ``restore`` says that the next pass goes on from a state that was loaded."""
 
     shows_loaded_state = True
     state_is_alike_on_all_ranks = True
@@ -87,7 +87,7 @@ class LitDataAdapter(Adapter):
         return int(samples // (self.loader.batch_size or 1))
 
     def end_restored_pass(self) -> None:
-        """litdata does this only when a pass is exhausted, and a Trainer never exhausts a loader that has a length."""
+        """Clear ``restore``. litdata does so when a pass is exhausted, which a Trainer never does to this loader."""
         self.loader.restore = False
 
     def _resumes_elastically(self) -> bool:

@@ -16,7 +16,7 @@ _PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "l
 
 
 class Fetcher(Protocol):
-    """What makes each batch inside a worker: one of the classes in ``torch.utils.data._utils.fetch``."""
+    """Makes each batch inside a worker. It is one of the classes in ``torch.utils.data._utils.fetch``."""
 
     dataset: object
     collate_fn: Callable[[Any], object]

@@ -16,7 +16,7 @@ from lightning_collguard.resume.loaders.torch_loader import is_library_sampler, 
 
 
 class TorchDataAdapter(Adapter):
-    """The loader's ``next_iter_state`` holds a state that has been loaded, until the next pass begins."""
+    """Serves torchdata's loader, whose ``next_iter_state`` holds a state that was loaded, until the next pass."""
 
     shows_loaded_state = True
 

@@ -31,7 +31,7 @@ class LoopPosition:
         self.yielded = 0
         self.length: int | None = None
         self.untrained = 0
-        """For the next :meth:`state`: 1 if the last batch that was yielded has yet to be trained on."""
+        """The next :meth:`state` reads this. It is 1 if the last batch that was yielded has yet to be trained on."""
         self.inexact_reason: str | None = None
         self._outer = loader
         self._loaders = TrackedLoaders(RunContext(notices, lambda: self.passes.number, seed, replay))
@@ -46,7 +46,7 @@ class LoopPosition:
         self._postponed: Callable[[], None] | None = None
         """Loads a state, once the script has made the passes again that it made before it began to train."""
         self._rng_at_loop_start: RngStates | None = None
-        """From a checkpoint between two epochs, until the loop has begun."""
+        """The generators of a checkpoint from between two epochs wait here until the loop has begun."""
         self._left_at: Callable[[], ResumeState] | None = None
         """Gives where the loop was left early. What the process does after that is no part of the run."""
         self._repeats_start = self._ends_epoch = self._leaves_generators = False
@@ -151,11 +151,11 @@ class LoopPosition:
     # Resuming
 
     def forget_earlier_passes(self) -> None:
-        """For ``recover``: training has yet to begin."""
+        """Count no pass so far as an epoch. ``recover`` calls this, before training begins."""
         self.passes.forget_earlier_passes(in_pass=self._in_pass)
 
     def on_next_load(self, *, ends_epoch: bool) -> None:
-        """For ``recover``: the whole script runs again. With ``ends_epoch``, the state's epoch counts as over."""
+        """Expect the whole script to run again, as under ``recover``. With ``ends_epoch``, the loaded epoch is over."""
         self._repeats_start, self._ends_epoch = True, ends_epoch
 
     def load(self, saved: ResumeState, chosen: rescale.ChosenState) -> None:

@@ -54,14 +54,14 @@ class ResumableLoader(Generic[T]):
                 raise TypeError(f"{name} must be True or False, got {value!r}.")
         self.loader = loader
         self.observer: LoopObserver | None = None
-        """For ``recover``."""
+        """``recover`` sets this, to hear of passes and fetches."""
         self._options: dict[str, Any] = {"replay": replay, "seed_batches": seed_batches}
         self._gather = StoreGather("loader", this_member())
         weak_self: ResumableLoader[T] = weakref.proxy(self)  # a reference cycle would put off __del__
         self._notices = Notices(lambda: weak_self._job)
         seed = RunSeed(lambda: weak_self._job.rank) if seed_batches else None
         self.position = LoopPosition(loader, self._notices, seed, replay=replay)
-        """For ``recover``."""
+        """``recover`` reads and steers the loop's place through this."""
         self._pass: object | None = None
         """Identifies the iterator that may fetch."""
         fabric_checkpoints.load_in_place(ResumableLoader)
@@ -104,7 +104,7 @@ class ResumableLoader(Generic[T]):
         return self.gather_state("loader dump", None)
 
     def gather_state(self, series: str, moment: str | None) -> dict[str, Any]:
-        """For ``recover``: return :meth:`state_dict`. The ranks' calls match by ``moment``, or else by their place."""
+        """Return :meth:`state_dict`, for ``recover``. The ranks' calls match by ``moment``, or else by their place."""
         own = self.position.state()
         moment = f"{own.counters.epoch}/{own.counters.batch}" if moment is None else moment
         return gather_entry(self._job, series, moment, own, MAX_GATHER_SECONDS, f"in epoch {own.counters.epoch}")
@@ -130,14 +130,14 @@ class ResumableLoader(Generic[T]):
 
     @property
     def _job(self) -> StoreGather:
-        """The way to the other ranks. They may have met only after this object was made."""
+        """The gather that reaches the other ranks. They may have met only after this object was made."""
         if self._gather.world_size == 1 and (member := this_member()).world_size > 1:
             self._gather = StoreGather("loader", member)
         return self._gather
 
 
 class _Batches(Iterator[T]):
-    """One epoch of a :class:`ResumableLoader`. Like Fabric's own wrapper, it begins at the first fetch."""
+    """Yields one epoch of a :class:`ResumableLoader`. Like Fabric's own wrapper, it begins at the first fetch."""
 
     def __init__(self, owner: ResumableLoader[T]) -> None:
         self._owner = owner

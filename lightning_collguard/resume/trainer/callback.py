@@ -56,7 +56,7 @@ class ExactResume(AnyCallback):
         self._run: _Fit | None = None
         """The latest ``fit``. It outlives that call, for a checkpoint that is saved afterwards."""
         self._undo: ExitStack | None = None
-        """Set while a ``fit`` runs."""
+        """It is set while a ``fit`` runs."""
 
     def __getstate__(self) -> dict[str, Any]:
         """Leave out what belongs to a running ``fit``: its state, and the hooks that were muted for it."""
@@ -95,7 +95,7 @@ class ExactResume(AnyCallback):
                 checkpoint[stored.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
     def _running_fit(self) -> _Fit | None:
-        """For ``Recovery``: return the running ``fit``, or ``None`` if this callback does not follow it."""
+        """Return the running ``fit`` for ``Recovery``, or ``None`` if this callback does not follow it."""
         return self._run if self._undo is not None else None
 
     def _attach(self, trainer: Trainer) -> None:

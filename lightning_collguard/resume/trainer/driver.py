@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _STATELESS_AT_EPOCH_START = ("Callback", "ModelHooks", "LearningRateMonitor", "GradientAccumulationScheduler")
-"""With the progress bars: Lightning's classes whose ``on_train_epoch_start`` changes nothing in a checkpoint."""
+"""The ``on_train_epoch_start`` of these classes, and of the progress bars, changes nothing in a checkpoint."""
 _MAX_NAMED = 6
 
 

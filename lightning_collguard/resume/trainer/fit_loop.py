@@ -32,7 +32,7 @@ Proceed = Callable[[], None]
 
 
 class StepState(Enum):
-    """How far the latest batch has got."""
+    """Says how far the latest batch has got."""
 
     FETCHED = auto()
     STARTED = auto()
@@ -41,7 +41,7 @@ class StepState(Enum):
 
 
 class Listener(Protocol):
-    """Is called in place of the loop's methods, and decides whether to ``proceed`` with each."""
+    """Receives the calls of the loop's methods, and decides whether to ``proceed`` with each."""
 
     def run_fit(self, proceed: Proceed) -> None:
         """Run the whole loop. If nothing is left to train, that only makes the loaders."""
@@ -86,7 +86,7 @@ class _ListenerSlot:
     def __init__(self, listener: Listener | None = None) -> None:
         self.listener = listener
         self.inner: Mapping[str, Callable[[Callable[[], Any]], object]] = {}
-        """By event, what runs between the listener and Lightning's own method."""
+        """Maps an event to what runs between the listener and Lightning's own method."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return (_ListenerSlot, ())
@@ -140,7 +140,7 @@ class _ValidationLoopEvents:
 
 
 class _IteratesOverStandIns(Iterable[Any]):
-    """A mixin for a ``CombinedLoader``. Outside ``iter()`` it still shows the user's own loaders."""
+    """Makes a ``CombinedLoader`` iterate over stand-ins. Outside ``iter()`` it still shows the user's own loaders."""
 
     def __iter__(self: Any) -> Any:
         loaders = self._flattened

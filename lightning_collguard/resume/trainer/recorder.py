@@ -63,11 +63,11 @@ class PositionRecorder:
         self._in_batch = False
         self._data_exhausted = False
         self._before_stage: _ResumePoint | None = None
-        """Before the epoch's start or the validation that is under way."""
+        """The point before the epoch's start or the validation that is under way."""
         self._before_step: _ResumePoint | None = None
-        """Before the first batch of the optimizer step that is under way."""
+        """The point before the first batch of the optimizer step that is under way."""
         self._before_stop: _ResumePoint | None = None
-        """After the batch that set ``should_stop``."""
+        """The point after the batch that set ``should_stop``."""
         self._frozen: ResumeState | None = None
         """What every checkpoint gets while the loop's own position means nothing."""
 

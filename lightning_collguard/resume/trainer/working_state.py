@@ -1,4 +1,4 @@
-"""What one rank of a Trainer holds in the middle of training, and Lightning's checkpoints leave out."""
+"""Saves and restores what one rank of a Trainer holds in mid-training, and Lightning's checkpoints leave out."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 Saved = dict[str, Any]
-"""Only plain values. A key that is missing restores nothing."""
+"""It holds only plain values. A key that is missing restores nothing."""
 
 _ABSENT = object()
 
@@ -34,10 +34,10 @@ class WorkingState:
         self._first_switches: module_state.Switches | None = None
         self._first_summaries: dict[str, str] = {}
         self._settled_switches: module_state.Switches = {}
-        """As they were when the epoch's batches or its last validation began."""
+        """The switches as they were when the epoch's batches or its last validation began."""
         self._assigned: set[str] = set()
         self._collecting: dict[str, list[object]] = {}
-        """For each list that was empty as the epoch began, what it had got before the resume."""
+        """Maps each list that was empty as the epoch began to the items that it had got before the resume."""
         self._before_validation: Saved | None = None
 
     def begin(self) -> None:

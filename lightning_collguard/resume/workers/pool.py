@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 StreamStates = list[tuple[int, object]]
-"""For each worker: how many batches the loader has taken from it, and its stream's state after those."""
+"""Holds for each worker how many batches the loader has taken from it, and its stream's state after those."""
 
 _MAX_WAIT = 2.0
 """Seconds that a save waits for persistent workers to finish the batches that they are prefetching."""

@@ -24,7 +24,7 @@ _END = object()
 
 
 class WatchRng(Enum):
-    """Where a worker's random draws would differ from those of a run that was not resumed."""
+    """Says where a worker's random draws would differ from those of a run that was not resumed."""
 
     NOWHERE = auto()
     IN_COLLATE = auto()
