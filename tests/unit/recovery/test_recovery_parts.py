@@ -87,7 +87,16 @@ def test_by_default_a_save_is_due_every_ten_minutes_unless_writing_is_slow(writi
 def test_by_default_snapshots_take_half_a_percent_of_the_time(cost, interval):
     own = trained(clock())
     own.held_up(0, cost, is_snapshot=True)
+    own.held_up(0, cost, is_snapshot=True)
     assert [own.take_due_snapshot(now) for now in (interval - 1, interval)] == [False, True]
+
+
+@pytest.mark.parametrize("costs", [[3], [0.01, 3], [3, 0.01]])
+def test_one_slow_snapshot_does_not_put_the_next_off(costs):
+    own = trained(clock())
+    for cost in costs:
+        own.held_up(0, cost, is_snapshot=True)
+    assert [own.take_due_snapshot(now) for now in (9, 10)] == [False, True]
 
 
 def test_the_ranks_stop_at_a_step_that_none_has_passed():
