@@ -7,6 +7,6 @@ def callbacks() -> list[object]:
     """Return the ``Recovery`` that ``collguard run --recover DIR`` has asked for; nothing in any other program."""
     if not (dirpath := os.environ.get("COLLGUARD_RECOVER")):
         return []
-    from lightning_collguard.recovery.callback import Recovery
+    from lightning_collguard.recovery.trainer.callback import Recovery
 
     return [Recovery._for_unchanged_script(dirpath)]

@@ -1,8 +1,8 @@
 """Turning a running guard off and on between steps, so that a machine's drift strikes both arms alike."""
 
-from lightning_collguard.compat import trainer_steps
-from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.monitor.strategy_hooks import MarksTrainerSteps
+from lightning_collguard._internals.compat import trainer_steps
+from lightning_collguard._internals.compat.patches import mix_into
+from lightning_collguard.guarding.monitor.strategy_hooks import MarksTrainerSteps
 
 
 class Switch:

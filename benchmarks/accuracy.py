@@ -3,7 +3,7 @@
 from _shared import show
 
 from harness.timings import simulate
-from lightning_collguard.diagnosis.stragglers import CAUSES, score
+from lightning_collguard.stragglers.scoring import CAUSES, score
 
 TRIALS = 500
 FIRST_SEED = 1000  # the tests use lower ones

@@ -16,10 +16,10 @@ from _shared import show
 from harness import Rank, run
 from harness.training import hardware, make_strategy
 from lightning_collguard import guard
-from lightning_collguard.diagnosis import drift
-from lightning_collguard.monitor import monitor
-from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.fingerprints import Fingerprints
+from lightning_collguard._internals.protocol import codec
+from lightning_collguard.drift import comparison
+from lightning_collguard.drift.fingerprints import Fingerprints
+from lightning_collguard.guarding.monitor import monitor
 
 
 def train(steps):
@@ -52,7 +52,7 @@ def main():
     total, checks, others, message = job.result()
     started = time.thread_time()
     for _ in range(100):
-        assert drift.find_drift({rank: codec.decode(Fingerprints, message) for rank in range(2)}) is None
+        assert comparison.find_drift({rank: codec.decode(Fingerprints, message) for rank in range(2)}) is None
     comparing = (time.thread_time() - started) / 100
     spent = sum(checks) + sum(others) + comparing * len(checks)
     rows = [

@@ -24,7 +24,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from harness import Rank, run
 from harness.training import hardware, line_up, make_strategy
 from lightning_collguard import CollGuard, ExactResume, guard
-from lightning_collguard.monitor import monitor
+from lightning_collguard.guarding.monitor import monitor
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 

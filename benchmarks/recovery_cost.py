@@ -30,8 +30,8 @@ from torch.utils.data import DataLoader
 from harness import Rank, run
 from harness.training import hardware, make_strategy
 from lightning_collguard import Recovery, ResumableLoader, recover
-from lightning_collguard.compat.patches import wrap
-from lightning_collguard.recovery.saves import Saver
+from lightning_collguard._internals.compat.patches import wrap
+from lightning_collguard.recovery.saving.saves import Saver
 
 ON_GPU = torch.cuda.device_count() > 0
 STRETCH = 4

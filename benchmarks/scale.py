@@ -28,15 +28,9 @@ import torch.distributed as dist
 from _shared import show
 from msgspec.structs import replace
 
-from lightning_collguard.coordinator.reporter import Reporter
-from lightning_collguard.diagnosis.environment import HostInfo
-from lightning_collguard.monitor.heartbeat import HeartbeatThread
-from lightning_collguard.monitor.runtime import Runtime, Snapshot
-from lightning_collguard.options import Options
-from lightning_collguard.probes import step_timer
-from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.control import ControlMessage
-from lightning_collguard.protocol.messages import (
+from lightning_collguard._internals.protocol import codec
+from lightning_collguard._internals.protocol.control import ControlMessage
+from lightning_collguard._internals.protocol.messages import (
     TRAINING,
     Evidence,
     Failure,
@@ -51,12 +45,18 @@ from lightning_collguard.protocol.messages import (
     Trace,
     Wait,
 )
+from lightning_collguard._internals.store import client, relay
+from lightning_collguard._internals.store.channel import Channel, Topic
+from lightning_collguard._internals.utils.text import from_spans
+from lightning_collguard.diagnosis.environment import HostInfo
+from lightning_collguard.guarding.leader.reporter import Reporter
+from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread
+from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.options import Options
 from lightning_collguard.report.loggers import writer
 from lightning_collguard.report.paths import ReportPaths
-from lightning_collguard.store import client, relay
-from lightning_collguard.store.channel import Channel, Topic
+from lightning_collguard.stragglers import step_timer
 from lightning_collguard.timing import PROGRESS_CHECK, SUSPICION, Intervals
-from lightning_collguard.utils.text import from_spans
 
 STEP, STALL_TIMEOUT, GUILTY = 0.1, 10.0, 42
 HOST, PLAYERS = 8, min(max(os.cpu_count() // 2, 1), 4)

@@ -25,7 +25,7 @@ from torch.utils.data import DataLoader
 from harness import start
 from harness.training import hardware, line_up, make_model, make_strategy
 from lightning_collguard import CollGuard, ExactResume, guard, phase
-from lightning_collguard.compat import process_groups
+from lightning_collguard._internals.compat import process_groups
 
 WORLD, TIMEOUT = 3, 60
 MEASURES = ("memory, MB", "threads", "open files", "store keys")

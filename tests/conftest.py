@@ -96,7 +96,7 @@ def no_leaks():
     import torch
 
     from harness.jobs import until_guard_threads_end
-    from lightning_collguard.compat import flight_recorder
+    from lightning_collguard._internals.compat import flight_recorder
 
     environment = dict(os.environ)
     yield

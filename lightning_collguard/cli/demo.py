@@ -23,9 +23,9 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     """Run the four jobs, and say before and after each what it shows."""
     console = Console(highlight=False, markup=False)
     with console.status("Importing torch and Lightning"):
+        from lightning_collguard._internals.compat import backends
         from lightning_collguard.cli import demo_launcher
-        from lightning_collguard.compat import backends
-        from lightning_collguard.demo import job, lost_rank
+        from lightning_collguard.tools.demo import job, lost_rank
 
     if not backends.Gloo.takes_timeouts():
         console.print("This torch cannot change timeouts on CPU, so the second job will die too. It takes torch 2.9.")

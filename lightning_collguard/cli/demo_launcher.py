@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from lightning_collguard.demo import job
-from lightning_collguard.preflight.sockets import LOCALHOST, free_port
+from lightning_collguard.guarding.preflight.sockets import LOCALHOST, free_port
+from lightning_collguard.tools.demo import job
 
 _DEADLINE_SECONDS = 90.0
 _OUTER_JOB_VARIABLES = ("SLURM_", "TORCHELASTIC_", "COLLGUARD_", "GROUP_RANK", "NODE_RANK")

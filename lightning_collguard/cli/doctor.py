@@ -18,13 +18,13 @@ from rich.console import Console
 from rich.text import Text
 
 from lightning_collguard.cli.errors import ExitCode, InputError
-from lightning_collguard.preflight.launch import Launch
-from lightning_collguard.preflight.mesh import groups_of, parse_mesh
-from lightning_collguard.preflight.sockets import LOCALHOST, free_port
+from lightning_collguard.guarding.preflight.launch import Launch
+from lightning_collguard.guarding.preflight.sockets import LOCALHOST, free_port
 from lightning_collguard.report.console import plain, wrap
+from lightning_collguard.tools.doctor.mesh import groups_of, parse_mesh
 
 if TYPE_CHECKING:
-    from lightning_collguard.preflight.doctor_steps import Step
+    from lightning_collguard.tools.doctor.doctor_steps import Step
 
 _DEFAULT_CPU_RANKS = 2
 _LABEL_WIDTH = 5
@@ -74,7 +74,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
 
 
 def _run_rank(arguments: argparse.Namespace, launch: Launch, backend: str, mesh: dict[str, int]) -> NoReturn:
-    from lightning_collguard.preflight.doctor import Doctor
+    from lightning_collguard.tools.doctor.doctor import Doctor
 
     prints = launch.local_rank == 0 or launch.rank == 0
     terminal = Console(highlight=False, quiet=arguments.json or not prints)

@@ -11,13 +11,13 @@ from contextlib import nullcontext
 from rich.console import Console
 from rich.text import Text
 
+from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.cli.errors import ExitCode, InputError
-from lightning_collguard.logs import reading
-from lightning_collguard.logs.events import ScanResult
-from lightning_collguard.logs.explanation import Explanation, Failure, QuotedError, explain
-from lightning_collguard.logs.scanning import Scanner
 from lightning_collguard.report.console import plain, wrap
-from lightning_collguard.utils.text import name_ranks
+from lightning_collguard.tools.explain import reading
+from lightning_collguard.tools.explain.events import ScanResult
+from lightning_collguard.tools.explain.explanation import Explanation, Failure, QuotedError, explain
+from lightning_collguard.tools.explain.scanning import Scanner
 
 _MAX_RANK_RANGES = 8
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 import argparse
 import sys
 
+from lightning_collguard._internals.utils import locations
 from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report.console import plain
-from lightning_collguard.utils import locations
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -14,12 +14,13 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from lightning_collguard._internals.utils import locations
+from lightning_collguard._internals.utils.text import counted
 from lightning_collguard.cli.errors import ExitCode, InputError
-from lightning_collguard.report import console, files, folder, page, status, tables
+from lightning_collguard.report import console, files, folder, page, status
 from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.record import Outcome
-from lightning_collguard.utils import locations
-from lightning_collguard.utils.text import counted
+from lightning_collguard.stragglers import tables
 
 _REFRESH_SECONDS = 1.0
 _NO_STATUS_YET = "Waiting for a status file."

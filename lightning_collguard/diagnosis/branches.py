@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise, zip_longest
 
+from lightning_collguard._internals.protocol.messages import Evidence, RankView, Site, TrainerState
+from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.diagnosis import callers
 from lightning_collguard.diagnosis.callers import Caller
 from lightning_collguard.diagnosis.operations import label
-from lightning_collguard.protocol.messages import Evidence, RankView, Site, TrainerState
-from lightning_collguard.utils.text import name_ranks
 
 MAX_NAMED = 4
 """How many branches, keys or values a verdict lists."""

@@ -9,7 +9,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_collguard.protocol.messages import SIGNAL
+from lightning_collguard._internals.protocol.messages import SIGNAL
 
 
 @dataclass(frozen=True)

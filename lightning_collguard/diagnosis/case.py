@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_collguard._internals.protocol.messages import RankView
 from lightning_collguard.diagnosis.findings import Certainty
 from lightning_collguard.diagnosis.limits import Limit, Policy
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, overlap, wait_of
-from lightning_collguard.protocol.messages import RankView
 
 _LONGEST_PROBE = 5.0
 

@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 from itertools import permutations, takewhile
 from typing import NamedTuple
 
+from lightning_collguard._internals.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, RankView, Site
+from lightning_collguard._internals.utils.text import counted, name_ranks, sentence
 from lightning_collguard.diagnosis import callers
 from lightning_collguard.diagnosis.branches import LOADER_LENGTH, MAX_NAMED, Branch, Divergence
 from lightning_collguard.diagnosis.operations import can_pair, label
 from lightning_collguard.diagnosis.wait_graph import wait_of
-from lightning_collguard.protocol.messages import FIRST_STEP, SIGNAL, TRAINING, RankView, Site
-from lightning_collguard.utils.text import counted, name_ranks, sentence
 
 _LOGGING = (callers.SYNCED_LOG, callers.LOGGED_METRIC)
 _MONITORING = ("EarlyStopping", "ModelCheckpoint")

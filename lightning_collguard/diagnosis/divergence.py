@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
+from lightning_collguard._internals.protocol.messages import RankState, RankView, Site
 from lightning_collguard.diagnosis.branches import Branch, Divergence, told_apart
 from lightning_collguard.diagnosis.operations import can_pair
 from lightning_collguard.diagnosis.wait_graph import PendingCollective, WaitGraph
-from lightning_collguard.protocol.messages import RankState, RankView, Site
 
 History = Mapping[int, Site]
 """A rank's collectives on one group, by sequence number."""

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from lightning_collguard.utils.text import name_ranks, sentence
+from lightning_collguard._internals.utils.text import name_ranks, sentence
 
 _MIN_SHM_BYTES = 256 * 2**20
 _MIN_MEMLOCK_BYTES = 1024 * 2**20

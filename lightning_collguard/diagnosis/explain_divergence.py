@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from lightning_collguard._internals.utils.text import counted, name_ranks, sentence
 from lightning_collguard.diagnosis import causes
 from lightning_collguard.diagnosis.branches import MAX_NAMED, Divergence
 from lightning_collguard.diagnosis.callers import SAME_LOSS
 from lightning_collguard.diagnosis.causes import Cause
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
-from lightning_collguard.utils.text import counted, name_ranks, sentence
 
 _SAME_BRANCH = (
     "Make every rank take the same branch. Where it depends on a value, such as a loss or a monitored metric, "

@@ -5,13 +5,13 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
+from lightning_collguard._internals.protocol.messages import Fate, RankView
+from lightning_collguard._internals.utils.text import describe_exit, from_spans, name_ranks, sentence
 from lightning_collguard.diagnosis import callers, errors
 from lightning_collguard.diagnosis.case import Case, Job
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import wait_of
-from lightning_collguard.protocol.messages import Fate, RankView
-from lightning_collguard.utils.text import describe_exit, from_spans, name_ranks, sentence
 
 
 def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> Finding:

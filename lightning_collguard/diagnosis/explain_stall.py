@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+from lightning_collguard._internals.protocol.messages import Fate, Heartbeat, Occupation, RankView, Wait
+from lightning_collguard._internals.utils.text import duration, name_ranks, sentence
 from lightning_collguard.diagnosis.findings import Finding, Kind
 from lightning_collguard.diagnosis.limits import Limit
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, wait_of
-from lightning_collguard.protocol.messages import Fate, Heartbeat, Occupation, RankView, Wait
-from lightning_collguard.utils.text import duration, name_ranks, sentence
 
 _REPORT_PROGRESS = "If the work is only slow, wrap it in phase() on all ranks and call advance() as it goes."
 _SILENT_TOGETHER = 2.0

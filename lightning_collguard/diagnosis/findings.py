@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from lightning_collguard._internals.protocol.messages import Site
 from lightning_collguard.diagnosis.limits import Limit
-from lightning_collguard.protocol.messages import Site
 
 
 class Kind(str, Enum):

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from lightning_collguard._internals.protocol.messages import RankState
 from lightning_collguard.diagnosis import errors, rules
 from lightning_collguard.diagnosis.case import Case, Job
 from lightning_collguard.diagnosis.explain_stall import reword_as_slow
 from lightning_collguard.diagnosis.findings import Certainty, Finding, Kind, Verdict
 from lightning_collguard.diagnosis.limits import LEAD, Limit, Policy
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, overlap, wait_of
-from lightning_collguard.protocol.messages import RankState
 
 _MAX_WAIT = "max_wait"
 _TORCH_FIRST = 0.5

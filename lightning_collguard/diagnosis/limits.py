@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
+from lightning_collguard._internals.protocol.messages import TRAINING
+from lightning_collguard._internals.utils.text import duration
 from lightning_collguard.options import Options
-from lightning_collguard.protocol.messages import TRAINING
-from lightning_collguard.utils.text import duration
 
 AUTO_MULTIPLE = 10.0
 AUTO_FLOOR = 120.0

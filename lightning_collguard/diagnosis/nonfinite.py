@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+from lightning_collguard._internals.protocol.messages import NonFinite
+from lightning_collguard._internals.utils.text import counted, name_ranks
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.findings import Certainty, Finding, Kind
-from lightning_collguard.protocol.messages import NonFinite
-from lightning_collguard.utils.text import counted, name_ranks
 
 _IN_THE_UPDATE = (
     "Look for a learning rate that is too high, and for gradients that are not finite: "

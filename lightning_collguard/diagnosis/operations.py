@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from lightning_collguard.protocol.messages import Site, Wait
+from lightning_collguard._internals.protocol.messages import Site, Wait
 
 _FAMILIES = ("all_reduce", "reduce_scatter", "all_gather", "all_to_all", "broadcast", "barrier", "gather", "scatter")
 _SAME_SIZE = ("all_reduce", "all_reduce_barrier", "broadcast", "_all_gather_base", "_reduce_scatter_base")

@@ -10,14 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from lightning_collguard.diagnosis import errors, explain_divergence, explain_failure, explain_stall
-from lightning_collguard.diagnosis.case import Case, Job, is_probe
-from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
-from lightning_collguard.diagnosis.findings import Certainty, Finding
-from lightning_collguard.diagnosis.nonfinite import weights_are_ruined
-from lightning_collguard.diagnosis.operations import can_pair, is_point_to_point
-from lightning_collguard.diagnosis.wait_graph import PendingCollective, wait_of
-from lightning_collguard.protocol.messages import (
+from lightning_collguard._internals.protocol.messages import (
     FIRST_STEP,
     TRAINING,
     Fate,
@@ -27,8 +20,15 @@ from lightning_collguard.protocol.messages import (
     Site,
     Wait,
 )
+from lightning_collguard._internals.utils.text import duration, name_ranks, sentence
+from lightning_collguard.diagnosis import errors, explain_divergence, explain_failure, explain_stall
+from lightning_collguard.diagnosis.case import Case, Job, is_probe
+from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
+from lightning_collguard.diagnosis.findings import Certainty, Finding
+from lightning_collguard.diagnosis.nonfinite import weights_are_ruined
+from lightning_collguard.diagnosis.operations import can_pair, is_point_to_point
+from lightning_collguard.diagnosis.wait_graph import PendingCollective, wait_of
 from lightning_collguard.timing import ShutdownBudget
-from lightning_collguard.utils.text import duration, name_ranks, sentence
 
 SILENCE = 2.0
 """How long after a broken connection the ranks that have said nothing since count as dead."""

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from lightning_collguard._internals.protocol.messages import RankView, Wait
+from lightning_collguard._internals.utils.text import from_spans
 from lightning_collguard.diagnosis.operations import can_pair
-from lightning_collguard.protocol.messages import RankView, Wait
-from lightning_collguard.utils.text import from_spans
 
 ERROR_GRACE = 5.0
 """How long torch's own timeout error gets to arrive, in a wait that the program may outlive."""

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lightning_collguard.recovery.admission import Run
-from lightning_collguard.recovery.folder import CheckpointFolder
-from lightning_collguard.recovery.host import Host
+from lightning_collguard._internals.utils.log import log
+from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
 from lightning_collguard.recovery.job import Job, Ranks
-from lightning_collguard.recovery.meetings import Meetings
+from lightning_collguard.recovery.run.admission import Run
+from lightning_collguard.recovery.run.start import Start
 from lightning_collguard.recovery.settings import Settings
-from lightning_collguard.recovery.start import Start
-from lightning_collguard.utils.log import log
+from lightning_collguard.recovery.snapshots.host import Host
+from lightning_collguard.recovery.snapshots.meetings import Meetings
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from torch import Tensor
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from lightning_collguard.compat import process_groups
-from lightning_collguard.monitor.session import is_parallel
+from lightning_collguard._internals.compat import process_groups
+from lightning_collguard.guarding.monitor.session import is_parallel
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
 
-    from lightning_collguard.monitor.session import AnyStrategy
+    from lightning_collguard.guarding.monitor.session import AnyStrategy
 
 KEY = "collguard_recovery"
 """The checkpoint's entry for what an ordinary checkpoint lacks."""

@@ -7,18 +7,18 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from lightning_collguard._internals.protocol.messages import TRAINING, Heartbeat, RankView
+from lightning_collguard._internals.utils import locations
+from lightning_collguard._internals.utils.log import log_text, warn_on_error
 from lightning_collguard.diagnosis import nonfinite
 from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.exit_codes import EXIT_CODE
-from lightning_collguard.monitor import monitor
-from lightning_collguard.probes.nonfinite import NonFiniteProbe, Place
-from lightning_collguard.protocol.messages import TRAINING, Heartbeat, RankView
+from lightning_collguard.guarding.monitor import monitor
+from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, Place
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.report import console, files, incidents, webhook
 from lightning_collguard.runner import link
 from lightning_collguard.runner.notes import Ending
-from lightning_collguard.utils import locations
-from lightning_collguard.utils.log import log_text, warn_on_error
 
 _FOR_THE_VERDICT = 20.0
 

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import NamedTuple
 
+from lightning_collguard._internals.utils import locations
 from lightning_collguard.options import parse_folder, parse_seconds
-from lightning_collguard.utils import locations
 
 
 class Interval(NamedTuple):

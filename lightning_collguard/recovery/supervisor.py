@@ -9,36 +9,37 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 
-from lightning_collguard.compat import launchers, process_groups, terminate
+from lightning_collguard._internals.compat import launchers, process_groups, terminate
+from lightning_collguard._internals.store import restarts
+from lightning_collguard._internals.utils.log import log, log_once, warn_on_error
+from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background, run_with_timeout
 from lightning_collguard.diagnosis.findings import Kind as VerdictKind
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
-from lightning_collguard.monitor import exit_hooks, monitor, saving
-from lightning_collguard.monitor.shutdown import exit_now
-from lightning_collguard.recovery import extras, requeue
-from lightning_collguard.recovery.admission import Run
-from lightning_collguard.recovery.agreement import Agreement, Cause, Request, combine
-from lightning_collguard.recovery.clock import Clock
+from lightning_collguard.guarding.monitor import exit_hooks, monitor, saving
+from lightning_collguard.guarding.monitor.shutdown import exit_now
+from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder, Facts, Kind
 from lightning_collguard.recovery.context import Context
-from lightning_collguard.recovery.folder import CheckpointFolder, Facts, Kind
-from lightning_collguard.recovery.gradient_order import GradientOrder
-from lightning_collguard.recovery.host import Host
 from lightning_collguard.recovery.job import Job, Ranks, StateDict
-from lightning_collguard.recovery.meetings import Meetings, Report
 from lightning_collguard.recovery.nonfinite import NonFiniteCheck
-from lightning_collguard.recovery.rescue import Rescue
 from lightning_collguard.recovery.run import loggers
-from lightning_collguard.recovery.saves import NOT_MET, NOT_YET, Saver
+from lightning_collguard.recovery.run.admission import Run
+from lightning_collguard.recovery.run.start import Start
+from lightning_collguard.recovery.saving.rescue import Rescue
+from lightning_collguard.recovery.saving.saves import NOT_MET, NOT_YET, Saver
+from lightning_collguard.recovery.saving.writing import Outcome, in_background
 from lightning_collguard.recovery.settings import Settings
-from lightning_collguard.recovery.start import Start
-from lightning_collguard.recovery.stopping import StopActions, StopWatcher
-from lightning_collguard.recovery.writing import Outcome, in_background
+from lightning_collguard.recovery.snapshots import extras
+from lightning_collguard.recovery.snapshots.gradient_order import GradientOrder
+from lightning_collguard.recovery.snapshots.host import Host
+from lightning_collguard.recovery.snapshots.meetings import Meetings, Report
+from lightning_collguard.recovery.stops import requeue
+from lightning_collguard.recovery.stops.agreement import Agreement, Cause, Request, combine
+from lightning_collguard.recovery.stops.clock import Clock
+from lightning_collguard.recovery.stops.stopping import StopActions, StopWatcher
 from lightning_collguard.report import console
 from lightning_collguard.runner import link, slurm
 from lightning_collguard.runner.notes import Ending
-from lightning_collguard.store import restarts
 from lightning_collguard.timing import RecoveryBudget, ShutdownBudget
-from lightning_collguard.utils.log import log, log_once, warn_on_error
-from lightning_collguard.utils.threads import all_of, result_within, run_in_background, run_with_timeout
 
 _BUDGET = RecoveryBudget()
 

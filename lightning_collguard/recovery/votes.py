@@ -9,7 +9,7 @@ from typing import TypeVar
 import msgspec
 import torch.distributed as dist
 
-from lightning_collguard.store.client import key
+from lightning_collguard._internals.store.client import key
 from lightning_collguard.timing import Intervals
 
 V = TypeVar("V")

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from lightning_collguard.protocol.messages import Use
-from lightning_collguard.report import tables
+from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.utils.text import counted, duration
 from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.summary import Run
-from lightning_collguard.utils.text import counted, duration
+from lightning_collguard.stragglers import tables
 
 WORTH_SAYING = 0.05
 """A cost is mentioned if it takes this share of the run, and a second at least."""

@@ -14,9 +14,9 @@ from typing import Any
 from rich.cells import cell_len
 from rich.text import Text
 
+from lightning_collguard._internals.utils.secrets import redact
+from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.report import tracebacks
-from lightning_collguard.utils.secrets import redact
-from lightning_collguard.utils.text import duration, name_ranks
 
 _Fields = Mapping[str, Any]
 """An incident, or one of its groups, as JSON. docs/files.md lists the fields."""

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.utils.log import log_once, warn_on_error
 
 
 def annotate(error: BaseException) -> None:

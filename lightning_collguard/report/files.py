@@ -10,8 +10,8 @@ from typing import Any
 
 import fsspec
 
-from lightning_collguard.utils.locations import is_remote
-from lightning_collguard.utils.secrets import redact_all
+from lightning_collguard._internals.utils.locations import is_remote
+from lightning_collguard._internals.utils.secrets import redact_all
 
 FORMAT = 1
 """The version of the reports' layout, which each file holds under ``"format"``."""

@@ -12,12 +12,12 @@ from enum import Enum, auto
 
 import fsspec
 
+from lightning_collguard._internals.utils import locations
 from lightning_collguard.report import files
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.paths import RUN_RECORD, without_version
 from lightning_collguard.report.run import record, summary
 from lightning_collguard.report.run.summary import Run
-from lightning_collguard.utils import locations
 
 
 class _Kind(Enum):

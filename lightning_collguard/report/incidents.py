@@ -10,10 +10,10 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from lightning_collguard._internals.protocol.messages import Fate, ProcessState, RankState, RankView, Site
 from lightning_collguard.diagnosis.divergence import group_key
 from lightning_collguard.diagnosis.findings import Finding, Verdict
 from lightning_collguard.diagnosis.operations import label
-from lightning_collguard.protocol.messages import Fate, ProcessState, RankState, RankView, Site
 from lightning_collguard.report.files import FORMAT
 
 _MAX_GROUPS = 200

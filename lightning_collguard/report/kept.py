@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from lightning_collguard._internals.utils.text import duration
 from lightning_collguard.report import console
 from lightning_collguard.report.files import Json
-from lightning_collguard.utils.text import duration
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from itertools import groupby
 
+from lightning_collguard._internals.utils.secrets import redact
 from lightning_collguard.report.console import plain
-from lightning_collguard.utils.secrets import redact
 
 _MARKUP = re.compile(r"[\\`*_{}\[\]<>|&#!~]")
 

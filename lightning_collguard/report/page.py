@@ -6,12 +6,13 @@ import html
 import time
 from collections.abc import Iterable, Sequence
 
-from lightning_collguard.report import console, tables
+from lightning_collguard._internals.utils.text import duration
+from lightning_collguard.report import console
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.run import advice, timeline
 from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
-from lightning_collguard.utils.text import duration
+from lightning_collguard.stragglers import tables
 
 _MAX_RANKS = 16
 _STYLE = """

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from lightning_collguard._internals.utils import locations
+from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.options import Options
-from lightning_collguard.utils import locations
-from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger

@@ -9,12 +9,13 @@ from typing import Any
 
 from rich.text import Text
 
+from lightning_collguard._internals.protocol.messages import RankTimings, Timing
+from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.protocol.messages import RankTimings, Timing
-from lightning_collguard.report import console, incidents, stragglers
+from lightning_collguard.report import console, incidents
 from lightning_collguard.report.files import FORMAT
-from lightning_collguard.utils.text import duration, name_ranks
+from lightning_collguard.stragglers import report_file
 
 _MAX_GROUPS = 32
 _OUTDATED = 120.0
@@ -36,7 +37,7 @@ def build(
         "stall_timeout": describe_limit(job.policy, first.strategy_timeout, first.phase),
         "torch_timeouts": dict(timeouts),
         "groups": [{**group, "stack": []} for group in groups],
-        "phases": stragglers.phases(timings),
+        "phases": report_file.phases(timings),
     }
 
 

@@ -14,12 +14,12 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from lightning_collguard._internals.protocol.messages import Progress
+from lightning_collguard._internals.utils.log import log_text, on_console, write_to_screen
+from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.diagnosis.case import Job
 from lightning_collguard.diagnosis.wait_graph import wait_of
-from lightning_collguard.protocol.messages import Progress
 from lightning_collguard.report.console import plain
-from lightning_collguard.utils.log import log_text, on_console, write_to_screen
-from lightning_collguard.utils.text import duration, name_ranks
 
 _MAX_ROWS = 8
 _DOWN = "\x1bD"

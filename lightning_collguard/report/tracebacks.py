@@ -7,7 +7,7 @@ import re
 _FRAME = re.compile(r'  File "(?P<path>.*)", line \d+')
 _FRAMEWORK = re.compile(
     r"-packages/(?P<package>torch|torchmetrics|torchdata|lightning\w*|pytorch_lightning|fsspec|tqdm|wrapt)/"
-    r"|/(?P<guard>lightning_collguard)/(?!demo/)"
+    r"|/(?P<guard>lightning_collguard)/(?!tools/demo/)"
     r"|/lib/python3\.\d+\w?/(?!(site|dist)-packages/)|^<frozen "
 )
 

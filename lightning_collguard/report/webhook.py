@@ -14,11 +14,11 @@ import time
 import urllib.request
 from concurrent.futures import Future, wait
 
+from lightning_collguard._internals.utils.log import log_once
+from lightning_collguard._internals.utils.secrets import redact
+from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.report.console import plain, short
 from lightning_collguard.report.files import Json
-from lightning_collguard.utils.log import log_once
-from lightning_collguard.utils.secrets import redact
-from lightning_collguard.utils.worker import Worker
 
 VARIABLE = "COLLGUARD_WEBHOOK"
 DEADLINE = 3.0

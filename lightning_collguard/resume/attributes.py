@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from lightning_collguard.utils.classes import is_a
+from lightning_collguard._internals.utils.classes import is_a
 
 _NOT_PART_OF_A_LOADER = ("Trainer", "Fabric", "LightningModule", "LightningDataModule", "_BaseDataLoaderIter")
 

@@ -8,10 +8,10 @@ from typing import Any, TypeVar, cast
 
 from torch.utils.data import DataLoader
 
-from lightning_collguard.compat.patches import mixed_class
+from lightning_collguard._internals.compat.patches import mixed_class
+from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.resume.even_pass import ShortestRank
 from lightning_collguard.resume.loaders import lightning_wrappers
-from lightning_collguard.utils.classes import is_a
 
 LoaderT = TypeVar("LoaderT", bound=Iterable[Any])
 

@@ -17,13 +17,13 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_collguard.compat import backends, process_groups
-from lightning_collguard.probes import activity
+from lightning_collguard._internals.compat import backends, process_groups
+from lightning_collguard._internals.utils.log import log
+from lightning_collguard._internals.utils.text import name_ranks
+from lightning_collguard.guarding.probes import activity
 from lightning_collguard.resume.index_skip import discard
 from lightning_collguard.resume.loaders import torch_loader, torchdata
 from lightning_collguard.resume.position import Position
-from lightning_collguard.utils.log import log
-from lightning_collguard.utils.text import name_ranks
 
 GetPosition = Callable[[], Position | None]
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch.utils.data import BatchSampler, DataLoader
 
-from lightning_collguard.probes.activity import Task
+from lightning_collguard.guarding.probes.activity import Task
 from lightning_collguard.resume import fingerprint
 from lightning_collguard.resume.loaders import torch_loader, torchdata
 

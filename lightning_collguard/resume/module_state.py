@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import Module
 from torch.nn.utils import prune
 
-from lightning_collguard.compat import process_groups
+from lightning_collguard._internals.compat import process_groups
+from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.resume.plain_values import copy_of, on_device, size_of
-from lightning_collguard.utils.classes import is_a
 
 _COUNTS = ("_update_count", "_num_vals_seen")
 """What torchmetrics keeps beside a metric's declared states."""

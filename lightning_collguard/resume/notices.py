@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
-from lightning_collguard.store.gather import StoreGather
+from lightning_collguard._internals.store.gather import StoreGather
 
 ORDER_CHANGED = "order"
 ENDED_EARLY = "short"

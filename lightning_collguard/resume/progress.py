@@ -9,14 +9,14 @@ from contextlib import contextmanager
 
 import torch.distributed as dist
 
-from lightning_collguard.compat import process_groups
-from lightning_collguard.probes import activity
-from lightning_collguard.probes.activity import Task
-from lightning_collguard.probes.rate import RateMeter
-from lightning_collguard.protocol.messages import Timing
+from lightning_collguard._internals.compat import process_groups
+from lightning_collguard._internals.protocol.messages import Timing
+from lightning_collguard._internals.utils.log import log, warn_on_error
+from lightning_collguard.guarding.probes import activity
+from lightning_collguard.guarding.probes.activity import Task
+from lightning_collguard.guarding.probes.rate import RateMeter
 from lightning_collguard.report import status
 from lightning_collguard.report.terminal import ProgressTable, Terminal
-from lightning_collguard.utils.log import log, warn_on_error
 
 TASK_NAME = "fast_forward"
 """What a skip is called in reports."""

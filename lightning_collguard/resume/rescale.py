@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.position import LoaderShape, Position
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.stored import Entry
-from lightning_collguard.utils.text import name_ranks
 
 _WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
 _RESEEDED = (

@@ -9,7 +9,7 @@ from itertools import islice, repeat
 from types import GeneratorType
 from typing import Any
 
-from lightning_collguard.probes.activity import Task
+from lightning_collguard.guarding.probes.activity import Task
 from lightning_collguard.resume import fingerprint, progress, skip
 from lightning_collguard.resume.index_skip import discard, identify
 from lightning_collguard.resume.loaders import adapter_for, hf_datasets, torch_loader

@@ -5,10 +5,10 @@ from __future__ import annotations
 import sys
 import traceback
 
+from lightning_collguard._internals.store.gather import StoreGather
+from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.resume import stored
 from lightning_collguard.resume.state import ResumeState
-from lightning_collguard.store.gather import StoreGather
-from lightning_collguard.utils.text import duration, name_ranks
 
 MAX_GATHER_SECONDS = 10.0
 

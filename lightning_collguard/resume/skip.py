@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 
 from torch.utils.data import IterableDataset
 
-from lightning_collguard.compat import dataloader
-from lightning_collguard.probes.activity import Task
+from lightning_collguard._internals.compat import dataloader
+from lightning_collguard.guarding.probes.activity import Task
 from lightning_collguard.resume.index_skip import SkippingSampler, discard, sampler_for
 from lightning_collguard.resume.loaders import adapter_for, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful

@@ -6,9 +6,9 @@ import time
 from copy import deepcopy
 from typing import Any
 
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume.position import LoaderState, StateKind
 from lightning_collguard.resume.workers.pass_hooks import ROOT, PassHooks
-from lightning_collguard.utils.log import warn_on_error
 
 # A state_dict() that is this slow this many times in a row is called only now and then, and a resume replays the rest.
 _SLOW_SECONDS = 0.001

@@ -6,9 +6,9 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from lightning_collguard._internals.utils.text import counted, describe_exit
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
 from lightning_collguard.runner.notes import Ending, Note
-from lightning_collguard.utils.text import counted, describe_exit
 
 MOST_WITHOUT_PROGRESS = 3
 _INTERRUPTED_CODE = 128 + signal.SIGINT

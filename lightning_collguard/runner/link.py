@@ -20,13 +20,13 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
+from lightning_collguard._internals.utils.secrets import redact
+from lightning_collguard._internals.utils.threads import run_with_timeout
+from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.runner import notes
 from lightning_collguard.runner.notes import Ending, Note
 from lightning_collguard.timing import WRITE
-from lightning_collguard.utils.secrets import redact
-from lightning_collguard.utils.threads import run_with_timeout
-from lightning_collguard.utils.worker import Worker
 
 _WARNING = "cannot tell `collguard run` how this job is doing"
 _MAX_REASON_CHARS = 300

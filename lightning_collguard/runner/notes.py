@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from lightning_collguard.protocol import codec
+from lightning_collguard._internals.protocol import codec
 
 FOLDER = "COLLGUARD_RUN"
 """The variable that holds the attempt's folder."""

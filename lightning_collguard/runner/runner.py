@@ -9,13 +9,13 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from lightning_collguard._internals.utils.log import log
 from lightning_collguard.report import webhook
 from lightning_collguard.runner import decisions, notes, slurm
 from lightning_collguard.runner.attempt import POLL, USER_SIGNALS, Attempt
 from lightning_collguard.runner.decisions import Progress, Result
 from lightning_collguard.runner.notes import Ending, Note
 from lightning_collguard.runner.slurm import Fate
-from lightning_collguard.utils.log import log
 
 _BEFORE_SLURM_KILLS = 20.0
 """SLURM kills a job 30 s after its time limit by default, so a job that is still saving by then is requeued early."""

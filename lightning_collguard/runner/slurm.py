@@ -9,7 +9,7 @@ import subprocess
 from dataclasses import dataclass
 from enum import Enum
 
-from lightning_collguard.utils.log import log
+from lightning_collguard._internals.utils.log import log
 
 _SCONTROL_TIMEOUT = 20.0
 _REQUEUES_WITHOUT_A_CHECKPOINT = 3

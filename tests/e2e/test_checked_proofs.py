@@ -89,7 +89,7 @@ def starts_early_and_waits_late(rank):
         dist.all_reduce(torch.ones(1), group=rank.side)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.parametrize("form", ONE_LINERS)
 def test_standing_on_the_line_of_a_wait_is_not_waiting(form):
     run(train, after=starts_early_and_waits_late, form=form, timeout=60).finished()

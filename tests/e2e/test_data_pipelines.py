@@ -30,7 +30,7 @@ def train(api, loader, folder=None, *, epochs=2, limit=None, fabric=None, **opti
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_stop_anywhere_and_resume(library, tmp_path_factory, capfd, request):
     Pipeline(library).require()
 
@@ -88,7 +88,7 @@ def resumes_on_ranks(api, pipeline, every):
     ],
     ids=str,
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled
 def test_each_of_two_ranks_resumes_its_share(api, pipeline):
     pipeline.require()()
     job = run(resumes_on_ranks, api=api, pipeline=pipeline, every=3, deadline=250).finished(quiet=True)
@@ -112,7 +112,7 @@ def resume_after(batches, make, **options):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("loader", [DataLoader, torchdata])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_a_stream_with_exact_state_makes_only_its_last_batch_again(loader, workers):
     def count(row):
         made[((info := torch.utils.data.get_worker_info()) and info.id) or 0] += 1
@@ -173,7 +173,7 @@ def reads_litdata(api, workers, checkpoint=None, how="resume"):
         ("fabric", 1, "resume", 1, 2),
     ],
 )
-@pytest.mark.sampled(6)
+@pytest.mark.sampled
 def test_litdata_goes_on_with_fewer_ranks_and_sees_each_sample_once(api, workers, how, epoch, done):
     Pipeline("litdata").require()()
     first = run(reads_litdata, api=api, workers=workers, deadline=200).finished(quiet=True)

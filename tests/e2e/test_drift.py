@@ -5,9 +5,9 @@ import pytest
 from harness import drifting, run
 from harness.abilities import FSDP2_ON_CPU
 from harness.drifting import Plan
-from lightning_collguard.diagnosis import drift, explain_drift
-from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.fingerprints import Fingerprints
+from lightning_collguard._internals.protocol import codec
+from lightning_collguard.drift import comparison, explain_drift
+from lightning_collguard.drift.fingerprints import Fingerprints
 
 MISTAKES = {
     drifting.bypasses_the_wrapper: ([], "0.weight differs between ranks 0-2 at step 1", "bypasses the DDP wrapper"),
@@ -79,7 +79,7 @@ def fingerprints_of(job, scenario):
 def check_mistakes(job, mistakes):
     """Assert that each mistake shows in its fingerprints, and that the job was told of one and went on."""
     for scenario, (culprits, *phrases) in mistakes.items():
-        found = drift.find_drift(fingerprints_of(job, scenario))
+        found = comparison.find_drift(fingerprints_of(job, scenario))
         assert found is not None, scenario.__name__
         finding = explain_drift.describe_drift(found)
         assert list(finding.culprits) == culprits and all(each in finding.summary for each in phrases), scenario
@@ -90,7 +90,7 @@ def check_mistakes(job, mistakes):
 def check_legal(job, scenarios):
     for scenario in scenarios:
         sent = fingerprints_of(job, scenario)
-        assert drift.find_drift(sent) is None and not drift.find_same_batches(sent), scenario.__name__
+        assert comparison.find_drift(sent) is None and not comparison.find_same_batches(sent), scenario.__name__
 
 
 def test_each_mistake_is_named_with_its_cause():
@@ -124,7 +124,7 @@ def test_a_trainer_is_told_of_drift_in_its_own_terms_and_never_of_noise_that_is_
     job = run(drifting.fit_each, modules={name: module for name, (module, _) in TRAINERS.items()}).finished()
     for name, (_, phrase) in TRAINERS.items():
         sent = fingerprints_of(job, name)
-        found = drift.find_drift(sent)
+        found = comparison.find_drift(sent)
         assert sent[0].series[0].checks and (found is None) == (phrase is None), name
         if found is not None:
             finding = explain_drift.describe_drift(found)
@@ -143,7 +143,7 @@ def test_a_trainer_with_three_silent_faults_hears_of_each_once():
 
 
 @pytest.mark.parametrize("keys", [{}, {1: ["dog", "cat"]}], ids=["same order", "another order"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_keys_are_compared_by_their_order_and_training_is_unchanged(keys):
     plan = Plan(validation_keys=keys)
     job = run(drifting.fit, plan=plan).finished(quiet=not keys)

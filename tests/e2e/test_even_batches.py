@@ -70,7 +70,7 @@ def resumes_everywhere(api, name, every):
 
 @pytest.mark.parametrize("name", UNEVEN)
 @pytest.mark.parametrize("loop", ["trainer", "fabric"])
-@pytest.mark.sampled(6)
+@pytest.mark.sampled
 def test_epochs_end_with_the_shortest_rank_and_resume_exactly(name, loop):
     needs(name)
     job = run(resumes_everywhere, api=loop, name=name, every=1, deadline=250).finished(quiet=True)
@@ -93,7 +93,7 @@ class Batches(torch.utils.data.IterableDataset):
 
 
 @pytest.mark.parametrize("loop", ["trainer", "fabric"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_guarded_job_goes_on_where_it_would_have_got_a_verdict(loop):
     run(train, api=loop, data=uneven_data, evened=True).finished(quiet=True)
     assert any(run(train, api=loop, data=uneven_data, evened=False).codes)

@@ -31,7 +31,7 @@ def check_every_checkpoint(loader, folder, hooks=EVERYWHERE, every=1, **trainer)
 
 
 @pytest.mark.parametrize("loader", LOADERS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 def test_every_loader_from_every_checkpoint(loader, tmp_path, capfd):
     needs(loader)
     slow = any(word in loader for word in ("workers", "persistent", "uneven"))
@@ -56,14 +56,14 @@ SETTINGS = {
 
 @pytest.mark.parametrize("loader", ["random split", "stream", "stateful, shuffled", "own state", "litdata"])
 @pytest.mark.parametrize("setting", SETTINGS)
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 def test_every_setting(loader, setting, tmp_path):
     needs(loader)
     check_every_checkpoint(loader, tmp_path, every=1 if loader == "random split" else 3, **SETTINGS[setting])
 
 
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful stream", "own state, sized", "cycle"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_checkpoints_before_a_batch_or_an_epoch(loader, tmp_path):
     needs(loader)
     check_every_checkpoint(loader, tmp_path, ("batch_start", "epoch_start"), max_epochs=2)
@@ -87,7 +87,7 @@ def test_saving_changes_nothing_that_is_trained(loader, tmp_path):
 @pytest.mark.parametrize(
     "loader", ["shuffled", "uneven stream", "stateful, shuffled", "stateful stream", "litdata", "cycle"]
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_a_resume_of_a_resume(loader, tmp_path):
     needs(loader)
     whole = Run(loader, tmp_path / "0", ["batch_end"], max_epochs=2)
@@ -107,7 +107,7 @@ def unbroken_run(loader):
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "stateful, shuffled"])
 @pytest.mark.parametrize("steps", [4, 6, 8])
 @pytest.mark.parametrize("stop", ["max_steps", "should_stop"])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 def test_a_run_that_stopped_goes_on_in_its_epoch(loader, steps, stop, tmp_path):
     needs(loader)
 
@@ -216,7 +216,7 @@ def on_ranks(loader, kind="ddp", every=4):
         ("own state", "fsdp2"),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_each_rank_resumes_its_own_data(loader, kind):
     needs(loader)
     LOADERS[loader]()

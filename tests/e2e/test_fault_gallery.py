@@ -7,7 +7,7 @@ import torch.distributed as dist
 from harness import run, train
 from harness.abilities import GLOO_RECORDER, needs_gloo_recorder
 from harness.gallery import GALLERY
-from lightning_collguard.compat import flight_recorder
+from lightning_collguard._internals.compat import flight_recorder
 
 
 @pytest.mark.parametrize("name", GALLERY)

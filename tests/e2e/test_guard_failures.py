@@ -11,7 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from harness import run, start, train
 from harness.abilities import needs_gloo_timeouts
-from lightning_collguard.monitor import monitor
+from lightning_collguard.guarding.monitor import monitor
 
 
 def sleeps(rank):
@@ -87,7 +87,7 @@ def loses_an_internal(rank):
     if rank.internal == "_dump_fr_trace":
         vars(torch._C._distributed_c10d).pop(rank.internal, None)
     elif rank.internal == "_get_default_store":
-        from lightning_collguard.compat import process_groups
+        from lightning_collguard._internals.compat import process_groups
 
         process_groups.default_store = gone
     else:

@@ -111,7 +111,7 @@ COMPILED = [*((what, "ddp") for what in ("module", "before", "after", "step", "g
         ),
     ],
 )
-@pytest.mark.sampled(5)
+@pytest.mark.sampled(7)
 def test_torch_compile_traces_the_same_code_to_the_same_graphs_and_weights(what, kind, gpu):
     jobs = [start(compiled, what=what, kind=kind, guarded=each, gpu=gpu, deadline=240) for each in (True, False)]
     guarded, plain = (job.wait().finished(quiet=True) for job in jobs)
@@ -235,7 +235,7 @@ def waits_for_the_signal(rank):
 
 @pytest.mark.parametrize("launcher", [None, "self"], ids=["external", "lightning"])
 @pytest.mark.parametrize("signum", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_signals_end_the_job_as_they_do_unguarded(api, signum, launcher):
     """To every rank, as Ctrl-C and ``scancel`` send them."""
     settings = {"after": waits_for_the_signal, "before": default_signals, "launcher": launcher, "steps": 1000}

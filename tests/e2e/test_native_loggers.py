@@ -59,7 +59,7 @@ def mlflow_table(job, name):
 @pytest.mark.parametrize(
     ("api", "ending"), [("trainer", "verdict"), ("trainer", "exit"), ("fabric", "exit"), ("fabric", "wandb.finish")]
 )
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 def test_tables_pictures_and_verdicts_arrive(api, ending):
     job = run(train_with_both, api=api, stalls=ending == "verdict", calls_finish=ending == "wandb.finish", env=OFFLINE)
     job.verdict("stalled", [1]) if ending == "verdict" else job.finished(quiet=True)

@@ -10,7 +10,7 @@ from harness.gallery import sleeps
 from harness.legal_jobs import CASES as ODD
 from harness.slow_jobs import CASES as SLOW
 from harness.slow_jobs import forwarded, one_slow_stream
-from lightning_collguard.compat import backends
+from lightning_collguard._internals.compat import backends
 
 pytestmark = pytest.mark.gpu
 TIMEOUT = 8

@@ -10,7 +10,7 @@ from harness import jobs, recovering
 from harness.recovering import Attempts
 from lightning_collguard import CollGuard
 from lightning_collguard.cli import main
-from lightning_collguard.probes import nonfinite
+from lightning_collguard.guarding.probes import nonfinite
 
 
 def has_a_bad_batch(run):
@@ -25,7 +25,7 @@ def the_verdict(job, fatal):
     return incident
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "settings",
     [{}, {"world": 1}, {"kind": "fsdp2"}, pytest.param({"gpu": True}, marks=pytest.mark.gpu)],

@@ -16,7 +16,7 @@ from torch.utils.data import dataloader
 from harness import run, train
 from harness.jobs import until_guard_threads_end
 from lightning_collguard import CollGuard
-from lightning_collguard.monitor import monitor
+from lightning_collguard.guarding.monitor import monitor
 
 OWNERS = [
     sys,

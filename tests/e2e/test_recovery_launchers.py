@@ -10,15 +10,15 @@ import torch.distributed as dist
 
 from harness.jobs import restarting, until
 from harness.recovering import Attempts, Fault
-from lightning_collguard.compat import process_groups
-from lightning_collguard.store import restarts
-from lightning_collguard.store.restarts import NCCL_ERROR_FLAG
+from lightning_collguard._internals.compat import process_groups
+from lightning_collguard._internals.store import restarts
+from lightning_collguard._internals.store.restarts import NCCL_ERROR_FLAG
 
 FAULTS = [Fault("SIGKILL", rank=0, step=2), Fault("raise", step=5), Fault("SIGTERM", step=7), Fault("SIGKILL", step=10)]
 SPAWN = {"launcher": "self", "strategy": {"start_method": "spawn"}}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_torchrun_restarts_the_job_and_no_step_is_done_twice(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=FAULTS)
     job = attempts.run(**restarting(len(FAULTS)), deadline=200)
@@ -93,7 +93,7 @@ def signals_the_launcher(run):
         run.pause = 0.5
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @pytest.mark.parametrize("launch", [{"launcher": []}, SPAWN], ids=["torchrun", "spawn"])
 def test_sigterm_to_the_launcher_alone_costs_no_step(api, tmp_path, launch):
     attempts = Attempts(tmp_path, api=api)
@@ -103,7 +103,7 @@ def test_sigterm_to_the_launcher_alone_costs_no_step(api, tmp_path, launch):
     attempts.goes_on_from(int(name.removesuffix("-stop")))
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @pytest.mark.parametrize("launch", [{"launcher": "self"}, SPAWN], ids=["subprocess", "spawn"])
 @pytest.mark.parametrize(
     ("fault", "allowed"),

@@ -11,7 +11,8 @@ from harness.gallery import is_killed
 from harness.jobs import until
 from harness.network import two_hosts
 from harness.recovering import Attempts, Fault
-from lightning_collguard.recovery import buffers, snapshots
+from lightning_collguard.recovery.saving import taking
+from lightning_collguard.recovery.snapshots import buffers
 
 FSDP = {"kind": "fsdp", "strategy": {"state_dict_type": "sharded"}}
 FSDP2_IN_ONE_FILE = {"kind": "fsdp2", "strategy": {"save_distributed_checkpoint": False}}
@@ -40,7 +41,7 @@ RESCUES = {
 }
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("name", RESCUES)
 def test_a_fault_costs_no_step_before_the_latest_snapshot(api, tmp_path, name):
     check_rescue(api, tmp_path, *RESCUES[name])
@@ -94,7 +95,7 @@ def test_a_rank_whose_gpu_driver_is_blocked_is_rescued(tmp_path):
     attempts.goes_on_from(4)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_on_default_options_a_fault_costs_the_steps_since_the_last_snapshot(api, tmp_path):
     """There is one after the first step, and one before the step that the first epoch's end follows."""
     faults = [Fault("SIGKILL", step=3), Fault("raise", step=8)]
@@ -105,7 +106,7 @@ def test_on_default_options_a_fault_costs_the_steps_since_the_last_snapshot(api,
     attempts.goes_on_from(5)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_fault_in_a_validation_goes_back_to_before_the_last_batch(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, validates=True, faults=[Fault("raise", step=6, where="validation")])
     attempts.run()
@@ -113,7 +114,7 @@ def test_a_fault_in_a_validation_goes_back_to_before_the_last_batch(api, tmp_pat
     attempts.goes_on_from(5)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_broken_network_costs_no_finished_step(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, faults=[Fault("pause")])
@@ -127,7 +128,7 @@ def test_a_broken_network_costs_no_finished_step(api, tmp_path, kind):
     attempts.goes_on_from(4)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_lost_host_costs_the_steps_since_the_last_file_and_the_job_says_so(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, faults=[Fault("SIGKILL", 0, 5)], recovery={"every": 2}, pause=0.3)
@@ -137,7 +138,7 @@ def test_a_lost_host_costs_the_steps_since_the_last_file_and_the_job_says_so(api
     attempts.goes_on_from(4)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_an_error_on_every_rank_is_rescued_and_raised(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("raise", rank=None)])
     job = attempts.run()
@@ -148,7 +149,7 @@ def test_an_error_on_every_rank_is_rescued_and_raised(api, tmp_path):
 
 def dies_in_the_copy_of_step_4(run):
     """With only one buffer, as a large state has."""
-    snapshots.SMALL_STATE = 0
+    taking.SMALL_STATE = 0
     clear = buffers.Buffer.clear
 
     def clear_and_die(buffer):
@@ -180,7 +181,7 @@ def turns_infinite(run):
         next(run.model.parameters()).data[0, 0] = float("inf")
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("value", ["nan", "inf"])
 def test_weights_that_are_not_finite_replace_no_good_snapshot(api, tmp_path, value):
     attempts = Attempts(tmp_path, api=api, recovery={"every": 4, "keep": 1})
@@ -210,7 +211,7 @@ def open_files_of_all_processes():
             continue
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_job_that_fails_three_times_at_one_step_is_told_so(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, world=1, faults=[Fault("raise", rank=0, times=3)])
     outputs = [attempts.run().output for _ in range(3)]
@@ -224,7 +225,7 @@ def saves_at_step_2(rank):
         rank.save()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_without_recovery_a_verdict_says_what_is_lost(api):
     job = run(train, api=api, after=saves_at_step_2, step=is_killed)
     kept = job.verdict("dead", [1])["kept"]

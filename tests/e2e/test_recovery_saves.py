@@ -22,13 +22,13 @@ from harness.jobs import until
 from harness.recovering import Attempts, Bucket, Fault
 from harness.stateful_jobs import flattened
 from lightning_collguard import recover
-from lightning_collguard.recovery import host
+from lightning_collguard.recovery.snapshots import host
 
 KILLED = Fault("SIGKILL", rank=None, step=7)
 """No rank is left to rescue anything."""
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     "settings",
     [
@@ -91,7 +91,7 @@ def test_ckpt_path_counts_only_while_dirpath_is_empty(tmp_path):
     assert f"and not from ckpt_path {given}" in attempts.goes_on_from(8).output
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_truncated_checkpoint_is_passed_over(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, faults=[KILLED], recovery={"every": 2})
@@ -102,7 +102,7 @@ def test_a_truncated_checkpoint_is_passed_over(api, tmp_path, kind):
     assert "step-00000006-periodic.ckpt is damaged" in attempts.goes_on_from(4).output
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_checkpoint_with_a_flipped_bit_is_passed_over(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, faults=[KILLED], recovery={"every": 2, "keep": 2})
@@ -115,7 +115,7 @@ def test_a_checkpoint_with_a_flipped_bit_is_passed_over(api, tmp_path, kind):
     assert "does not match its checksum" in attempts.goes_on_from(4).output
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_file_that_does_not_parse_gives_way_to_the_next_older(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[KILLED], recovery={"every": 2})
     attempts.run()
@@ -128,7 +128,7 @@ class RunsCode:
         return (os.mkdir, ("unpickled",))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_file_that_others_can_write_is_not_unpickled(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, faults=[KILLED], recovery={"every": 2})
@@ -177,7 +177,7 @@ class Gzipped(TorchCheckpointIO):
         return checkpoint
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_files_go_through_the_users_checkpoint_io(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, plugin=Gzipped, faults=[Fault("SIGKILL", 0, 5)], recovery={"every": 2})
     attempts.run(pause=0.1)
@@ -197,7 +197,7 @@ def marks_step_9(run):
         Path("step-9").touch()
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_training_goes_on_while_a_checkpoint_is_written(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, plugin=WaitsForStep9, faults=[Fault("SIGKILL", None, 9)])
     attempts.run(recovery={"every": 5}, hooks={"after": marks_step_9})
@@ -218,7 +218,7 @@ def has_an_outage_in_steps_3_to_6(run):
         setattr(Bucket, name, fail if 3 <= run.step <= 6 else getattr(Bucket.__base__, name))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_an_outage_of_the_object_store_is_a_warning(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, dirpath="bucket://ckpts", recovery={"every": 2})
@@ -231,7 +231,7 @@ def has_little_memory(run):
     host.memory_for_snapshots = lambda: (1000, 4000)
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("settings", [{}, {"kind": "fsdp2", "dirpath": "bucket://ckpts"}], ids=str)
 def test_a_state_that_does_not_fit_in_memory_is_saved_while_training_waits(api, tmp_path, settings):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("raise", step=5)], recovery={"every": 2}, **settings)
@@ -251,7 +251,7 @@ def appends_to_a_file(run):
             file.write("in the save hook\n")
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.parametrize("hook", [prints, appends_to_a_file])
 def test_a_save_hook_with_output_is_called_only_for_files(tmp_path, hook):
     attempts = Attempts(tmp_path, recovery={"every": 5, "keep": 9}, hooks={"save": hook})
@@ -277,7 +277,7 @@ def spoils_the_statistics(run):
         run.model[1].running_mean.fill_(torch.nan)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_nan_in_a_buffer_prunes_no_finite_checkpoint(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, recovery={"every": 3, "keep": 1}, hooks={"after": spoils_the_statistics})
     attempts.run().finished()
@@ -298,7 +298,7 @@ def test_a_snapshot_equals_the_ordinary_checkpoint(tmp_path):
         assert dict(flattened(ours[key])) == dict(flattened(ordinary[key])), key
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_job_that_is_killed_in_a_save_leaves_no_half_of_it(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGKILL", None, 6, "save")], recovery={"every": 2})
     attempts.run()
@@ -311,7 +311,7 @@ def fills_the_disk(run):
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
 def test_a_full_disk_is_named_and_loses_no_older_checkpoint(api, tmp_path, kind):
     attempts = Attempts(tmp_path, api=api, kind=kind, width=4096, recovery={"every": 2, "keep": 1})
@@ -322,7 +322,7 @@ def test_a_full_disk_is_named_and_loses_no_older_checkpoint(api, tmp_path, kind)
     attempts.goes_on_from(2)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_an_unwritable_dirpath_is_found_before_the_first_step(api, tmp_path):
     (tmp_path / "file").touch()
     job = Attempts(tmp_path, api=api, dirpath="file/ckpts", faults=[Fault("SIGKILL", None, 0)]).run()
@@ -330,7 +330,7 @@ def test_an_unwritable_dirpath_is_found_before_the_first_step(api, tmp_path):
     assert f"Recovery cannot write to dirpath {tmp_path}/file/ckpts" in job.output
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_hosts_that_share_no_disk_agree_on_the_newest_checkpoint(api, tmp_path):
     fault = Fault("SIGKILL", rank=0, step=5)
     attempts = Attempts(tmp_path, api=api, dirpath="disk-{rank}", faults=[fault], recovery={"every": 2})

@@ -11,8 +11,8 @@ import pytest
 from torch.utils.data import DataLoader, default_collate
 
 from harness.recovering import Attempts, Fault
-from lightning_collguard.recovery.agreement import Agreement
-from lightning_collguard.recovery.start import Start
+from lightning_collguard.recovery.run.start import Start
+from lightning_collguard.recovery.stops.agreement import Agreement
 
 STOPPED = 85
 
@@ -26,7 +26,7 @@ def stop(attempts, **changes):
     return attempts.saved_steps()[-1]
 
 
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("fault", "settings"),
     [
@@ -69,14 +69,14 @@ def rank_0_hears_late(run):
         Agreement.arrive, Agreement._take_part = arrive_and_tell, take_part_late
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_if_a_rank_hears_of_the_signal_after_the_steps_end_all_ranks_do_one_more_step(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM", rank=1, step=3)])
     assert stop(attempts, hooks={"before": rank_0_hears_late}) == 5
     assert "not exact" not in attempts.goes_on_from(5).output
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_stop_does_not_wait_until_the_gradients_are_finite_again(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, overflows=tuple(range(3, 11)), faults=[Fault("SIGTERM")], pause=0.1)
     saved = stop(attempts)
@@ -92,7 +92,7 @@ def signals_itself_at_the_start(run):
     load, Start.load_newest = Start.load_newest, signal_then_load
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_signal_before_the_first_step_stops_the_job_at_once(api, tmp_path):
     job = Attempts(tmp_path, api=api, faults=[Fault("SIGKILL", None, 1)]).run(
         hooks={"before": signals_itself_at_the_start}
@@ -133,14 +133,14 @@ def test_without_recovery_a_signal_leaves_no_checkpoint(api, tmp_path):
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_step_that_outlasts_the_notice_is_given_up_for_the_one_before(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM, then slow")])
     assert stop(attempts) == 4
     attempts.goes_on_from(4)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_stop_after_ends_the_job_in_order(api, tmp_path):
     attempts = Attempts(tmp_path, api=api)
     attempts.goes_on_from(stop(attempts, pause=0.2, recovery={"stop_after": 1}))
@@ -153,7 +153,7 @@ def under_slurm(run):
     os.environ["PATH"] = f"{os.getcwd()}{os.pathsep}{os.environ['PATH']}"
 
 
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 @pytest.mark.parametrize("cause", ["the time limit", "SIGUSR1", "SIGTERM"])
 def test_slurm_is_asked_to_requeue_unless_it_has_cancelled_the_job(api, tmp_path, cause):
     (tmp_path / "scontrol").write_text('#!/bin/sh\n[ "$1" = show ] || echo "$@" >> requeued\n')

@@ -9,7 +9,7 @@ import pytest
 from harness import run, train
 from harness.abilities import needs_gloo_recorder
 from harness.gallery import GALLERY
-from lightning_collguard.store import relay
+from lightning_collguard._internals.store import relay
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has the shared slots")
 
@@ -34,7 +34,7 @@ def gets_a_signal(rank):
 
 @pytest.mark.parametrize("guilty", [0, 2])
 @pytest.mark.parametrize(("number", "kind"), [(signal.SIGSTOP, "stalled"), (signal.SIGKILL, "dead")])
-@pytest.mark.sampled(4)
+@pytest.mark.sampled
 def test_no_rank_depends_on_another(number, kind, guilty):
     job = run(train_relayed, world=3, step=gets_a_signal, number=number, guilty=[guilty], timeout=6)
     job.verdict(kind, [guilty])
@@ -46,7 +46,7 @@ def evaluates_and_notes_its_place(rank):
     rank.publish(len(relay._memberships[rank.rank].slots))
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_healthy_job_finishes_with_its_reports(api):
     job = run(train_relayed, api=api, world=3, end=evaluates_and_notes_its_place).finished(quiet=True)
     assert job.result(2) == 2 + 3, "the ranks did not share their slots"

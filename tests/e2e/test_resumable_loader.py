@@ -20,7 +20,7 @@ SINGLE = [name for name in LOADERS if not name.startswith(("cycle", "min_size", 
 
 
 @pytest.mark.parametrize("loader", [*SINGLE, "min_size"])
-@pytest.mark.sampled(5)
+@pytest.mark.sampled
 def test_every_loader_from_every_save(loader, tmp_path, capfd):
     needs(loader)
     slow = any(word in loader for word in ("workers", "persistent", "uneven"))
@@ -68,7 +68,7 @@ def test_a_break_stops_the_workers():
 
 @pytest.mark.parametrize("name", ["shuffled, persistent", "stream, persistent", "stateful, shuffled, workers"])
 @pytest.mark.parametrize("seed_batches", [False, True])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_a_dropped_loader_takes_its_workers_with_it(name, seed_batches):
     """Left to the garbage collector, it could be collected in another loader's forked worker, with a traceback."""
     needs(name)
@@ -89,7 +89,7 @@ def test_a_dropped_loader_takes_its_workers_with_it(name, seed_batches):
 
 
 @pytest.mark.parametrize("loader", ["shuffled", "stream", "own state", "stateful stream", "litdata"])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_resume_of_a_resume(loader, tmp_path):
     needs(loader)
     whole = Loop(loader, tmp_path / "0", ["batch"])
@@ -152,7 +152,7 @@ def loops_on_ranks(kind, strategy):
         ("ddp", {}),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_each_rank_resumes_its_own_place(kind, strategy):
     job = run(loops_on_ranks, kind=kind, strategy=strategy).finished(quiet=True)
     assert job.result(0) != job.result(1)

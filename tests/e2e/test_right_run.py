@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Subset
 from harness import jobs
 from harness.small_experiment import DATA, Broken, Net, fit, make_trainer, names_in
 from lightning_collguard import Recovery, ResumableLoader, recover
-from lightning_collguard.recovery.folder import CheckpointFolder
+from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
 from lightning_collguard.recovery.run import claim, description
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")

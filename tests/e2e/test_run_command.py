@@ -28,7 +28,7 @@ def assert_is_unbroken(job, **settings):
     assert job.result()["weights"] == Attempts(job.folder, **settings).unbroken()["weights"], job.gist
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_job_finishes_through_its_faults_and_someone_is_told_of_each_once(api, tmp_path):
     faults = [Fault("SIGKILL", rank=0, step=2), Fault("raise", step=5)]
     with webhooks.listening() as (env, posts):
@@ -65,7 +65,7 @@ def is_still_importing(run):
     run.pause = 0.5
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.parametrize(
     ("number", "hooks"),
     [(signal.SIGTERM, {"after": waits_for_a_signal}), (signal.SIGUSR1, {"before": is_still_importing})],
@@ -87,7 +87,7 @@ def is_slow_in_step_4(run):
         time.sleep(1000 if os.environ["COLLGUARD_RESTART_COUNT"] == "0" else 7)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_standstill_ends_early_and_then_gets_its_full_timeout(api, tmp_path):
     hooks = {"before": hangs_soon, "forward": is_slow_in_step_4}
     job = start(tmp_path, api=api, hooks=hooks).wait()
@@ -95,7 +95,7 @@ def test_a_standstill_ends_early_and_then_gets_its_full_timeout(api, tmp_path):
     assert attempts_made(job) == 2 and job.output.count("Timeout: ") == 1, job.gist
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.parametrize("launcher", ["collguard run", "torchrun"])
 def test_a_hang_is_ended_long_before_its_timeout(tmp_path, launcher):
     settings = {"hooks": {"before": hangs_soon}, "faults": [Fault("hang")]}

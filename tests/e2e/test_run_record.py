@@ -152,7 +152,7 @@ def fit(fault=None, **settings):
     ("fault", "how", "culprits"),
     [("all are killed", "killed", []), ("rank 0 is killed", "dead", [0]), ("all raise", "error", [])],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_the_record_survives_and_follows_the_run_into_a_new_version(tmp_path, capsys, fault, how, culprits):
     assert any(run(fit, fault=fault, folder=tmp_path).codes)
     assert run(fit, checkpoint="ckpts/step=6.ckpt", end=evaluates, folder=tmp_path).codes == [0, 0]
@@ -164,7 +164,7 @@ def test_the_record_survives_and_follows_the_run_into_a_new_version(tmp_path, ca
 
 
 @pytest.mark.parametrize("fault", [Fault("SIGTERM"), Fault("SIGTERM, then slow"), Fault("raise")], ids=str)
-@pytest.mark.sampled(6)
+@pytest.mark.sampled
 def test_under_recovery_no_step_is_redone(api, tmp_path, capsys, fault):
     attempts = Attempts(tmp_path, api=api, faults=[fault])
     attempts.run()
@@ -181,7 +181,7 @@ def exits(rank):
         sys.exit(3)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_an_exit_code_is_not_taken_for_a_finished_run(api, capsys):
     ending = shown(run(train, api=api, after=exits).folder, capsys)["attempts"][0]["ending"]
     assert ending["how"] == "error" and "3" in ending["detail"]

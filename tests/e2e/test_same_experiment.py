@@ -29,7 +29,7 @@ SELDOM = {"snapshot_every": 4}
 
 
 @pytest.mark.parametrize("seed", [2, 5, 9, 13])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_generated_experiment_ends_as_the_unbroken_one(seed):
     differing, struck, resumed = experiments.differences(seed)
     assert not differing, f"{experiments.Plan.draw(seed)}\n{struck}\n{resumed}"
@@ -152,7 +152,7 @@ def fabric_loop(fabric, breaks_at):
 
 @pytest.mark.skipif(not (find_spec("wandb") and find_spec("mlflow")), reason="needs wandb and mlflow")
 @pytest.mark.parametrize("api", ["trainer", "fabric"])
-@pytest.mark.sampled(1)
+@pytest.mark.sampled
 def test_wandb_and_mlflow_get_one_run_with_each_step_once(api, tmp_path):
     for breaks_at in (6, None):
         job = jobs.run(logs_to_services, world=1, folder=tmp_path, env=OFFLINE, api=api, breaks_at=breaks_at)

@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from harness import Rank, run, train
 from harness.training import line_up
 from lightning_collguard import RankSkew
-from lightning_collguard.diagnosis.stragglers import CAUSES
+from lightning_collguard.stragglers.scoring import CAUSES
 
 
 class SlowSamples(Dataset):
@@ -79,7 +79,7 @@ def named(job):
         ("trainer", "fsdp2", "compute", 2),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_on_real_ranks(api, kind, cause, guilty):
     job = run(train, api=api, kind=kind, world=3, guilty=[guilty], **SLOW, **HOOKS[cause]).finished(quiet=True)
     assert named(job) == [(guilty, cause)], job.gist

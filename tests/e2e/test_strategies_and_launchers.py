@@ -17,7 +17,7 @@ from harness.abilities import needs_gloo_timeouts
 from harness.gallery import is_killed, raises, sleeps
 from harness.jobs import until, until_guard_threads_end
 from lightning_collguard import CollGuard, guard, phase
-from lightning_collguard.compat import backends
+from lightning_collguard._internals.compat import backends
 
 
 @pytest.mark.parametrize("make", [CollGuard, lambda **options: guard(DDPStrategy(), **options)])
@@ -122,7 +122,7 @@ LAUNCHERS = {
         ("fork", "trainer", raises, "raised", 0),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_under_each_launcher(launcher, api, fault, kind, guilty):
     settings = {"step": fault, "options": {"stall_timeout": 4}} if fault else {"new_interpreters": True}
     job = run(train, api=api, guarded="strategy", guilty=[guilty], deadline=150, **LAUNCHERS[launcher], **settings)

@@ -64,7 +64,7 @@ def raises_into_a_barrier(rank):
         (freezes, None, "trainer", 0, 2),
     ],
 )
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_stalled_rank_is_named(fault, line, api, guilty, world):
     job = run(train, api=api, step=fault, guilty=[guilty], world=world, options=SOON)
     incident = job.verdict("stalled", [guilty], line, within=3 + 5)

@@ -67,7 +67,7 @@ def sends_too_much(rank):
         dist.send(torch.ones(64), 1) if rank.rank == 0 else dist.recv(torch.ones(2), 0)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 @pytest.mark.parametrize("guarded", [True, False])
 def test_an_abort_that_gets_no_verdict_still_happens_with_gloos_message(guarded):
     job = run(train, after=sends_too_much, guarded=guarded)

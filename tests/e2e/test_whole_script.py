@@ -19,7 +19,7 @@ from harness.jobs import until, until_guard_threads_end
 from harness.training import Module, hardware, make_strategy
 from harness.twins import both_finish
 from lightning_collguard import CollGuard, phase
-from lightning_collguard.monitor import monitor
+from lightning_collguard.guarding.monitor import monitor
 from lightning_collguard.report import files
 
 
@@ -51,7 +51,7 @@ def saves_alone(rank):
         (0, "sleep", 0, None),
     ],
 )
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_a_save_on_one_rank_after_fit_is_explained(guilty, then, delay, launcher):
     options = {"stall_timeout": 4} if then == "sleep" else {}
     settings = {"guilty": [guilty], "then": then, "delay": delay, "options": options}
@@ -73,7 +73,7 @@ def fails_while_the_others_wait(rank):
 
 
 @pytest.mark.parametrize("fault", ["stalled", "raised", "dead"])
-@pytest.mark.sampled(3)
+@pytest.mark.sampled
 def test_a_fault_after_fit_gets_its_verdict(fault):
     job = run(train, api="trainer", end=fails_while_the_others_wait, fault=fault, options={"stall_timeout": 3})
     job.verdict(fault, [1])
@@ -104,7 +104,7 @@ def deletes_the_reports_and_works_on(rank):
 
 
 @pytest.mark.parametrize("last", [1, 0])
-@pytest.mark.sampled(2)
+@pytest.mark.sampled
 def test_a_script_that_goes_on_is_left_in_peace(last):
     job = run(train, api="trainer", end=deletes_the_reports_and_works_on, guilty=[last]).finished(quiet=True)
     assert not list(job.folder.rglob("status.json")) and "frame #" not in job.output, job.output

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from harness.training import Rank, hardware, line_up, make_strategy
 from lightning_collguard import CollGuard, guard
-from lightning_collguard.monitor import monitor
-from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.fingerprints import Fingerprints
+from lightning_collguard._internals.protocol import codec
+from lightning_collguard.drift.fingerprints import Fingerprints
+from lightning_collguard.guarding.monitor import monitor
 
 STEPS = 6
 

@@ -2,10 +2,10 @@
 
 from types import SimpleNamespace
 
-from lightning_collguard.compat.backends import Backend
-from lightning_collguard.monitor.runtime import Runtime, Snapshot
-from lightning_collguard.protocol.messages import Heartbeat
-from lightning_collguard.timeouts import Timeouts
+from lightning_collguard._internals.compat.backends import Backend
+from lightning_collguard._internals.protocol.messages import Heartbeat
+from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.guarding.timeouts import Timeouts
 
 
 class Clock:

@@ -4,9 +4,9 @@ from base64 import b64encode
 
 import numpy as np
 
-from lightning_collguard.coordinator.straggler_scores import StragglerScores
-from lightning_collguard.diagnosis.stragglers import CAUSES
-from lightning_collguard.protocol.messages import Heartbeat, RankTimings, RankView, StepTimes
+from lightning_collguard._internals.protocol.messages import Heartbeat, RankTimings, RankView, StepTimes
+from lightning_collguard.stragglers.scoring import CAUSES
+from lightning_collguard.stragglers.windows import StragglerScores
 
 STEP_SECONDS = 0.1
 RANKS_PER_HOST = 8

@@ -14,7 +14,7 @@ import pytest
 from harness import cluster, jobs, recovering
 from harness.recovering import Attempts, Fault
 from lightning_collguard.diagnosis import limits
-from lightning_collguard.recovery import writing
+from lightning_collguard.recovery.saving import writing
 
 pytestmark = pytest.mark.timeout(900)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from lightning_collguard import cli
-from lightning_collguard.coordinator.history import History
+from lightning_collguard.guarding.leader.history import History
 from lightning_collguard.report.console import short
 
 REPORTS = Path(__file__).parents[1] / "fixtures" / "golden" / "format-1" / "reports"

@@ -8,8 +8,8 @@ import pytest
 from lightning.pytorch.strategies import DDPStrategy
 
 from lightning_collguard import CollGuard, guard
-from lightning_collguard.callbacks import options_of
-from lightning_collguard.compat import trainer_steps
+from lightning_collguard._internals.compat import trainer_steps
+from lightning_collguard.guarding.callback import options_of
 
 
 class Subclass(CollGuard):

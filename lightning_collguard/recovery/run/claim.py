@@ -11,7 +11,7 @@ from contextlib import suppress
 import msgspec
 import psutil
 
-from lightning_collguard.recovery.folder import CheckpointFolder
+from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
 from lightning_collguard.recovery.run import record
 from lightning_collguard.recovery.run.record import Launch
 from lightning_collguard.report import files

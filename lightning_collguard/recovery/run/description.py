@@ -19,8 +19,8 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from lightning_collguard._internals.utils import locations
 from lightning_collguard.resume.loaders import lightning_wrappers
-from lightning_collguard.utils import locations
 
 Description = dict[str, str]
 

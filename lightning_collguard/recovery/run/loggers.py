@@ -10,15 +10,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from lightning_collguard.compat import logger_runs
-from lightning_collguard.compat.logger_runs import Latest, Place
-from lightning_collguard.compat.patches import mix_into
-from lightning_collguard.recovery.folder import HIDDEN, CheckpointFolder
+from lightning_collguard._internals.compat import logger_runs
+from lightning_collguard._internals.compat.logger_runs import Latest, Place
+from lightning_collguard._internals.compat.patches import mix_into
+from lightning_collguard._internals.utils import locations
+from lightning_collguard._internals.utils.log import log, warn_on_error
+from lightning_collguard.recovery.checkpoints.folder import HIDDEN, CheckpointFolder
 from lightning_collguard.recovery.run import record
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.report import files
-from lightning_collguard.utils import locations
-from lightning_collguard.utils.log import log, warn_on_error
 
 _MARKS = "_collguard_marks"
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import msgspec
 
-from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts
+from lightning_collguard._internals.utils import locations
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts
 from lightning_collguard.report import files
 from lightning_collguard.report.paths import RUN_RECORD
 from lightning_collguard.runner import notes
-from lightning_collguard.utils import locations
 
 Launch = dict[str, tuple[str, int]]
 """The name of this job and the count of its restarts, by launcher."""

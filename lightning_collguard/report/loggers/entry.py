@@ -6,8 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from lightning_collguard.diagnosis.stragglers import Array
 from lightning_collguard.report.table import Table
+from lightning_collguard.stragglers.scoring import Array
 
 
 @dataclass(frozen=True)

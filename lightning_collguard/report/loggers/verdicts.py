@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections import deque
 
+from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.report import console, markdown
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.loggers.entry import Entry
 from lightning_collguard.report.table import Table
-from lightning_collguard.utils.text import name_ranks
 
 _COLUMNS = ("time", "step", "kind", "fatal", "culprits", "hosts", "summary", "fix")
 _MAX_ROWS = 64

@@ -9,11 +9,11 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.utils.text import counted, duration
 from lightning_collguard.diagnosis.findings import Kind
-from lightning_collguard.protocol.messages import Use
 from lightning_collguard.report.console import plain
 from lightning_collguard.report.run.summary import AttemptSummary, Run
-from lightning_collguard.utils.text import counted, duration
 
 _HOST_FAULTS = (Kind.STALLED.value, Kind.DEAD.value, Kind.RAISED.value, Kind.TRANSPORT.value)
 """Ranks diverge because of the program, on whichever host they run."""

@@ -16,10 +16,10 @@ import fsspec
 import msgspec
 from msgspec.structs import replace
 
-from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import Use
+from lightning_collguard._internals.protocol import codec
+from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.utils import locations
 from lightning_collguard.report import files
-from lightning_collguard.utils import locations
 
 FOLDER = "attempts"
 PATTERN = "attempt-*.json"

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lightning_collguard.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import Use
 from lightning_collguard.report.run.record import Attempt, Ending, Outcome
 
 LABELS = {

@@ -9,7 +9,8 @@ from dataclasses import asdict
 import msgspec
 from rich.text import Text
 
-from lightning_collguard.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.utils.text import counted, duration, name_ranks
 from lightning_collguard.report import console, markdown
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.loggers.entry import Entry
@@ -17,7 +18,6 @@ from lightning_collguard.report.run import advice
 from lightning_collguard.report.run.record import Outcome
 from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
 from lightning_collguard.report.table import Table
-from lightning_collguard.utils.text import counted, duration, name_ranks
 
 MAX_ATTEMPTS = 12
 """How many of the latest attempts are listed, unless all are asked for."""

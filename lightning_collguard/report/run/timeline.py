@@ -7,12 +7,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from lightning_collguard.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.utils.text import duration
 from lightning_collguard.report.console import plain
 from lightning_collguard.report.run import tables
 from lightning_collguard.report.run.record import SLOW, Row, Stretch
 from lightning_collguard.report.run.summary import LABELS, AttemptSummary
-from lightning_collguard.utils.text import duration
 
 COLOURS = {
     Use.TRAINING.value: "#3d9970",

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, TypeGuard
 
-from lightning_collguard.compat import lightning_packages
+from lightning_collguard._internals.compat import lightning_packages
+from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.resume.loaders import adapter_for
-from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     import torch

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
+from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.resume.loaders.adapter import Adapter
 from lightning_collguard.resume.position import LoaderShape
-from lightning_collguard.utils.classes import is_a
 
 
 class LitDataAdapter(Adapter):

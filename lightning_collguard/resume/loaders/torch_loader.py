@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, dataloader
 from torch.utils.data._utils import fetch
 
-from lightning_collguard.compat.patches import Undo, wrap
+from lightning_collguard._internals.compat.patches import Undo, wrap
 
 _PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning")
 

@@ -10,7 +10,7 @@ from typing import Any, TypeGuard
 
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
-from lightning_collguard.compat.patches import Undo, wrap
+from lightning_collguard._internals.compat.patches import Undo, wrap
 from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
 from lightning_collguard.resume.loaders.torch_loader import is_library_sampler, package_of, samplers_of
 

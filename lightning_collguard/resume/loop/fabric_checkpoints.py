@@ -7,9 +7,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from lightning_collguard.compat import lightning_packages
-from lightning_collguard.compat.imports import when_imported
-from lightning_collguard.compat.patches import wrap
+from lightning_collguard._internals.compat import lightning_packages
+from lightning_collguard._internals.compat.imports import when_imported
+from lightning_collguard._internals.compat.patches import wrap
 
 
 @functools.cache

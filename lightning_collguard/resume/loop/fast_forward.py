@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
 
-from lightning_collguard.compat import backends
-from lightning_collguard.probes import activity
-from lightning_collguard.probes.activity import Task, TaskKind, track
+from lightning_collguard._internals.compat import backends
+from lightning_collguard._internals.store.gather import StoreGather, this_member
+from lightning_collguard.guarding.probes import activity
+from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import even_loader, skip
 from lightning_collguard.resume.loaders import adapter_for, lightning_wrappers, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
@@ -23,7 +24,6 @@ from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.restorer import Arrival, PassRestorer
 from lightning_collguard.resume.rng import RngSources, is_unused
 from lightning_collguard.resume.workers.pass_hooks import PassHooks
-from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume import rescale
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loader_tracker import RunContext
@@ -17,7 +18,6 @@ from lightning_collguard.resume.rng import RngStates, capture_global, current_de
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
-from lightning_collguard.utils.log import warn_on_error
 
 
 class LoopPosition:

@@ -8,13 +8,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sized
 from functools import partial
 from typing import Any, Generic, Protocol, TypeVar, cast
 
+from lightning_collguard._internals.store.gather import StoreGather, this_member
 from lightning_collguard.resume import rescale, stored
 from lightning_collguard.resume.loop import fabric_checkpoints
 from lightning_collguard.resume.loop.loop_position import LoopPosition
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry, is_called_from
 from lightning_collguard.resume.seeding import RunSeed
-from lightning_collguard.store.gather import StoreGather, this_member
 
 T = TypeVar("T")
 

@@ -6,16 +6,16 @@ import math
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from lightning_collguard.compat import launchers, trainer_checkpoints, trainer_steps
-from lightning_collguard.compat.callback import AnyCallback
-from lightning_collguard.monitor import session
+from lightning_collguard._internals.compat import launchers, trainer_checkpoints, trainer_steps
+from lightning_collguard._internals.compat.callback import AnyCallback
+from lightning_collguard._internals.store.gather import StoreGather, sole_member, this_member
+from lightning_collguard._internals.utils.log import warn_on_error
+from lightning_collguard.guarding.monitor import session
 from lightning_collguard.resume import stored
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry, is_called_from
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.trainer import fit_loop
 from lightning_collguard.resume.trainer.driver import ResumeDriver
-from lightning_collguard.store.gather import StoreGather, sole_member, this_member
-from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
     from lightning.pytorch import LightningModule, Trainer

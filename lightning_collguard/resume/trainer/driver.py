@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from lightning_collguard.compat import trainer_checkpoints
+from lightning_collguard._internals.compat import trainer_checkpoints
+from lightning_collguard._internals.store.gather import StoreGather
+from lightning_collguard._internals.utils.log import log
 from lightning_collguard.resume import rescale
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loader_tracker import RunContext
@@ -25,8 +27,6 @@ from lightning_collguard.resume.trainer import fit_loop, logged_results
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.resume.trainer.recorder import PositionRecorder
 from lightning_collguard.resume.trainer.working_state import Saved, is_library_code
-from lightning_collguard.store.gather import StoreGather
-from lightning_collguard.utils.log import log
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

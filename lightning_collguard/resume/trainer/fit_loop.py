@@ -14,7 +14,7 @@ from enum import Enum, auto
 from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
-from lightning_collguard.compat.patches import Undo, mix_into, wrap
+from lightning_collguard._internals.compat.patches import Undo, mix_into, wrap
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loaders import torch_loader
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from lightning_collguard.compat.patches import mix_into
+from lightning_collguard._internals.compat.patches import mix_into
 
 _SETTINGS = (
     *("fx", "name", "prog_bar", "logger", "on_step", "on_epoch"),

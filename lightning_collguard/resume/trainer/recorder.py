@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.position import Position
@@ -16,7 +17,6 @@ from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed, StepState
 from lightning_collguard.resume.trainer.working_state import WorkingState
-from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
 
+from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.resume import module_state, plain_values
 from lightning_collguard.resume.trainer import logged_results
-from lightning_collguard.utils.classes import is_a
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer

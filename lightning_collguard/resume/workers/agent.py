@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import get_worker_info
 
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume.loaders import hf_datasets, litdata, torch_loader
 from lightning_collguard.resume.rng import RngSources, RngStates, changed_since, seed_global, without_global
 from lightning_collguard.resume.seeding import BatchSeeder, batch_seed
 from lightning_collguard.resume.workers.shared_memory import RecentValues, WorkerCounts, WorkerMemory, WorkerStart
-from lightning_collguard.utils.log import warn_on_error
 
 if TYPE_CHECKING:
     from lightning_collguard.resume.loaders.torch_loader import Fetcher

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
-from lightning_collguard.compat import dataloader
+from lightning_collguard._internals.compat import dataloader
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.rng import RngStates
 from lightning_collguard.resume.workers.agent import WorkerAgent

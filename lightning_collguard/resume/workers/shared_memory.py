@@ -13,8 +13,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from lightning_collguard._internals.utils.shared_slots import WorkerSlots
 from lightning_collguard.resume.rng import RngStates
-from lightning_collguard.utils.shared_slots import WorkerSlots
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader

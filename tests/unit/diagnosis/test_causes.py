@@ -3,10 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from lightning_collguard.diagnosis import callers, explain_divergence
-from lightning_collguard.diagnosis.divergence import find_divergence
-from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
-from lightning_collguard.protocol.messages import (
+from lightning_collguard._internals.protocol.messages import (
     TRAINING,
     Evidence,
     Heartbeat,
@@ -17,6 +14,9 @@ from lightning_collguard.protocol.messages import (
     TrainerState,
     Wait,
 )
+from lightning_collguard.diagnosis import callers, explain_divergence
+from lightning_collguard.diagnosis.divergence import find_divergence
+from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 
 BACKWARD = Site("all_reduce", "float[9]", 36, "backward", routine=callers.BACKWARD.name, blocks=("job.py:3 in f",))
 NEXT_BATCH = Site("broadcast", key="next", routine=callers.NEXT_BATCH.name, by_trainer=True)

@@ -11,13 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from lightning_collguard.diagnosis import explain_stall, judge
-from lightning_collguard.diagnosis.case import Job
-from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
-from lightning_collguard.options import Options
-from lightning_collguard.protocol import codec
-from lightning_collguard.protocol.messages import (
+from lightning_collguard._internals.protocol import codec
+from lightning_collguard._internals.protocol.messages import (
     TRAINING,
     Evidence,
     Failure,
@@ -31,8 +26,13 @@ from lightning_collguard.protocol.messages import (
     Trace,
     Wait,
 )
+from lightning_collguard._internals.utils.text import to_spans
+from lightning_collguard.diagnosis import explain_stall, judge
+from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
+from lightning_collguard.options import Options
 from lightning_collguard.report import console, incidents
-from lightning_collguard.utils.text import to_spans
 
 NEVER = float("inf")
 TIMEOUT = 60.0

@@ -3,12 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from lightning_collguard.diagnosis import judge
-from lightning_collguard.diagnosis.case import Job
-from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.diagnosis.wait_graph import ERROR_GRACE, find_wait_graphs
-from lightning_collguard.options import Options
-from lightning_collguard.protocol.messages import (
+from lightning_collguard._internals.protocol.messages import (
     TRAINING,
     Evidence,
     Failure,
@@ -22,6 +17,11 @@ from lightning_collguard.protocol.messages import (
     Site,
     Wait,
 )
+from lightning_collguard.diagnosis import judge
+from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.diagnosis.wait_graph import ERROR_GRACE, find_wait_graphs
+from lightning_collguard.options import Options
 
 TIMEOUT = 600.0
 BOTH = ((0, 2, 1),)

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from harness.jobs import free_port, until
-from lightning_collguard.recovery.agreement import Agreement, Cause
+from lightning_collguard.recovery.stops.agreement import Agreement, Cause
 
 
 @pytest.fixture

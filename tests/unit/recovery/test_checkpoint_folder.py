@@ -11,10 +11,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lightning_collguard.recovery import checking, failures
-from lightning_collguard.recovery.folder import Checkpoint, CheckpointFolder, Facts, Kind, outdated
+from lightning_collguard._internals.utils import locations
+from lightning_collguard.recovery.checkpoints import checking, failures
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, Kind, outdated
 from lightning_collguard.report.files import NewerFormatError
-from lightning_collguard.utils import locations
 
 
 @pytest.fixture(params=["disk", "local://", "object store"])

@@ -8,11 +8,11 @@ import pytest
 import torch
 
 from lightning_collguard import Recovery, recover
-from lightning_collguard.compat.strategies import ScalerUpdates
-from lightning_collguard.recovery import finite, host
-from lightning_collguard.recovery.agreement import Cause, Request, combine
-from lightning_collguard.recovery.clock import Clock
+from lightning_collguard._internals.compat.strategies import ScalerUpdates
 from lightning_collguard.recovery.settings import Settings
+from lightning_collguard.recovery.snapshots import finite, host
+from lightning_collguard.recovery.stops.agreement import Cause, Request, combine
+from lightning_collguard.recovery.stops.clock import Clock
 from lightning_collguard.recovery.votes import Votes
 
 

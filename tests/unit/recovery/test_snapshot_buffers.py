@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from harness.stateful_jobs import flattened
-from lightning_collguard.recovery import buffers
-from lightning_collguard.recovery.buffers import Buffer, Label
-from lightning_collguard.recovery.folder import Facts
-from lightning_collguard.recovery.packing import Packed
+from lightning_collguard.recovery.checkpoints.folder import Facts
+from lightning_collguard.recovery.snapshots import buffers
+from lightning_collguard.recovery.snapshots.buffers import Buffer, Label
+from lightning_collguard.recovery.snapshots.packing import Packed
 
 
 class Tagged(torch.Tensor):

@@ -7,7 +7,7 @@ import lightning as L
 import pytest
 import torch
 
-from lightning_collguard.recovery.fabric_job import FabricJob
+from lightning_collguard.recovery.fabric.fabric_job import FabricJob
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from lightning_collguard import cli
-from lightning_collguard.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import Use
 from lightning_collguard.report.run import advice, record, summary, tables
 from lightning_collguard.report.run.record import Attempt, Ending, Row, Straggler
 

@@ -7,13 +7,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness.data import LOADERS, Numbers, OwnLoader, values
+from lightning_collguard._internals.store.gather import StoreGather, sole_member
 from lightning_collguard.resume import stored
 from lightning_collguard.resume.counters import Counters, Stage
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderShape, StateKind
 from lightning_collguard.resume.state import ResumeState
-from lightning_collguard.store.gather import StoreGather, sole_member
 
 IN_EPOCH = Counters(Stage.BATCH, 0, 0, 0, 0, is_last_batch=False)
 BETWEEN_EPOCHS = Counters(Stage.EPOCH_START, 1, 0, 0, 0, is_last_batch=False)

@@ -1,0 +1,147 @@
+"""The fields that a rank's threads share. Each is replaced whole, so none needs a lock."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from lightning_collguard._internals.protocol.control import NO_LEADER, ControlMessage
+from lightning_collguard._internals.protocol.messages import TRAINING, Evidence, Heartbeat, RankState, RankTimings
+from lightning_collguard.diagnosis.limits import Policy
+from lightning_collguard.drift.fingerprints import Fingerprints
+from lightning_collguard.drift.probe import DriftProbe
+from lightning_collguard.guarding.monitor.shutdown import Rescuer, Shutdown
+from lightning_collguard.guarding.monitor.state import StateMachine
+from lightning_collguard.guarding.probes.collectives import Counts
+from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, Place
+from lightning_collguard.guarding.probes.processes import LocalRanks
+from lightning_collguard.guarding.probes.time_ledger import BookedActivity
+from lightning_collguard.guarding.timeouts import Timeouts
+from lightning_collguard.options import Options
+from lightning_collguard.timing import Intervals, ShutdownBudget
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """What the sampling thread saw of this rank at one moment."""
+
+    heartbeat: Heartbeat
+    timings: RankTimings | None = None
+    evidence: Evidence | None = None
+    awake: bool = True
+    """The process has not just been suspended, so the ages of other ranks' heartbeats can be trusted."""
+    device_counts: Counts = field(default_factory=dict)
+    fingerprints: Fingerprints | None = None
+
+
+@dataclass
+class StoreIdentity:
+    """What a process remembers of one store between its Trainer calls."""
+
+    attempt: int | None = None
+    """How many processes have held this rank. The heartbeat thread gets it from the store, once."""
+    heartbeats: int = 0
+    runs: int = 0
+
+
+@dataclass
+class Connection:
+    """What has come through the store. The heartbeat thread writes every field."""
+
+    heard_at: float
+    """When the control message last changed."""
+    exchanged_at: float
+    """When the store last answered."""
+    control: ControlMessage = field(default_factory=ControlMessage)
+    rank_0: tuple[Heartbeat, float] | None = None
+    """Rank 0's last heartbeat, and when it came."""
+    lost: str | None = None
+    """Why the connection has ended."""
+    server_has_gone: bool = False
+    """Nothing listens at the store's address any more, though its host answers."""
+
+
+class Runtime:
+    """One rank's shared state. It starts no thread, and needs no process group.
+
+    Args:
+        rank: This rank.
+        world_size: The number of ranks.
+        clock: Returns the time in seconds.
+        timeouts: The process groups' timeouts.
+    """
+
+    def __init__(
+        self, rank: int, world_size: int, clock: Callable[[], float] = time.monotonic, timeouts: Timeouts | None = None
+    ) -> None:
+        self.rank = rank
+        self.world_size = world_size
+        self.clock = clock
+        self.intervals = Intervals(world_size)
+        self.timeouts = timeouts or Timeouts()
+        self.activity = BookedActivity(self.timeouts)
+        self.drift = DriftProbe(self.activity, world_size)
+        self.nonfinite = NonFiniteProbe(self._place)
+        self.machine = StateMachine()
+        self.local_ranks = LocalRanks(rank)
+        self.shutdown = Shutdown(ShutdownBudget(), clock)
+        self.connection = Connection(heard_at=clock(), exchanged_at=clock())
+
+        self.snapshot: Snapshot | None = None
+        """The sampling thread writes this; ``None`` once that has failed."""
+        self.options = Options()
+        """The training thread writes this, and ``identity``, ``in_trainer``, ``attached`` and ``disconnecting``."""
+        self.identity = StoreIdentity()
+        self.in_trainer = False
+        self.attached = False
+        """Some Trainer call or Fabric is guarded."""
+        self.disconnecting = False
+        self.kill_pending = False
+        """The launcher is about to kill this rank. Whichever thread hears of that writes this."""
+        self.hurry_until = 0.0
+        self._readings_before_news = 0
+        self.rescuer: Rescuer | None = None
+        """``Recovery`` sets this, on the training thread."""
+
+        self.wake_sampling = threading.Event()
+        self.wake_heartbeat = threading.Event()
+
+    @property
+    def policy(self) -> Policy:
+        """The options, with what the leader has sent of the job's history."""
+        control, intervals = self.connection.control, self.intervals
+        history = {} if control.longest_step is None else {TRAINING: control.longest_step}
+        return Policy(self.options, history, control.longest_partial_phase, intervals.proof, intervals.grace)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether word from the leader has stopped."""
+        connection, stale, now = self.connection, self.intervals.stale, self.clock()
+        # A silent leader is replaced within two stale periods, unless it has decided to end the job.
+        leader_silent = now - connection.heard_at > 4 * stale and not connection.control.fatal_incident
+        return connection.lost is not None or now - connection.exchanged_at > stale or leader_silent
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no rank is running and no verdict is to come, as far as can be known since this rank's last news."""
+        control = self.connection.control
+        if self.connection.lost is not None:
+            return True
+        if control.leader == NO_LEADER:
+            return control.idle and self.machine.state is not RankState.FAILED
+        # The leader's reading that was under way may have used a heartbeat from before the news.
+        return control.idle and control.readings >= self._readings_before_news + 2
+
+    def wake(self, hurry: float = 0.0) -> None:
+        """Have a heartbeat sent now. ``hurry`` is for news, and keeps the quickest pace for that many seconds."""
+        if hurry:
+            self._readings_before_news = self.connection.control.readings
+            self.hurry_until = self.clock() + hurry
+        self.wake_sampling.set()
+        self.activity.step_timer.backward_gate.open()
+
+    def _place(self) -> Place:
+        batch = max(self.activity.batches - self.activity.earlier_batches - 1, 0)
+        return Place(self.activity.global_step(), f"batch {batch} of this process (counted from 0)")

@@ -1,0 +1,1 @@
+"""Connects recovery to a loop written with Fabric: the ``recover`` function."""

@@ -1,0 +1,242 @@
+"""Decides whether a job goes on with the run in ``dirpath``, rolls it back, starts afresh, or is refused."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import secrets
+import time
+from collections import Counter
+from contextlib import suppress
+
+from lightning_collguard._internals.utils import locations
+from lightning_collguard._internals.utils.log import log, warn_on_error
+from lightning_collguard._internals.utils.secrets import redact, redact_all
+from lightning_collguard.guarding.monitor import monitor
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, Kind
+from lightning_collguard.recovery.job import Job, Ranks
+from lightning_collguard.recovery.run import description, loggers, record
+from lightning_collguard.recovery.run.description import Description
+from lightning_collguard.recovery.run.record import OtherCheckpoint, Record, RunRefusedError
+from lightning_collguard.recovery.run.start import Start
+from lightning_collguard.recovery.settings import Settings
+from lightning_collguard.report import console
+from lightning_collguard.report.paths import RUN_RECORD
+
+_CKPT_PATH = "ckpt_path"
+_MOVING_NAMES = ("last", "latest", "hpc_ckpt", "on_exception")
+"""Scripts pass such a file as ``ckpt_path`` whenever it exists, so that asks for no rollback."""
+_TOKEN = secrets.token_hex(6)
+_uses: Counter[tuple[str, str]] = Counter()
+
+
+class Run:
+    """One attempt's dealings with the run's record. Every rank calls each method, and rank 0 reads and writes.
+
+    The job is described in parts, as they become known. Nothing in ``dirpath`` changes until the last has been checked.
+    """
+
+    def __init__(self, job: Job, settings: Settings, ranks: Ranks, folder: CheckpointFolder, start: Start) -> None:
+        self._job, self._settings, self._ranks, self._folder, self._start = job, settings, ranks, folder, start
+        self._process = f"{_TOKEN}-{os.getpid()}"
+        self._use = _uses[self._process, folder.dirpath]
+        _uses[self._process, folder.dirpath] += 1
+        self._description: Description = {}
+        self._rollback: tuple[str, int] | None = None
+        self._aside = folder.path(f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{start.run[:4]}")
+        self.is_accepted = self._forgets_logs = False
+        found = start.on_all("read", lambda: record.read(folder), takes_part=ranks.rank == 0)
+        earlier, self._checkpoints = found[0]
+        use = self._use if ranks.size == 1 else ranks.broadcast(self._use, 0)
+        self._is_restart = ranks.broadcast(earlier and earlier.use == use and record.is_restart_of(earlier.launch), 0)
+        if (settings.resume == "never" and not self._is_restart) or not (earlier or self._checkpoints):
+            self._set_aside(after_step=-1, earlier=earlier)
+            earlier, self._checkpoints = None, []
+        self._earlier: Record | None = earlier
+        self.has_begun = bool(earlier or self._checkpoints)
+        """The folder has seen an earlier attempt of this run, or of one that this job will be refused for."""
+        self.record: Record = earlier or Record()
+
+    def check(self, described: Description, *topics: str) -> None:
+        """Compare a part of the job's description with the recorded names that begin with one of ``topics``.
+
+        Raises:
+            RunRefusedError: They differ.
+        """
+        self._description.update(redact_all(described))
+        found = self._ranks.broadcast(self._ranks.rank == 0 and self._differences(topics), 0)
+        if not found:
+            return
+        folder = console.relative_to_cwd(self._folder.dirpath)
+        if not (self._checkpoints or self._usable_others()):
+            self._forgets_logs = True
+        elif self._settings.resume == "always" or (self._is_restart and self._settings.trusts_restarts):
+            self._say(
+                f"warning: this job differs from the run in {folder}, and resumes from it all the same:"
+                f"{description.listed(found)}"
+            )
+        else:
+            raise RunRefusedError(
+                f"{folder} holds another run, so this job has not been started. It differs in:"
+                f'{description.listed(found)}\nGive this job a dirpath of its own. Or pass resume="never" to set that '
+                'run aside and start afresh, or resume="always" to resume from its checkpoint, whose optimizer '
+                "settings then replace yours."
+            )
+
+    def follow_ckpt_path(self, given: object) -> Description:
+        """Describe ``ckpt_path``. If it is new, and belongs to this run, prepare for a rollback."""
+        recorded = self.record.description.get(_CKPT_PATH)
+        path = redact(locations.relative(str(given), self._folder.dirpath)) if given else ""
+        steps = {each.path: each.step for each in self.record.checkpoints}
+        steps.update(
+            {
+                locations.relative(self._folder.path(each.name), self._folder.dirpath): each.step
+                for each in self._checkpoints
+            }
+        )
+        is_moving = posixpath.basename(path).startswith(_MOVING_NAMES)
+        is_own = path in steps or (is_moving and self._was_written_in_run(str(given)))
+        if self._earlier and (is_own or (path and path == self.record.rollback) or (not path and not recorded)):
+            if path in steps and path != self.record.rollback and not is_moving and not self._is_restart:
+                self._rollback = (path, steps[path])
+                self._start.passed_over.update(each.name for each in self._later_than_rollback())
+            return {_CKPT_PATH: recorded} if recorded else {}
+        return {_CKPT_PATH: path} if path else {}
+
+    @property
+    def is_rollback(self) -> bool:
+        return self._rollback is not None
+
+    def newest_other(self) -> tuple[CheckpointFolder, Checkpoint] | None:
+        """Return the newest of ``ModelCheckpoint``'s files from which all ranks can resume exactly."""
+        others = self._usable_others()
+        if self._rollback:
+            others = [each for each in self.record.checkpoints if each.path == self._rollback[0]]
+        for other in sorted(others, key=lambda each: each.step, reverse=True):
+            path = locations.resolve(other.path, self._folder.dirpath)
+            folder, stamp, sizes = CheckpointFolder(posixpath.dirname(path)), "", {}
+            with warn_on_error(f"cannot read {path}"):
+                sizes = folder.sizes_under(path)
+                stamp = folder.stamp(path) if sizes and self._ranks.rank == 0 else ""
+            seen = self._ranks.gather((sizes, stamp))
+            if sizes and all(own == sizes for own, _ in seen) and (self._rollback or seen[0][1] == other.stamp):
+                name = posixpath.basename(path)
+                return folder, Checkpoint(name, other.step, Kind.MANUAL, facts=other.facts, sizes=sizes, exists=True)
+        return None
+
+    def accept(self, logger_step: int, kept_files: list[str]) -> None:
+        """Make this job the run's. Files from steps that it will train again are set aside, but for ``kept_files``."""
+        if self.is_accepted:
+            return
+        self.is_accepted = True
+        folder, own = self._folder, self.record
+        step = self._start.checkpoint.step if self._start.checkpoint else self._job.step or -1
+        if self._rollback:
+            self._set_aside(after_step=step, earlier=own)
+            own.rollback = self._rollback[0]
+        if self._ranks.rank != 0:
+            return
+        with warn_on_error(f"cannot keep the run's record in {folder.dirpath}"):
+            if self._forgets_logs and step < 0:
+                own.checkpoints = []  # they are another job's
+            self._clear_later_others(step, kept_files)
+            if self._rollback or self._forgets_logs:
+                own.logs_since = time.time()
+                loggers.rewind(self._job.loggers, logger_step, self._aside)
+            own.description, own.launch = self._description, record.this_launch()
+            own.process, own.use = self._process, self._use
+            own.loggers = loggers.follow(self._job.loggers, folder.dirpath, own.loggers if step >= 0 else [])
+            if running := monitor.current():
+                attempt, reports = running.describe_attempt()
+                own.attempts = list(dict.fromkeys([*own.attempts, attempt]))
+                own.reports = list(
+                    dict.fromkeys([*own.reports, *(locations.relative(each, folder.dirpath) for each in reports)])
+                )
+            record.write(folder.dirpath, own)
+
+    def note_other(self, path: str, step: int, exact: Facts | None = None) -> None:
+        """Record a file of ``ModelCheckpoint``'s. ``exact`` has its facts, if it is whole and a restart may use it."""
+        if self._ranks.rank != 0:
+            return
+        with warn_on_error("cannot record ModelCheckpoint's file, so a restart will not use it"):
+            dirpath, path = self._folder.dirpath, locations.absolute(path)
+            other = OtherCheckpoint(locations.relative(path, dirpath), step)
+            if exact is not None:
+                other = OtherCheckpoint(other.path, step, CheckpointFolder(path).stamp(path), exact)
+            self.record.checkpoints = [*(each for each in self.record.checkpoints if each.path != other.path), other]
+            record.write(dirpath, self.record)
+
+    def forget_other(self, path: str) -> None:
+        """Note that ``ModelCheckpoint`` has removed a file. The record is written with the next change."""
+        stored = locations.relative(path, self._folder.dirpath)
+        self.record.checkpoints = [each for each in self.record.checkpoints if each.path != stored]
+
+    def _was_written_in_run(self, path: str) -> bool:
+        with suppress(OSError, NotImplementedError):
+            return bool(CheckpointFolder(path).filesystem.modified(path).timestamp() >= self.record.began)
+        return False
+
+    def _usable_others(self) -> list[OtherCheckpoint]:
+        return [each for each in self.record.checkpoints if each.stamp]
+
+    def _differences(self, topics: tuple[str, ...]) -> list[str]:
+        if self._earlier is None:
+            return []
+        recorded, now = (
+            {name: text for name, text in each.items() if name.startswith((*topics, description.DEVICES))}
+            for each in (self._earlier.description, self._description)
+        )
+        # Data that is drawn at random differs in each process, unless a seed has been set.
+        is_repeatable = description.SEED in self._description or self._earlier.process == self._process
+        has_finished = any(checkpoint.kind is Kind.FINAL for checkpoint in self._checkpoints[:1])
+        ignored = [] if is_repeatable else [description.ORDER]
+        ignored += [] if is_repeatable and has_finished else [description.CONTENT]
+        return description.differences(recorded, now, ignored=ignored)
+
+    def _later_than_rollback(self) -> list[Checkpoint]:
+        assert self._rollback is not None
+        path, step = self._rollback
+        return [each for each in self._checkpoints if each.step >= step and each.name != posixpath.basename(path)]
+
+    def _set_aside(self, after_step: int, earlier: Record | None) -> None:
+        """Move checkpoints to a folder of their own, which can be given as a ``dirpath``."""
+        folder, spared = self._folder, self._start.checkpoint and self._start.checkpoint.name
+
+        def move() -> bool:
+            later = [each for each in folder.checkpoints() if each.step >= after_step and each.name != spared]
+            has_files = any(each.exists for each in later)
+            if has_files and earlier is not None:
+                record.write(self._aside, Record(description=earlier.description))
+            folder.move_to(self._aside, [each for each in later if each.exists])
+            for checkpoint in (each for each in later if not each.exists):
+                folder.discard(self._start.run, checkpoint)
+            if after_step < 0:
+                folder.remove(folder.path(RUN_RECORD))
+            return has_files
+
+        if any(self._start.on_all("write to", move, takes_part=self._ranks.rank == self._start.peers[0])):
+            which = "earlier run's" if after_step < 0 else "later"
+            self._say(f"the {which} checkpoints have been moved to {console.relative_to_cwd(self._aside)}")
+
+    def _clear_later_others(self, step: int, kept_files: list[str]) -> None:
+        """Set aside ``ModelCheckpoint``'s files from later steps. It would otherwise name its new ones ``-v1``."""
+        dirpath, remaining = self._folder.dirpath, []
+        kept = {locations.relative(path, dirpath) for path in kept_files}
+        for other in self.record.checkpoints:
+            if self._rollback and other.path == self._rollback[0]:
+                path = locations.resolve(other.path, dirpath)
+                remaining.append(OtherCheckpoint(other.path, step, CheckpointFolder(path).stamp(path), other.facts))
+            elif other.step < step or (other.step == step and other.path in kept):
+                remaining.append(other)
+            elif other.path not in kept or self._rollback:
+                path = locations.resolve(other.path, dirpath)
+                is_near = not self._folder.is_remote and not locations.is_remote(path)
+                aside = (
+                    self._aside if is_near else locations.join(posixpath.dirname(path), posixpath.basename(self._aside))
+                )
+                CheckpointFolder(path).move(path, locations.join(aside, posixpath.basename(path)))
+        self.record.checkpoints = remaining
+
+    def _say(self, message: str) -> None:
+        if self._ranks.rank == 0:
+            log(message)

@@ -1,0 +1,185 @@
+"""Writes a snapshot to ``dirpath``: as one file, or as each rank's shards and an index of them.
+
+It touches no device, collective, hook or live object, so it works whatever has become of the training thread.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from lightning_collguard._internals.compat.frames import current_frames
+from lightning_collguard._internals.utils.text import name_ranks
+from lightning_collguard._internals.utils.worker import Worker
+from lightning_collguard.guarding.probes.file_io import IoProbe
+from lightning_collguard.guarding.probes.other_threads import ThreadView
+from lightning_collguard.recovery.checkpoints import failures, sharded_format
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, Kind
+from lightning_collguard.recovery.checkpoints.mailbox import Mailbox
+from lightning_collguard.recovery.checkpoints.sharded_format import Item
+from lightning_collguard.recovery.context import Context
+from lightning_collguard.recovery.snapshots.buffers import Label, Snapshot
+
+T = TypeVar("T")
+
+PLAN = "plan"
+"""The message in which the writer of rank 0's part names the checkpoint and the snapshot."""
+OUTCOME = "outcome"
+_LOOK_AT_PLUGIN_EVERY = 0.5
+
+
+class Outcome(msgspec.Struct, frozen=True):
+    """What came of a save. With neither ``path`` nor ``refusal``, there was nothing new to save."""
+
+    path: str | None = None
+    step: int = 0
+    refusal: str | None = None
+    was_there: bool = False
+    """A rescue has found that ``path`` is as new as the latest snapshot."""
+
+
+class Plan(msgspec.Struct, frozen=True):
+    number: int
+    name: str
+
+
+class _Share(msgspec.Struct, frozen=True):
+    """What has been written of one rank's part, or why it could not be."""
+
+    items: list[Item] = []
+    checksums: dict[str, int] = {}
+    refusal: str | None = None
+
+
+class RefusedError(Exception):
+    """No checkpoint can be vouched for. The text says why."""
+
+
+def in_background(work: Callable[[], T], worker: Worker | None = None) -> Future[T]:
+    """Run ``work`` on a daemon thread; or here and now, as Python 3.12 starts none while it exits."""
+    future = (worker or Worker("checkpoint")).submit(work)
+    if future.done() and isinstance(future.exception(), RuntimeError) and "thread" in str(future.exception()):
+        future = Future()
+        future.set_result(work())
+    return future
+
+
+def identity_of(context: Context, label: Label) -> str:
+    """Return what the manifest of a checkpoint calls the snapshot that it was written from."""
+    return f"{context.start.run}-{label.number}"
+
+
+def describe_failure(context: Context, error: BaseException) -> str:
+    if isinstance(error, RefusedError):
+        return str(error)
+    return context.folder.describe_write_error(error)
+
+
+def commit(context: Context, checkpoint: Checkpoint, checksums: Mapping[str, int]) -> Outcome:
+    """Make a checkpoint that has been written count, and prune the older ones."""
+    folder, run = context.folder, context.start.run
+    folder.commit(run, checkpoint, checksums, context.host.note_progress)
+    with suppress(Exception):  # they are tried again after the next save
+        folder.prune(run, context.settings.keep, context.start.passed_over)
+        failures.forget(folder, checkpoint.step)
+    return Outcome(folder.path(checkpoint.name), checkpoint.step)
+
+
+def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Kind, mailbox: Mailbox) -> Outcome:
+    """Write ``parts``, among which is rank 0's, wait for the other ranks' parts, and finish the checkpoint."""
+    folder, label = context.folder, parts[0].label
+    checkpoint = None
+    try:
+        checkpoint = folder.claim(label.step, kind, identity_of(context, label), label.facts)
+        path = folder.partial_path(context.start.run, checkpoint.name)
+        if label.is_sharded:
+            mailbox.post(PLAN, Plan(label.number, checkpoint.name))
+            write_shares(context, parts, checkpoint.name, mailbox)
+            checksums = _finish_folder(context, parts[0], path, mailbox)
+        else:
+            checksums = _write_file(context, parts[0], path, mailbox)
+        _check_intact(parts[0])
+        return commit(context, checkpoint, checksums)
+    except Exception as error:
+        refusal = describe_failure(context, error)
+        if checkpoint is not None:
+            folder.discard(context.start.run, checkpoint)
+        return Outcome(refusal=refusal)
+
+
+def write_shares(context: Context, parts: Mapping[int, Snapshot], name: str, mailbox: Mailbox) -> None:
+    """Write each of ``parts`` to its file in the checkpoint ``name``, and post where its items lie."""
+    folder = context.folder
+
+    def write(rank: int) -> None:
+        file_name = f"__{rank}_0{sharded_format.SHARDS_SUFFIX}"
+        path = f"{folder.partial_path(context.start.run, name)}/{file_name}"
+        try:
+            with folder.new_file(path, mailbox.made_progress) as file:
+                items = list(sharded_format.write_shards(parts[rank].read().shards or {}, file, file_name))
+            _check_intact(parts[rank])
+            share = _Share(items, {file_name: file.checksum})
+        except Exception as error:
+            share = _Share(refusal=describe_failure(context, error))
+            folder.remove(path)  # or a full disk would have no room for the message
+        mailbox.post(f"share-{rank}", share)
+
+    for future in [in_background(lambda rank=rank: write(rank)) for rank in parts]:  # type: ignore[misc]
+        future.result()
+
+
+def _finish_folder(context: Context, first: Snapshot, path: str, mailbox: Mailbox) -> dict[str, int]:
+    names = {f"share-{rank}": rank for rank in range(context.ranks.size)}
+    if not mailbox.wait(lambda posted: posted >= names.keys()):
+        silent = name_ranks(rank for name, rank in names.items() if name not in mailbox.names)
+        raise RefusedError(f"the model is sharded, and nothing came of the shards of {silent}")
+    shares = [mailbox.read(name, _Share) for name in names]
+    if refusal := next(filter(None, (share.refusal for share in shares)), None):
+        raise RefusedError(refusal)
+    checksums = {name: checksum for share in shares for name, checksum in share.checksums.items()}
+    with context.folder.new_file(f"{path}/{sharded_format.REST_FILE}", mailbox.made_progress) as rest:
+        torch.save(first.read().file, rest)
+    with context.folder.new_file(f"{path}/{sharded_format.INDEX_FILE}", mailbox.made_progress) as index:
+        sharded_format.write_index([item for share in shares for item in share.items], index)
+    return {**checksums, sharded_format.REST_FILE: rest.checksum, sharded_format.INDEX_FILE: index.checksum}
+
+
+def _write_file(context: Context, snapshot: Snapshot, path: str, mailbox: Mailbox) -> dict[str, int]:
+    state = snapshot.read()
+    if state.uses_plugin and context.start.plugin is not None:
+        context.folder.make_parent(path)
+        _save_by_plugin(context.start.plugin, state.file, path, mailbox)
+        return {}
+    # Lightning's own plugin would make two more copies in memory, and pass the file through TMPDIR.
+    with context.folder.new_file(path, mailbox.made_progress) as file:
+        torch.save(state.file, file)
+    return {"": file.checksum}
+
+
+def _save_by_plugin(plugin: Any, checkpoint: object, path: str, mailbox: Mailbox) -> None:
+    """Call the user's ``CheckpointIO``. It reports no progress, so its thread is watched as the guard watches any."""
+    threads: list[threading.Thread] = []
+
+    def save() -> None:
+        threads.append(threading.current_thread())
+        plugin.save_checkpoint(checkpoint, path, storage_options=None)
+
+    future, probe = in_background(save), IoProbe()
+    while not wait([future], _LOOK_AT_PLUGIN_EVERY).done:
+        frames = current_frames()
+        views = [ThreadView(t.ident, t.native_id or 0, frames[t.ident]) for t in threads if t.ident in frames]
+        with suppress(Exception):
+            if probe.advanced(views, path):
+                mailbox.made_progress()
+    future.result()
+
+
+def _check_intact(snapshot: Snapshot) -> None:
+    if not snapshot.is_intact():
+        raise RefusedError("its snapshot was given up while it was being written")

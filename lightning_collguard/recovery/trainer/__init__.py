@@ -1,0 +1,1 @@
+"""Connects recovery to a Trainer: the ``Recovery`` callback."""

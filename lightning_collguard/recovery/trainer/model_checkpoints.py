@@ -1,0 +1,129 @@
+"""Follows the saves of a Trainer's ``ModelCheckpoint`` callbacks, so that a restart can resume from their files."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from torch.nn import Module
+
+from lightning_collguard._internals.compat.patches import mix_into, wrap
+from lightning_collguard._internals.utils.classes import is_a
+from lightning_collguard.recovery.snapshots import finite
+from lightning_collguard.recovery.supervisor import Supervisor
+from lightning_collguard.resume import rng, serialization
+from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter
+from lightning_collguard.resume.trainer.working_state import WorkingState, is_library_code
+
+if TYPE_CHECKING:
+    from lightning.pytorch import Trainer
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+
+class ModelCheckpoints:
+    """A file counts only if it holds all that had happened when Lightning's loop went on. Otherwise ``Recovery`` saves.
+
+    That is the last full save in a batch's, a validation's or an epoch's end, unless a later hook changes the state.
+    """
+
+    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, supervisor: Supervisor, working: WorkingState) -> None:
+        self._trainer, self._loop, self._supervisor, self._working = trainer, loop, supervisor, working
+        self._path: str | None = None
+        self._is_exact = self._matters = False
+        self._undo_watch, undo = ExitStack(), ExitStack()
+        for checkpointer in loop.model_checkpoints:
+            vars(checkpointer)["_collguard_follower"] = _Slot(self)
+            undo.callback(vars(checkpointer).pop, "_collguard_follower")
+            undo.callback(mix_into(checkpointer, _ReportsFiles))
+        undo.push(self._undo_watch)
+        supervisor.on_close(undo.close)
+
+    def files(self) -> list[str]:
+        """Return the files that the callbacks know of."""
+        known = (
+            (each.best_model_path, each.last_model_path, *each.best_k_models) for each in self._loop.model_checkpoints
+        )
+        return [str(path) for paths in known for path in paths if path]
+
+    def around_save(self, checkpointer: ModelCheckpoint, path: str, save: Callable[[], None]) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        hook = module._current_fx_name or ""
+        self._supervisor.context.run.note_other(path, self._supervisor.context.job.step)
+        save()
+        self._path = path
+        self._matters |= checkpointer.monitor is not None or not checkpointer.save_weights_only
+        callbacks = self._loop.callbacks
+        later = callbacks[callbacks.index(checkpointer) :]
+        self._is_exact = (
+            module.automatic_optimization
+            and not (checkpointer.save_weights_only or self._loop.accumulating)
+            and not is_a(trainer.strategy._checkpoint_io, "AsyncCheckpointIO")
+            and hook in ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
+            and all(is_library_code(getattr(each, hook)) for each in later if getattr(each, hook))
+        )
+        self._undo_watch.close()
+        if self._is_exact and hook != "on_train_epoch_end" and not is_library_code(getattr(module, hook)):
+            self._undo_watch.callback(wrap(module, hook, self._around_later_hook))
+
+    def forget(self, path: str) -> None:
+        self._supervisor.context.run.forget_other(path)
+
+    def after_event(self) -> None:
+        """Settle any save in the part of the loop that has just run."""
+        if self._path is None:
+            return
+        trainer, path, matters = self._trainer, self._path, self._matters
+        self._path, self._matters = None, False
+        self._undo_watch.close()
+        is_last = trainer.should_stop or 0 <= trainer.max_steps <= trainer.global_step
+        if not is_last and not 0 <= (trainer.max_epochs or 0) <= trainer.current_epoch:  # the final save follows
+            is_exact = all(self._supervisor.context.ranks.gather(self._is_exact))
+            self._supervisor.after_other_save(path if is_exact else None, must_save=matters and not is_exact)
+
+    def _around_later_hook(self, hook: Callable[..., object], *args: Any, **kwargs: Any) -> object:
+        """The module's hook runs after the callbacks'. What it keeps for its own save hook cannot be compared."""
+        self._undo_watch.close()
+        before = self._fingerprint()
+        result = hook(*args, **kwargs)
+        module = self._trainer.lightning_module
+        has_own_state = not is_library_code(module.on_save_checkpoint) or any(
+            type(each).get_extra_state is not Module.get_extra_state for each in module.modules()
+        )
+        self._is_exact = not has_own_state and before == self._fingerprint()
+        return result
+
+    def _fingerprint(self) -> bytes:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        return serialization.pack(
+            [
+                finite.digest([*module.parameters(), *module.buffers()]),
+                repr([{**group, "params": None} for each in trainer.optimizers for group in each.param_groups]),
+                rng.capture_global(trainer.strategy.root_device),
+                {**self._working.capture(is_settled=True), "changed": None, "latest": None},
+            ]
+        )
+
+
+class _Slot:
+    """Holds the follower on a callback, and leaves it behind when that is pickled."""
+
+    def __init__(self, follower: ModelCheckpoints | None = None) -> None:
+        self.follower = follower
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return (_Slot, ())
+
+
+class _ReportsFiles:
+    def _save_checkpoint(self: Any, trainer: Trainer, filepath: str, *args: Any, **kwargs: Any) -> None:
+        save, follower = super()._save_checkpoint, self._collguard_follower.follower  # type: ignore[misc]
+        if follower is None:
+            return save(trainer, filepath, *args, **kwargs)  # type: ignore[no-any-return]
+        follower.around_save(self, str(filepath), lambda: save(trainer, filepath, *args, **kwargs))
+        return None
+
+    def _remove_checkpoint(self: Any, trainer: Trainer, filepath: str) -> None:
+        super()._remove_checkpoint(trainer, filepath)  # type: ignore[misc]
+        if follower := self._collguard_follower.follower:
+            follower.forget(str(filepath))

@@ -1,0 +1,144 @@
+"""Wrappers that tell the :class:`StepTimer` when a step moves from one section to another.
+
+None of them changes what runs, or in which order. They run in every step, so each first checks whether it is sampled.
+"""
+
+from __future__ import annotations
+
+import gc
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from threading import get_ident
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+
+import torch
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from lightning_collguard._internals.compat.patches import Undo, wrap
+from lightning_collguard.stragglers import patch_points
+from lightning_collguard.stragglers.patch_points import PatchPoint
+from lightning_collguard.stragglers.step_timer import Section, StepTimer
+
+if TYPE_CHECKING:
+    from lightning.fabric.strategies import Strategy
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def install(timer: StepTimer, strategy: object) -> Undo:
+    """Patch torch and Lightning to time the steps of a Trainer's or Fabric's ``strategy``. Return the undo.
+
+    If a function to be wrapped has moved, this raises and leaves nothing patched: with one kind of wait unseen, a rank
+    that only waits would look slow.
+    """
+    device = cast("Strategy", strategy).root_device
+    timer.device = device if device.type == "cuda" else None
+    with ExitStack() as stack:
+
+        def patch(point: PatchPoint, hook: Callable[..., object], *arguments: object) -> None:
+            stack.callback(wrap(point.owner, point.name, partial(hook, timer, *arguments)))
+
+        for point in patch_points.waits(on_device=timer.device is not None):
+            patch(point, _wait)
+        if timer.device is not None:
+            patch(patch_points.stream_wait(), _stream_wait)
+        if hasattr(strategy, "lightning_module"):  # a Trainer's strategy, which times its own compute
+            for point in patch_points.fetches(strategy):
+                patch(point, during, Section.DATA)
+        else:
+            patch(patch_points.fabric_forward(strategy), _fabric_forward)
+            patch(patch_points.fabric_backward(strategy), _fabric_backward)
+        gc.callbacks.append(timer.on_gc)
+        stack.callback(gc.callbacks.remove, timer.on_gc)
+        timer.hooks_installed = True
+        return stack.pop_all().close
+
+
+def during(timer: StepTimer, section: Section, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call ``work``, and count its time as ``section``."""
+    if not timer.measuring:
+        return work(*args, **kwargs)
+    previous = timer.switch(section)
+    try:
+        return work(*args, **kwargs)
+    finally:
+        timer.switch(previous)
+
+
+def computing(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a training step or an optimizer step, and count its time as compute."""
+    was_in_step = timer.in_step
+    timer.in_step = True
+    try:
+        return during(timer, Section.COMPUTE, work, *args, **kwargs)
+    finally:
+        timer.in_step = was_in_step
+
+
+def backward(
+    timer: StepTimer, loss: object, then: Section, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+) -> T:
+    """Call the backward pass of a sampled step, and go on in the section ``then``.
+
+    It counts as compute until this rank's own gradients are done, and from there as waiting for the other ranks'.
+    """
+    handle = patch_points.after_own_backward(loss, partial(timer.switch, Section.WAIT))
+    timer.switch(Section.COMPUTE)
+    try:
+        return work(*args, **kwargs)
+    finally:
+        timer.switch(then)
+        if handle is not None:
+            handle.remove()
+
+
+def _wait(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Count a wait for a collective, if it holds up the step."""
+    if is_compiling() or not timer.measuring or not _on_step_thread(timer):
+        return work(*args, **kwargs)
+    if timer.stream is not None and torch.cuda.current_stream() != timer.stream:
+        return work(*args, **kwargs)  # only a side stream waits
+    return during(timer, Section.WAIT, work, *args, **kwargs)
+
+
+def _stream_wait(
+    timer: StepTimer,
+    work: Callable[Concatenate[torch.cuda.Stream, P], T],
+    stream: torch.cuda.Stream,
+    /,
+    *args: P.args,
+    **kwargs: P.kwargs,
+) -> T:
+    """Count the compute stream's wait for another stream."""
+    if is_compiling() or timer.stream is None or stream != timer.stream or not _on_step_thread(timer):
+        return work(stream, *args, **kwargs)
+    # During a fetch, the other stream is copying the batch. At any other time it runs a collective.
+    section = Section.WAIT if timer.section >= Section.COMPUTE else Section.DATA
+    return during(timer, section, work, stream, *args, **kwargs)
+
+
+def _on_step_thread(timer: StepTimer) -> bool:
+    """Whether the caller is the training thread, or an autograd thread that the training thread waits for."""
+    return get_ident() == timer.thread or patch_points.in_backward()
+
+
+def _fabric_forward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Start the compute section. It goes on through the loss, up to the end of the backward pass or the next fetch."""
+    if not is_dynamo_compiling() and (timer.measuring or timer.awaiting_step) and get_ident() == timer.thread:
+        timer.resume()
+        if timer.section == Section.HOST:
+            timer.switch(Section.COMPUTE)
+    return work(*args, **kwargs)
+
+
+def _fabric_backward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Open the backward gate, and time ``Fabric.backward(self, tensor, ...)``."""
+    if is_dynamo_compiling() or get_ident() != timer.thread:
+        return work(*args, **kwargs)
+    timer.backward_gate.open()
+    if not timer.measuring:
+        return work(*args, **kwargs)
+    loss = args[1] if len(args) > 1 else kwargs.get("tensor")
+    return backward(timer, loss, Section.HOST, work, *args, **kwargs)

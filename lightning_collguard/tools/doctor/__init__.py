@@ -1,0 +1,1 @@
+"""Checks a cluster's links and collectives, for ``collguard doctor``."""

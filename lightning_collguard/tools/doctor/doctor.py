@@ -1,0 +1,182 @@
+"""Run one rank of ``collguard doctor``.
+
+Each step is a round: every rank does its part and posts the result, and rank 0 reads them all, reports, and posts
+whether to go on. The rounds check the settings, the links between hosts, and then each dimension's collectives.
+"""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Callable, Mapping
+from datetime import timedelta
+from typing import NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from lightning_collguard.diagnosis.environment import HostInfo
+from lightning_collguard.guarding.preflight import host_info
+from lightning_collguard.guarding.preflight.launch import Launch
+from lightning_collguard.tools.doctor import doctor_steps, links
+from lightning_collguard.tools.doctor.collective_checks import CheckResult, CollectiveCheck
+from lightning_collguard.tools.doctor.doctor_steps import Step
+from lightning_collguard.tools.doctor.doctor_store import DoctorStore, call_with_deadline
+from lightning_collguard.tools.doctor.mesh import WORLD, groups_of
+
+T = TypeVar("T")
+_LinkPlan = dict[int, list[links.Peer]]
+
+_RESULT_MARGIN = 2.0
+"""Seconds that rank 0 waits beyond a step's timeout, so that a rank whose step has timed out can still say so."""
+_EXIT_TIMEOUT = 2.0
+_MAX_LINK_TIMEOUT = 10.0
+_CUDA_INIT_TIMEOUT_FACTOR = 3
+_MAX_ERROR_CHARS = 600
+
+
+class _Arrival(NamedTuple):
+    """What each rank posts in the first round."""
+
+    info: HostInfo
+    port: int
+    """Where it listens for the check of the links; 0 if it has no address."""
+
+
+class _Decision(NamedTuple):
+    """What rank 0 posts at the end of a round."""
+
+    ok: bool
+    link_plan: _LinkPlan | None = None
+    """The links to test. They are planned only in the first round, and only if all ranks have arrived."""
+
+
+class Doctor:
+    """One rank's part in the doctor. Every rank must call :meth:`run`, and then :meth:`wait_before_exit`.
+
+    Args:
+        launch: This rank's place in the job.
+        backend: ``"nccl"`` or ``"gloo"``.
+        mesh: The size of each dimension whose groups are to be checked, beside the world.
+        timeout: Seconds that each step may take.
+        on_step: Called with each step that this rank reports, as soon as it is done.
+    """
+
+    def __init__(
+        self, launch: Launch, backend: str, mesh: Mapping[str, int], timeout: float, on_step: Callable[[Step], None]
+    ) -> None:
+        self.steps: list[Step] = []
+        """The steps that this rank reports: all of them on rank 0, and elsewhere only the loss of the store."""
+        self._launch = launch
+        self._backend = backend
+        self._timeout = timeout
+        self._on_step = on_step
+        self._layouts = groups_of(mesh, launch.world_size)
+        self._sharded = bool(mesh)
+        self._device = torch.device("cpu")
+        self._store: DoctorStore | None = None
+        self._job: list[HostInfo] = []
+        """Each rank's host and settings. Only rank 0 has them, from the end of the first round."""
+
+    def run(self) -> bool:
+        """Do all steps, up to the first that leaves the rest pointless. Return whether nothing serious was found."""
+        try:
+            self._store = DoctorStore(self._launch, self._timeout)
+            return self._run_steps(self._store)
+        except (OSError, RuntimeError) as error:
+            self._record(doctor_steps.store_lost(self._launch, socket.gethostname(), error))
+            return False
+
+    def wait_before_exit(self) -> None:
+        """Wait briefly: rank 0 for all ranks, since it may host the store, and the others for rank 0.
+
+        A launcher ends all ranks when one exits with an error, which would cut rank 0's report short.
+        """
+        if self._store is not None:
+            self._store.post("done", None)
+            awaited = range(self._launch.world_size) if self._launch.rank == 0 else [0]
+            self._store.read("done", type(None), awaited, _EXIT_TIMEOUT)
+
+    def _run_steps(self, store: DoctorStore) -> bool:
+        launch = self._launch
+        if self._backend == "nccl":
+            self._device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
+            call_with_deadline(torch.cuda.init, _CUDA_INIT_TIMEOUT_FACTOR * self._timeout)
+        info = host_info.collect(launch.rank, self._backend, self._device, launch.address, sharded=self._sharded)
+        arrival = _Arrival(info, links.listen(info.address) if info.address else 0)
+        settings = self._round(store, "facts", _Arrival, arrival, self._report_settings)
+        if settings.link_plan is None:
+            return False
+
+        peers = settings.link_plan.get(launch.rank, [])
+        failures = links.try_peers(peers, min(self._timeout / 2, _MAX_LINK_TIMEOUT))
+        network = self._round(store, "links", list[links.LinkFailure], failures, self._report_network)
+        return settings.ok and network.ok and all(self._check_groups(store, name) for name in self._layouts)
+
+    def _round(
+        self, store: DoctorStore, name: str, kind: type[T], own: T, report: Callable[[dict[int, T]], _LinkPlan | None]
+    ) -> _Decision:
+        """Post this rank's result, of type ``kind``, and return rank 0's decision. Only rank 0 calls ``report``."""
+        store.post(name, own)
+        results_timeout = self._timeout + _RESULT_MARGIN
+        if self._launch.rank == 0:
+            ranks = range(self._launch.world_size)
+            results = store.read(name, kind, ranks, results_timeout)
+            if missing := [rank for rank in ranks if rank not in results]:
+                self._report_missing(name, missing)
+                decision = _Decision(ok=False)
+            else:
+                steps_before = len(self.steps)
+                link_plan = report(results)
+                decision = _Decision(all(step.ok for step in self.steps[steps_before:]), link_plan)
+            store.post(f"{name}/verdict", decision)
+        # Rank 0 may need a whole timeout for its own part, and then another for the other ranks'.
+        decisions = store.read(f"{name}/verdict", _Decision, [0], 2 * results_timeout + _RESULT_MARGIN)
+        if not decisions:
+            raise TimeoutError("rank 0 has not taken part")
+        return decisions[0]
+
+    def _check_groups(self, store: DoctorStore, name: str) -> bool:
+        """Check the collectives along one dimension. For the world, that starts with ``init_process_group``."""
+        launch, layout = self._launch, self._layouts[name]
+
+        def init_world(timeout: timedelta) -> None:
+            groups_store = store.store_for_groups()
+            dist.init_process_group(
+                self._backend, store=groups_store, rank=launch.rank, world_size=launch.world_size, timeout=timeout
+            )
+
+        def report(results: dict[int, CheckResult]) -> None:
+            self._record(doctor_steps.collectives(name, layout, self._job, results))
+
+        # torch's timeout must come long after the step's, since on NCCL it ends the process before it can report.
+        torch_timeout = timedelta(seconds=10 * self._timeout + 60)
+        check = CollectiveCheck(self._device, layout)
+        message = None
+        try:
+            call_with_deadline(lambda: check.run(torch_timeout, init_world if name == WORLD else None), self._timeout)
+        except Exception as error:
+            message = " ".join(str(error).split())[:_MAX_ERROR_CHARS]
+        return self._round(store, f"drill/{name}", CheckResult, check.result(message), report).ok
+
+    def _report_missing(self, name: str, missing: list[int]) -> None:
+        if self._job:
+            self._record(doctor_steps.fell_silent(missing, self._job, name))
+        else:
+            self._record(doctor_steps.never_arrived(missing, self._launch.world_size, self._timeout))
+
+    def _report_settings(self, arrivals: dict[int, _Arrival]) -> _LinkPlan:
+        self._job = [arrival.info for arrival in arrivals.values()]
+        self._record(doctor_steps.rendezvous(self._job, self._backend))
+        self._record(doctor_steps.settings(self._job))
+        return links.plan(self._job, {rank: arrival.port for rank, arrival in arrivals.items()})
+
+    def _report_network(self, failures: dict[int, list[links.LinkFailure]]) -> None:
+        step = doctor_steps.network(self._job, failures)
+        # Hosts without a usable interface were not tried, so "the hosts reach each other" would be false.
+        earlier = {finding.check for earlier_step in self.steps for finding in earlier_step.findings}
+        if step.findings or not earlier & {"interface", "loopback"}:
+            self._record(step)
+
+    def _record(self, step: Step) -> None:
+        self.steps.append(step)
+        self._on_step(step)

@@ -1,0 +1,111 @@
+"""Reading the user's source on a thread of the guard, while the user's own thread is parsing too."""
+
+import ast
+import gc
+import threading
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from lightning_collguard._internals.compat import parsing
+from lightning_collguard.guarding.probes import source
+
+SCRIPT = "for batch in loader:\n    if rank == 0:\n        barrier()\n"
+AROUND_THE_BARRIER = source.Surroundings(under_rank_test=True, under_test=True, blocks=(1,))
+
+
+@pytest.fixture
+def script(tmp_path):
+    path = tmp_path / "train.py"
+    path.write_text(SCRIPT)
+    return str(path)
+
+
+@contextmanager
+def in_next_collection(action):
+    """Run ``action`` in the middle of this thread's next garbage collection, as a finalizer would run."""
+    thread, pending = threading.get_ident(), [action]
+
+    def on_gc(phase, info):
+        if pending and threading.get_ident() == thread:
+            pending.pop()()
+
+    gc.collect(0)
+    gc.callbacks.append(on_gc)
+    try:
+        yield
+    finally:
+        gc.callbacks.remove(on_gc)
+    assert not pending
+
+
+def parse_while_another_thread_does(work):
+    """Parse a long text, and let ``work`` run on another thread in the middle of it."""
+    other = threading.Thread(target=work)
+    try:
+        with in_next_collection(lambda: (other.start(), other.join(0.2))):
+            return ast.parse("x = 1\n" * 5000)
+    finally:
+        other.join()
+
+
+def test_reading_the_source_does_not_break_a_parse_on_the_training_thread(script, monkeypatch):
+    monkeypatch.setattr(parsing, "_ATTEMPTS", 10_000)  # however slowly this machine runs the training thread
+    found = []
+    tree = parse_while_another_thread_does(lambda: found.append(source.surroundings(script, 3)))
+    assert len(tree.body) == 5000
+    assert found == [AROUND_THE_BARRIER]
+
+
+@pytest.mark.skipif(not parsing.SHARES_DEPTH, reason="this Python does not have the bug")
+def test_a_plain_parse_on_another_thread_does_break_it():
+    with pytest.raises(SystemError, match="recursion depth mismatch"):
+        parse_while_another_thread_does(lambda: ast.parse(SCRIPT))
+
+
+def test_a_stuck_finalizer_does_not_keep_the_source_from_being_read(script):
+    found = []
+    other = threading.Thread(target=lambda: found.append(source.surroundings(script, 3)), daemon=True)
+    with in_next_collection(lambda: (other.start(), other.join(60), found.append("collection over"))):
+        gc.collect()
+    assert found == [AROUND_THE_BARRIER, "collection over"]
+
+
+def test_the_source_is_given_up_if_other_threads_never_stop_collecting(script, monkeypatch):
+    monkeypatch.setattr(parsing, "SHARES_DEPTH", True)
+    found, attempted, in_collection = [], threading.Semaphore(0), threading.Semaphore(0)
+
+    def pause(seconds):  # between two attempts, the training thread goes on to its next collection
+        attempted.release()
+        in_collection.acquire()
+
+    def read():
+        in_collection.acquire()
+        found.append(source.surroundings(script, 3))
+        attempted.release()
+
+    monkeypatch.setattr(parsing, "time", SimpleNamespace(sleep=pause))
+    monkeypatch.setattr(parsing, "_ATTEMPTS", 3)
+    threading.Thread(target=read, daemon=True).start()
+    for _ in range(4):
+        with in_next_collection(lambda: (in_collection.release(), attempted.acquire(timeout=60))):
+            gc.collect(0)
+    assert found == [source.Surroundings()]
+
+
+def test_a_syntax_error_reaches_the_caller_and_leaves_no_callback():
+    callbacks = list(gc.callbacks)
+    with pytest.raises(SyntaxError):
+        parsing.parse("def (")
+    assert gc.callbacks == callbacks
+
+
+def test_nothing_is_collected_for_a_user_who_has_switched_collection_off():
+    gc.disable()
+    try:
+        before = gc.get_stats()
+        assert len(parsing.parse(SCRIPT).body) == 1
+        assert gc.get_stats() == before
+    finally:
+        gc.enable()
