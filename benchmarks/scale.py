@@ -32,9 +32,9 @@ from lightning_collguard._internals.protocol import codec
 from lightning_collguard._internals.protocol.control import ControlMessage
 from lightning_collguard._internals.protocol.messages import (
     TRAINING,
+    ErrorFate,
     Evidence,
     Failure,
-    Fate,
     Heartbeat,
     ProcessState,
     ProcessStatus,
@@ -51,7 +51,7 @@ from lightning_collguard._internals.utils.text import from_spans
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread
-from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
 from lightning_collguard.options import Options
 from lightning_collguard.report.loggers import writer
 from lightning_collguard.report.paths import ReportPaths
@@ -71,7 +71,7 @@ class Rank:
     def __init__(self, rank, world, kind, clock):
         self.rank, self.world, self.kind, self.clock, self.intervals = rank, world, kind, clock, intervals_of(world)
         steady = {"phase": TRAINING, "steady": True, "resumed": "step 0", "strategy_timeout": 1800.0, "rss": 2**33}
-        self.snapshot = Snapshot(Heartbeat(rank, f"node-{rank // HOST}", 1000 + rank, attempt=1, **steady))
+        self.sample = Sample(Heartbeat(rank, f"node-{rank // HOST}", 1000 + rank, attempt=1, **steady))
         self.stopped_at, self.sent_at = None, 0.0
 
     def next_heartbeat(self, now, control):
@@ -85,7 +85,7 @@ class Rank:
         return min(self.sent_at + intervals.calm, noticed)
 
     def heartbeat(self, now, control):
-        (began, struck, _), old, self.sent_at = self.clock, self.snapshot, now
+        (began, struck, _), old, self.sent_at = self.clock, self.sample, now
         steps = int(((struck or now) - began) / STEP) + 200
         heartbeat = replace(old.heartbeat, count=old.heartbeat.count + 1, step=steps, steps=steps, batches=steps)
         if struck:
@@ -102,8 +102,8 @@ class Rank:
             history = Trace(3 * steps + 1, (0, 1, 2) * min(steps, 666) + (last,))
             evidence = Evidence(control.request, heartbeat.frames * 40, sites=(*ROUTINE, STRAY), traces={"0": history})
             heartbeat = replace(heartbeat, answered=control.request)
-        self.snapshot = Snapshot(heartbeat, timings, evidence)
-        return self.snapshot
+        self.sample = Sample(heartbeat, timings, evidence)
+        return self.sample
 
     def _stuck(self, heartbeat, idle_seconds, seq):
         heartbeat = replace(
@@ -114,7 +114,7 @@ class Rank:
             return replace(
                 heartbeat,
                 state=RankState.RAISED,
-                failure=Failure("ValueError: bad batch", heartbeat.frames, "Traceback", Fate.UNCAUGHT),
+                failure=Failure("ValueError: bad batch", heartbeat.frames, "Traceback", ErrorFate.UNCAUGHT),
             )
         if self.rank == GUILTY - 1 and self.kind == "dead":
             heartbeat = replace(
@@ -196,16 +196,16 @@ class Sender:
 
     def _send(self, sampled_at, now):
         for rank, then in sampled_at.items():
-            old, channel = self.ranks[rank].snapshot, self.channels[rank]
-            snapshot = self.ranks[rank].heartbeat(then, self.heard[rank])
+            old, channel = self.ranks[rank].sample, self.channels[rank]
+            sample = self.ranks[rank].heartbeat(then, self.heard[rank])
             for name in ("timings", "evidence"):
-                if getattr(snapshot, name) is not getattr(old, name):
-                    channel.send(Topic(name), codec.encode(getattr(snapshot, name)))
-            self.latest[rank] = (then, codec.encode(snapshot.heartbeat))
+                if getattr(sample, name) is not getattr(old, name):
+                    channel.send(Topic(name), codec.encode(getattr(sample, name)))
+            self.latest[rank] = (then, codec.encode(sample.heartbeat))
         if self.bundles:
             self.own.send(Topic.BUNDLE, relay.bundle((r, now - then, data) for r, (then, data) in self.latest.items()))
         for rank in sampled_at:
-            if (heartbeat := self.ranks[rank].snapshot.heartbeat).alarming or not self.bundles:
+            if (heartbeat := self.ranks[rank].sample.heartbeat).alarming or not self.bundles:
                 self.channels[rank].send_heartbeat(heartbeat)  # which also raises the alarm
 
 
@@ -263,7 +263,7 @@ class Job:
         )
         self.runtime, self.over = Runtime(0, world), False
         self.runtime.options = options
-        self.runtime.snapshot = self.own.heartbeat(time.monotonic(), ControlMessage())
+        self.runtime.sample = self.own.heartbeat(time.monotonic(), ControlMessage())
         self.heartbeats = HeartbeatThread(self.runtime, lambda: client.connect(store, world), self.reporter)
         self.sampling = threading.Thread(target=self._sample)
         self.heartbeats.thread.start()
@@ -287,7 +287,7 @@ class Job:
             )
             self.runtime.wake_sampling.clear()
             if woken or now >= self.own.next_heartbeat(now, self.control):
-                self.runtime.snapshot = self.own.heartbeat(now, self.control)
+                self.runtime.sample = self.own.heartbeat(now, self.control)
                 self.runtime.wake_heartbeat.set()
 
     def train_until(self, readings, seconds=0.0):

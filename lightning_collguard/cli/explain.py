@@ -16,7 +16,7 @@ from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report.console import plain, wrap
 from lightning_collguard.tools.explain import reading
 from lightning_collguard.tools.explain.events import ScanResult
-from lightning_collguard.tools.explain.explanation import Explanation, Failure, QuotedError, explain
+from lightning_collguard.tools.explain.explanation import Explanation, FailedAttempt, QuotedError, explain
 from lightning_collguard.tools.explain.scanning import Scanner
 
 _MAX_RANK_RANGES = 8
@@ -81,7 +81,7 @@ def _render(explanation: Explanation, width: int | None) -> Text:
         add(f"{title} ({error['path']}:{error['line']}{rank}):", "bold")
         lines.append(Text(f"  | {plain(error['text'])}", "dim"))
 
-    def add_failure(failure: Failure) -> None:
+    def add_failure(failure: FailedAttempt) -> None:
         if first := failure["first_error"]:
             add_error("First error" if failure["only_symptoms"] else "First real error", first)
         for title, ranks in (

@@ -19,7 +19,7 @@ from lightning_collguard._internals.utils.text import counted
 from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report import console, files, folder, page, status
 from lightning_collguard.report.run import tables as run_tables
-from lightning_collguard.report.run.record import Outcome
+from lightning_collguard.report.run.record import PlainEnding
 from lightning_collguard.stragglers import tables
 
 _REFRESH_SECONDS = 1.0
@@ -160,7 +160,7 @@ def _describe_other_runs(reports: folder.Reports) -> str:
 def _status_adds_something(reports: folder.Reports) -> bool:
     """Whether the ranks' last known places say more than a verdict or the list of attempts does."""
     if reports.run:
-        return reports.run.attempts[-1].ending.how in (Outcome.RUNNING, Outcome.KILLED, Outcome.INTERRUPTED)
+        return reports.run.attempts[-1].ending.how in (PlainEnding.RUNNING, PlainEnding.KILLED, PlainEnding.INTERRUPTED)
     return not (reports.incidents and reports.incidents[-1]["fatal"])
 
 

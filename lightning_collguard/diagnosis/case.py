@@ -15,7 +15,7 @@ _LONGEST_PROBE = 5.0
 
 
 @dataclass(frozen=True)
-class Job:
+class JobView:
     """What the judge knows of the whole job: each rank's view at its own index, and the waits among the ranks."""
 
     ranks: Sequence[RankView]
@@ -41,7 +41,7 @@ class Case:
     """One wait graph that is to be explained."""
 
     graph: WaitGraph
-    job: Job
+    job: JobView
 
     @property
     def failed(self) -> list[RankView]:

@@ -66,7 +66,7 @@ class HostInfo:
 
 
 @dataclass(frozen=True)
-class Finding:
+class SetupFault:
     """One fault in the set-up. The fields are keys in the output of ``collguard doctor --json``."""
 
     check: str
@@ -77,7 +77,7 @@ class Finding:
     """The job is not likely to run, or not at speed."""
 
 
-def check(job: Sequence[HostInfo]) -> list[Finding]:
+def check(job: Sequence[HostInfo]) -> list[SetupFault]:
     """Run all checks."""
     return [finding for rule in _CHECKS for finding in rule(job)]
 
@@ -111,7 +111,7 @@ def is_loopback(address: str) -> bool:
         return False
 
 
-def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def absent_interface(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     """Find the ranks whose ``*_SOCKET_IFNAME`` matches no interface."""
     if ranks := [info for info in job if info.wanted and not info.interface]:
         first = ranks[0]
@@ -122,7 +122,7 @@ def absent_interface(job: Sequence[HostInfo]) -> Iterator[Finding]:
         yield _finding("interface", ranks, problem, interface_fix(job, first))
 
 
-def loopback_finding(job: Sequence[HostInfo], ranks: Sequence[HostInfo]) -> Finding:
+def loopback_finding(job: Sequence[HostInfo], ranks: Sequence[HostInfo]) -> SetupFault:
     """Describe ``ranks`` that would use the loopback interface in a job of several hosts."""
     first = ranks[0]
     if first.wanted:
@@ -138,13 +138,13 @@ def loopback_finding(job: Sequence[HostInfo], ranks: Sequence[HostInfo]) -> Find
     return _finding("loopback", ranks, problem, interface_fix(job, first))
 
 
-def _loopback(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def _loopback(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     ranks = [info for info in job if is_loopback(info.address)]
     if ranks and len({info.host_key for info in job}) > 1:
         yield loopback_finding(job, ranks)
 
 
-def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     if ranks := [info for info in job if info.settings.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"]:
         problem = (
             "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first "
@@ -157,7 +157,7 @@ def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[Finding]:
         yield _finding("detail", ranks, problem, fix, serious=False)
 
 
-def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def _differences(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     for name in sorted({name for info in job for name in info.settings}):
         by_value: dict[str, list[HostInfo]] = defaultdict(list)
         for info in job:
@@ -177,7 +177,7 @@ def _differences(job: Sequence[HostInfo]) -> Iterator[Finding]:
             )
 
 
-def _locked_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def _locked_memory(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     ranks = [info for info in job if info.infiniband and info.memlock is not None and info.memlock < _MIN_MEMLOCK_BYTES]
     if ranks:
         problem = (
@@ -187,7 +187,7 @@ def _locked_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
         yield _finding("memlock", ranks, problem, "Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1).")
 
 
-def _shared_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def _shared_memory(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     if ranks := [info for info in job if info.shm is not None and info.shm < _MIN_SHM_BYTES]:
         problem = (
             f"/dev/shm has only {(ranks[0].shm or 0) // 2**20} MiB free for {ranks_and_hosts(ranks)}. "
@@ -196,7 +196,7 @@ def _shared_memory(job: Sequence[HostInfo]) -> Iterator[Finding]:
         yield _finding("shm", ranks, problem, "Enlarge it (Docker: --shm-size=8g or --ipc=host).", serious=False)
 
 
-def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
+def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     by_gpu: dict[str, list[HostInfo]] = defaultdict(list)
     for info in job:
         by_gpu[info.gpu].append(info)
@@ -208,11 +208,11 @@ def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[Finding]:
         yield _finding("gpu", ranks, problem, fix, serious=ranks[0].backend == "nccl")
 
 
-def _finding(name: str, ranks: Sequence[HostInfo], problem: str, fix: str, *, serious: bool = True) -> Finding:
-    return Finding(name, tuple(info.rank for info in ranks), problem, fix, serious)
+def _finding(name: str, ranks: Sequence[HostInfo], problem: str, fix: str, *, serious: bool = True) -> SetupFault:
+    return SetupFault(name, tuple(info.rank for info in ranks), problem, fix, serious)
 
 
-_CHECKS: tuple[Callable[[Sequence[HostInfo]], Iterator[Finding]], ...] = (
+_CHECKS: tuple[Callable[[Sequence[HostInfo]], Iterator[SetupFault]], ...] = (
     _detail_debugging,
     _differences,
     absent_interface,

@@ -30,4 +30,4 @@ def is_timeout(text: str) -> bool:
 def advice_for(text: str) -> str | None:
     """Return the cause and the fix of an error that ``known_errors`` lists, unless it only follows from another."""
     pattern = known_errors.find(text)
-    return pattern.explanation if pattern and pattern.role is known_errors.Role.CAUSE else None
+    return pattern.explanation if pattern and pattern.role is known_errors.ErrorRole.CAUSE else None

@@ -9,7 +9,7 @@ from lightning_collguard.diagnosis import causes
 from lightning_collguard.diagnosis.branches import MAX_NAMED, Divergence
 from lightning_collguard.diagnosis.callers import SAME_LOSS
 from lightning_collguard.diagnosis.causes import Cause
-from lightning_collguard.diagnosis.findings import Finding, Kind
+from lightning_collguard.diagnosis.findings import Finding, VerdictKind
 from lightning_collguard.diagnosis.operations import label
 
 _SAME_BRANCH = (
@@ -37,7 +37,7 @@ def describe(divergence: Divergence) -> Finding:
     current = [view for view in views if view.fresh or view.wait or not view.running]
     step = min((view.heartbeat.step for view in current or views), default=0)
     return Finding(
-        kind=Kind.DIVERGED,
+        kind=VerdictKind.DIVERGED,
         culprits=() if divergence.incomplete else tuple(sorted(view.rank for each in guilty for view in each.ranks)),
         headline=f"ranks diverged at step {step}",
         summary=summary,
@@ -50,7 +50,7 @@ def describe_resumed_apart(starts: Mapping[str, Sequence[int]]) -> Finding:
     """Describe ranks that resumed from different steps. ``starts`` gives the ranks for each starting point."""
     places = "; ".join(f"{name_ranks(ranks)} from {start}" for start, ranks in list(starts.items())[:6])
     return Finding(
-        kind=Kind.DIVERGED,
+        kind=VerdictKind.DIVERGED,
         culprits=(),
         headline="ranks resumed from different steps",
         summary=f"The ranks started from different places: {places}. They will not train in step.",

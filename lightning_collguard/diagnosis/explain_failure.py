@@ -5,11 +5,11 @@ from __future__ import annotations
 import signal
 from collections.abc import Sequence
 
-from lightning_collguard._internals.protocol.messages import Fate, RankView
+from lightning_collguard._internals.protocol.messages import ErrorFate, RankView
 from lightning_collguard._internals.utils.text import describe_exit, from_spans, name_ranks, sentence
 from lightning_collguard.diagnosis import callers, errors
-from lightning_collguard.diagnosis.case import Case, Job
-from lightning_collguard.diagnosis.findings import Finding, Kind
+from lightning_collguard.diagnosis.case import Case, JobView
+from lightning_collguard.diagnosis.findings import Finding, VerdictKind
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import wait_of
 
@@ -20,16 +20,16 @@ def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> 
     assert failure is not None
     where = f" at {failure.frames[0]}" if failure.frames else ""
     summary = f"{sentence(who)} raised {failure.summary.rstrip('. ')}{where}, and left {_who(victims)} waiting."
-    if failure.fate is Fate.CAUGHT:
+    if failure.fate is ErrorFate.CAUGHT:
         summary += " The program caught that error."
     advice = errors.advice_for(failure.traceback) or "Fix that error; the other ranks' errors only follow from it."
     if any(view.wait for view in guilty):
         advice += " Its clean-up then called a collective, which the other ranks never reach."
     headline = f"{who} raised at step {_step(guilty)}"
-    return Finding(Kind.RAISED, _ranks(guilty), headline, summary, advice, traceback=failure.traceback)
+    return Finding(VerdictKind.RAISED, _ranks(guilty), headline, summary, advice, traceback=failure.traceback)
 
 
-def describe_death(job: Job, gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -> Finding:
+def describe_death(job: JobView, gone: Sequence[RankView], waiters: Sequence[RankView] = ()) -> Finding:
     """Describe the end of the processes of ``gone``. Lack of memory is suggested only with evidence."""
     first, who = gone[0], _who(gone)
     heartbeat, code = first.heartbeat, first.exit_code
@@ -50,10 +50,10 @@ def describe_death(job: Job, gone: Sequence[RankView], waiters: Sequence[RankVie
             f"shape to that {label(wait.op)}, or was in another call of that kind."
         )
     # The last heartbeat of a dead rank can be many quick steps old, so the survivors give the step.
-    return Finding(Kind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or job.ranks)}", summary, advice)
+    return Finding(VerdictKind.DEAD, _ranks(gone), f"{who} died at step {_step(waiters or job.ranks)}", summary, advice)
 
 
-def describe_lost_store(job: Job, waiters: Sequence[RankView]) -> Finding:
+def describe_lost_store(job: JobView, waiters: Sequence[RankView]) -> Finding:
     """Describe the end of the job's processes on rank 0's host, as another host sees it.
 
     Rank 0 is named only if no other rank can have died first and taken it along.
@@ -65,8 +65,8 @@ def describe_lost_store(job: Job, waiters: Sequence[RankView]) -> Finding:
         summary += f" Rank 0 was last seen in {first.phase}, using {first.rss / 2**20:,.0f} MB of memory."
     advice = f"Look at the output of the ranks on {host}, at its system log (dmesg) and at your scheduler's records."
     if first.ranks_on_host == 1:
-        return Finding(Kind.DEAD, (0,), f"rank 0 died at step {step}", summary, advice)
-    return Finding(Kind.DEAD, (), f"a rank on {host} died at step {step}", summary, advice)
+        return Finding(VerdictKind.DEAD, (0,), f"rank 0 died at step {step}", summary, advice)
+    return Finding(VerdictKind.DEAD, (), f"a rank on {host} died at step {step}", summary, advice)
 
 
 def describe_transport(case: Case) -> Finding:
@@ -98,7 +98,7 @@ def describe_transport(case: Case) -> Finding:
         summary += " The job's store has stopped answering too, and with it all word of the ranks on other hosts."
         advice = f"Check the host of rank 0 (MASTER_ADDR), which holds the store, and the links to it. {advice}"
     headline = f"{operation} {'failed' if case.failed else 'does not complete'} at step {_step(pending.waiters)}"
-    return Finding(Kind.TRANSPORT, (), headline, summary, advice)
+    return Finding(VerdictKind.TRANSPORT, (), headline, summary, advice)
 
 
 def _who(views: Sequence[RankView]) -> str:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from lightning_collguard._internals.protocol.messages import Fate, Heartbeat, Occupation, RankView, Wait
+from lightning_collguard._internals.protocol.messages import ErrorFate, Heartbeat, Occupation, RankView, Wait
 from lightning_collguard._internals.utils.text import duration, name_ranks, sentence
-from lightning_collguard.diagnosis.findings import Finding, Kind
+from lightning_collguard.diagnosis.findings import Finding, VerdictKind
 from lightning_collguard.diagnosis.limits import Limit
 from lightning_collguard.diagnosis.operations import label
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, wait_of
@@ -39,7 +39,9 @@ def describe_stall(graph: WaitGraph, *, without_store: bool) -> Finding:
         return _nobody_named(step, f"{waited} {silence}", f"Check {hosts}, and the links to it.")
     doing, advice = _describe_rank(named[0])
     summary = f"{sentence(who)} made no progress for {duration(graph.standstill)} while {waiting}. {doing}"
-    return Finding(Kind.STALLED, tuple(view.rank for view in named), f"{who} stalled at step {step}", summary, advice)
+    return Finding(
+        VerdictKind.STALLED, tuple(view.rank for view in named), f"{who} stalled at step {step}", summary, advice
+    )
 
 
 def reword_as_slow(finding: Finding, graph: WaitGraph, *, max_wait_used: bool) -> Finding:
@@ -69,7 +71,7 @@ def describe_all_stalled(ranks: Sequence[RankView], standstill: float) -> Findin
     last = min(ranks, key=lambda view: view.heartbeat.step)
     doing, advice = _describe_rank(last)
     summary = f"No rank has made progress for {duration(standstill)}, and none is seen to wait for another. {doing}"
-    return Finding(Kind.STALLED, (), f"all ranks stalled at step {last.heartbeat.step}", summary, advice)
+    return Finding(VerdictKind.STALLED, (), f"all ranks stalled at step {last.heartbeat.step}", summary, advice)
 
 
 def describe_unsampled(rank: int, step: int, wait: Wait) -> Finding:
@@ -83,7 +85,7 @@ def describe_unsampled(rank: int, step: int, wait: Wait) -> Finding:
 
 
 def _nobody_named(step: int, summary: str, advice: str) -> Finding:
-    return Finding(Kind.STALLED, (), f"the job stalled at step {step}", summary, advice)
+    return Finding(VerdictKind.STALLED, (), f"the job stalled at step {step}", summary, advice)
 
 
 def _describe_rank(view: RankView) -> tuple[str, str]:
@@ -108,7 +110,7 @@ def _describe_rank(view: RankView) -> tuple[str, str]:
         total = f" of {progress.total:,.0f}" if progress.total else ""
         doing += f", stopped at {progress.done:,.0f}{total} {progress.unit}".rstrip()
     if failure := heartbeat.failure:
-        doing += f", {'having caught' if failure.fate is Fate.CAUGHT else 'handling'} {failure.summary}"
+        doing += f", {'having caught' if failure.fate is ErrorFate.CAUGHT else 'handling'} {failure.summary}"
     if heartbeat.occupation in (Occupation.LOADING, Occupation.SAVING):
         storage = f"the storage that {heartbeat.host} is {heartbeat.occupation.value} the checkpoint on"
         return f"{doing}.", f"No new data is moving. Check {storage}."

@@ -10,7 +10,7 @@ from lightning_collguard._internals.protocol.messages import Site
 from lightning_collguard.diagnosis.limits import Limit
 
 
-class Kind(str, Enum):
+class VerdictKind(str, Enum):
     """The kinds of verdict. The values appear in reports."""
 
     STALLED = "stalled"
@@ -37,7 +37,7 @@ class Certainty(Enum):
 class Finding:
     """What is wrong, in words. It says nothing of what to do about it: ``judge.decide`` does."""
 
-    kind: Kind
+    kind: VerdictKind
     culprits: tuple[int, ...]
     headline: str
     summary: str
@@ -64,7 +64,7 @@ class Verdict:
     """The job is to be ended."""
 
     @property
-    def kind(self) -> Kind:
+    def kind(self) -> VerdictKind:
         return self.finding.kind
 
     @property

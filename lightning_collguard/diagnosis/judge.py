@@ -9,9 +9,9 @@ from dataclasses import replace
 
 from lightning_collguard._internals.protocol.messages import RankState
 from lightning_collguard.diagnosis import errors, rules
-from lightning_collguard.diagnosis.case import Case, Job
+from lightning_collguard.diagnosis.case import Case, JobView
 from lightning_collguard.diagnosis.explain_stall import reword_as_slow
-from lightning_collguard.diagnosis.findings import Certainty, Finding, Kind, Verdict
+from lightning_collguard.diagnosis.findings import Certainty, Finding, Verdict, VerdictKind
 from lightning_collguard.diagnosis.limits import LEAD, Limit, Policy
 from lightning_collguard.diagnosis.wait_graph import WaitGraph, overlap, wait_of
 
@@ -20,7 +20,7 @@ _TORCH_FIRST = 0.5
 """An operation that is still in flight this long after its own timeout must have had that timeout extended."""
 
 
-def judge(job: Job) -> list[Verdict]:
+def judge(job: JobView) -> list[Verdict]:
     """Return every verdict that is due, fatal ones first."""
     if len(job.ranks) < 2:
         return []
@@ -40,7 +40,7 @@ def decide(finding: Finding, policy: Policy) -> Verdict | None:
     return None
 
 
-def waits_to_time_out(job: Job) -> list[int]:
+def waits_to_time_out(job: JobView) -> list[int]:
     """Return the ranks whose wait should now fail with torch's own error, which the program may catch.
 
     With no guard that error would have come by now. The guard has extended the timeout, and that has not helped: the
@@ -58,7 +58,7 @@ def waits_to_time_out(job: Job) -> list[int]:
     return due
 
 
-def needs_histories(job: Job) -> bool:
+def needs_histories(job: JobView) -> bool:
     """Whether ranks wait only for each other, in a way that their heartbeats alone may not explain."""
     return any(not graph.roots and overlap(graph.waiters) >= job.policy.proof / 2 for graph in job.graphs)
 
@@ -120,6 +120,10 @@ def _after_error(case: Case, finding: Finding) -> Finding | None:
 
 def _if_advancing(finding: Finding, graph: WaitGraph, *, max_wait_used: bool) -> Finding:
     """Reword a stall whose culprits are in fact making progress."""
-    if finding.kind is Kind.STALLED and finding.culprits and min(view.idle_seconds for view in graph.roots) < LEAD:
+    if (
+        finding.kind is VerdictKind.STALLED
+        and finding.culprits
+        and min(view.idle_seconds for view in graph.roots) < LEAD
+    ):
         return reword_as_slow(finding, graph, max_wait_used=max_wait_used)
     return finding

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from lightning_collguard._internals.protocol.messages import NonFinite
 from lightning_collguard._internals.utils.text import counted, name_ranks
-from lightning_collguard.diagnosis.case import Job
-from lightning_collguard.diagnosis.findings import Certainty, Finding, Kind
+from lightning_collguard.diagnosis.case import JobView
+from lightning_collguard.diagnosis.findings import Certainty, Finding, VerdictKind
 
 _IN_THE_UPDATE = (
     "Look for a learning rate that is too high, and for gradients that are not finite: "
@@ -13,7 +13,7 @@ _IN_THE_UPDATE = (
 )
 
 
-def weights_are_ruined(job: Job) -> Finding | None:
+def weights_are_ruined(job: JobView) -> Finding | None:
     """Some rank's weights have been NaN for a minute, or are NaN as training ends."""
     reports = {view.rank: report for view in job.ranks if (report := view.heartbeat.nonfinite)}
     if job.without_store or not any(report.count for report in reports.values()):
@@ -48,4 +48,4 @@ def describe(reports: dict[int, NonFinite], world_size: int) -> Finding:
     certainty = Certainty.PROVED if any(report.is_fatal for report in reports.values()) else Certainty.LIKELY
     details = {"tensor": first.tensor, "step": step, "ranks": ranks, "batch": batch}
     headline = f"the weights are not finite since step {step}"
-    return Finding(Kind.NONFINITE, culprits, headline, summary, advice, certainty, nonfinite=details)
+    return Finding(VerdictKind.NONFINITE, culprits, headline, summary, advice, certainty, nonfinite=details)

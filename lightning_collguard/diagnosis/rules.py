@@ -13,7 +13,7 @@ from dataclasses import replace
 from lightning_collguard._internals.protocol.messages import (
     FIRST_STEP,
     TRAINING,
-    Fate,
+    ErrorFate,
     Occupation,
     RankState,
     RankView,
@@ -22,7 +22,7 @@ from lightning_collguard._internals.protocol.messages import (
 )
 from lightning_collguard._internals.utils.text import duration, name_ranks, sentence
 from lightning_collguard.diagnosis import errors, explain_divergence, explain_failure, explain_stall
-from lightning_collguard.diagnosis.case import Case, Job, is_probe
+from lightning_collguard.diagnosis.case import Case, JobView, is_probe
 from lightning_collguard.diagnosis.divergence import find_divergence, first_clash
 from lightning_collguard.diagnosis.findings import Certainty, Finding
 from lightning_collguard.diagnosis.nonfinite import weights_are_ruined
@@ -41,7 +41,7 @@ def raised(case: Case) -> Finding | None:
     guilty = [view for view in case.suspects if _has_raised(view)]
     ranks = {view.rank for view in guilty}
     victims = [view for view in case.graph.waiters if view.rank not in ranks]
-    if not any(_fate(view) is Fate.UNCAUGHT for view in guilty):
+    if not any(_fate(view) is ErrorFate.UNCAUGHT for view in guilty):
         victims = _stranded(victims, guilty)
     if not guilty or not victims:
         return None
@@ -95,7 +95,7 @@ def left_early(case: Case) -> Finding | None:
         if finished and ((counted and wait.seq is not None) or len(finished) == len(pending.absent) or case.failed):
             # The other threads of a rank run on until its process has gone.
             final = case.failed or any(view.gone or not view.heartbeat.other_threads for view in finished)
-            final = final and not all(view.gave_up and _fate(view) is Fate.CAUGHT for view in pending.waiters)
+            final = final and not all(view.gave_up and _fate(view) is ErrorFate.CAUGHT for view in pending.waiters)
             return _diverged(case, pending, case.certainty_of_hang(pending.waiters) if final else Certainty.SUSPECTED)
     return None
 
@@ -176,7 +176,7 @@ WAIT_RULES: tuple[Callable[[Case], Finding | None], ...] = (
 )
 
 
-def unawaited_death(job: Job) -> Finding | None:
+def unawaited_death(job: JobView) -> Finding | None:
     """A rank has died, and nobody waits for it yet. It may have finished its work and called ``os._exit(0)``."""
     ranks = job.ranks
     gone = [view for view in ranks if has_died(view) and view.heard and view.running]
@@ -202,7 +202,7 @@ def unawaited_death(job: Job) -> Finding | None:
     return replace(explain_failure.describe_death(job, gone), certainty=Certainty.LIKELY)
 
 
-def all_stalled(job: Job) -> Finding | None:
+def all_stalled(job: JobView) -> Finding | None:
     """No rank waits for another, and none makes progress. Once one has finished, the others may take their time."""
     if job.graphs or job.without_store or not all(view.heard and view.running and not view.gone for view in job.ranks):
         return None
@@ -212,7 +212,7 @@ def all_stalled(job: Job) -> Finding | None:
     return replace(finding, standstill=standstill, limit=limit, out_of_time=limit.is_reached(standstill))
 
 
-def resumed_apart(job: Job) -> Finding | None:
+def resumed_apart(job: JobView) -> Finding | None:
     """The ranks began this run at different steps. The job can still run."""
     starts: dict[str, list[int]] = defaultdict(list)
     for view in job.ranks:
@@ -224,7 +224,7 @@ def resumed_apart(job: Job) -> Finding | None:
     return replace(explain_divergence.describe_resumed_apart(starts), certainty=Certainty.LIKELY)
 
 
-JOB_RULES: tuple[Callable[[Job], Finding | None], ...] = (
+JOB_RULES: tuple[Callable[[JobView], Finding | None], ...] = (
     unawaited_death,
     all_stalled,
     resumed_apart,
@@ -241,7 +241,7 @@ def is_cleaning_up(ranks: Sequence[RankView]) -> bool:
     """Whether a rank is writing an emergency checkpoint, or has only just raised and may be about to."""
     for view in ranks:
         heartbeat = view.heartbeat
-        if heartbeat.failure and heartbeat.failure.fate is not Fate.CAUGHT and view.fresh and view.process is None:
+        if heartbeat.failure and heartbeat.failure.fate is not ErrorFate.CAUGHT and view.fresh and view.process is None:
             unwinding = view.state is RankState.FAILED or (view.state is RankState.RAISED and not heartbeat.wait)
             saving = heartbeat.occupation is Occupation.SAVING and heartbeat.idle_seconds < ShutdownBudget().silent_save
             if saving or (unwinding and heartbeat.idle_seconds < CLEAN_UP):
@@ -263,14 +263,14 @@ def _is_held_up(view: RankView) -> bool:
     return wait.blocked and (not started.via or (started.via, started.frames) == (now.via, now.frames))
 
 
-def _fate(view: RankView) -> Fate | None:
+def _fate(view: RankView) -> ErrorFate | None:
     return view.heartbeat.failure.fate if view.heartbeat.failure else None
 
 
 def _has_raised(view: RankView) -> bool:
     """Whether an error of the rank's own ended its Trainer call or its script, and it has made no progress since."""
     failure = view.heartbeat.failure
-    caught = failure is not None and failure.fate is Fate.CAUGHT and not failure.from_collective
+    caught = failure is not None and failure.fate is ErrorFate.CAUGHT and not failure.from_collective
     return view.state is RankState.RAISED or caught
 
 

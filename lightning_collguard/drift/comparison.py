@@ -18,10 +18,10 @@ from lightning_collguard.drift.fingerprints import (
     Check,
     Fingerprints,
     Moment,
-    Role,
     Series,
     Summary,
     SyncedKeys,
+    UpdateRole,
     row,
     unpack,
 )
@@ -50,7 +50,7 @@ class Drift:
     setting: str = ""
     """The setting that differs. Otherwise it is ``parameters``."""
     parameters: Sequence[str] = ()
-    role: Role = Role.TRAINED
+    role: UpdateRole = UpdateRole.TRAINED
     """This is the role of the first of those parameters."""
     from_the_start: bool = False
     """The difference was there before the first update."""
@@ -161,7 +161,7 @@ def _compare_part(
 
     def should_be_equal(index: int) -> bool:
         """A parameter that changes without being trained is used as a buffer."""
-        trained = any(now[rank][index].role != Role.UNTRAINED for rank in ranks)
+        trained = any(now[rank][index].role != UpdateRole.UNTRAINED for rank in ranks)
         return trained or (before is not None and all(now[rank][index] == before[rank][index] for rank in ranks))
 
     def differs(rows: Mapping[int, Sequence[Summary]], index: int) -> bool:
@@ -190,7 +190,7 @@ def _compare_part(
         camps=_camps({rank: now[rank][first] for rank in ranks}, lambda one, other: _agree(one, other, tolerance)),
         last_equal=last_equal,
         parameters=[series.parameters[index] for index in differing],
-        role=Role(min(max(now[rank][first].role for rank in ranks), Role.UNREDUCED)),
+        role=UpdateRole(min(max(now[rank][first].role for rank in ranks), UpdateRole.UNREDUCED)),
         from_the_start=holds_still and not first_seen[ranks[0]].updates,
         after_load=holds_still and any(first_seen[rank].after_load for rank in ranks),
     )

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from lightning_collguard._internals.utils.text import counted, name_ranks, sentence
 from lightning_collguard.diagnosis.callers import SAME_LOSS
-from lightning_collguard.diagnosis.findings import Certainty, Finding, Kind
+from lightning_collguard.diagnosis.findings import Certainty, Finding, VerdictKind
 from lightning_collguard.drift.comparison import Drift, KeyMismatch
-from lightning_collguard.drift.fingerprints import LEARNING_RATE, STEP_COUNT, Role
+from lightning_collguard.drift.fingerprints import LEARNING_RATE, STEP_COUNT, UpdateRole
 
 _MAX_LISTED = 4
 _LOAD_ON_ALL = "Load the same checkpoint on every rank, with the optimizer's state."
@@ -32,7 +32,7 @@ def describe_drift(drift: Drift) -> Finding:
         what = f"Parameter {drift.parameters[0]} differs between {who} at step {step}{more}."
         cause, advice = _why_weights_differ(drift)
     summary = " ".join(filter(None, [what, _since(drift), cause]))
-    return Finding(Kind.DRIFTED, culprits, f"replicas drifted by step {step}", summary, advice, Certainty.LIKELY)
+    return Finding(VerdictKind.DRIFTED, culprits, f"replicas drifted by step {step}", summary, advice, Certainty.LIKELY)
 
 
 def step_of(drift: Drift) -> int:
@@ -44,7 +44,7 @@ def describe_key_mismatch(mismatch: KeyMismatch) -> Finding:
     """Describe unrelated values that were reduced together. Nothing shows which key was meant."""
     keys = _listed([f"{key!r} on {name_ranks(ranks)}" for key, ranks in mismatch.ranks_by_key.items()])
     return Finding(
-        kind=Kind.DIVERGED,
+        kind=VerdictKind.DIVERGED,
         culprits=(),
         headline=f"ranks synced different keys by step {mismatch.step}",
         summary=f"self.log(..., sync_dist=True) reduced unrelated values together: {keys}. Reductions pair by their "
@@ -101,12 +101,12 @@ def _why_settings_differ(drift: Drift) -> tuple[str, str]:
 
 
 def _why_weights_differ(drift: Drift) -> tuple[str, str]:
-    if drift.from_the_start or drift.after_load or drift.role is Role.UNTRAINED:
+    if drift.from_the_start or drift.after_load or drift.role is UpdateRole.UNTRAINED:
         return (
             "Likely cause: weights were loaded or initialised after the model was set up, and not alike on all ranks.",
             "Load the same weights on every rank, or do it before the model is set up, when DDP copies rank 0's.",
         )
-    if drift.role is Role.UNREDUCED:
+    if drift.role is UpdateRole.UNREDUCED:
         return (
             "Likely cause: it was unfrozen or replaced after the model was wrapped, so DDP does not reduce its "
             "gradient.",

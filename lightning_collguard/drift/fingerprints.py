@@ -18,7 +18,7 @@ STEP_COUNT = "the optimizer's step count"
 _ROW = struct.Struct("<fffB")
 
 
-class Role(IntEnum):
+class UpdateRole(IntEnum):
     """What becomes of a parameter in an update."""
 
     UNTRAINED = 0

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from lightning_collguard.drift import fingerprints
-from lightning_collguard.drift.fingerprints import Check, Moment, Role, Series, Summary
+from lightning_collguard.drift.fingerprints import Check, Moment, Series, Summary, UpdateRole
 from lightning_collguard.drift.replicas import Replicas
 from lightning_collguard.drift.schedule import Schedule
 from lightning_collguard.guarding.probes import summaries
@@ -146,13 +146,13 @@ class OptimizerSeries:
     def _differs_by_design(self) -> bool:
         return any(wrapper.differs_by_design() for wrapper in self.replicas.wrappers)
 
-    def _summarise(self, optimizer: object) -> tuple[list[Number], list[Role]]:
+    def _summarise(self, optimizer: object) -> tuple[list[Number], list[UpdateRole]]:
         """Return three numbers and a role for each of the series' parameters."""
         weights = self.replicas.weights(optimizer)
         numbers = [number for tensor, _ in weights for number in summaries.of_weight(tensor)]
         return numbers, [role for _, role in weights]
 
 
-def _pack(values: Sequence[float], roles: Sequence[Role]) -> bytes:
+def _pack(values: Sequence[float], roles: Sequence[UpdateRole]) -> bytes:
     sums = (math.inf if abs(value) > _LARGEST else value for value in values)
     return fingerprints.pack(Summary(next(sums), next(sums), next(sums), role) for role in roles)

@@ -251,5 +251,5 @@ class DriftProbe:
 
     def _publish(self) -> None:
         self._version += 1
-        keys = tuple(snapshot for log in self._key_logs.values() for snapshot in log.snapshots)
+        keys = tuple(record for log in self._key_logs.values() for record in log.records)
         self.latest = Fingerprints(self._version, tuple(series.message for series in self._series), keys)

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from lightning_collguard._internals.compat import process_groups
 from lightning_collguard._internals.compat.patches import Undo, wrap
 from lightning_collguard._internals.utils.classes import is_a
-from lightning_collguard.drift.fingerprints import LEARNING_RATE, STEP_COUNT, Role
+from lightning_collguard.drift.fingerprints import LEARNING_RATE, STEP_COUNT, UpdateRole
 
 _SETTINGS = {"lr": LEARNING_RATE, "weight_decay": "the weight decay", "momentum": "the momentum"}
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "mixed_precision_hooks")
@@ -137,7 +137,7 @@ class Replicas:
         self.names: list[str] = []
         self.wrappers: Sequence[Wrapper] = ()
 
-    def weights(self, optimizer: Any) -> list[tuple[Tensor | None, Role]]:
+    def weights(self, optimizer: Any) -> list[tuple[Tensor | None, UpdateRole]]:
         """Return this rank's tensor for each of ``names``; ``None`` for one that has gone."""
         return []
 
@@ -173,12 +173,12 @@ class Wrapped(Replicas):
         self.identity = ",".join(name for name, each in self._parameters().items() if id(each) in own)
         self.names = _spread(list(self._parameters()), most)
 
-    def weights(self, optimizer: Any) -> list[tuple[Tensor | None, Role]]:
+    def weights(self, optimizer: Any) -> list[tuple[Tensor | None, UpdateRole]]:
         present = self._parameters()
         trained = {id(each) for each in _parameters_of(optimizer) if each.requires_grad}
         reduced = set().union(*(wrapper.reduced for wrapper in self.wrappers))
-        roles = {key: Role.TRAINED if key in reduced else Role.UNREDUCED for key in trained}
-        return [(present.get(name), roles.get(id(present.get(name)), Role.UNTRAINED)) for name in self.names]
+        roles = {key: UpdateRole.TRAINED if key in reduced else UpdateRole.UNREDUCED for key in trained}
+        return [(present.get(name), roles.get(id(present.get(name)), UpdateRole.UNTRAINED)) for name in self.names]
 
     def _test_of_sharing(self) -> Callable[[Tensor], bool]:
         shared = set(map(id, self._parameters().values()))
@@ -207,10 +207,12 @@ class Meshed(Replicas):
         self.names = [named[index] for index in self._indices]
         self.part = zlib.crc32(repr([_first_replica(sharded[index]) for index in self._indices]).encode())
 
-    def weights(self, optimizer: Any) -> list[tuple[Tensor | None, Role]]:
+    def weights(self, optimizer: Any) -> list[tuple[Tensor | None, UpdateRole]]:
         present = dict(enumerate(_parameters_of(optimizer)))
         chosen = [present.get(index) for index in self._indices]
-        roles = [Role.TRAINED if getattr(each, "requires_grad", False) else Role.UNTRAINED for each in chosen]
+        roles = [
+            UpdateRole.TRAINED if getattr(each, "requires_grad", False) else UpdateRole.UNTRAINED for each in chosen
+        ]
         return [(getattr(each, "_local_tensor", None), role) for each, role in zip(chosen, roles, strict=True)]
 
     def _test_of_sharing(self) -> Callable[[Tensor], bool]:

@@ -25,7 +25,7 @@ class KeyLog:
     """
 
     def __init__(self, name: str, world_size: int, most: int, step: Callable[[], int]) -> None:
-        self.snapshots: deque[SyncedKeys] = deque(maxlen=_KEPT)
+        self.records: deque[SyncedKeys] = deque(maxlen=_KEPT)
         self._name = name
         self._most = most
         self._step = step
@@ -38,7 +38,7 @@ class KeyLog:
         self._totals: dict[str, int] = {}
 
     def add(self, key: str) -> bool:
-        """Note that ``key`` is about to be reduced. Return whether there is a new snapshot."""
+        """Note that ``key`` is about to be reduced. Return whether there is a new record."""
         key = key[:_MAX_KEY_CHARS]
         self._count += 1
         self._collectives = sum(backend.entry_count() or 0 for backend in self._backends)
@@ -48,17 +48,17 @@ class KeyLog:
         if self._count % self._schedule.stride:
             return False
         self._schedule.took(self._count, time.monotonic(), 0.0)
-        self.take_snapshot()
+        self.add_record()
         return True
 
-    def take_snapshot(self) -> None:
-        """Add a snapshot of the reductions so far."""
+    def add_record(self) -> None:
+        """Add a record of the reductions so far."""
         # Equal counts alone would not show that the ranks were in one collective: a rank may have met it by hand.
         point = f"{self._name}/{self._count}/{self._collectives}"
-        if self._count and not (self.snapshots and self.snapshots[-1].point == point):
-            self.snapshots.append(SyncedKeys(point, self._step(), tuple(self._recent), dict(self._totals)))
+        if self._count and not (self.records and self.records[-1].point == point):
+            self.records.append(SyncedKeys(point, self._step(), tuple(self._recent), dict(self._totals)))
 
     def close(self) -> None:
-        """Take a last snapshot, and let go of the process group."""
-        self.take_snapshot()
+        """Take a last record, and let go of the process group."""
+        self.add_record()
         self._backends = []

@@ -22,7 +22,7 @@ from lightning_collguard.guarding.monitor.session import Session, is_parallel
 from lightning_collguard.guarding.monitor.strategy_hooks import SAVE, MarksTrainerSteps, checkpoint_path
 from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
-from lightning_collguard.guarding.probes.nonfinite import Place
+from lightning_collguard.guarding.probes.nonfinite import StepAndBatch
 from lightning_collguard.guarding.probes.short_epochs import ShortEpochProbe
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.report.paths import ReportPaths
@@ -217,7 +217,7 @@ class _Run:
         marks.global_step = lambda: trainer.global_step
         marks.resumed = f"step {trainer.global_step}"
         marks.note_checkpoint(str(trainer.ckpt_path) if trainer.ckpt_path else None)
-        self.monitor.nonfinite.place = lambda: Place(trainer.global_step, trainer_steps.describe_batch(trainer))
+        self.monitor.nonfinite.place = lambda: StepAndBatch(trainer.global_step, trainer_steps.describe_batch(trainer))
         self._follows_trainer = True
 
     def compare_replicas(self) -> None:

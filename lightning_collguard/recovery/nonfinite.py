@@ -14,11 +14,11 @@ from lightning_collguard.diagnosis import nonfinite
 from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.guarding.monitor import monitor
-from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, Place
+from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, StepAndBatch
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.report import console, files, incidents, webhook
 from lightning_collguard.runner import link
-from lightning_collguard.runner.notes import Ending
+from lightning_collguard.runner.notes import EndReason
 
 _FOR_THE_VERDICT = 20.0
 
@@ -39,8 +39,8 @@ class NonFiniteCheck:
         self._context, self._end_alone = context, end_alone
         self._is_alone = context.ranks.size == 1
 
-        def place() -> Place:
-            return Place(job.step, job.describe_batch())
+        def place() -> StepAndBatch:
+            return StepAndBatch(job.step, job.describe_batch())
 
         self._probe = running.nonfinite if running and not self._is_alone else NonFiniteProbe(place)
         self._probe.place, self._probe.is_fatal = place, True
@@ -73,5 +73,5 @@ class NonFiniteCheck:
             path = name
         webhook.post_verdict(incident)
         log_text(console.render_incident(incident, path).plain, logging.ERROR)
-        link.tell_ending(Ending.NONFINITE, finding.headline, EXIT_CODE)
+        link.tell_ending(EndReason.NONFINITE, finding.headline, EXIT_CODE)
         self._end_alone()

@@ -13,11 +13,11 @@ from lightning_collguard._internals.compat import launchers, process_groups, ter
 from lightning_collguard._internals.store import restarts
 from lightning_collguard._internals.utils.log import log, log_once, warn_on_error
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background, run_with_timeout
-from lightning_collguard.diagnosis.findings import Kind as VerdictKind
+from lightning_collguard.diagnosis.findings import VerdictKind
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
 from lightning_collguard.guarding.monitor import exit_hooks, monitor, saving
 from lightning_collguard.guarding.monitor.shutdown import exit_now
-from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder, Facts, Kind
+from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder, Facts, SaveKind
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import Job, Ranks, StateDict
 from lightning_collguard.recovery.nonfinite import NonFiniteCheck
@@ -26,19 +26,19 @@ from lightning_collguard.recovery.run.admission import Run
 from lightning_collguard.recovery.run.start import Start
 from lightning_collguard.recovery.saving.rescue import Rescue
 from lightning_collguard.recovery.saving.saves import NOT_MET, NOT_YET, Saver
-from lightning_collguard.recovery.saving.writing import Outcome, in_background
+from lightning_collguard.recovery.saving.writing import SaveResult, in_background
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.snapshots import extras
 from lightning_collguard.recovery.snapshots.gradient_order import GradientOrder
 from lightning_collguard.recovery.snapshots.host import Host
 from lightning_collguard.recovery.snapshots.meetings import Meetings, Report
 from lightning_collguard.recovery.stops import requeue
-from lightning_collguard.recovery.stops.agreement import Agreement, Cause, Request, combine
+from lightning_collguard.recovery.stops.agreement import Agreement, Request, StopCause, combine
 from lightning_collguard.recovery.stops.clock import Clock
 from lightning_collguard.recovery.stops.stopping import StopActions, StopWatcher
 from lightning_collguard.report import console
 from lightning_collguard.runner import link, slurm
-from lightning_collguard.runner.notes import Ending
+from lightning_collguard.runner.notes import EndReason
 from lightning_collguard.timing import RecoveryBudget, ShutdownBudget
 
 _BUDGET = RecoveryBudget()
@@ -73,7 +73,10 @@ class Supervisor:
         """Whichever thread ends the process for a stop keeps this."""
 
         ranks, folder = Ranks(job.strategy), CheckpointFolder(settings.dirpath)
-        limits = {Cause.TIME_LIMIT: ranks.rank == 0 and slurm.end_time_at_start(), Cause.STOP_AFTER: settings.stop_by}
+        limits = {
+            StopCause.TIME_LIMIT: ranks.rank == 0 and slurm.end_time_at_start(),
+            StopCause.STOP_AFTER: settings.stop_by,
+        }
         self._clock = Clock(time.time(), {cause: end for cause, end in limits.items() if end}, settings)
         self._clock.keeps_intervals = ranks.rank == 0
         self._watcher = StopWatcher(job, self._clock, requeue.TimeLimit(self._clock) if ranks.rank == 0 else None)
@@ -145,7 +148,7 @@ class Supervisor:
             takes_snapshot |= is_long or self._snapshot_step == self._first_step
         if step == self._snapshot_step or not (saves or (takes_snapshot and not saver.why_no_snapshots)):
             return None
-        outcome = saver.decline() if is_in_doubt else saver.save(Kind.PERIODIC if saves else None, self._facts())
+        outcome = saver.decline() if is_in_doubt else saver.save(SaveKind.PERIODIC if saves else None, self._facts())
         if outcome is NOT_YET:
             return None
         self._due, self._snapshot_step = Request(stop=due.stop), step
@@ -178,7 +181,7 @@ class Supervisor:
             self.context.run.note_other(exact_path, self._job.step, self._facts())
             self._saver.note_written(self._job.step, exact_path)
 
-    def save(self, kind: Kind) -> Outcome:
+    def save(self, kind: SaveKind) -> SaveResult:
         """Save now, and wait until the checkpoint is written. Every rank must call this."""
         self._saved_step = self._snapshot_step = self._job.step
         return self._saver.save(kind, self._facts())
@@ -191,7 +194,7 @@ class Supervisor:
         """Save a Trainer's final checkpoint, and undo everything. Every rank must call this."""
         if self._job.step != self._first_step and self._nonfinite is not None:
             self._nonfinite.at_end_of_training(all_ranks_come=True)
-            outcome = self.save(Kind.FINAL)
+            outcome = self.save(SaveKind.FINAL)
             if outcome.refusal:
                 self.context.say(
                     f"warning: the final step {self._job.step:,} was not saved, because {outcome.refusal}."
@@ -200,10 +203,10 @@ class Supervisor:
 
     def close_after_training(self) -> None:
         """Undo everything. A SIGTERM that has come too late for a stop ends the job now."""
-        if self.close() and self._watcher.signalled is Cause.SIGTERM and not self._is_stopped:
+        if self.close() and self._watcher.signalled is StopCause.SIGTERM and not self._is_stopped:
             self.context.say("stopping for SIGTERM: training is complete. Run the same command for what follows it.")
             launchers.dismiss_observer()
-            link.tell_ending(Ending.STOPPED, Cause.SIGTERM.value, STOPPED_CODE)
+            link.tell_ending(EndReason.STOPPED, StopCause.SIGTERM.value, STOPPED_CODE)
             sys.exit(STOPPED_CODE)
 
     def close(self, *, frees_memory: bool = True) -> bool:
@@ -229,7 +232,7 @@ class Supervisor:
     def _facts(self, **known: bool) -> Facts:
         return Facts(self._job.is_stopping_early, self._gradient_order.read(), **known)  # type: ignore[arg-type]
 
-    def _after_save(self, outcome: Outcome, *, was_save: bool) -> None:
+    def _after_save(self, outcome: SaveResult, *, was_save: bool) -> None:
         meetings = self.context.meetings
         if outcome is NOT_MET:
             self._clock.ask_again(meetings.retry_at, save=was_save)
@@ -243,10 +246,10 @@ class Supervisor:
 
     # Stopping
 
-    def _save_and_stop(self, cause: Cause) -> None:
+    def _save_and_stop(self, cause: StopCause) -> None:
         """Save and exit, unless this turns out to be no place for it."""
         step = self._job.step
-        outcome = Outcome() if step == self._first_step else self._saver.save(Kind.STOP, self._facts())
+        outcome = SaveResult() if step == self._first_step else self._saver.save(SaveKind.STOP, self._facts())
         if outcome is NOT_YET or outcome is NOT_MET:
             return
         self._stop_lock.acquire()
@@ -261,10 +264,10 @@ class Supervisor:
         self.close(frees_memory=False)
         sys.exit(EXIT_CODE if outcome.refusal else STOPPED_CODE)
 
-    def _announce_stop(self, cause: Cause, outcome: Outcome) -> None:
+    def _announce_stop(self, cause: StopCause, outcome: SaveResult) -> None:
         stopping, say = f"stopping for {cause.value}", self.context.say
         code = EXIT_CODE if outcome.refusal else STOPPED_CODE
-        link.tell_ending(Ending.STOPPED, cause.value, code, asks_for_requeue=cause is not Cause.SIGTERM)
+        link.tell_ending(EndReason.STOPPED, cause.value, code, asks_for_requeue=cause is not StopCause.SIGTERM)
         if outcome.refusal:
             say(f"warning: {stopping} without a new checkpoint, because {outcome.refusal}.")
         elif outcome.path:
@@ -273,7 +276,7 @@ class Supervisor:
         else:
             say(f"{stopping}: no step has been made since the last checkpoint.")
 
-    def _prepare_restart(self, cause: Cause | None = None) -> None:
+    def _prepare_restart(self, cause: StopCause | None = None) -> None:
         ranks = self.context.ranks
         if ranks.size > 1 and process_groups.initialized() and launchers.agent_holds_store():
             store = process_groups.default_store()
@@ -310,7 +313,7 @@ class Supervisor:
         """Write the latest snapshot and exit. A job that has none waits on for a safe point, until it is overdue."""
         if (self._saver.why_no_snapshots and not is_overdue) or not self._stop_lock.acquire(blocking=False):
             return
-        cause, rescue = self._agreement.stop or Cause.SIGTERM, self._begin_rescue(Kind.STOP)
+        cause, rescue = self._agreement.stop or StopCause.SIGTERM, self._begin_rescue(SaveKind.STOP)
         outcome = self._note(rescue.outcome())
         if self._has_failed:
             self._report()
@@ -353,7 +356,7 @@ class Supervisor:
 
     def rescue_after_verdict(self, made_progress: Callable[[], None], kind: str) -> str:
         """Take part in the rescue, on a thread of the guard's, and return in words what came of it."""
-        rescue = self._begin_rescue(Kind.RESCUE, verdict=kind)
+        rescue = self._begin_rescue(SaveKind.RESCUE, verdict=kind)
         return rescue.describe(self._note(rescue.outcome(made_progress)))
 
     def has_rescued(self) -> bool:
@@ -372,7 +375,7 @@ class Supervisor:
     def _end_for_nonfinite(self) -> None:
         """End a job of one process, which has no guard to do that."""
         self._has_failed = True
-        self._begin_rescue(Kind.RESCUE, verdict=VerdictKind.NONFINITE)
+        self._begin_rescue(SaveKind.RESCUE, verdict=VerdictKind.NONFINITE)
         self._rescue_after_failure()
         self._report()
         self.close(frees_memory=False)
@@ -406,7 +409,7 @@ class Supervisor:
     def _save_as_script_ends(self, end: Facts) -> None:
         if self._saver.has_part():
             self._agreement.close()
-            rescue = self._begin_rescue(Kind.FINAL, end)
+            rescue = self._begin_rescue(SaveKind.FINAL, end)
             if (refusal := self._note(rescue.outcome()).refusal) and rescue.is_author:
                 log(f"warning: the state was not saved as the script ended, because {refusal}.")
         if (step := max(self._saver.written[0], self._first_step)) < self._job.step:
@@ -422,7 +425,7 @@ class Supervisor:
         self._rescue_after_failure()
         self._report()
 
-    def _begin_rescue(self, kind: Kind, end: Facts | None = None, verdict: str = "") -> Rescue:
+    def _begin_rescue(self, kind: SaveKind, end: Facts | None = None, verdict: str = "") -> Rescue:
         """Return the rescue with which this attempt ends. Only the first call begins it."""
         with self._rescue_lock:
             if self._rescue is None:
@@ -436,7 +439,7 @@ class Supervisor:
 
     def _rescue_after_failure(self) -> None:
         self._has_failed = True
-        rescue = self._begin_rescue(Kind.RESCUE)
+        rescue = self._begin_rescue(SaveKind.RESCUE)
         self._agreement.close()
         self._note(rescue.outcome())
 
@@ -446,7 +449,7 @@ class Supervisor:
         if is_unreported and self._rescue is not None and self._rescue.is_author:
             log(self._rescue.describe(self._rescue.outcome()))
 
-    def _note(self, outcome: Outcome) -> Outcome:
+    def _note(self, outcome: SaveResult) -> SaveResult:
         if outcome.path and outcome.step >= self._saver.written[0]:
             self._saver.note_written(outcome.step, outcome.path)
         return outcome

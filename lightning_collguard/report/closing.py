@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from rich.text import Text
 
-from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard._internals.utils.text import counted, duration
 from lightning_collguard.report.run import tables as run_tables
-from lightning_collguard.report.run.summary import Run
+from lightning_collguard.report.run.summary import RunSummary
 from lightning_collguard.stragglers import tables
 
 WORTH_SAYING = 0.05
 """A cost is mentioned if it takes this share of the run, and a second at least."""
-_AVOIDABLE = (Use.STRAGGLERS, Use.HANGS, Use.SAVES, Use.FAST_FORWARD, Use.PHASES, Use.REDONE, Use.DOWNTIME)
+_AVOIDABLE = (
+    TimeUse.STRAGGLERS,
+    TimeUse.HANGS,
+    TimeUse.SAVES,
+    TimeUse.FAST_FORWARD,
+    TimeUse.PHASES,
+    TimeUse.REDONE,
+    TimeUse.DOWNTIME,
+)
 
 
-def render(report: tables.Report, run: Run | None, width: int | None) -> Text:
+def render(report: tables.Report, run: RunSummary | None, width: int | None) -> Text:
     """Render the summary, given the content of ``stragglers.json`` and the run, if there is a record of it."""
     wall = run.wall if run else sum(report["wall_clock"].values())
     lost_to_ranks = report["time_lost"] * sum(report["wall_clock"].values())

@@ -17,7 +17,7 @@ from lightning_collguard.report import files
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.paths import RUN_RECORD, without_version
 from lightning_collguard.report.run import record, summary
-from lightning_collguard.report.run.summary import Run
+from lightning_collguard.report.run.summary import RunSummary
 
 
 class _Kind(Enum):
@@ -46,9 +46,9 @@ class Reports:
     stragglers: Json | None = None
     problems: list[str] = field(default_factory=list)
     """Files that could not be read, and why."""
-    run: Run | None = None
+    run: RunSummary | None = None
     """The run to which the newest status belongs; failing that, the latest."""
-    other_runs: list[Run] = field(default_factory=list)
+    other_runs: list[RunSummary] = field(default_factory=list)
     """The runs of other jobs that used the same folders, the oldest first."""
 
 
@@ -100,7 +100,7 @@ def gather(places: Sequence[str]) -> Reports:
     return reports
 
 
-def _run_of(status: Json | None, runs: Sequence[Run]) -> Run | None:
+def _run_of(status: Json | None, runs: Sequence[RunSummary]) -> RunSummary | None:
     """Return the run that wrote ``status``. A later test of the model replaces its status, and has no record."""
     if status is None:
         return runs[-1] if runs else None

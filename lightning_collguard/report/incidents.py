@@ -10,7 +10,7 @@ from typing import Any
 
 from msgspec.structs import asdict
 
-from lightning_collguard._internals.protocol.messages import Fate, ProcessState, RankState, RankView, Site
+from lightning_collguard._internals.protocol.messages import ErrorFate, ProcessState, RankState, RankView, Site
 from lightning_collguard.diagnosis.divergence import group_key
 from lightning_collguard.diagnosis.findings import Finding, Verdict
 from lightning_collguard.diagnosis.operations import label
@@ -73,7 +73,7 @@ def _group(views: Sequence[RankView], site: Site | None, *, culprit: bool) -> di
     # On NCCL the thread runs on past the operation that hangs; the recorder knows where that was called.
     recorded = evidence.history(wait.group).get(wait.seq) if evidence and wait and wait.seq else None
     origin = next((found.frames for found in (site, recorded) if found and found.frames), ())
-    if failure and (culprit or failure.fate is not Fate.CAUGHT):
+    if failure and (culprit or failure.fate is not ErrorFate.CAUGHT):
         # A collective's error only follows from the call at which the ranks parted.
         origin = (*site.frames, *failure.frames) if site and failure.from_collective else failure.frames
     in_worker = evidence.worker_frames if evidence else ()

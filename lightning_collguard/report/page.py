@@ -11,7 +11,7 @@ from lightning_collguard.report import console
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.run import advice, timeline
 from lightning_collguard.report.run import tables as run_tables
-from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
+from lightning_collguard.report.run.summary import LABELS, AttemptSummary, RunSummary
 from lightning_collguard.stragglers import tables
 
 _MAX_RANKS = 16
@@ -47,7 +47,7 @@ def document(title: str, sections: Iterable[str]) -> str:
     )
 
 
-def run_section(run: Run) -> str:
+def run_section(run: RunSummary) -> str:
     """Return the advice, the shares of the time, the timelines and the attempts."""
     started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started))
     uses = run_tables.shown_uses(run)

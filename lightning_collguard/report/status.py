@@ -11,7 +11,7 @@ from rich.text import Text
 
 from lightning_collguard._internals.protocol.messages import RankTimings, Timing
 from lightning_collguard._internals.utils.text import duration, name_ranks
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.report import console, incidents
 from lightning_collguard.report.files import FORMAT
@@ -22,7 +22,7 @@ _OUTDATED = 120.0
 
 
 def build(
-    job: Job, timings: Mapping[int, RankTimings], timeouts: Mapping[str, str], *, ending: bool, attempt_id: str = ""
+    job: JobView, timings: Mapping[int, RankTimings], timeouts: Mapping[str, str], *, ending: bool, attempt_id: str = ""
 ) -> dict[str, Any]:
     """Return the file's content. ``timeouts`` are torch's, by group; ``ending`` means that a fatal verdict is out."""
     groups = incidents.fold(job.ranks)

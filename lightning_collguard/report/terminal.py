@@ -17,7 +17,7 @@ from rich.text import Text
 from lightning_collguard._internals.protocol.messages import Progress
 from lightning_collguard._internals.utils.log import log_text, on_console, write_to_screen
 from lightning_collguard._internals.utils.text import duration, name_ranks
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.wait_graph import wait_of
 from lightning_collguard.report.console import plain
 
@@ -48,7 +48,7 @@ class ProgressTable:
         return sorted(self.working, key=lambda rank: (-(self.working[rank].eta or 0), self.working[rank].done))
 
 
-def progress_table(job: Job) -> ProgressTable | None:
+def progress_table(job: JobView) -> ProgressTable | None:
     """Return the table for the ranks that have been at some counted work for a while; ``None`` if there are none."""
     waiters = [view for graph in job.graphs for view in graph.waiters]
     waited = max((wait_of(view).age for view in waiters), default=0.0)

@@ -24,7 +24,7 @@ _MAX_CONTAINER_LENGTH = 32
 _MAX_OBJECTS = 1000
 
 
-class Member(NamedTuple):
+class FoundAttribute(NamedTuple):
     """Something that was found at ``container[key]``."""
 
     path: str
@@ -39,7 +39,9 @@ class Member(NamedTuple):
         return self.container[self.key]
 
 
-def walk(roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variables: bool = True) -> Iterator[Member]:
+def walk(
+    roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variables: bool = True
+) -> Iterator[FoundAttribute]:
     """Yield what ``roots`` hold, breadth first. A leaf is yielded, and not looked into.
 
     With ``variables``, so are the leaves among the global and enclosing variables that their code uses.
@@ -58,7 +60,7 @@ def walk(roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variab
                 continue
             if key == LIGHTNINGS_ALIAS and members.get("dataset") is member:
                 continue
-            yield Member(f"{path}.{key}", members, key, owner)
+            yield FoundAttribute(f"{path}.{key}", members, key, owner)
             if depth < _MAX_DEPTH and not issubclass(type(member), int | torch.Tensor) and not is_leaf(member):
                 queue.append((f"{path}.{key}", member, depth + 1))
         code = value if type(value) is types.FunctionType else type(value)
@@ -66,7 +68,7 @@ def walk(roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variab
             visited[id(code)] = code
             for name, container in _variables_of(code).items():
                 if is_leaf(container[name]):
-                    yield Member(f"{path}.<{name}>", container, name, None)
+                    yield FoundAttribute(f"{path}.<{name}>", container, name, None)
 
 
 def _members_of(value: Any) -> tuple[Any, object]:

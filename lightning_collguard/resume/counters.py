@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 
-class Stage(Enum):
+class NextAction(Enum):
     """Names what the loop does next."""
 
     EPOCH_START = auto()
@@ -23,7 +23,7 @@ class Stage(Enum):
 class Counters:
     """Says where the loop stands. Never change one: it is not frozen only because every step makes one."""
 
-    stage: Stage
+    stage: NextAction
     epoch: int
     batch: int
     """How many of this epoch's batches are done."""
@@ -34,7 +34,7 @@ class Counters:
 
     @property
     def in_epoch(self) -> bool:
-        return self.stage not in (Stage.EPOCH_START, Stage.PLATEAU_SCHEDULERS)
+        return self.stage not in (NextAction.EPOCH_START, NextAction.PLATEAU_SCHEDULERS)
 
     @property
     def pass_ended(self) -> bool:

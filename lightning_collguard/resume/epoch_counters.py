@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from lightning_collguard.resume.attributes import Member
+from lightning_collguard.resume.attributes import FoundAttribute
 
 _EPOCH_NAME = re.compile(r"_?(cur_|current_|shared_)?epoch(_idx|_index|_num|_count|_counter)?|_num_iter_calls")
 """The last name is how Fabric's wrapper counts epochs."""
@@ -26,17 +26,17 @@ _VAGUE_NAME = re.compile(r"epoch|iter|pass|round|cycle|calls|counter|seed")
 _SHARED_INTEGERS = (Synchronized, ctypes.c_int, ctypes.c_long, ctypes.c_longlong)
 
 
-def is_integer(member: Member, *, shared: bool) -> bool:
+def is_integer(member: FoundAttribute, *, shared: bool) -> bool:
     """Whether ``member`` is an attribute that holds an ``int``, or with ``shared`` one in shared memory."""
     return member.owner is not None and (type(member.value) is int or (shared and _is_shared(member.value)))
 
 
-def counts_epochs(member: Member) -> bool:
+def counts_epochs(member: FoundAttribute) -> bool:
     """Whether an integer's name says that it is the epoch, or its owner's ``set_epoch`` assigns to it."""
     return _EPOCH_NAME.fullmatch(str(member.key)) is not None or _is_set_by_set_epoch(member)
 
 
-def may_count_epochs(member: Member) -> bool:
+def may_count_epochs(member: FoundAttribute) -> bool:
     """Whether ``member`` is an integer with a vaguer name, such as ``calls``."""
     return is_integer(member, shared=False) and _VAGUE_NAME.search(str(member.key)) is not None
 
@@ -50,7 +50,7 @@ def read(counter: Any) -> int | None:
     return int(counter.item() if type(counter) is torch.Tensor else counter.value)
 
 
-def write(member: Member, value: int) -> None:
+def write(member: FoundAttribute, value: int) -> None:
     counter = member.value
     if not _is_shared(counter):
         member.container[member.key] = value
@@ -60,7 +60,7 @@ def write(member: Member, value: int) -> None:
         counter.value = value
 
 
-def call_set_epoch(member: Member, epoch: object) -> None:
+def call_set_epoch(member: FoundAttribute, epoch: object) -> None:
     """Move an epoch counter through its owner's ``set_epoch``, which may also shuffle or seed by it."""
     owner: Any = member.owner
     is_setters = _EPOCH_NAME.fullmatch(str(member.key)) and _is_set_by_set_epoch(member)
@@ -76,7 +76,7 @@ def _is_shared(value: object) -> bool:
     return issubclass(type(value), _SHARED_INTEGERS)
 
 
-def _is_set_by_set_epoch(member: Member) -> bool:
+def _is_set_by_set_epoch(member: FoundAttribute) -> bool:
     code = getattr(getattr(type(member.owner), "set_epoch", None), "__code__", None)
     return code is not None and member.key in _assigned_attributes(code)
 

@@ -63,7 +63,7 @@ class HiddenState:
         )
 
 
-def _name(member: attributes.Member) -> str:
+def _name(member: attributes.FoundAttribute) -> str:
     return f"{type(member.owner).__name__}.{member.key}"
 
 

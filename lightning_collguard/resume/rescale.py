@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_collguard._internals.utils.text import name_ranks
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, Position
 from lightning_collguard.resume.state import ResumeState
-from lightning_collguard.resume.stored import Entry
+from lightning_collguard.resume.stored import StoredStates
 
 _WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
 _RESEEDED = (
@@ -36,13 +36,13 @@ def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
         reason = f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}"
         return ChosenState(None, world_size, world_size, reason)
     try:
-        return choose_from(Entry.read(content), rank, world_size)
+        return choose_from(StoredStates.read(content), rank, world_size)
     except ValueError as error:
         reason = f"the checkpoint's ExactResume state cannot be used: {error}. {_WITHOUT_GENERATORS}"
         return ChosenState(None, world_size, world_size, reason)
 
 
-def choose_from(entry: Entry, rank: int, world_size: int, *, own_counters: bool = False) -> ChosenState:
+def choose_from(entry: StoredStates, rank: int, world_size: int, *, own_counters: bool = False) -> ChosenState:
     """Return this rank's state, or one made from the lowest rank's. Raises ``ValueError`` if that is damaged.
 
     Without ``own_counters``, all ranks get the same counters, as they do in a Trainer, which keeps rank 0's.
@@ -120,7 +120,7 @@ def _move_to_batch(counters: Counters, batch: int, accumulate: int) -> Counters:
     if batch == counters.batch:
         return counters
     total_batches = max(counters.total_batches + batch - counters.batch, batch)
-    return replace(counters, stage=Stage.BATCH, batch=batch, total_batches=total_batches)
+    return replace(counters, stage=NextAction.BATCH, batch=batch, total_batches=total_batches)
 
 
 def _describe_first(changes: dict[str, tuple[int, int]]) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from lightning_collguard.resume import attributes, epoch_counters
-from lightning_collguard.resume.attributes import Member
+from lightning_collguard.resume.attributes import FoundAttribute
 from lightning_collguard.resume.serialization import pack
 
 T = TypeVar("T")
@@ -45,9 +45,9 @@ class RngSources:
         self._roots = roots
         self._counters = counters
         self._shared = shared
-        self._slots: dict[str, Member] = {}
+        self._slots: dict[str, FoundAttribute] = {}
         """Where each source is kept. It is looked up at each use, since it may have been replaced."""
-        self._maybe_counters: dict[str, Member] = {}
+        self._maybe_counters: dict[str, FoundAttribute] = {}
         self._first_values: dict[str, int] = {}
         self._known_counters: set[str] = set()
         """These are the integers with a vague name for which a checkpoint had a value."""
@@ -76,7 +76,7 @@ class RngSources:
         """Note that a pass over the roots begins."""
         self._passes += 1
 
-    def _is_source(self, member: Member) -> bool:
+    def _is_source(self, member: FoundAttribute) -> bool:
         if _is_generator(member.value):
             return True
         if not self._counters or not epoch_counters.is_integer(member, shared=self._shared):
@@ -247,7 +247,7 @@ def _get_state(source: Any) -> object:
     return epoch_counters.read(source)
 
 
-def _set_state(slot: Member, state: Any) -> None:
+def _set_state(slot: FoundAttribute, state: Any) -> None:
     source = slot.value
     if isinstance(source, torch.Generator):
         source.set_state(_to_tensor(state))

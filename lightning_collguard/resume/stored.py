@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from lightning_collguard.resume import serialization
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, LoaderState, Position, StateKind
 from lightning_collguard.resume.state import ResumeState
 
@@ -81,11 +81,11 @@ DETAIL_KEYS = {
 }
 """These lie under a position's ``details``, which has a version of its own. The first release lacked it."""
 STAGE_VALUES = {
-    "epoch": Stage.EPOCH_START,
-    "batch": Stage.BATCH,
-    "validation": Stage.VALIDATION,
-    "validated": Stage.AFTER_VALIDATION,
-    "close": Stage.PLATEAU_SCHEDULERS,
+    "epoch": NextAction.EPOCH_START,
+    "batch": NextAction.BATCH,
+    "validation": NextAction.VALIDATION,
+    "validated": NextAction.AFTER_VALIDATION,
+    "close": NextAction.PLATEAU_SCHEDULERS,
 }
 _STORED_STAGES = {stage: value for value, stage in STAGE_VALUES.items()}
 _NO_STATE = LoaderState(None, 0)
@@ -114,14 +114,14 @@ def make_entry(encoded_by_rank: Mapping[int, bytes], world_size: int) -> dict[st
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredStates:
     """Holds a checkpoint's entry as it was read. A rank's state is unpacked only when it is asked for."""
 
     world_size: int
     ranks: dict[int, torch.Tensor]
 
     @classmethod
-    def read(cls, content: object) -> Entry:
+    def read(cls, content: object) -> StoredStates:
         """Check what :func:`make_entry` returned. Raises ``ValueError``, naming the cause, if it cannot be used."""
         if not isinstance(content, dict) or type(content.get("format")) is not int:
             raise ValueError("it is damaged")

@@ -24,7 +24,7 @@ _FOR_A_VERDICT = 30.0
 _AFTER_SIGTERM = 10.0
 
 
-class Attempt:
+class CommandRun:
     """One run of the command, in this process's own group, so that a terminal's keys reach it as they always do.
 
     Raises:

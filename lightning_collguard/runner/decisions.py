@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 
 from lightning_collguard._internals.utils.text import counted, describe_exit
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
-from lightning_collguard.runner.notes import Ending, Note
+from lightning_collguard.runner.notes import EndReason, Note
 
 MOST_WITHOUT_PROGRESS = 3
 _INTERRUPTED_CODE = 128 + signal.SIGINT
@@ -18,13 +18,13 @@ _INTERRUPTED_CODE = 128 + signal.SIGINT
 class Result:
     """How an attempt has ended. With no ``ending``, it has succeeded."""
 
-    ending: Ending | None
+    ending: EndReason | None
     reason: str
     exit_code: int
 
 
 @dataclass(frozen=True)
-class Progress:
+class AttemptsSoFar:
     """What the attempts so far have come to."""
 
     attempts: int = 0
@@ -35,13 +35,13 @@ class Progress:
     has_begun: bool = False
     has_saved: bool = False
 
-    def after(self, notes: Sequence[Note]) -> Progress:
+    def after(self, notes: Sequence[Note]) -> AttemptsSoFar:
         """Return the progress with one more attempt, whose ranks have left ``notes``."""
         steps = dict(self.steps)
         for name, step in (item for note in notes for item in note.steps.items()):
             if step > steps.get(name, 0):
                 steps[name] = step
-        return Progress(
+        return AttemptsSoFar(
             attempts=self.attempts + 1,
             steps=steps,
             without_progress=self.without_progress + 1 if steps == self.steps else 0,
@@ -61,12 +61,12 @@ def find_result(code: int, notes: Sequence[Note], signalled: int | None) -> Resu
     latest = {note.rank: note for note in notes}.values()  # the launcher may have restarted ranks by itself
     # An error that the program has caught does not count, if the command then succeeds.
     ended = [note for note in latest if note.ending and (code or note.exit_code is not None)]
-    order = {ending: index for index, ending in enumerate([*Ending, None])}
+    order = {ending: index for index, ending in enumerate([*EndReason, None])}
     ended.sort(key=lambda note: (not note.reason, note.exit_code != EXIT_CODE, order[note.ending]))
     first = ended[0] if ended else None
-    if first is not None and first.ending is Ending.STOPPED:
+    if first is not None and first.ending is EndReason.STOPPED:
         has_failed = any(note.exit_code == EXIT_CODE for note in ended)
-        result = Result(Ending.STOPPED, first.reason, EXIT_CODE if has_failed else STOPPED_CODE)
+        result = Result(EndReason.STOPPED, first.reason, EXIT_CODE if has_failed else STOPPED_CODE)
     elif first is not None:
         result = Result(first.ending, first.reason, first.exit_code or _as_shells_give(code))
     elif code == 0:
@@ -74,25 +74,29 @@ def find_result(code: int, notes: Sequence[Note], signalled: int | None) -> Resu
     else:
         # With no note at all, the job has not come as far as starting the guard or ``Recovery``.
         ending = (
-            Ending.STOPPED if code == STOPPED_CODE else Ending.FAULT if notes or code == EXIT_CODE else Ending.ERROR
+            EndReason.STOPPED
+            if code == STOPPED_CODE
+            else EndReason.FAULT
+            if notes or code == EXIT_CODE
+            else EndReason.ERROR
         )
         result = Result(ending, f"the command {describe_exit(code)}", _as_shells_give(code))
-    if signalled == signal.SIGINT or result.ending is Ending.INTERRUPTED or code == -signal.SIGINT:
-        return Result(Ending.INTERRUPTED, "Ctrl-C", _INTERRUPTED_CODE)
+    if signalled == signal.SIGINT or result.ending is EndReason.INTERRUPTED or code == -signal.SIGINT:
+        return Result(EndReason.INTERRUPTED, "Ctrl-C", _INTERRUPTED_CODE)
     if signalled and first is None:
-        return Result(Ending.STOPPED, signal.Signals(signalled).name, STOPPED_CODE)
-    if signalled and result.ending in (Ending.FAULT, Ending.ERROR):
-        return replace(result, ending=Ending.STOPPED)
+        return Result(EndReason.STOPPED, signal.Signals(signalled).name, STOPPED_CODE)
+    if signalled and result.ending in (EndReason.FAULT, EndReason.ERROR):
+        return replace(result, ending=EndReason.STOPPED)
     return result
 
 
-def why_not_restart(result: Result, progress: Progress, most_restarts: int) -> str | None:
+def why_not_restart(result: Result, progress: AttemptsSoFar, most_restarts: int) -> str | None:
     """Return why a failed attempt is the last; ``None`` if another is to follow. ``progress`` includes it."""
-    if result.ending is Ending.NONFINITE:
+    if result.ending is EndReason.NONFINITE:
         return "a restart would train to the same weights"
-    if result.ending is Ending.REFUSED:
+    if result.ending is EndReason.REFUSED:
         return "a restart would be refused too"
-    if result.ending is Ending.ERROR and not progress.has_begun:
+    if result.ending is EndReason.ERROR and not progress.has_begun:
         return "no training under CollGuard, guard() or Recovery had begun"
     if progress.without_progress >= MOST_WITHOUT_PROGRESS:
         step = max(progress.steps.values(), default=0)
@@ -102,9 +106,9 @@ def why_not_restart(result: Result, progress: Progress, most_restarts: int) -> s
     return None
 
 
-def will_restart(progress: Progress, most_restarts: int) -> bool:
+def will_restart(progress: AttemptsSoFar, most_restarts: int) -> bool:
     """Whether a fault in the next attempt will be followed by another attempt, however little it trains."""
-    return why_not_restart(Result(Ending.FAULT, "", EXIT_CODE), progress.after([]), most_restarts) is None
+    return why_not_restart(Result(EndReason.FAULT, "", EXIT_CODE), progress.after([]), most_restarts) is None
 
 
 def _as_shells_give(code: int) -> int:

@@ -25,7 +25,7 @@ from lightning_collguard._internals.utils.threads import run_with_timeout
 from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.runner import notes
-from lightning_collguard.runner.notes import Ending, Note
+from lightning_collguard.runner.notes import EndReason, Note
 from lightning_collguard.timing import WRITE
 
 _WARNING = "cannot tell `collguard run` how this job is doing"
@@ -60,7 +60,7 @@ def tell(**fields: Any) -> None:
         link.change(**fields)
 
 
-def tell_ending(ending: Ending, reason: str, exit_code: int | None = None, **fields: Any) -> None:
+def tell_ending(ending: EndReason, reason: str, exit_code: int | None = None, **fields: Any) -> None:
     """Say what has ended this rank's training, and wait briefly until that is written."""
     if (link := _link()) and (link.note.exit_code is None or exit_code == EXIT_CODE):
         link.change(ending=ending, reason=reason, exit_code=exit_code, **fields)
@@ -70,13 +70,13 @@ def tell_ending(ending: Ending, reason: str, exit_code: int | None = None, **fie
 def tell_error(error: BaseException, exit_code: int | None = None) -> None:
     """Say that ``error`` has ended this rank's training."""
     if isinstance(error, KeyboardInterrupt):
-        tell_ending(Ending.INTERRUPTED, "Ctrl-C", exit_code)
+        tell_ending(EndReason.INTERRUPTED, "Ctrl-C", exit_code)
     elif type(error).__name__ == "SIGTERMException":  # Lightning's, whose exit code is 0
-        tell_ending(Ending.STOPPED, "SIGTERM", 0)
+        tell_ending(EndReason.STOPPED, "SIGTERM", 0)
     elif not isinstance(error, SystemExit) and type(error).__name__ != "ProcessExitedException":  # a rank has spoken
         is_refusal = type(error).__name__ == "RunRefusedError"
         summary = redact(f"{type(error).__name__}: {error}").partition("\n")[0][:_MAX_REASON_CHARS].rstrip(": ")
-        tell_ending(Ending.REFUSED if is_refusal else Ending.ERROR, summary, exit_code)
+        tell_ending(EndReason.REFUSED if is_refusal else EndReason.ERROR, summary, exit_code)
 
 
 class _Link:

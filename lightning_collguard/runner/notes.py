@@ -25,7 +25,7 @@ RECOVER = "COLLGUARD_RECOVER"
 SIGNAL_FILE = "signal"
 
 
-class Ending(str, Enum):
+class EndReason(str, Enum):
     """What has ended a rank's training. Where the ranks differ, a verdict counts, and else the first of these."""
 
     NONFINITE = "nonfinite"
@@ -57,7 +57,7 @@ class Note(msgspec.Struct, frozen=True):
     """A checkpoint has been written."""
     takes_signals: bool = False
     """``Recovery`` is at work, so SIGTERM and SIGUSR1 stop the job in order."""
-    ending: Ending | None = None
+    ending: EndReason | None = None
     reason: str = ""
     exit_code: int | None = None
     """The code with which the process is exiting. Without one, the program may yet catch an error and go on."""

@@ -12,10 +12,10 @@ from pathlib import Path
 from lightning_collguard._internals.utils.log import log
 from lightning_collguard.report import webhook
 from lightning_collguard.runner import decisions, notes, slurm
-from lightning_collguard.runner.attempt import POLL, USER_SIGNALS, Attempt
-from lightning_collguard.runner.decisions import Progress, Result
-from lightning_collguard.runner.notes import Ending, Note
-from lightning_collguard.runner.slurm import Fate
+from lightning_collguard.runner.attempt import POLL, USER_SIGNALS, CommandRun
+from lightning_collguard.runner.decisions import AttemptsSoFar, Result
+from lightning_collguard.runner.notes import EndReason, Note
+from lightning_collguard.runner.slurm import SlurmAction
 
 _BEFORE_SLURM_KILLS = 20.0
 """SLURM kills a job 30 s after its time limit by default, so a job that is still saving by then is requeued early."""
@@ -34,7 +34,7 @@ class Runner:
         self._command = command
         self._most_restarts = most_restarts
         self._recover = recover
-        self._progress = Progress()
+        self._progress = AttemptsSoFar()
         self._signalled: int | None = None
         self._has_tried_requeue = False
         self._is_first_of_job = not any(os.environ.get(name, "0") != "0" for name in ("SLURM_PROCID", "NODE_RANK"))
@@ -60,7 +60,7 @@ class Runner:
 
     def _try_once(self, folder: Path) -> int | None:
         """Run one attempt. Return the exit code, or ``None`` if another is to follow."""
-        attempt = Attempt(self._command, folder, self._variables())
+        attempt = CommandRun(self._command, folder, self._variables())
         code = self._wait_for_command(attempt)
         if decisions.find_result(code, attempt.read_notes(), self._signalled).ending is not None:
             attempt.wait_for_ranks(is_stopping=self._signalled is not None)
@@ -71,13 +71,13 @@ class Runner:
         result = decisions.find_result(code, found, self._signalled)
         if self._recover and result.ending is None and not any(name for note in found for name in note.steps):
             log("warning: --recover had no effect, since no Trainer was fitted. With Fabric, call recover().")
-        if result.ending in (None, Ending.INTERRUPTED):
+        if result.ending in (None, EndReason.INTERRUPTED):
             return result.exit_code
         # In a pre-emption only the ranks are signalled, and those that were still importing have left no word of it.
         job = slurm.describe_job() if slurm.job_id() else slurm.SlurmJob()
-        if job.fate is not Fate.RUNNING:
+        if job.fate is not SlurmAction.RUNNING:
             result = decisions.find_result(code, found, self._signalled or signal.SIGTERM)
-        if result.ending is Ending.STOPPED:
+        if result.ending is EndReason.STOPPED:
             self._requeue(job, found)
             return result.exit_code
         return self._restart_or_give_up(result)
@@ -89,7 +89,7 @@ class Runner:
             **({notes.RECOVER: self._recover} if self._recover else {}),
         }
 
-    def _wait_for_command(self, attempt: Attempt) -> int:
+    def _wait_for_command(self, attempt: CommandRun) -> int:
         terminated_at = None
         while (code := attempt.exit_code()) is None:
             if self._signalled is not None:
@@ -98,7 +98,7 @@ class Runner:
                 terminated_at = terminated_at or time.monotonic()
                 if time.monotonic() - terminated_at >= _BEFORE_SLURM_KILLS:
                     terminated_at = None
-                    if (job := slurm.describe_job()).fate is Fate.TIMED_OUT:
+                    if (job := slurm.describe_job()).fate is SlurmAction.TIMED_OUT:
                         self._requeue(job, attempt.read_notes())
             time.sleep(POLL)
         return code

@@ -15,7 +15,7 @@ _SCONTROL_TIMEOUT = 20.0
 _REQUEUES_WITHOUT_A_CHECKPOINT = 3
 
 
-class Fate(Enum):
+class SlurmAction(Enum):
     """What SLURM is doing with the job."""
 
     RUNNING = "running"
@@ -30,7 +30,7 @@ class Fate(Enum):
 class SlurmJob:
     """The job as ``scontrol`` describes it. The defaults stand where that does not answer."""
 
-    fate: Fate = Fate.RUNNING
+    fate: SlurmAction = SlurmAction.RUNNING
     end_time: float | None = None
     """When the time limit runs out, as ``time.time()`` counts."""
     is_batch: bool = True
@@ -70,11 +70,11 @@ def parse(text: str) -> SlurmJob:
     fields = dict(reversed(re.findall(r"(\w+)=(\S*)", text.partition("\n")[2])))
     end = fields.get("EndTime", "")
     if fields.get("JobState", "RUNNING") == "RUNNING":
-        fate = Fate.PREEMPTED if fields.get("PreemptTime", "").isdigit() else Fate.RUNNING
+        fate = SlurmAction.PREEMPTED if fields.get("PreemptTime", "").isdigit() else SlurmAction.RUNNING
     else:
-        fate = Fate.TIMED_OUT if fields.get("Reason") == "TimeLimit" else Fate.ENDED
+        fate = SlurmAction.TIMED_OUT if fields.get("Reason") == "TimeLimit" else SlurmAction.ENDED
     if int(fields.get("Restarts", 0)) > _restart_count():
-        fate = Fate.ENDED
+        fate = SlurmAction.ENDED
     return SlurmJob(fate, float(end) if end.isdigit() else None, fields.get("BatchFlag") != "0")
 
 
@@ -86,9 +86,9 @@ def why_not_requeue(job: SlurmJob, *, is_asked: bool, has_saved: bool) -> str | 
         is_asked: It has stopped for a time limit or for SIGUSR1. SIGTERM alone may come from ``scancel``.
         has_saved: It has written a checkpoint since SLURM last started it.
     """
-    if not job.is_batch or job.fate is Fate.ENDED or (job.fate is Fate.RUNNING and not is_asked):
+    if not job.is_batch or job.fate is SlurmAction.ENDED or (job.fate is SlurmAction.RUNNING and not is_asked):
         return ""
-    if job.fate is not Fate.PREEMPTED and not has_saved and _restart_count() >= _REQUEUES_WITHOUT_A_CHECKPOINT:
+    if job.fate is not SlurmAction.PREEMPTED and not has_saved and _restart_count() >= _REQUEUES_WITHOUT_A_CHECKPOINT:
         return "it has written no checkpoint since SLURM last started it, so it might be requeued for ever"
     return None
 

@@ -12,9 +12,9 @@ from lightning_collguard._internals.protocol.messages import RankState, RankTimi
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background
 from lightning_collguard.report import closing
-from lightning_collguard.report.loggers.entry import Entry
+from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.loggers.writer import MetricsWriter
-from lightning_collguard.report.run.summary import Run
+from lightning_collguard.report.run.summary import RunSummary
 from lightning_collguard.report.terminal import Terminal
 from lightning_collguard.stragglers import heatmap, tables
 from lightning_collguard.stragglers.windows import Slowness, StragglerScores
@@ -75,7 +75,7 @@ class StragglerTracker:
                 result_within(self._rendering, WRITE)
             self._scores.update(ranks, timings, final=True)
 
-    def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], run: Run | None) -> None:
+    def close(self, ranks: Sequence[RankView], timings: Mapping[int, RankTimings], run: RunSummary | None) -> None:
         """Report the last window, and print the run's summary if it ended well."""
         with warn_on_error(_WARNING):
             content = self._scores.content(ranks, timings)
@@ -119,4 +119,4 @@ class StragglerTracker:
             self._shown_phases = content["phases"]
             texts["time_by_phase"] = tables.phase_table(content).as_markdown()
             plain_tables["resume_and_save"] = tables.phase_values(content)
-        metrics.write(Entry(content["step"], texts, tables.scalars(content), images, plain_tables))
+        metrics.write(LogEntry(content["step"], texts, tables.scalars(content), images, plain_tables))

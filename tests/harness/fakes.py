@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 from lightning_collguard._internals.compat.backends import Backend
 from lightning_collguard._internals.protocol.messages import Heartbeat
-from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
 from lightning_collguard.guarding.timeouts import Timeouts
 
 
@@ -50,5 +50,5 @@ def timeouts_of(*backends, strategy_timeout=1800.0):
 def runtime_of(rank, world_size, clock, *backends):
     """Return a rank's shared state, with a first snapshot."""
     runtime = Runtime(rank, world_size, clock, timeouts_of(*backends))
-    runtime.snapshot = Snapshot(Heartbeat(rank))
+    runtime.sample = Sample(Heartbeat(rank))
     return runtime

@@ -28,7 +28,7 @@ _BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2
 
 
 @dataclass(frozen=True)
-class Entry:
+class RecordedCall:
     """One recorded operation."""
 
     group: str
@@ -106,15 +106,15 @@ class Recorder:
         self._readable = False
         return {}
 
-    def entries(self, *, stacks: bool = False) -> list[Entry]:
+    def entries(self, *, stacks: bool = False) -> list[RecordedCall]:
         """Return all recorded operations, oldest first."""
         return self._read(self._dump(entries=True, stacks=stacks))
 
-    def recent_entries(self) -> list[Entry]:
+    def recent_entries(self) -> list[RecordedCall]:
         """Return at least the operations in flight, by the cheapest dump that shows them."""
         return self.entries()
 
-    def parse(self, dump: Dump) -> list[Entry]:
+    def parse(self, dump: Dump) -> list[RecordedCall]:
         """Turn a dump into entries."""
         return [_entry(raw, flying) for raw, flying in zip(dump.get("entries", ()), self._in_flight(dump), strict=True)]
 
@@ -122,7 +122,7 @@ class Recorder:
     def _warning(self) -> str:
         return f"cannot read {self.backend}'s flight recorder, so its timeouts stay as they are"
 
-    def _read(self, dump: Dump) -> list[Entry]:
+    def _read(self, dump: Dump) -> list[RecordedCall]:
         with warn_on_error(self._warning):
             return self.parse(dump)
         self._readable = False
@@ -144,7 +144,7 @@ class NcclRecorder(Recorder):
 
     slow_stacks = True
 
-    def recent_entries(self) -> list[Entry]:
+    def recent_entries(self) -> list[RecordedCall]:
         active = self._dump(entries=True, active_only=True)
         # Whether a part of a coalesced operation is over shows only in a later entry, which may have been retired.
         has_parts = any(_may_be_part(raw) for raw in active.get("entries", ()))
@@ -175,10 +175,10 @@ def _is_watched(raw: dict[str, Any], dump: Dump) -> bool:
     return enqueued != completed or enqueued == raw["p2p_seq_id" if raw["is_p2p"] else "collective_seq_id"]
 
 
-def _entry(raw: dict[str, Any], in_flight: bool) -> Entry:
+def _entry(raw: dict[str, Any], in_flight: bool) -> RecordedCall:
     sizes, dtypes = raw["input_sizes"], raw["input_dtypes"]
     single = len(sizes) == 1 and len(dtypes) == 1
-    return Entry(
+    return RecordedCall(
         group=str(raw["process_group"][0]),
         group_id=str(raw["pg_id"]),
         seq=raw["collective_seq_id"],

@@ -50,7 +50,7 @@ class Occupation(str, Enum):
     DEBUGGER = "debugger"
 
 
-class Fate(str, Enum):
+class ErrorFate(str, Enum):
     """What has become of an error."""
 
     PENDING = "pending"
@@ -123,7 +123,7 @@ class Failure(Message, frozen=True):
     summary: str
     frames: tuple[str, ...] = ()
     traceback: str = ""
-    fate: Fate = Fate.PENDING
+    fate: ErrorFate = ErrorFate.PENDING
     from_collective: bool = False
 
 
@@ -342,7 +342,7 @@ class StepTimes(Message, frozen=True):
     wall: float = 0.0
 
 
-class Use(str, Enum):
+class TimeUse(str, Enum):
     """What time is spent on. The values appear in reports."""
 
     TRAINING = "training"
@@ -363,7 +363,7 @@ class Use(str, Enum):
 class Span(Message, frozen=True, array_like=True):
     """A stretch of time, in seconds since the ranks met."""
 
-    use: Use
+    use: TimeUse
     start: float
     end: float
 
@@ -371,10 +371,10 @@ class Span(Message, frozen=True, array_like=True):
 class TimeSpent(Message, frozen=True):
     """What a rank has spent its time on, other than training. Times count from when the ranks met."""
 
-    use: Use = Use.START_UP
+    use: TimeUse = TimeUse.START_UP
     """What it is doing now, which the totals and the spans do not include yet."""
     since: float = 0.0
-    totals: dict[Use, float] = {}
+    totals: dict[TimeUse, float] = {}
     spans: tuple[Span, ...] = ()
     """The longest stretches that were not training."""
     saves: int = 0

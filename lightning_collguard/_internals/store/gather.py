@@ -50,7 +50,7 @@ class GatherStore(Protocol):
 
 
 @dataclass
-class Member:
+class GroupMember:
     """Describes this process as a rank of one default process group."""
 
     rank: int
@@ -63,19 +63,19 @@ class Member:
     """How many it has made for each purpose."""
 
 
-_members: weakref.WeakKeyDictionary[dist.ProcessGroup, Member] = weakref.WeakKeyDictionary()
+_members: weakref.WeakKeyDictionary[dist.ProcessGroup, GroupMember] = weakref.WeakKeyDictionary()
 
 
-def this_member() -> Member:
+def this_member() -> GroupMember:
     """Return this process's place in the default process group; with no group, that of a job of one."""
     if not process_groups.initialized():
         return sole_member()
-    return _members.setdefault(process_groups.world(), Member(dist.get_rank(), dist.get_world_size(), _job_store))
+    return _members.setdefault(process_groups.world(), GroupMember(dist.get_rank(), dist.get_world_size(), _job_store))
 
 
-def sole_member() -> Member:
+def sole_member() -> GroupMember:
     """Return the only rank of a job of one, which never touches a store."""
-    return Member(rank=0, world_size=1, get_store=lambda: None)
+    return GroupMember(rank=0, world_size=1, get_store=lambda: None)
 
 
 def _job_store() -> GatherStore | None:
@@ -89,7 +89,7 @@ class StoreGather:
     between that point and the first :meth:`collect`, so that rank 0 knows every rank's id by then.
     """
 
-    def __init__(self, purpose: str, member: Member) -> None:
+    def __init__(self, purpose: str, member: GroupMember) -> None:
         self.rank = member.rank
         self.world_size = member.world_size
         self._member = member

@@ -8,9 +8,9 @@ from __future__ import annotations
 import re
 
 from lightning_collguard.diagnosis.known_errors import checkpoints, host, network, program, symptoms
-from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, Role, squeeze
+from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, ErrorRole, squeeze
 
-__all__ = ["PATTERNS", "ErrorPattern", "Role", "find", "find_by_traceback", "squeeze"]
+__all__ = ["PATTERNS", "ErrorPattern", "ErrorRole", "find", "find_by_traceback", "squeeze"]
 
 _MAX_SEARCHED_CHARS = 8000
 """Only the end of a long text is searched, since that is where a traceback has its message."""

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, Role
+from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, ErrorRole
 
 PATTERNS = (
     ErrorPattern(
         "checkpoint-damaged",
-        Role.CAUSE,
+        ErrorRole.CAUSE,
         r"PytorchStreamReader failed reading (zip archive|file)|"
         r"(PytorchStreamReader failed locating file |file not found: \w+/)data/\d|"
         r"while deserializing header: (MetadataIncompleteBuffer|incomplete metadata|HeaderTooSmall|header too small)",
@@ -21,14 +21,14 @@ PATTERNS = (
     ),
     ErrorPattern(
         "checkpoint-mismatch",
-        Role.CAUSE,
+        ErrorRole.CAUSE,
         r"Error\(s\) in loading state_dict for|Missing key in checkpoint state_dict",
         "The checkpoint does not fit the model: their parameters have different names or shapes.",
         "Build the model with the settings of the run that saved it. The error lists the keys that differ.",
     ),
     ErrorPattern(
         "weights-only",
-        Role.CAUSE,
+        ErrorRole.CAUSE,
         r"Weights only load failed",
         "torch.load could not read a file with weights_only=True, which is its default from torch 2.6. "
         "Usually the file holds objects other than tensors.",

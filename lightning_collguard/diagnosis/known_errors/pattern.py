@@ -11,7 +11,7 @@ from functools import cached_property
 RUN_DOCTOR = "Run `collguard doctor` the way you launch the job"
 
 
-class Role(str, Enum):
+class ErrorRole(str, Enum):
     """A role is what an error says about the rank that reported it."""
 
     CAUSE = "cause"
@@ -33,7 +33,7 @@ class ErrorPattern:
 
     name: str
     """The name is the ``kind`` that ``collguard explain --json`` prints."""
-    role: Role
+    role: ErrorRole
     pattern: str
     """The pattern is a regular expression, in which spaces are ignored."""
     cause: str
@@ -74,7 +74,7 @@ class ErrorPattern:
     @property
     def explains_itself(self) -> bool:
         """Return whether the explanation is complete without knowing what the other ranks were doing."""
-        return self.role is Role.CAUSE or self.name == "rendezvous"
+        return self.role is ErrorRole.CAUSE or self.name == "rendezvous"
 
 
 def squeeze(text: str) -> str:

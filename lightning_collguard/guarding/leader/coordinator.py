@@ -21,9 +21,9 @@ from lightning_collguard._internals.store.channel import Channel, ShutdownCounte
 from lightning_collguard._internals.utils.text import to_spans
 from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.diagnosis import judge, rules
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.divergence import group_key
-from lightning_collguard.diagnosis.findings import Kind, Verdict
+from lightning_collguard.diagnosis.findings import Verdict, VerdictKind
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs, overlap
 from lightning_collguard.drift.tracker import DriftTracker
 from lightning_collguard.guarding.leader.rank_table import RankTable
@@ -153,7 +153,7 @@ class Coordinator:
             self._reporter.check_setup(self._table.host_info())
         policy = self._reporter.learn(ranks, self._table.timings)
         policy = dataclasses.replace(policy, proof=self._intervals.proof, grace=self._intervals.grace)
-        job = Job(ranks, find_wait_graphs(ranks), policy)
+        job = JobView(ranks, find_wait_graphs(ranks), policy)
         put_off = awake and self._puts_off_judging(job, now)
         if self.incident and self.incident.final:
             self._add_call_sites(self.incident, job, now)
@@ -167,7 +167,7 @@ class Coordinator:
             self._reporter.display(job, quiet=self.incident is not None)
         self._budget.spend(now, time.thread_time() - used, Worker.cpu_seconds)
 
-    def _summarise(self, job: Job, *, awake: bool) -> None:
+    def _summarise(self, job: JobView, *, awake: bool) -> None:
         incident, policy = self.incident, job.policy
         present = [view for view in job.ranks if not view.gone]
         undecided = any(view.state is RankState.FAILED and view.idle_seconds < policy.grace + 1 for view in present)
@@ -192,7 +192,7 @@ class Coordinator:
             longest_step=policy.history.get(TRAINING),
         )
 
-    def _puts_off_judging(self, job: Job, now: float) -> bool:
+    def _puts_off_judging(self, job: JobView, now: float) -> bool:
         """Whether to skip the judge, because a large job's waits are too young to prove anything.
 
         Judging takes longer than reading there, and would hold up the reading that matters. The evidence is asked for
@@ -214,7 +214,7 @@ class Coordinator:
                 self._ask(job.ranks, (), EvidenceLevel.HISTORIES, now)
         return True
 
-    def _judge(self, job: Job, now: float) -> None:
+    def _judge(self, job: JobView, now: float) -> None:
         """Choose the verdict that is due, if any. It becomes final once the evidence for it is in."""
         verdicts = judge.judge(job)
         just_asked = now - self._asked_at < 2 + 4 * self._intervals.heartbeat
@@ -227,14 +227,18 @@ class Coordinator:
             if judge.needs_histories(job) and not has_histories and not just_asked:
                 self._ask(job.ranks, (), EvidenceLevel.HISTORIES, now)
             return
-        level = EvidenceLevel.HISTORIES if verdict.kind in (Kind.DIVERGED, Kind.TRANSPORT) else EvidenceLevel.STACKS
+        level = (
+            EvidenceLevel.HISTORIES
+            if verdict.kind in (VerdictKind.DIVERGED, VerdictKind.TRANSPORT)
+            else EvidenceLevel.STACKS
+        )
         # An answer lapses when its rank moves. From a rank that has not moved, it is only on its way.
         under_way = just_asked and all(job.ranks[rank].idle_seconds >= now - self._asked_at for rank in unanswered)
         if (self.incident is None and not under_way) or self.control.evidence_level < level:
             self._ask(job.ranks, verdict.culprits, level, now)
         incident = self.incident = PendingIncident(verdict, job.ranks, incidents.new_name())
         # A traceback or a death needs no more evidence, so it does not wait out a large job's slow heartbeat.
-        intervals = _SMALL_JOB if verdict.kind in (Kind.RAISED, Kind.DEAD) else self._intervals
+        intervals = _SMALL_JOB if verdict.kind in (VerdictKind.RAISED, VerdictKind.DEAD) else self._intervals
         timeout = EVIDENCE_TIMEOUTS[self.control.evidence_level] + 2 * intervals.heartbeat
         if not self._unanswered(job.ranks) or now - self._asked_at >= timeout:
             incident.final = True
@@ -244,7 +248,7 @@ class Coordinator:
             elif self.control.evidence_level is EvidenceLevel.CALL_SITES:  # left from a warning that has lapsed
                 self.control = replace(self.control, evidence_level=EvidenceLevel.HISTORIES)
 
-    def _add_call_sites(self, incident: PendingIncident, job: Job, now: float) -> None:
+    def _add_call_sites(self, incident: PendingIncident, job: JobView, now: float) -> None:
         """Once the call sites are in, judge again with them, and report."""
         if incident.report is not None or (now - self._asked_at < CALL_SITE_DUMP and self._unanswered(job.ranks)):
             return
@@ -253,7 +257,7 @@ class Coordinator:
             dataclasses.replace(old, evidence=new.evidence or old.evidence)
             for old, new in zip(incident.ranks, job.ranks, strict=True)
         ]
-        for verdict in judge.judge(Job(ranks, find_wait_graphs(ranks), job.policy)):
+        for verdict in judge.judge(JobView(ranks, find_wait_graphs(ranks), job.policy)):
             if (verdict.kind, verdict.fatal) == (incident.verdict.kind, incident.verdict.fatal):
                 incident.verdict = verdict
                 incident.ranks = ranks

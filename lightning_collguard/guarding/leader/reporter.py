@@ -17,7 +17,7 @@ from lightning_collguard._internals.utils.secrets import redact, redact_all
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background
 from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.diagnosis import environment
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.guarding.leader.history import History
@@ -25,7 +25,7 @@ from lightning_collguard.guarding.leader.run_reporter import RunReporter
 from lightning_collguard.guarding.probes.time_ledger import TimeLedger
 from lightning_collguard.options import Options
 from lightning_collguard.report import console, files, incidents, markdown, status, webhook
-from lightning_collguard.report.loggers.entry import Entry
+from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.loggers.verdicts import VerdictLog
 from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.paths import ReportPaths
@@ -82,7 +82,7 @@ class Reporter:
         self._history_loaded: tuple[str, Future[None]] | None = None
         self._status_due = 0.0
         self._ending = False
-        self._latest: Job | None = None
+        self._latest: JobView | None = None
         self._timings: Mapping[int, RankTimings] = {}
         self._notes_printed: dict[str, int] = {}
         self._in_run = True
@@ -136,7 +136,7 @@ class Reporter:
             for problem in environment.check(hosts):
                 log_once(problem.check, console.plain(f"warning: {problem.problem} {problem.fix}"))
 
-    def display(self, job: Job, *, quiet: bool) -> None:
+    def display(self, job: JobView, *, quiet: bool) -> None:
         """Bring the live table and the routine files up to date. With ``quiet``, take the table off the screen."""
         if self._in_run and self._after_close is None and self._closing.acquire(blocking=False):
             try:
@@ -144,7 +144,7 @@ class Reporter:
             finally:
                 self._closing.release()
 
-    def _display(self, job: Job, *, quiet: bool) -> None:
+    def _display(self, job: JobView, *, quiet: bool) -> None:
         now = time.monotonic()
         self._latest = job
         with warn_on_error("cannot show progress"):
@@ -221,7 +221,7 @@ class Reporter:
             self.write_incident(name, {**incident, "kept": kept})
             if kept["rescue"] and self._ending:
                 text = markdown.escape(redact(f"Kept: {kept['text']} Rescue: {kept['rescue']}"))
-                result_within(self.metrics.write(Entry(incident["step"], {"rescue": text})), WRITE)
+                result_within(self.metrics.write(LogEntry(incident["step"], {"rescue": text})), WRITE)
 
     def write_early(self, name: str, verdict: Verdict, ranks: Sequence[RankView]) -> None:
         """Put a verdict on disk before its slow evidence is in."""

@@ -11,15 +11,15 @@ from concurrent.futures import Future
 from lightning_collguard._internals.protocol.messages import RankTimings, RankView
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.guarding.leader.attempt import AttemptTracker
 from lightning_collguard.guarding.probes import process_age
 from lightning_collguard.guarding.probes.time_ledger import TimeLedger
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.run import record, summary, tables
-from lightning_collguard.report.run.record import Attempt, Outcome
-from lightning_collguard.report.run.summary import Run
+from lightning_collguard.report.run.record import AttemptRecord, PlainEnding
+from lightning_collguard.report.run.summary import RunSummary
 from lightning_collguard.stragglers.windows import Slowness
 from lightning_collguard.timing import WRITE
 
@@ -64,9 +64,9 @@ class RunReporter:
         self._queue_write = write
         self._metrics = metrics
         self._lock = threading.Lock()
-        self._latest: Attempt | None = None
+        self._latest: AttemptRecord | None = None
         self._writing: Future[None] = all_of([])
-        self._earlier: Future[list[Attempt]] | None = None
+        self._earlier: Future[list[AttemptRecord]] | None = None
         self._scalars_due = self._tables_due = _SCALARS_EVERY
         self._tables_gap = _FIRST_TABLES_GAP
 
@@ -80,7 +80,7 @@ class RunReporter:
         self.attempt_id = self.attempt_id or f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(3).hex()}"
         return self.attempt_id
 
-    def follow(self, job: Job, timings: Mapping[int, RankTimings], slowness: Slowness) -> None:
+    def follow(self, job: JobView, timings: Mapping[int, RankTimings], slowness: Slowness) -> None:
         """Take in one of the leader's readings, and write and log if that is due."""
         with warn_on_error(_WARNING), self._lock:
             self.lead()
@@ -108,7 +108,7 @@ class RunReporter:
             if self._latest is not None:
                 self._tracker.close()
                 ending = self._tracker.ending
-                if not self._ledger.steps and ending and ending.how == Outcome.FINISHED:
+                if not self._ledger.steps and ending and ending.how == PlainEnding.FINISHED:
                     self._remove()
                 else:
                     self._write()
@@ -121,7 +121,7 @@ class RunReporter:
                 self._remove()
             self._latest = None
 
-    def current_run(self) -> Run | None:
+    def current_run(self) -> RunSummary | None:
         """Return the run up to the last write; ``None`` if this rank keeps no record, or has taken no step."""
         if (latest := self._latest) is None or latest.first_step is None or self._earlier is None:
             return None

@@ -4,19 +4,19 @@ from __future__ import annotations
 
 from lightning_collguard._internals.protocol.control import NO_LEADER, ControlMessage, EvidenceLevel
 from lightning_collguard._internals.protocol.messages import RankState
-from lightning_collguard.guarding.monitor.runtime import Snapshot
+from lightning_collguard.guarding.monitor.runtime import Sample
 from lightning_collguard.timing import CALL_SITE_DUMP, LEADER_COMEBACK, Intervals
 
 _MAX_STAGGERED_RANKS = 8
 
 
 def should_stand(
-    own: Snapshot, control: ControlMessage, intervals: Intervals, *, silent_for: float, replaced_ago: float
+    own: Sample, control: ControlMessage, intervals: Intervals, *, silent_for: float, replaced_ago: float
 ) -> bool:
-    """Whether the rank with the snapshot ``own`` should stand for leader.
+    """Whether the rank with the sample ``own`` should stand for leader.
 
     Args:
-        own: This rank's latest snapshot.
+        own: This rank's latest sample.
         control: The latest control message.
         intervals: The job's pace.
         silent_for: The time since that message changed.

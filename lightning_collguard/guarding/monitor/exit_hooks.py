@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from lightning_collguard._internals.compat import backends, launchers
 from lightning_collguard._internals.compat.patches import Undo, wrap
-from lightning_collguard._internals.protocol.messages import Fate, RankState
+from lightning_collguard._internals.protocol.messages import ErrorFate, RankState
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.exit_codes import STOPPED_CODE
@@ -45,7 +45,7 @@ class ExitHooks:
         self._is_watched = is_watched
         self._will_exit = will_exit
 
-    def on_error(self, error: BaseException, fate: Fate = Fate.PENDING, *, printed: bool = False) -> None:
+    def on_error(self, error: BaseException, fate: ErrorFate = ErrorFate.PENDING, *, printed: bool = False) -> None:
         """Tell the other ranks that ``error`` has ended this rank's training.
 
         Args:
@@ -65,14 +65,14 @@ class ExitHooks:
         running = self._runtime.machine.state is RankState.RUNNING
         return running and backends.is_backend_error(backends.first_cause(error))
 
-    def _record_error(self, error: BaseException, fate: Fate, *, printed: bool) -> None:
+    def _record_error(self, error: BaseException, fate: ErrorFate, *, printed: bool) -> None:
         """Move the rank to the state that ``error`` calls for, and have that sent at once."""
         runtime, machine = self._runtime, self._runtime.machine
         cause, status = backends.first_cause(error), machine.status
         error_notes.annotate(error)
         if status.state in (RankState.RAISED, RankState.FAILED) and status.failure:
             # What follows from the first error is not the cause, but it can show that the first was not caught.
-            failure = replace(status.failure, fate=Fate.UNCAUGHT if status.uncaught else fate)
+            failure = replace(status.failure, fate=ErrorFate.UNCAUGHT if status.uncaught else fate)
             machine.move(Status(status.state, failure, printed or status.printed))
         elif isinstance(error, KeyboardInterrupt) or type(error).__name__ == "SIGTERMException":
             self.before_kill()
@@ -112,9 +112,9 @@ class ExitHooks:
         # Trainer's SIGTERM handler can raise anywhere, and so keep an error from reaching on_exception.
         error, was_left = sys.exc_info()[1], machine.state is RankState.LEFT
         if machine.state is RankState.RUNNING and error is not None:
-            self.on_error(error, Fate.UNCAUGHT, printed=True)
+            self.on_error(error, ErrorFate.UNCAUGHT, printed=True)
         elif was_left and error is not None and backends.is_backend_error(backends.first_cause(error)):
-            self.on_error(error, Fate.CAUGHT, printed=True)  # a clean-up after fit(), which the script may outlive
+            self.on_error(error, ErrorFate.CAUGHT, printed=True)  # a clean-up after fit(), which the script may outlive
         status = machine.status
         unawaited = status.state is RankState.LEFT and runtime.is_idle
         if status.state in (RankState.RUNNING, RankState.LEFT):
@@ -122,7 +122,7 @@ class ExitHooks:
             before_last_heartbeat()
             machine.move(Status(RankState.EXITED, machine.status.failure))
         elif status.failure is not None and not was_left:
-            machine.move(Status(status.state, replace(status.failure, fate=Fate.UNCAUGHT), status.printed))
+            machine.move(Status(status.state, replace(status.failure, fate=ErrorFate.UNCAUGHT), status.printed))
         runtime.disconnecting = True
         if machine.state is not RankState.INTERRUPTED and not unawaited:
             after_error = 0.0 if machine.state is RankState.EXITED else runtime.intervals.grace
@@ -143,7 +143,7 @@ class ExitHooks:
                 activity.ledger.note_exit(int(args[0]) if isinstance(args[0], int) else 1)
             if (error := launchers.error_of_spawned_rank()) is not None:
                 with warn_on_error("cannot tell the other ranks of this error"):
-                    self.on_error(error, Fate.UNCAUGHT)
+                    self.on_error(error, ErrorFate.UNCAUGHT)
             return original(*args)
 
         return wrap(sys, "exit", around)
@@ -160,7 +160,7 @@ class ExitHooks:
                     if hasattr(sys, "ps1"):  # at a prompt the program goes on
                         error_notes.annotate(error)
                     else:  # before it is printed, since that blocks if standard error is a full pipe
-                        self._record_error(error, Fate.UNCAUGHT, printed=True)
+                        self._record_error(error, ErrorFate.UNCAUGHT, printed=True)
                     original(kind, error, _shortened(error, traceback))
                     return
                 # The verdict on a dead rank can come before the error that the death causes here, or after it.
@@ -168,7 +168,7 @@ class ExitHooks:
                 printed = not shutdown.quiet and self._is_first_backend_error(error)
                 if printed:
                     original(kind, error, _shortened(error, traceback))
-            self.on_error(error, Fate.UNCAUGHT, printed=printed)
+            self.on_error(error, ErrorFate.UNCAUGHT, printed=printed)
             if not printed:  # the watchdog has stopped, so the rank ends as it would unguarded
                 original(kind, error, traceback)
 
@@ -196,16 +196,16 @@ class ExitHooks:
     def _wait_for_device(self) -> None:
         """Wait for the collectives still on the device, since torch would wait for them after the guard has gone."""
         runtime = self._runtime
-        if runtime.snapshot is None or not runtime.snapshot.device_counts:
+        if runtime.sample is None or not runtime.sample.device_counts:
             return
         started = runtime.clock()
         runtime.wake(HURRY)
         time.sleep(2 * runtime.intervals.quick)
-        while self._is_watched() and (snapshot := runtime.snapshot):
-            busy = any(enqueued != completed for enqueued, completed in snapshot.device_counts.values())
+        while self._is_watched() and (sample := runtime.sample):
+            busy = any(enqueued != completed for enqueued, completed in sample.device_counts.values())
             # The counters alone can look busy for ever, so after a moment only a wait or progress keeps the rank.
-            recent = min(runtime.clock() - started, snapshot.heartbeat.idle_seconds) < _BUDGET.clean
-            if not busy or not (snapshot.heartbeat.wait or recent):
+            recent = min(runtime.clock() - started, sample.heartbeat.idle_seconds) < _BUDGET.clean
+            if not busy or not (sample.heartbeat.wait or recent):
                 return
             time.sleep(LOCAL_POLL)
 

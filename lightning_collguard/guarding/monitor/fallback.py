@@ -18,12 +18,12 @@ from lightning_collguard._internals.protocol.messages import Heartbeat, ProcessS
 from lightning_collguard._internals.utils.log import log_once
 from lightning_collguard._internals.utils.threads import result_within, run_in_background
 from lightning_collguard.diagnosis import explain_stall, judge
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.findings import Verdict
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.monitor.runtime import Runtime
-from lightning_collguard.guarding.monitor.shutdown import Stage
+from lightning_collguard.guarding.monitor.shutdown import ShutdownStage
 from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.guarding.probes.processes import LocalRanks
 from lightning_collguard.report import incidents
@@ -142,7 +142,7 @@ class FallbackJudge:
         ranks = local_view(heartbeat, runtime.world_size, rank_0, local_processes, standstill)
         if heartbeat.wait and ranks[0].finished:  # this rank's call is then all that tells who left whom
             self._add_own_stack(ranks)
-        job = Job(
+        job = JobView(
             ranks,
             find_wait_graphs(ranks),
             runtime.policy,
@@ -175,13 +175,13 @@ class FallbackJudge:
         """Keep this rank's shutdown in step with its host's, whenever the store cannot."""
         shutdown = self._runtime.shutdown
         touched = None
-        while shutdown.stage < Stage.EXIT:
+        while shutdown.stage < ShutdownStage.EXIT:
             if self._runtime.cut_off or not shutdown.store_answers:
                 shutdown.store_answers = False
                 found = self.host_lock.look()
                 if found and found.st_size:
                     shutdown.mark_reported()
-                if shutdown.stage is Stage.SAVING:
+                if shutdown.stage is ShutdownStage.SAVING:
                     self.host_lock.mark_saving()
                 elif found and touched not in (None, found.st_mtime_ns):
                     shutdown.peer_is_saving(shutdown.budget.silent_local_peer)

@@ -25,8 +25,8 @@ from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.guarding.leader.coordinator import Coordinator
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.monitor import election
-from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
-from lightning_collguard.guarding.monitor.shutdown import Stage
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
+from lightning_collguard.guarding.monitor.shutdown import ShutdownStage
 from lightning_collguard.guarding.probes import processes
 
 _URGENT_FIELDS = ("request", "idle", "others_disconnected", "time_out", "fatal_incident")
@@ -40,7 +40,7 @@ class HeartbeatThread:
     """Exchanges messages with the store. Any of its calls may block for ever, so nothing waits for it without a bound.
 
     Args:
-        runtime: The rank's shared state. It must have a snapshot.
+        runtime: The rank's shared state. It must have a sample.
         connect: Opens a connection to the store.
         reporter: For when this rank is the leader.
         host_info: This rank's settings, for the start-up checks.
@@ -49,7 +49,7 @@ class HeartbeatThread:
     def __init__(
         self, runtime: Runtime, connect: Callable[[], Store], reporter: Reporter, host_info: HostInfo | None = None
     ) -> None:
-        assert runtime.snapshot is not None
+        assert runtime.sample is not None
         self.thread = threading.Thread(target=self._run, name="collguard-heartbeat", daemon=True)
         self.joined = threading.Event()
         """Set after the first exchange, or when there will be none."""
@@ -59,8 +59,8 @@ class HeartbeatThread:
         self._reporter = reporter
         self._host_info = host_info
         self._stopping = False
-        self._snapshot = runtime.snapshot
-        self._sent: Snapshot | None = None
+        self._sample = runtime.sample
+        self._sent: Sample | None = None
         self._inbound: Inbound | None = None
         self._coordinator: Coordinator | None = None
         self._replaced_at = -math.inf
@@ -149,7 +149,7 @@ class HeartbeatThread:
             if last:
                 return
             if self._store_is_going():
-                self._send_heartbeat(channel, replace(self._snapshot.heartbeat, disconnecting=True))
+                self._send_heartbeat(channel, replace(self._sample.heartbeat, disconnecting=True))
                 return
             starting = runtime.clock() - started < _QUICK_START and runtime.world_size <= _SMALL_JOB
             pause = intervals.quick if starting or connection.control.incident_pending else intervals.overdue
@@ -158,18 +158,18 @@ class HeartbeatThread:
 
     def _send(self, channel: Channel) -> None:
         runtime, sent = self._runtime, self._sent
-        snapshot = self._snapshot = runtime.snapshot or self._snapshot
-        if snapshot is sent:  # the sampling thread is behind, and silence is the truth about that
+        sample = self._sample = runtime.sample or self._sample
+        if sample is sent:  # the sampling thread is behind, and silence is the truth about that
             return
-        if snapshot.timings is not None and (sent is None or snapshot.timings is not sent.timings):
-            channel.send(Topic.TIMINGS, codec.encode(snapshot.timings)[: codec.MAX_BYTES])
-        if snapshot.evidence is not None and (sent is None or snapshot.evidence is not sent.evidence):
-            channel.send(Topic.EVIDENCE, codec.encode(snapshot.evidence)[: codec.MAX_BYTES])
-        fingerprints = snapshot.fingerprints
+        if sample.timings is not None and (sent is None or sample.timings is not sent.timings):
+            channel.send(Topic.TIMINGS, codec.encode(sample.timings)[: codec.MAX_BYTES])
+        if sample.evidence is not None and (sent is None or sample.evidence is not sent.evidence):
+            channel.send(Topic.EVIDENCE, codec.encode(sample.evidence)[: codec.MAX_BYTES])
+        fingerprints = sample.fingerprints
         if fingerprints and fingerprints.version and (sent is None or fingerprints is not sent.fingerprints):
             channel.send(Topic.FINGERPRINTS, codec.encode(fingerprints)[: codec.MAX_BYTES])
-        self._send_heartbeat(channel, snapshot.heartbeat)
-        self._sent = snapshot
+        self._send_heartbeat(channel, sample.heartbeat)
+        self._sent = sample
 
     def _send_heartbeat(self, channel: Channel, heartbeat: Heartbeat) -> None:
         identity = self._runtime.identity
@@ -214,24 +214,24 @@ class HeartbeatThread:
 
     def _lead(self, channel: Channel, *, last: bool) -> None:
         """Do the leader's round, or stand for leader if that is due."""
-        runtime, snapshot, inbound = self._runtime, self._snapshot, self._inbound
+        runtime, sample, inbound = self._runtime, self._sample, self._inbound
         assert inbound is not None
         connection, now = runtime.connection, runtime.clock()
         control, was_leader = None, self._coordinator is not None
         if self._coordinator is not None:
             with warn_on_error("the leader has failed, so each rank now keeps only its own deadline"):
-                control = self._coordinator.poll(now, snapshot.heartbeat, inbound.alarm, awake=snapshot.awake)
+                control = self._coordinator.poll(now, sample.heartbeat, inbound.alarm, awake=sample.awake)
             if control is None:
                 raise RuntimeError("the leader failed")
             control = replace(control, leader=NO_LEADER) if last else control
         elif not last and election.should_stand(
-            snapshot,
+            sample,
             connection.control,
             runtime.intervals,
             silent_for=now - connection.heard_at,
             replaced_ago=now - self._replaced_at,
         ):
-            own = replace(snapshot.heartbeat, attempt=self._attempt)
+            own = replace(sample.heartbeat, attempt=self._attempt)
             self._coordinator = Coordinator(channel, self._reporter, own, runtime.world_size, connection.control)
             control = self._coordinator.control
         if control is None:
@@ -246,7 +246,7 @@ class HeartbeatThread:
 
     def _raise_if_store_has_gone(self) -> None:
         """At the first sign of a death, ask the store's host, since a failing call prints a page of C++ frames."""
-        heartbeat = (self._runtime.snapshot or self._snapshot).heartbeat
+        heartbeat = (self._runtime.sample or self._sample).heartbeat
         if self._server and not self._has_asked_host and (heartbeat.local_processes or heartbeat.failure):
             self._has_asked_host = True
             if is_refused(self._server):
@@ -271,7 +271,7 @@ class HeartbeatThread:
             if data:
                 self._reporter.write_incident(name, json.loads(data))
         shutdown.mark_reported(silent, kills_others=first_on_host)
-        while shutdown.stage < Stage.ACKNOWLEDGED and not self._stopping:
+        while shutdown.stage < ShutdownStage.ACKNOWLEDGED and not self._stopping:
             channel.count(name, ShutdownCounter.SAVING, 1)
             self._pause()
         acknowledged = channel.count(name, ShutdownCounter.ACKNOWLEDGED, int(runtime.rank not in silent))

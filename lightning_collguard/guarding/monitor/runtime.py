@@ -15,7 +15,7 @@ from lightning_collguard.drift.probe import DriftProbe
 from lightning_collguard.guarding.monitor.shutdown import Rescuer, Shutdown
 from lightning_collguard.guarding.monitor.state import StateMachine
 from lightning_collguard.guarding.probes.collectives import Counts
-from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, Place
+from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, StepAndBatch
 from lightning_collguard.guarding.probes.processes import LocalRanks
 from lightning_collguard.guarding.probes.time_ledger import BookedActivity
 from lightning_collguard.guarding.timeouts import Timeouts
@@ -24,7 +24,7 @@ from lightning_collguard.timing import Intervals, ShutdownBudget
 
 
 @dataclass(frozen=True)
-class Snapshot:
+class Sample:
     """What the sampling thread saw of this rank at one moment."""
 
     heartbeat: Heartbeat
@@ -89,7 +89,7 @@ class Runtime:
         self.shutdown = Shutdown(ShutdownBudget(), clock)
         self.connection = Connection(heard_at=clock(), exchanged_at=clock())
 
-        self.snapshot: Snapshot | None = None
+        self.sample: Sample | None = None
         """The sampling thread writes this; ``None`` once that has failed."""
         self.options = Options()
         """The training thread writes this, and ``identity``, ``in_trainer``, ``attached`` and ``disconnecting``."""
@@ -142,6 +142,6 @@ class Runtime:
         self.wake_sampling.set()
         self.activity.step_timer.backward_gate.open()
 
-    def _place(self) -> Place:
+    def _place(self) -> StepAndBatch:
         batch = max(self.activity.batches - self.activity.earlier_batches - 1, 0)
-        return Place(self.activity.global_step(), f"batch {batch} of this process (counted from 0)")
+        return StepAndBatch(self.activity.global_step(), f"batch {batch} of this process (counted from 0)")

@@ -1,4 +1,4 @@
-"""The thread that runs the probes and publishes a snapshot of this rank. It may block; the watchdog notices that."""
+"""The thread that runs the probes and publishes a sample of this rank. It may block; the watchdog notices that."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from lightning_collguard._internals.compat import calls
 from lightning_collguard._internals.protocol.control import ControlMessage, EvidenceLevel
 from lightning_collguard._internals.protocol.messages import (
+    ErrorFate,
     Evidence,
-    Fate,
     Heartbeat,
     ProcessStatus,
     RankState,
@@ -21,7 +21,7 @@ from lightning_collguard._internals.protocol.messages import (
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard._internals.utils.text import from_spans
 from lightning_collguard.guarding.monitor.fallback import FallbackJudge
-from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
 from lightning_collguard.guarding.monitor.state import Status
 from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.guarding.probes.sampler import Sampler
@@ -61,7 +61,7 @@ class SamplingThread:
         self._error_seen: tuple[Status, float, int, float] | None = None
         """The status with an error, when that was last being handled, and the steps and progress time by then."""
         self._heartbeat = self._sample(self._sampled_at, runtime.connection.control)
-        runtime.snapshot = Snapshot(self._heartbeat)
+        runtime.sample = Sample(self._heartbeat)
 
     def stop(self) -> None:
         """End the thread after its current round."""
@@ -69,7 +69,7 @@ class SamplingThread:
         self._runtime.wake(1.0)
 
     def publish_last(self, *, disconnecting: bool) -> None:
-        """Publish one more snapshot. Only ``on_end`` calls this."""
+        """Publish one more sample. Only ``on_end`` calls this."""
         heartbeat = self._sample(self._runtime.clock(), self._runtime.connection.control)
         self._publish(replace(heartbeat, disconnecting=disconnecting), awake=True)
 
@@ -83,7 +83,7 @@ class SamplingThread:
                         break
                     self._rest()
             except BaseException:
-                runtime.snapshot = None
+                runtime.sample = None
                 runtime.shutdown.wake()
                 raise
             with warn_on_error("the guard could not write its last reports"):
@@ -165,7 +165,7 @@ class SamplingThread:
 
     def _publish(self, heartbeat: Heartbeat, *, awake: bool) -> None:
         counts, fingerprints = self._sampler.waits.collectives.device_counts, self._runtime.drift.latest
-        self._runtime.snapshot = Snapshot(heartbeat, self._timings, self._evidence, awake, counts, fingerprints)
+        self._runtime.sample = Sample(heartbeat, self._timings, self._evidence, awake, counts, fingerprints)
         self._runtime.wake_heartbeat.set()
 
     def _answer(self, heartbeat: Heartbeat, control: ControlMessage) -> Heartbeat:
@@ -191,7 +191,7 @@ class SamplingThread:
             self._error_seen = (status, now, activity.steps, now)
         _, handled_at, steps, since = self._error_seen
         going_on = RankState.RUNNING if runtime.attached else RankState.LEFT
-        if status.failure.fate is Fate.CAUGHT:
+        if status.failure.fate is ErrorFate.CAUGHT:
             if self._sampler.progress_at > since:
                 runtime.machine.move(Status(status.state), only_from=status)
         elif activity.steps != steps:
@@ -200,7 +200,7 @@ class SamplingThread:
             self._error_seen = (status, now, steps, since)
         elif now - handled_at >= CAUGHT_AFTER and self._heartbeat.state is not RankState.FAILED:
             # A failed collective stays on record, because its group is broken for good.
-            runtime.machine.move(Status(going_on, replace(status.failure, fate=Fate.CAUGHT)), only_from=status)
+            runtime.machine.move(Status(going_on, replace(status.failure, fate=ErrorFate.CAUGHT)), only_from=status)
 
     def _update_timings(self, now: float, step_times_until: int, *, over: bool) -> None:
         """Renew the phase and step times: when the leader asks for another window, and at the end of the run."""

@@ -94,9 +94,9 @@ def _finish_unwinding(runtime: Runtime) -> None:
 
 def _training_thread_is_stuck(runtime: Runtime) -> bool:
     """Whether the training thread waits for other ranks, or has already had its time to make progress."""
-    if (snapshot := runtime.snapshot) is None:
+    if (sample := runtime.sample) is None:
         return True
-    heartbeat = snapshot.heartbeat
+    heartbeat = sample.heartbeat
     limit = runtime.policy.standstill(runtime.timeouts.unguarded()).seconds or 0.0
     out_of_time = heartbeat.idle_seconds >= min(runtime.shutdown.budget.silent_save, 0.8 * limit)
     return out_of_time or (heartbeat.wait is not None and heartbeat.wait.error_after is None)

@@ -20,7 +20,7 @@ from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.timing import ShutdownBudget
 
 
-class Stage(IntEnum):
+class ShutdownStage(IntEnum):
     """How far a rank is with ending. The stages follow in this order."""
 
     RUNNING = 0
@@ -91,7 +91,7 @@ class Shutdown:
         exit_process: Callable[[int], object] = exit_now,
     ) -> None:
         self.budget = budget
-        self.stage = Stage.RUNNING
+        self.stage = ShutdownStage.RUNNING
         """The current stage, which only :meth:`poll` changes."""
         self.steps: Steps | None = None
         self.wake: Callable[[], None] = lambda: None
@@ -168,41 +168,41 @@ class Shutdown:
     def poll(self) -> None:
         """Move on through every stage that is finished or out of time."""
         while self._decided_at is not None and self._stage_is_over(self._clock(), self._decided_at):
-            if self.stage is Stage.EXIT:
+            if self.stage is ShutdownStage.EXIT:
                 self._exit_process(self.exit_code)
                 return
-            self._enter(Stage(self.stage + 1))
+            self._enter(ShutdownStage(self.stage + 1))
 
     def _stage_is_over(self, now: float, decided_at: float) -> bool:
         budget = self.budget
         # Progress of a checkpoint moves the later deadlines along, up to a cap.
         elapsed = now - min(max(decided_at, self._progress_at), decided_at + budget.longest_save)
-        if self.stage is Stage.DECIDED:
+        if self.stage is ShutdownStage.DECIDED:
             return self._report is not None or now - decided_at >= budget.reported_by
-        if self.stage is Stage.SAVING:
+        if self.stage is ShutdownStage.SAVING:
             return elapsed >= budget.saved_by or all(
                 future.done() or now - self._hook_progress[index] >= hook.patience
                 for index, (hook, future) in enumerate(self._hooks)
             )
-        if self.stage is Stage.ACKNOWLEDGED:
+        if self.stage is ShutdownStage.ACKNOWLEDGED:
             patience = budget.silent_peer if self.store_answers else budget.silent_local_peer
             given_up = now >= max(self._entered_at + patience, self._peers_until)
             return self.all_acknowledged or given_up or elapsed >= budget.acknowledged_by
-        if self.stage is Stage.EXIT:
+        if self.stage is ShutdownStage.EXIT:
             return self._last_step is None or self._last_step.done() or now - self._entered_at >= budget.exit
         return True
 
-    def _enter(self, stage: Stage) -> None:
+    def _enter(self, stage: ShutdownStage) -> None:
         self.stage = stage
         self._entered_at = self._clock()
         if (steps := self.steps) is None:
             return
-        if stage is Stage.DECIDED:
+        if stage is ShutdownStage.DECIDED:
             self._start("cannot print this rank's error", lambda: steps.after_decision(reporting=self._reporting))
-        elif stage is Stage.SAVING:
+        elif stage is ShutdownStage.SAVING:
             for index, hook in enumerate(steps.saving_hooks()):
                 self._start_hook(index, hook)
-        elif stage is Stage.EXIT:
+        elif stage is ShutdownStage.EXIT:
             silent, kills_others = self._report or ((), True)
             warning = "cannot end this rank's workers"
             self._last_step = self._start(warning, lambda: steps.before_exit(silent, kills_others=kills_others))

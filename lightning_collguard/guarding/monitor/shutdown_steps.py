@@ -17,7 +17,7 @@ from lightning_collguard._internals.protocol.messages import RankState
 from lightning_collguard._internals.store import restarts
 from lightning_collguard._internals.utils.log import WRITE_TIMEOUT, keep_screen, log, remove_progress_bar, warn_on_error
 from lightning_collguard._internals.utils.threads import result_within, run_in_background, run_with_timeout
-from lightning_collguard.diagnosis.findings import Kind
+from lightning_collguard.diagnosis.findings import VerdictKind
 from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.monitor import saving
@@ -26,7 +26,7 @@ from lightning_collguard.guarding.monitor.runtime import Runtime
 from lightning_collguard.guarding.monitor.shutdown import Rescuer, SavingHook
 from lightning_collguard.report import incidents, kept, tracebacks
 from lightning_collguard.runner import link
-from lightning_collguard.runner.notes import Ending
+from lightning_collguard.runner.notes import EndReason
 from lightning_collguard.timing import LOCAL_POLL, WRITE
 
 if TYPE_CHECKING:
@@ -129,8 +129,14 @@ class ShutdownSteps:
 
     def _tell_runner(self) -> None:
         kind, headline = self._verdict()
-        endings = {Kind.NONFINITE: Ending.NONFINITE, Kind.RAISED: Ending.ERROR, Kind.DIVERGED: Ending.ERROR}
-        link.tell_ending(endings.get(Kind(kind), Ending.FAULT) if kind else Ending.FAULT, headline, EXIT_CODE)
+        endings = {
+            VerdictKind.NONFINITE: EndReason.NONFINITE,
+            VerdictKind.RAISED: EndReason.ERROR,
+            VerdictKind.DIVERGED: EndReason.ERROR,
+        }
+        link.tell_ending(
+            endings.get(VerdictKind(kind), EndReason.FAULT) if kind else EndReason.FAULT, headline, EXIT_CODE
+        )
 
     def _kept(self) -> kept.Kept:
         activity = self._runtime.activity
@@ -156,7 +162,7 @@ class ShutdownSteps:
     def _wait_for_own_error(self, deadline: float) -> None:
         """On gloo a peer's death raises at once, but the process table can show it before the error has unwound."""
         runtime = self._runtime
-        on_device = runtime.snapshot is not None and bool(runtime.snapshot.device_counts)
+        on_device = runtime.sample is not None and bool(runtime.sample.device_counts)
         if not on_device and any(status.exit_code != EXIT_CODE for status in runtime.local_ranks.gone()):
             while runtime.machine.state is RankState.RUNNING and runtime.machine.status.failure is None:
                 if runtime.clock() >= deadline:

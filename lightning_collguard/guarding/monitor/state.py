@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from dataclasses import dataclass
 
-from lightning_collguard._internals.protocol.messages import Failure, Fate, RankState
+from lightning_collguard._internals.protocol.messages import ErrorFate, Failure, RankState
 
 _ENDS = frozenset({RankState.EXITED, RankState.RAISED, RankState.FAILED, RankState.INTERRUPTED})
 _AFTER_A_CATCH = frozenset({RankState.RUNNING, RankState.LEFT})
@@ -33,7 +33,7 @@ class Status:
 
     @property
     def uncaught(self) -> bool:
-        return self.failure is not None and self.failure.fate is Fate.UNCAUGHT
+        return self.failure is not None and self.failure.fate is ErrorFate.UNCAUGHT
 
 
 class StateMachine:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from lightning_collguard._internals.compat import calls
 from lightning_collguard._internals.protocol.messages import Wait
 from lightning_collguard._internals.utils.log import log_once, never_waiting, warn_on_error
-from lightning_collguard.guarding.monitor.runtime import Runtime, Snapshot
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
 from lightning_collguard.guarding.monitor.shutdown import exit_now
 from lightning_collguard.guarding.probes.collectives import Counts
 from lightning_collguard.guarding.probes.waits import WaitProbe
@@ -25,7 +25,7 @@ class Watchdog:
 
     Args:
         runtime: The rank's shared state.
-        on_timeout: Called, without blocking, with a wait that has reached its timeout while the snapshot is stale.
+        on_timeout: Called, without blocking, with a wait that has reached its timeout while the sample is stale.
         find_wait: Returns the training thread's wait at a given time, without any I/O.
     """
 
@@ -45,8 +45,8 @@ class Watchdog:
         self._stopping = False
         self._failed = False
         self._last_round = runtime.clock()
-        self._last_snapshot: Snapshot | None = None
-        self._snapshot_age = 0.0
+        self._last_sample: Sample | None = None
+        self._sample_age = 0.0
         self._marks: tuple[object, float] = (None, self._last_round)
         self._recheck_at = 0.0
         self._settling: tuple[int, int, Counts] | None = None
@@ -68,7 +68,7 @@ class Watchdog:
                 exit_now()
             return
         now = runtime.clock()
-        stale = self._snapshot_is_stale(now)
+        stale = self._sample_is_stale(now)
         # Two separate steps, because operations in flight still need the deadline when the first has failed.
         if not self._failed:
             self._failed = True
@@ -91,18 +91,18 @@ class Watchdog:
                 pause = runtime.intervals.calm if runtime.timeouts.tight else runtime.intervals.heartbeat
                 self.wake.wait(LOCAL_POLL if runtime.shutdown.begun else min(pause, 1.0))
 
-    def _snapshot_is_stale(self, now: float) -> bool:
+    def _sample_is_stale(self, now: float) -> bool:
         """Whether the sampling thread has failed, or has published nothing for too long.
 
         Time in which this thread did not run either does not count: the process was suspended, or a call held the GIL.
         """
         runtime = self._runtime
-        snapshot = runtime.snapshot
+        sample = runtime.sample
         elapsed = min(now - self._last_round, 1.0)
-        self._snapshot_age = self._snapshot_age + elapsed if snapshot is self._last_snapshot else 0.0
+        self._sample_age = self._sample_age + elapsed if sample is self._last_sample else 0.0
         self._last_round = now
-        self._last_snapshot = snapshot
-        stale = snapshot is None or self._snapshot_age > runtime.intervals.stale
+        self._last_sample = sample
+        stale = sample is None or self._sample_age > runtime.intervals.stale
         if not stale:
             self._probe = None
         return stale
@@ -116,18 +116,18 @@ class Watchdog:
 
     def _is_steady(self) -> bool:
         """Whether every rank has completed a step since this one last extended its timeouts."""
-        runtime, snapshot = self._runtime, self._last_snapshot
+        runtime, sample = self._runtime, self._last_sample
         activity, control = runtime.activity, runtime.connection.control
-        if snapshot is None or not activity.steady or runtime.cut_off:
+        if sample is None or not activity.steady or runtime.cut_off:
             self._settling = None
             return False
         if self._settling is None or self._settling[0] != activity.extended_at:
-            if not snapshot.heartbeat.steady or snapshot.heartbeat.steps <= activity.extended_at:
-                return False  # the snapshot is from before the timeouts were extended
-            self._settling = (activity.extended_at, control.readings, snapshot.device_counts)
+            if not sample.heartbeat.steady or sample.heartbeat.steps <= activity.extended_at:
+                return False  # the sample is from before the timeouts were extended
+            self._settling = (activity.extended_at, control.readings, sample.device_counts)
         _, readings, counts_then = self._settling
         # An operation enqueued now would queue behind the extended ones on the device, and run out of time there.
-        counts = snapshot.device_counts
+        counts = sample.device_counts
         drained = all(counts[key][1] >= enqueued for key, (enqueued, _) in counts_then.items() if key in counts)
         # The leader's reading that was under way may have used heartbeats from before this rank's.
         return drained and control.steady and control.readings >= readings + 2
@@ -153,7 +153,7 @@ class Watchdog:
         moved = self._probe.collectives.poll(now, activity.thread, self._marks[1])
         if moved or now == self._marks[1]:
             return None
-        if now - self._probe.collectives.moved_at > runtime.intervals.stale and runtime.snapshot is not None:
+        if now - self._probe.collectives.moved_at > runtime.intervals.stale and runtime.sample is not None:
             log_once(
                 "sampling blocked",
                 f"warning: the guard's sampling thread on rank {runtime.rank} is blocked, perhaps on a dead mount. "

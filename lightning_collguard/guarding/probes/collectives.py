@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from lightning_collguard._internals.compat import backends, calls, process_groups
 from lightning_collguard._internals.compat.backends import Backend
-from lightning_collguard._internals.compat.flight_recorder import Entry, Recorder
+from lightning_collguard._internals.compat.flight_recorder import RecordedCall, Recorder
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.guarding.probes import other_threads
 
@@ -26,7 +26,7 @@ class Operation:
     """A recorded operation, with the key of the backend that it belongs to."""
 
     key: str
-    entry: Entry
+    entry: RecordedCall
 
 
 class CollectiveProbe:
@@ -44,7 +44,7 @@ class CollectiveProbe:
         self._on_device: set[str] = set()
         self._operations: list[Operation] | None = None
         """The recorders' entries, read at most once while nothing moves."""
-        self._newest: dict[str, Entry] = {}
+        self._newest: dict[str, RecordedCall] = {}
         self._group_ids: dict[tuple[str, str], str] = {}
         self._foreign: set[str] = set()
         """The backends on which only other threads were calling, when that was last checked."""
@@ -126,7 +126,7 @@ class CollectiveProbe:
             return
         started = time.thread_time()
         ours: dict[str, bool] = {}
-        newest: dict[str, Entry] = {}
+        newest: dict[str, RecordedCall] = {}
         self._operations = read(live, lambda recorder: recorder.entries())
         for each in self._operations:
             entry, known = each.entry, self._newest.get(each.key)
@@ -144,7 +144,7 @@ class CollectiveProbe:
         self._next_attribution = now + (time.thread_time() - started) / _ATTRIBUTION_SHARE
 
 
-def _is_ours(entry: Entry, thread: int) -> bool:
+def _is_ours(entry: RecordedCall, thread: int) -> bool:
     """Whether the training ``thread`` is behind ``entry``. Older releases do not record the thread."""
     return entry.thread in (thread, 0) or entry.in_backward
 
@@ -156,7 +156,7 @@ def live_backends() -> dict[str, Backend]:
     return {}
 
 
-def read(live: Mapping[str, Backend], dump: Callable[[Recorder], list[Entry]]) -> list[Operation]:
+def read(live: Mapping[str, Backend], dump: Callable[[Recorder], list[RecordedCall]]) -> list[Operation]:
     """Return what ``dump`` gives for each recorder in use, less the entries of groups that are gone."""
     keys = {(each.recorder, str(each.group.group_name)): key for key, each in live.items()}
     return [

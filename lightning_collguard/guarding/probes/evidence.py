@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from msgspec.structs import replace
 
 from lightning_collguard._internals.compat import calls, lightning_state
-from lightning_collguard._internals.compat.flight_recorder import Entry, Frame
+from lightning_collguard._internals.compat.flight_recorder import Frame, RecordedCall
 from lightning_collguard._internals.protocol.control import EvidenceLevel
 from lightning_collguard._internals.protocol.messages import Evidence, Site, Trace, TrainerState, Wait
 from lightning_collguard._internals.utils.log import warn_on_error
@@ -69,7 +69,7 @@ def _with_histories(evidence: Evidence, thread: int, stack: Sequence[Frame], *, 
     return replace(evidence, sites=tuple(sites), traces=traces, partial=partial)
 
 
-def _site_of(entry: Entry, thread: int, stack: Sequence[Frame]) -> Site:
+def _site_of(entry: RecordedCall, thread: int, stack: Sequence[Frame]) -> Site:
     """Describe a recorded collective, given the training ``thread`` and its present ``stack``."""
     site = call_sites.site(entry.name, entry.frames, entry.shape, entry.nbytes)
     if entry.in_backward:  # autograd's device threads have no stack that would show it

@@ -31,7 +31,7 @@ _LOSSES_READ_TOGETHER = 32
 _MAX_NAME_CHARS = 120
 
 
-class Place(NamedTuple):
+class StepAndBatch(NamedTuple):
     """Where in training a loss was computed."""
 
     step: int
@@ -72,17 +72,17 @@ class LossLog:
         """The weights are NaN, so later losses say nothing of the cause."""
         self.latest_is_bad = False
         self._slots: dict[torch.device, Sequence[Tensor]] = {}
-        self._copied: list[tuple[Tensor, Place]] = []
-        self._unread: deque[tuple[Readout, Sequence[Place]]] = deque()
+        self._copied: list[tuple[Tensor, StepAndBatch]] = []
+        self._unread: deque[tuple[Readout, Sequence[StepAndBatch]]] = deque()
 
-    def add(self, loss: Tensor, place: Callable[[], Place]) -> None:
+    def add(self, loss: Tensor, place: Callable[[], StepAndBatch]) -> None:
         if loss.is_cpu:
             if (is_bad := not math.isfinite(loss.item())) or self.latest_is_bad:
                 self._note(is_bad, place())
         elif not is_capturing():
             self.add_for_later(loss, place())
 
-    def add_for_later(self, loss: Tensor, place: Place) -> None:
+    def add_for_later(self, loss: Tensor, place: StepAndBatch) -> None:
         """Copy a loss on its device. A CUDA graph or the program may write over the tensor itself."""
         if (slots := self._slots.get(loss.device)) is None:
             slots = self._slots[loss.device] = torch.zeros(_LOSSES_READ_TOGETHER, device=loss.device).unbind()
@@ -102,7 +102,7 @@ class LossLog:
             for value, place in zip(values, self._unread.popleft()[1], strict=True):
                 self._note(not math.isfinite(value), place)
 
-    def _note(self, is_bad: bool, place: Place) -> None:
+    def _note(self, is_bad: bool, place: StepAndBatch) -> None:
         self.latest_is_bad = is_bad
         if is_bad:
             if self.first_bad is None or (place.step > self.last_bad_step + 1 and not self.is_frozen):
@@ -117,7 +117,7 @@ class NonFiniteProbe:
         place: Returns the current step and batch.
     """
 
-    def __init__(self, place: Callable[[], Place]) -> None:
+    def __init__(self, place: Callable[[], StepAndBatch]) -> None:
         self.report: NonFinite | None = None
         self.place = self._usual_place = place
         self.is_fatal = False

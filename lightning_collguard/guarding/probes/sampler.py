@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from lightning_collguard._internals.compat import calls
 from lightning_collguard._internals.protocol.messages import (
     TRAINING,
+    ErrorFate,
     Failure,
-    Fate,
     Heartbeat,
     Occupation,
     Progress,
@@ -137,11 +137,11 @@ class Sampler:
         state = heartbeat.state
         if self._failed_wait is not None:
             failed, then = self._failed_wait
-            if failed.error_after is None or (failure and failure.fate is Fate.UNCAUGHT):
+            if failed.error_after is None or (failure and failure.fate is ErrorFate.UNCAUGHT):
                 wait = replace(failed, age=failed.age + now - then)
             else:  # the program chose this timeout, so it may well go on
                 state = RankState.RUNNING
-        at_error = failure is not None and failure.fate is not Fate.CAUGHT and state is not RankState.RUNNING
+        at_error = failure is not None and failure.fate is not ErrorFate.CAUGHT and state is not RankState.RUNNING
         return replace(
             heartbeat,
             state=state,

@@ -14,7 +14,7 @@ from types import FrameType
 
 from lightning_collguard._internals.compat import backends
 from lightning_collguard._internals.compat.flight_recorder import Frame
-from lightning_collguard._internals.protocol.messages import Failure, Fate
+from lightning_collguard._internals.protocol.messages import ErrorFate, Failure
 from lightning_collguard._internals.utils.secrets import redact
 
 _MAX_FRAMES = 200
@@ -77,7 +77,7 @@ def in_debugger(frames: Sequence[Frame]) -> bool:
     return not places.isdisjoint(_DEBUGGER_PROMPTS)
 
 
-def failure_of(error: BaseException, fate: Fate = Fate.PENDING, *, with_source: bool = True) -> Failure:
+def failure_of(error: BaseException, fate: ErrorFate = ErrorFate.PENDING, *, with_source: bool = True) -> Failure:
     """Describe ``error`` for the other ranks.
 
     Args:

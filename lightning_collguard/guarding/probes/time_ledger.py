@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 
 from msgspec.structs import replace
 
-from lightning_collguard._internals.protocol.messages import START_UP, Span, TimeSpent, Use
+from lightning_collguard._internals.protocol.messages import START_UP, Span, TimeSpent, TimeUse
 from lightning_collguard.guarding.probes.activity import Activity, Task, TaskKind
 from lightning_collguard.guarding.timeouts import Timeouts
 
@@ -19,14 +19,14 @@ MAX_SPANS = 48
 _SHORTEST_WAIT = 0.25
 """Shorter waits are left out of the timeline, since some programs have a barrier in every step."""
 _STAGES = {
-    START_UP: Use.START_UP,
-    "validation": Use.VALIDATION,
-    "test": Use.VALIDATION,
-    "predict": Use.VALIDATION,
-    "validation end": Use.TRAINING,
-    "epoch end": Use.TRAINING,
+    START_UP: TimeUse.START_UP,
+    "validation": TimeUse.VALIDATION,
+    "test": TimeUse.VALIDATION,
+    "predict": TimeUse.VALIDATION,
+    "validation end": TimeUse.TRAINING,
+    "epoch end": TimeUse.TRAINING,
 }
-_PRECEDENCE = (Use.FAST_FORWARD, Use.SAVES, Use.VALIDATION, Use.PHASES, Use.START_UP)
+_PRECEDENCE = (TimeUse.FAST_FORWARD, TimeUse.SAVES, TimeUse.VALIDATION, TimeUse.PHASES, TimeUse.START_UP)
 """Of the uses that are open at once, the first counts. A save is a save even inside a phase or a validation."""
 
 
@@ -47,8 +47,8 @@ class TimeLedger:
         self._exit: tuple[int, int] | None = None
         self._clock = clock
         self._opened_at = self._stepped_at = clock()
-        self._stage = Use.START_UP
-        self._tasks: dict[object, Use] = {}
+        self._stage = TimeUse.START_UP
+        self._tasks: dict[object, TimeUse] = {}
 
     @property
     def elapsed(self) -> float:
@@ -70,27 +70,27 @@ class TimeLedger:
 
     def enter(self, stage: str) -> None:
         """Begin one of the stages that ``Activity`` names."""
-        use = _STAGES.get(stage, Use.OTHER)
-        self._stage = Use.START_UP if use is Use.TRAINING and not self.steps else use
+        use = _STAGES.get(stage, TimeUse.OTHER)
+        self._stage = TimeUse.START_UP if use is TimeUse.TRAINING and not self.steps else use
         self._book()
 
     def stepped(self) -> None:
         """Mark the end of a step."""
         self._stepped_at = self._clock()
         self.steps += 1
-        if self.spent.use is not Use.TRAINING:
+        if self.spent.use is not TimeUse.TRAINING:
             self.first_step_ended = self.first_step_ended or self.last_step_ended
-            self._stage = Use.TRAINING
+            self._stage = TimeUse.TRAINING
             self._tasks.clear()  # a phase that holds whole steps, such as one around the loop, is training
             self._book()
 
     @contextmanager
-    def doing(self, use: Use) -> Iterator[None]:
+    def doing(self, use: TimeUse) -> Iterator[None]:
         """Book the block to ``use``. A load is ``START_UP``."""
         key, started = object(), self.elapsed
-        if use in (Use.START_UP, Use.FAST_FORWARD) and not self.steps:
+        if use in (TimeUse.START_UP, TimeUse.FAST_FORWARD) and not self.steps:
             self.resumed = True
-        if use is not Use.WAITING:
+        if use is not TimeUse.WAITING:
             self._tasks[key] = use
             self._book()
         try:
@@ -98,7 +98,7 @@ class TimeLedger:
         finally:
             if self._tasks.pop(key, None):
                 self._book()
-            elif use is Use.WAITING and not self._tasks and self.elapsed - started >= _SHORTEST_WAIT:
+            elif use is TimeUse.WAITING and not self._tasks and self.elapsed - started >= _SHORTEST_WAIT:
                 self.spent = replace(self.spent, spans=self._with_span(use, started))
 
     def _book(self) -> None:
@@ -109,12 +109,12 @@ class TimeLedger:
         if use is old.use:
             return
         totals, spans = old.totals, old.spans
-        if old.use is not Use.TRAINING:
+        if old.use is not TimeUse.TRAINING:
             totals = {**totals, old.use: totals.get(old.use, 0.0) + now - old.since}
             spans = self._with_span(old.use, old.since)
-        self.spent = TimeSpent(use, now, totals, spans, old.saves + (use is Use.SAVES))
+        self.spent = TimeSpent(use, now, totals, spans, old.saves + (use is TimeUse.SAVES))
 
-    def _with_span(self, use: Use, start: float) -> tuple[Span, ...]:
+    def _with_span(self, use: TimeUse, start: float) -> tuple[Span, ...]:
         spans = [*self.spent.spans, Span(use, round(start, 3), round(self.elapsed, 3))]
         if len(spans) > MAX_SPANS:
             spans.remove(min(spans, key=lambda span: span.end - span.start))
@@ -158,11 +158,11 @@ class BookedActivity(Activity):
             yield task
 
 
-def _use_of(task: Task) -> Use:
+def _use_of(task: Task) -> TimeUse:
     if task.kind is TaskKind.SAVING:
-        return Use.SAVES
+        return TimeUse.SAVES
     if task.kind is TaskKind.LOADING:
-        return Use.START_UP
+        return TimeUse.START_UP
     if task.is_wait:
-        return Use.WAITING
-    return Use.FAST_FORWARD if task.name.startswith("fast_forward") else Use.PHASES
+        return TimeUse.WAITING
+    return TimeUse.FAST_FORWARD if task.name.startswith("fast_forward") else TimeUse.PHASES

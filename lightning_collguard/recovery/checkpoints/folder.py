@@ -25,7 +25,7 @@ _WORK = "work-"
 _SHARDED_FILES = {".metadata", "meta.pt"}
 
 
-class Kind(str, Enum):
+class SaveKind(str, Enum):
     """Why a checkpoint was written. The value is part of its name."""
 
     PERIODIC = "periodic"
@@ -64,7 +64,7 @@ class Checkpoint:
 
     name: str
     step: int
-    kind: Kind
+    kind: SaveKind
     number: int = 0
     """Counts the folder's checkpoints, which orders those of one step."""
     identity: str = ""
@@ -124,7 +124,7 @@ class CheckpointFolder(Storage):
         found = [self._inspect(match, present, match[0] in claimed) for match in matches]
         return sorted(found, key=lambda checkpoint: checkpoint.order, reverse=True)
 
-    def claim(self, step: int, kind: Kind, identity: str, facts: Facts) -> Checkpoint:
+    def claim(self, step: int, kind: SaveKind, identity: str, facts: Facts) -> Checkpoint:
         """Choose a free name for a new checkpoint, and mark it as one that is being written."""
         existing = self.checkpoints()
         taken = {checkpoint.name for checkpoint in existing}
@@ -202,7 +202,7 @@ class CheckpointFolder(Storage):
         return Checkpoint(
             name=name[0],
             step=int(name[1]),
-            kind=Kind(name[2]),
+            kind=SaveKind(name[2]),
             number=manifest.get("number", int(name[3] or 0)),
             identity=manifest.get("identity", ""),
             facts=Facts(**{fact: manifest[fact] for fact in asdict(Facts()) if fact in manifest}),
@@ -254,7 +254,7 @@ def outdated(checkpoints: list[Checkpoint], keep: int, passed_over: Collection[s
     whole = [checkpoint for checkpoint in checkpoints if checkpoint.is_whole and checkpoint.name not in passed_over]
     if not whole:
         return []
-    rescued = whole[0].kind is Kind.RESCUE
+    rescued = whole[0].kind is SaveKind.RESCUE
     newest_of_step = {checkpoint.step: checkpoint for checkpoint in reversed(whole)}
     distinct = [checkpoint for checkpoint in whole if newest_of_step[checkpoint.step] is checkpoint]
     fewest = min(checkpoint.facts.nonfinite for checkpoint in distinct)
@@ -264,5 +264,5 @@ def outdated(checkpoints: list[Checkpoint], keep: int, passed_over: Collection[s
         for checkpoint in checkpoints
         if checkpoint.is_own and checkpoint not in kept
         if not checkpoint.exists or checkpoint.order < distinct[:keep][-1].order or checkpoint in whole
-        if not (rescued and checkpoint.exists and checkpoint.kind is not Kind.RESCUE)
+        if not (rescued and checkpoint.exists and checkpoint.kind is not SaveKind.RESCUE)
     ]

@@ -14,7 +14,7 @@ from torch.nn import Module
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.guarding.monitor import monitor
 from lightning_collguard.guarding.strategy import guard_launched
-from lightning_collguard.recovery.checkpoints.folder import Kind
+from lightning_collguard.recovery.checkpoints.folder import SaveKind
 from lightning_collguard.recovery.fabric.fabric_job import FabricJob
 from lightning_collguard.recovery.fabric.fabric_loop import LoopWatcher
 from lightning_collguard.recovery.job import StateDict
@@ -126,7 +126,7 @@ class RecoveryHandle:
             OSError: The checkpoint could not be written. The earlier ones are untouched.
         """
         self._loop.before_own_save()
-        outcome = self._supervisor.save(Kind.MANUAL)
+        outcome = self._supervisor.save(SaveKind.MANUAL)
         if outcome.path is None:
             raise OSError(f"The checkpoint was not saved, because {outcome.refusal}.")
         return outcome.path

@@ -13,7 +13,7 @@ from lightning_collguard._internals.utils import locations
 from lightning_collguard._internals.utils.log import log, warn_on_error
 from lightning_collguard._internals.utils.secrets import redact, redact_all
 from lightning_collguard.guarding.monitor import monitor
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, Kind
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, SaveKind
 from lightning_collguard.recovery.job import Job, Ranks
 from lightning_collguard.recovery.run import description, loggers, record
 from lightning_collguard.recovery.run.description import Description
@@ -121,7 +121,9 @@ class Run:
             seen = self._ranks.gather((sizes, stamp))
             if sizes and all(own == sizes for own, _ in seen) and (self._rollback or seen[0][1] == other.stamp):
                 name = posixpath.basename(path)
-                return folder, Checkpoint(name, other.step, Kind.MANUAL, facts=other.facts, sizes=sizes, exists=True)
+                return folder, Checkpoint(
+                    name, other.step, SaveKind.MANUAL, facts=other.facts, sizes=sizes, exists=True
+                )
         return None
 
     def accept(self, logger_step: int, kept_files: list[str]) -> None:
@@ -188,7 +190,7 @@ class Run:
         )
         # Data that is drawn at random differs in each process, unless a seed has been set.
         is_repeatable = description.SEED in self._description or self._earlier.process == self._process
-        has_finished = any(checkpoint.kind is Kind.FINAL for checkpoint in self._checkpoints[:1])
+        has_finished = any(checkpoint.kind is SaveKind.FINAL for checkpoint in self._checkpoints[:1])
         ignored = [] if is_repeatable else [description.ORDER]
         ignored += [] if is_repeatable and has_finished else [description.CONTENT]
         return description.differences(recorded, now, ignored=ignored)

@@ -11,16 +11,16 @@ import torch
 
 from lightning_collguard._internals.compat import backends, strategies
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, Facts, Kind
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, Facts, SaveKind
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.saving import writing
-from lightning_collguard.recovery.saving.writing import Outcome
+from lightning_collguard.recovery.saving.writing import SaveResult
 from lightning_collguard.recovery.snapshots import finite, ordinary_save
 from lightning_collguard.recovery.snapshots.meetings import Report
 
 
-def save(context: Context, kind: Kind, identity: str, facts: Facts, extras: StateDict) -> Outcome:
+def save(context: Context, kind: SaveKind, identity: str, facts: Facts, extras: StateDict) -> SaveResult:
     """Write a checkpoint, and prune the older ones. Every rank must call this. An error is returned, not raised."""
     job, folder, is_first = context.job, context.folder, context.ranks.rank == 0
     checkpoint: Checkpoint | None = None
@@ -59,7 +59,7 @@ def save(context: Context, kind: Kind, identity: str, facts: Facts, extras: Stat
     problem = problem or on_all_ranks(commit).problem
     if problem and checkpoint is not None:
         folder.discard(context.start.run, checkpoint)
-    return Outcome(refusal=problem) if problem else Outcome(folder.path(name), job.step)
+    return SaveResult(refusal=problem) if problem else SaveResult(folder.path(name), job.step)
 
 
 def _write(context: Context, path: str, extras: StateDict, checksums: dict[str, int]) -> None:

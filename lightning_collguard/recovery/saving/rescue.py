@@ -15,14 +15,14 @@ from msgspec.structs import replace as with_fields
 
 from lightning_collguard._internals.utils.secrets import redact
 from lightning_collguard.recovery.checkpoints import failures
-from lightning_collguard.recovery.checkpoints.folder import Facts, Kind
+from lightning_collguard.recovery.checkpoints.folder import Facts, SaveKind
 from lightning_collguard.recovery.checkpoints.mailbox import Mailbox
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.saving import writing
 from lightning_collguard.recovery.saving.writer import Writer
-from lightning_collguard.recovery.saving.writing import OUTCOME, PLAN, Outcome, Plan, RefusedError
+from lightning_collguard.recovery.saving.writing import OUTCOME, PLAN, Plan, RefusedError, SaveResult
 from lightning_collguard.recovery.snapshots.buffers import Snapshot
-from lightning_collguard.recovery.snapshots.host import Use
+from lightning_collguard.recovery.snapshots.host import LockReason
 from lightning_collguard.report import console
 from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget, ShutdownBudget
 
@@ -48,7 +48,7 @@ class Rescue:
         self,
         context: Context,
         writer: Writer,
-        kind: Kind,
+        kind: SaveKind,
         why_no_snapshots: str,
         end: Facts,
         written: tuple[int, str],
@@ -67,7 +67,7 @@ class Rescue:
         self._warning: str | None = None
         self._to_avoid = ""
         loaded = context.start.checkpoint
-        if kind is Kind.RESCUE and loaded and loaded.step == self._step and loaded.facts.repeats_epoch_end:
+        if kind is SaveKind.RESCUE and loaded and loaded.step == self._step and loaded.facts.repeats_epoch_end:
             self._to_avoid = loaded.name
             self._warning = (
                 f"{loaded.name} is from the end of an epoch's batches, so the rest of that epoch has run with no batch "
@@ -77,7 +77,7 @@ class Rescue:
         self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
         self.future = writing.in_background(self._run, writer.worker)
 
-    def outcome(self, made_progress: Callable[[], None] | None = None) -> Outcome:
+    def outcome(self, made_progress: Callable[[], None] | None = None) -> SaveResult:
         """Wait for as long as the rescue shows progress. ``made_progress`` is given only after a verdict."""
         host, started = self._context.host, time.monotonic()
         if made_progress is not None:
@@ -89,10 +89,10 @@ class Rescue:
                 (made_progress or time.monotonic)()
             patience = self._mailbox.patience + 1 if made_progress else _BUDGET.silent_write
             if time.monotonic() - seen >= patience or time.monotonic() - started >= ShutdownBudget().longest_save:
-                return Outcome(refusal="its writing made no progress")
+                return SaveResult(refusal="its writing made no progress")
         return self.future.result()
 
-    def describe(self, outcome: Outcome) -> str:
+    def describe(self, outcome: SaveResult) -> str:
         if outcome.refusal:
             text = f"nothing was rescued, because {outcome.refusal}."
         elif outcome.path is None:
@@ -105,7 +105,7 @@ class Rescue:
             text = f"rescued step {outcome.step:,} to {path}. {then} to resume."
         return f"{text} Note that {self._warning}" if self._warning else text
 
-    def _run(self) -> Outcome:
+    def _run(self) -> SaveResult:
         context, mailbox = self._context, self._mailbox
         try:
             outcome = self._under_lock()
@@ -113,30 +113,30 @@ class Rescue:
                 raise RefusedError("rank 0 holds the snapshot, on a host with another dirpath")
             if outcome is None and not mailbox.wait(lambda names: OUTCOME in names):
                 raise RefusedError("nothing was heard from the host of rank 0, which holds the snapshot")
-            return outcome or mailbox.read(OUTCOME, Outcome)
+            return outcome or mailbox.read(OUTCOME, SaveResult)
         except Exception as error:
-            return Outcome(refusal=writing.describe_failure(context, error))
+            return SaveResult(refusal=writing.describe_failure(context, error))
 
-    def _under_lock(self) -> Outcome | None:
+    def _under_lock(self) -> SaveResult | None:
         """Write this host's parts, unless another of its ranks has. Return the outcome, if it is known by then."""
         host, started = self._context.host, time.monotonic()
         while True:
-            with host.try_lock(Use.RESCUE) as is_locked:
+            with host.try_lock(LockReason.RESCUE) as is_locked:
                 is_stuck = time.monotonic() - max(started, host.progress_at) >= _BUDGET.for_writers / 2
                 if is_locked or (is_stuck and host.has_frozen_rank()):  # which keeps the lock, and does nothing
                     return self._write_parts()
             time.sleep(LOCAL_POLL)
 
-    def _write_parts(self) -> Outcome | None:
+    def _write_parts(self) -> SaveResult | None:
         context, mailbox = self._context, self._mailbox
-        if self._kind is Kind.RESCUE:
+        if self._kind is SaveKind.RESCUE:
             with suppress(Exception):
                 failures.record(
                     context.folder, context.start.run, self._step, self._batch, self._to_avoid, self._verdict
                 )
             self._warning = self._warning or failures.warning(context.folder)
         if OUTCOME in mailbox.look():
-            return mailbox.read(OUTCOME, Outcome)
+            return mailbox.read(OUTCOME, SaveResult)
         held = self._whole_snapshots()
         if 0 in context.host.buffers:
             self.is_author = True
@@ -164,29 +164,31 @@ class Rescue:
             if len(parts) == len(buffers) or not next(iter(parts.values())).label.is_sharded
         }
 
-    def _lead(self, held: dict[int, dict[int, Snapshot]]) -> Outcome:
+    def _lead(self, held: dict[int, dict[int, Snapshot]]) -> SaveResult:
         """Choose the snapshot, and write it unless a checkpoint already holds it or a later one."""
         context, kind = self._context, self._kind
         labels = [held[number][0].label for number in sorted(held)]
         # A resume from an epoch's end runs that end with no batch before it. That is worth it only for a large state,
         # whose one buffer holds nothing else.
-        if kind is not Kind.FINAL or not self._end.is_epoch_end:
+        if kind is not SaveKind.FINAL or not self._end.is_epoch_end:
             labels = [label for label in labels if not (label.facts.is_epoch_end and label.is_small)]
         newest = next((each for each in context.folder.checkpoints() if context.start.can_use(each)), None)
         step, path = (newest.step, context.folder.path(newest.name)) if newest else (0, "")
         if self._written[0] > step and not self._written[1].startswith(context.folder.path("step-")):
             step, path = self._written
         if not labels:
-            is_behind = self._step > step and kind is not Kind.FINAL
-            return Outcome(refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None)
+            is_behind = self._step > step and kind is not SaveKind.FINAL
+            return SaveResult(
+                refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None
+            )
         label = labels[-1]
         is_final = self._end.is_epoch_end and label.facts.is_epoch_end and label.step == self._step
         if path and step >= label.step + is_final:
-            return Outcome(path, step, was_there=True)
+            return SaveResult(path, step, was_there=True)
         parts = held[label.number]
         facts = replace(
             label.facts, epoch_is_over=is_final and self._end.epoch_is_over, lacks_draws=self._end.lacks_draws
         )
         parts[0] = replace(parts[0], label=label._replace(facts=facts))
-        kind = Kind.PERIODIC if kind is Kind.FINAL and not is_final else kind
+        kind = SaveKind.PERIODIC if kind is SaveKind.FINAL and not is_final else kind
         return writing.write_checkpoint(context, parts, kind, self._mailbox)

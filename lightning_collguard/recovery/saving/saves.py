@@ -16,7 +16,7 @@ from lightning_collguard._internals.compat import strategies
 from lightning_collguard._internals.utils.log import log
 from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
-from lightning_collguard.recovery.checkpoints.folder import Facts, Kind
+from lightning_collguard.recovery.checkpoints.folder import Facts, SaveKind
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.run import loggers
@@ -24,7 +24,7 @@ from lightning_collguard.recovery.saving import blocking
 from lightning_collguard.recovery.saving.rescue import Rescue
 from lightning_collguard.recovery.saving.taking import Snapshots
 from lightning_collguard.recovery.saving.writer import Writer
-from lightning_collguard.recovery.saving.writing import Outcome, identity_of
+from lightning_collguard.recovery.saving.writing import SaveResult, identity_of
 from lightning_collguard.recovery.snapshots import extras
 from lightning_collguard.recovery.snapshots.buffers import Label
 from lightning_collguard.recovery.snapshots.finite import TrainedValues
@@ -38,8 +38,8 @@ from lightning_collguard.timing import RecoveryBudget
 
 _BUDGET = RecoveryBudget()
 _REMEMBERED_SNAPSHOTS = 64
-NOT_YET = Outcome(refusal="this is no safe point")
-NOT_MET = Outcome(refusal="the ranks did not come to the same safe point")
+NOT_YET = SaveResult(refusal="this is no safe point")
+NOT_MET = SaveResult(refusal="the ranks did not come to the same safe point")
 
 
 class Saver:
@@ -68,7 +68,7 @@ class Saver:
         self._said: set[str] = set()
         self._lock = threading.Lock()
         """This lock is held through a save, and while another thread starts a write."""
-        self._extra_write: Future[Outcome] | None = None
+        self._extra_write: Future[SaveResult] | None = None
 
     @property
     def why_no_snapshots(self) -> str:
@@ -82,12 +82,12 @@ class Saver:
         if strategies.writes_by_itself(job.strategy):
             self._block(f"{type(job.strategy).__name__} writes its checkpoints by itself")
 
-    def save(self, kind: Kind | None, facts: Facts) -> Outcome:
+    def save(self, kind: SaveKind | None, facts: Facts) -> SaveResult:
         """Take a snapshot, and with a ``kind`` write it. Only a periodic save returns before it is written."""
         context, started, before = self._context, time.monotonic(), self.snapshots.latest
         growing, device = self.snapshots.growing_seconds, context.job.strategy.root_device
         name = "Recovery's snapshot" if kind is None else "Recovery's save"
-        is_routine = kind in (None, Kind.PERIODIC)
+        is_routine = kind in (None, SaveKind.PERIODIC)
         with ExitStack() as stack:
             stack.enter_context(
                 track(Task(name, kind=TaskKind.SAVING, poll=lambda: context.host.progress_at, is_routine=is_routine))
@@ -106,16 +106,16 @@ class Saver:
         self._clock.held_up(time.time(), seconds, is_snapshot=kind is None and self.snapshots.latest is not before)
         return outcome
 
-    def decline(self) -> Outcome:
+    def decline(self) -> SaveResult:
         """Tell the ranks that have come for a save here that this rank is at no safe point."""
         met = self._context.meetings.at(f"{self._context.job.step}/False", Report(not_yet=True))
         return NOT_MET if met is None else NOT_YET
 
-    def write_latest(self) -> Outcome:
+    def write_latest(self) -> SaveResult:
         """Write the latest snapshot unless that has been done, and wait until the writer is idle."""
         outcome, latest = self._wait_for_writer(math.inf), self.snapshots.latest
         if latest is not None and latest is not self._last_written:
-            self._start_writing(latest, Kind.PERIODIC)
+            self._start_writing(latest, SaveKind.PERIODIC)
             outcome = self._wait_for_writer(math.inf)
         return outcome
 
@@ -124,7 +124,9 @@ class Saver:
         if self.snapshots.latest is None or not self._lock.acquire(blocking=False):
             return
         try:
-            rescue = Rescue(self._context, self.writer, Kind.PERIODIC, "", Facts(), self.written, name=f"wait-{number}")
+            rescue = Rescue(
+                self._context, self.writer, SaveKind.PERIODIC, "", Facts(), self.written, name=f"wait-{number}"
+            )
             self._extra_write = self.writer.latest_write = rescue.future
         finally:
             self._lock.release()
@@ -144,11 +146,11 @@ class Saver:
         latest = self.snapshots.latest
         return latest is not None and (latest.is_sharded or self._context.ranks.rank == 0)
 
-    def _meet_and_save(self, kind: Kind | None, facts: Facts, report: Report) -> Outcome:
+    def _meet_and_save(self, kind: SaveKind | None, facts: Facts, report: Report) -> SaveResult:
         context, meetings = self._context, self._context.meetings
         place = f"{context.job.step}/{facts.is_epoch_end}"
         patience = _BUDGET.meeting if facts.is_epoch_end else None
-        all_come = kind in (Kind.FINAL, Kind.MANUAL)
+        all_come = kind in (SaveKind.FINAL, SaveKind.MANUAL)
         news = meetings.by_collective(report) if all_come else meetings.at(place, report, patience)
         self.ends_epochs_apart |= facts.is_epoch_end if news is None else news.ends_epochs_apart
         if news is None:
@@ -158,15 +160,15 @@ class Saver:
             self.note_written(*news.written)
         if news.problem:
             self.write_latest()
-            return Outcome(refusal=news.problem)
+            return SaveResult(refusal=news.problem)
         if not all_come and (news.not_yet or (news.needs_gradients and not extras.can_save_gradients(news))):
             return NOT_YET
         if kind is None and news.has_no_free_buffer:
-            return Outcome()
+            return SaveResult()
         if news.has_no_free_buffer or (kind is not None and news.is_writing):
-            earlier = self._wait_for_writer(_BUDGET.silent_write if kind in (None, Kind.PERIODIC) else math.inf)
+            earlier = self._wait_for_writer(_BUDGET.silent_write if kind in (None, SaveKind.PERIODIC) else math.inf)
             if earlier is NOT_YET:
-                return Outcome(refusal="the writing of the last checkpoint has stalled")
+                return SaveResult(refusal="the writing of the last checkpoint has stalled")
         with extras.for_a_save(context.job, news) as entry:
             outcome = None if self.why_blocking else self._by_snapshot(kind, facts, entry, place)
             return outcome if outcome is not None else self._by_blocking(kind, facts, entry)
@@ -187,7 +189,7 @@ class Saver:
         fields = {name: getattr(gradients, name) for name in ("gradients", "minus_gradients", "needs_gradients")}
         return with_fields(report, problem=problem, not_yet=is_newly_infinite, **fields)
 
-    def _by_snapshot(self, kind: Kind | None, facts: Facts, entry: StateDict, place: str) -> Outcome | None:
+    def _by_snapshot(self, kind: SaveKind | None, facts: Facts, entry: StateDict, place: str) -> SaveResult | None:
         """Return ``None`` if a blocking save has to be tried."""
         meetings, before = self._context.meetings, self.snapshots.latest
         exchange = meetings.by_collective if kind else functools.partial(meetings.at, f"{place}/captured")
@@ -197,7 +199,7 @@ class Saver:
         if (latest := self.snapshots.latest) is None or latest is before:
             if kind is not None and (result.problem or result.cannot_hold):
                 return None
-            return NOT_MET if result.not_yet else Outcome(refusal=result.problem or None)
+            return NOT_MET if result.not_yet else SaveResult(refusal=result.problem or None)
         self._taken.append((latest.step, time.monotonic()))
         self.noisy_hook = result.noisy_hook
         if result.noisy_hook:
@@ -206,13 +208,13 @@ class Saver:
                 "checkpoint, and takes no snapshots in between. A fault then costs the work since the last checkpoint."
             )
         if kind is None and not (result.noisy_hook and not self.news.is_writing and not facts.is_epoch_end):
-            return Outcome()
-        self._start_writing(latest, kind or Kind.PERIODIC)
-        return Outcome() if kind in (None, Kind.PERIODIC) else self._wait_for_writer(math.inf)
+            return SaveResult()
+        self._start_writing(latest, kind or SaveKind.PERIODIC)
+        return SaveResult() if kind in (None, SaveKind.PERIODIC) else self._wait_for_writer(math.inf)
 
-    def _by_blocking(self, kind: Kind | None, facts: Facts, entry: StateDict) -> Outcome:
+    def _by_blocking(self, kind: SaveKind | None, facts: Facts, entry: StateDict) -> SaveResult:
         if kind is None:
-            return Outcome()
+            return SaveResult()
         context, started = self._context, time.monotonic()
         latest = self.snapshots.latest
         label = Label(latest.number + 1 if latest else 1, context.job.step, False, False, facts)
@@ -223,27 +225,27 @@ class Saver:
             self.note_written(outcome.step, outcome.path)
         return outcome
 
-    def _start_writing(self, label: Label, kind: Kind) -> None:
+    def _start_writing(self, label: Label, kind: SaveKind) -> None:
         self._last_written = label
         self._clock.began_writing(time.time())
         self.writer.start(label, kind)
 
-    def _wait_for_writer(self, patience: float) -> Outcome:
+    def _wait_for_writer(self, patience: float) -> SaveResult:
         """Return rank 0's outcome on every rank; ``NOT_YET`` if some rank's write has stalled."""
         outcomes = self._context.ranks.gather(self.writer.wait(patience))
         if None in outcomes:
             return NOT_YET
-        outcome: Outcome = outcomes[0]
+        outcome: SaveResult = outcomes[0]
         if outcome.path:
             self.note_written(outcome.step, outcome.path)
         return outcome
 
-    def _on_written(self, label: Label, kind: Kind, outcome: Outcome, seconds: float) -> None:
+    def _on_written(self, label: Label, kind: SaveKind, outcome: SaveResult, seconds: float) -> None:
         """Rank 0's writer calls this on its own thread."""
         self._clock.saved(time.time(), seconds)
         if outcome.path:
             self.note_written(outcome.step, outcome.path)
-        elif outcome.refusal and kind is Kind.PERIODIC:
+        elif outcome.refusal and kind is SaveKind.PERIODIC:
             self.warn_of_failure(label.step, outcome.refusal)
 
     def warn_of_failure(self, step: int, cause: str) -> None:

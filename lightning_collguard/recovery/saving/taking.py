@@ -63,7 +63,7 @@ class Snapshots:
         assert buffer is not None
         packed, report = self._capture(extras, buffer)
         # From before the ranks agree on the copy, so that a rank that then fails waits for it with its rescue.
-        with context.host.try_lock(host.Use.COPY) as is_locked:
+        with context.host.try_lock(host.LockReason.COPY) as is_locked:
             combined = exchange(with_fields(report, not_yet=not is_locked))
             if combined is not None and combined.must_grow and not (combined.problem or combined.cannot_hold):
                 grown = context.meetings.by_collective(self._grow(buffer, report))

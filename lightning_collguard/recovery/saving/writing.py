@@ -20,7 +20,7 @@ from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.guarding.probes.file_io import IoProbe
 from lightning_collguard.guarding.probes.other_threads import ThreadView
 from lightning_collguard.recovery.checkpoints import failures, sharded_format
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, Kind
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, SaveKind
 from lightning_collguard.recovery.checkpoints.mailbox import Mailbox
 from lightning_collguard.recovery.checkpoints.sharded_format import Item
 from lightning_collguard.recovery.context import Context
@@ -34,7 +34,7 @@ OUTCOME = "outcome"
 _LOOK_AT_PLUGIN_EVERY = 0.5
 
 
-class Outcome(msgspec.Struct, frozen=True):
+class SaveResult(msgspec.Struct, frozen=True):
     """What came of a save. With neither ``path`` nor ``refusal``, there was nothing new to save."""
 
     path: str | None = None
@@ -81,17 +81,17 @@ def describe_failure(context: Context, error: BaseException) -> str:
     return context.folder.describe_write_error(error)
 
 
-def commit(context: Context, checkpoint: Checkpoint, checksums: Mapping[str, int]) -> Outcome:
+def commit(context: Context, checkpoint: Checkpoint, checksums: Mapping[str, int]) -> SaveResult:
     """Make a checkpoint that has been written count, and prune the older ones."""
     folder, run = context.folder, context.start.run
     folder.commit(run, checkpoint, checksums, context.host.note_progress)
     with suppress(Exception):  # they are tried again after the next save
         folder.prune(run, context.settings.keep, context.start.passed_over)
         failures.forget(folder, checkpoint.step)
-    return Outcome(folder.path(checkpoint.name), checkpoint.step)
+    return SaveResult(folder.path(checkpoint.name), checkpoint.step)
 
 
-def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Kind, mailbox: Mailbox) -> Outcome:
+def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: SaveKind, mailbox: Mailbox) -> SaveResult:
     """Write ``parts``, among which is rank 0's, wait for the other ranks' parts, and finish the checkpoint."""
     folder, label = context.folder, parts[0].label
     checkpoint = None
@@ -110,7 +110,7 @@ def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Kind
         refusal = describe_failure(context, error)
         if checkpoint is not None:
             folder.discard(context.start.run, checkpoint)
-        return Outcome(refusal=refusal)
+        return SaveResult(refusal=refusal)
 
 
 def write_shares(context: Context, parts: Mapping[int, Snapshot], name: str, mailbox: Mailbox) -> None:

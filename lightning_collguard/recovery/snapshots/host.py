@@ -24,7 +24,7 @@ _OWN_CGROUPS = Path("/proc/self/cgroup")
 _TIME = struct.Struct("<d")
 
 
-class Use(IntEnum):
+class LockReason(IntEnum):
     """Why a rank locks its host's snapshots. A rescue on another rank waits for both of the others."""
 
     COPY = 0
@@ -56,9 +56,9 @@ class Host:
         self._lock_file = files[min(files)][0]
 
     @contextmanager
-    def try_lock(self, use: Use) -> Iterator[bool]:
+    def try_lock(self, use: LockReason) -> Iterator[bool]:
         """Take the lock if that needs no wait, and give whether it was taken. A rank that dies lets go of it."""
-        start, length, mode = (0, 2, fcntl.LOCK_EX) if use is Use.RESCUE else (int(use), 1, fcntl.LOCK_SH)
+        start, length, mode = (0, 2, fcntl.LOCK_EX) if use is LockReason.RESCUE else (int(use), 1, fcntl.LOCK_SH)
         try:
             fcntl.lockf(self._lock_file, mode | fcntl.LOCK_NB, length, start)
         except (BlockingIOError, PermissionError):

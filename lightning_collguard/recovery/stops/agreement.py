@@ -28,7 +28,7 @@ _FOR_EVER = timedelta(days=20)
 _WARNING = "cannot reach the other ranks through the store, so Recovery cannot save by the clock, or stop in order"
 
 
-class Cause(str, Enum):
+class StopCause(str, Enum):
     """Why a job stops. Of several, the first in this order counts."""
 
     SIGTERM = "SIGTERM"
@@ -44,13 +44,13 @@ class Request(msgspec.Struct, frozen=True, omit_defaults=True):
     step: int = 0
     snapshot: bool = False
     save: bool = False
-    stop: Cause | None = None
+    stop: StopCause | None = None
     at_once: bool = False
     """The stop cannot wait for a safe point, so the latest snapshot is to be written."""
 
 
-def first_cause(causes: Sequence[Cause | None]) -> Cause | None:
-    return next((cause for cause in Cause if cause in causes), None)
+def first_cause(causes: Sequence[StopCause | None]) -> StopCause | None:
+    return next((cause for cause in StopCause if cause in causes), None)
 
 
 def combine(requests: Sequence[Request]) -> Request:
@@ -75,7 +75,7 @@ class Agreement:
     """
 
     def __init__(self, run: str, size: int, store: dist.Store | None, on_stop: Callable[[Request], None]) -> None:
-        self.stop: Cause | None = None
+        self.stop: StopCause | None = None
         """Why this rank wants to stop. Any thread, or a signal handler, may set it, and then calls :meth:`ask`."""
         self.is_broken = False
         """The last round found a rank missing, or there will be no more rounds."""
@@ -117,7 +117,7 @@ class Agreement:
             self._decided = [each for each in self._decided if each.step > step]
             return combine(due)
 
-    def find_stop(self) -> Cause | None:
+    def find_stop(self) -> StopCause | None:
         """Return why any rank wants to stop. If this rank knows of no cause, it waits for a round."""
         with self._changed:
             for _ in range(1 + self._has_voted):  # in a round that is under way, a rank may have voted long ago

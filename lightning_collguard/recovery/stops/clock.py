@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from lightning_collguard.recovery.settings import Interval, Settings
-from lightning_collguard.recovery.stops.agreement import Cause
+from lightning_collguard.recovery.stops.agreement import StopCause
 
 _MARGIN_SHARE = 0.1
 _LONGEST_MARGIN = 60.0
@@ -32,7 +32,7 @@ class Clock:
         settings: The user's.
     """
 
-    def __init__(self, now: float, limits: dict[Cause, float], settings: Settings) -> None:
+    def __init__(self, now: float, limits: dict[StopCause, float], settings: Settings) -> None:
         self.step_seconds = 0.0
         """How long it takes to reach a safe point: the longest of the last few gaps between two."""
         self.pause = UNKNOWN_PAUSE
@@ -47,11 +47,11 @@ class Clock:
         self._safe_point_at: float | None = None
         self._pause_follows = self._has_trained = False
         self._writing_since: float | None = None
-        self._limits: dict[Cause, float] = {}
+        self._limits: dict[StopCause, float] = {}
         for cause, end in limits.items():
             self.set_limit(cause, end)
 
-    def set_limit(self, cause: Cause, end: float) -> None:
+    def set_limit(self, cause: StopCause, end: float) -> None:
         """Say when a time limit runs out."""
         margin = min(_LONGEST_MARGIN, _MARGIN_SHARE * (end - self._began_at))
         self._limits = {**self._limits, cause: end - margin}
@@ -105,7 +105,7 @@ class Clock:
             self._snapshot_at, self._snapshot_again_at = now, math.inf
         return due
 
-    def due_stop(self, now: float) -> Cause | None:
+    def due_stop(self, now: float) -> StopCause | None:
         """Return the limit that leaves only the time for two steps and two saves, and a margin.
 
         There is none before the first step, or a job that is requeued with too little time would never advance.

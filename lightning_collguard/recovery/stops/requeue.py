@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard._internals.utils.threads import run_in_background
-from lightning_collguard.recovery.stops.agreement import Cause
+from lightning_collguard.recovery.stops.agreement import StopCause
 from lightning_collguard.recovery.stops.clock import Clock
 from lightning_collguard.runner import link, slurm
 
@@ -38,7 +38,7 @@ class TimeLimit:
 
     def _ask(self) -> None:
         if end := slurm.describe_job().end_time:
-            self._clock.set_limit(Cause.TIME_LIMIT, end)
+            self._clock.set_limit(StopCause.TIME_LIMIT, end)
 
 
 def requeue_signal(strategy: object) -> int | None:
@@ -54,10 +54,10 @@ def may_requeue(strategy: object) -> bool:
     return bool(getattr(_slurm_environment(strategy), "auto_requeue", True))
 
 
-def after_stop(strategy: object, cause: Cause, *, has_saved: bool) -> None:
+def after_stop(strategy: object, cause: StopCause, *, has_saved: bool) -> None:
     """Requeue the job where Lightning would have, unless ``collguard run`` is there to. Only rank 0 calls this."""
     if requeue_signal(strategy) and not link.is_under_runner():
-        slurm.requeue_if_due(slurm.describe_job(), is_asked=cause is not Cause.SIGTERM, has_saved=has_saved)
+        slurm.requeue_if_due(slurm.describe_job(), is_asked=cause is not StopCause.SIGTERM, has_saved=has_saved)
 
 
 def _slurm_environment(strategy: object) -> Any:

@@ -19,7 +19,7 @@ from lightning_collguard._internals.utils.threads import run_in_background
 from lightning_collguard.guarding.monitor.signals import SignalListener
 from lightning_collguard.recovery.job import Job
 from lightning_collguard.recovery.stops import requeue
-from lightning_collguard.recovery.stops.agreement import Agreement, Cause, first_cause
+from lightning_collguard.recovery.stops.agreement import Agreement, StopCause, first_cause
 from lightning_collguard.recovery.stops.clock import Clock
 from lightning_collguard.runner import slurm
 from lightning_collguard.timing import RecoveryBudget
@@ -46,15 +46,15 @@ class StopWatcher:
 
     def __init__(self, job: Job, clock: Clock, time_limit: requeue.TimeLimit | None) -> None:
         self._time_limit = time_limit
-        self.signalled: Cause | None = None
+        self.signalled: StopCause | None = None
         self._clock = clock
         self._agreement: Agreement | None = None
         self._is_closed = False
         self._thread: threading.Thread | None = None
         self._wakes: queue.SimpleQueue[None] = queue.SimpleQueue()  # unlike an Event, safe from signal handlers
-        self._causes = {int(signal.SIGTERM): Cause.SIGTERM, int(signal.SIGUSR1): Cause.SIGUSR1}
+        self._causes = {int(signal.SIGTERM): StopCause.SIGTERM, int(signal.SIGUSR1): StopCause.SIGUSR1}
         if number := requeue.requeue_signal(job.strategy):
-            self._causes[number] = Cause.REQUEUE_SIGNAL
+            self._causes[number] = StopCause.REQUEUE_SIGNAL
         # torch has SIGINT sent to a spawned rank when its parent dies, as that does of SIGTERM.
         self._parent = os.getppid() if multiprocessing.parent_process() else None
         self._listener: SignalListener | None = None
@@ -91,7 +91,7 @@ class StopWatcher:
     def _on_signal(self, number: int) -> bool:
         """Ask for a stop, and return whether the program's own handler is to be called too."""
         is_orphaned = number == signal.SIGINT and self._parent != os.getppid()
-        if cause := Cause.SIGTERM if is_orphaned else self._causes.get(number):
+        if cause := StopCause.SIGTERM if is_orphaned else self._causes.get(number):
             self.signalled = first_cause([self.signalled, cause])
             if (agreement := self._agreement) is not None:
                 agreement.stop = first_cause([agreement.stop, cause])
@@ -107,7 +107,7 @@ class StopWatcher:
             while not self._is_closed and agreement.stop is None:
                 now = time.time()
                 cause, limit = self._clock.due_stop(now), self._time_limit
-                if limit is not None and cause is not Cause.TIME_LIMIT:
+                if limit is not None and cause is not StopCause.TIME_LIMIT:
                     limit.ask_now_and_then()
                 elif limit is not None:  # it may have been extended
                     cause = self._clock.due_stop(now) if limit.is_confirmed() else None
@@ -128,10 +128,10 @@ class StopWatcher:
         has_seen_sigterm = False
         while not self._is_closed:
             now = time.monotonic()
-            if self.signalled is Cause.SIGTERM and not has_seen_sigterm:
+            if self.signalled is StopCause.SIGTERM and not has_seen_sigterm:
                 has_seen_sigterm = True
                 actions.on_sigterm()
-            is_urgent = agreement.stop is Cause.SIGTERM
+            is_urgent = agreement.stop is StopCause.SIGTERM
             is_overdue = is_urgent and now - began >= _BUDGET.after_sigterm
             patience = max(_BUDGET.for_safe_point, 0 if is_urgent else 2 * self._clock.step_seconds)
             if actions.is_busy():

@@ -20,7 +20,7 @@ from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard._internals.utils.log import log
 from lightning_collguard.exit_codes import STOPPED_CODE
 from lightning_collguard.guarding.callback import CollGuard
-from lightning_collguard.recovery.checkpoints.folder import Kind
+from lightning_collguard.recovery.checkpoints.folder import SaveKind
 from lightning_collguard.recovery.job import FORMAT, KEY, read_entry
 from lightning_collguard.recovery.run import description, loggers
 from lightning_collguard.recovery.settings import Settings
@@ -248,7 +248,7 @@ def _resume(
     if given and locations.absolute(str(given)) != start.path:
         message += f", the run's newest checkpoint, and not from ckpt_path {given}"
     trainer.should_stop = checkpoint.facts.stopped_early
-    if checkpoint.facts.stopped_early and checkpoint.kind is Kind.FINAL:
+    if checkpoint.facts.stopped_early and checkpoint.kind is SaveKind.FINAL:
         message += ". That run was stopped early, so nothing is left to train; use another dirpath to train on"
     context.say(message)
     return start.load_again

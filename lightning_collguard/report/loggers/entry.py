@@ -11,7 +11,7 @@ from lightning_collguard.stragglers.scoring import Array
 
 
 @dataclass(frozen=True)
-class Entry:
+class LogEntry:
     """Values for one step. ``texts`` and ``tables`` say the same, for loggers that show only one of the two."""
 
     step: int
@@ -36,7 +36,7 @@ class Sink(ABC):
         return True
 
     @abstractmethod
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         """Log ``entry``. This may block."""
 
     def before_finish(self, callback: Callable[[], None]) -> None:  # noqa: B027

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from PIL import Image
 
-from lightning_collguard.report.loggers.entry import Entry, Sink
+from lightning_collguard.report.loggers.entry import LogEntry, Sink
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import MLFlowLogger
@@ -30,7 +30,7 @@ class MlflowSink(Sink):
     def is_ready(self) -> bool:
         return self._logger._initialized
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         client, run_id = self._logger._mlflow_client, self._logger._run_id
         assert run_id is not None
         if entry.fatal:

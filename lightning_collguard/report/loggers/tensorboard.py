@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from lightning_collguard.report.loggers.entry import Entry, Sink
+from lightning_collguard.report.loggers.entry import LogEntry, Sink
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import TensorBoardLogger
@@ -25,7 +25,7 @@ class TensorBoardSink(Sink):
         self._target = target
         self._own: SummaryWriter | None = None
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         writer = self._writer()
         for name, text in entry.texts.items():
             writer.add_text(f"collguard/{name}", text, entry.step)

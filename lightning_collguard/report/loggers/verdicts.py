@@ -7,7 +7,7 @@ from collections import deque
 from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.report import console, markdown
 from lightning_collguard.report.files import Json
-from lightning_collguard.report.loggers.entry import Entry
+from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.table import Table
 
 _COLUMNS = ("time", "step", "kind", "fatal", "culprits", "hosts", "summary", "fix")
@@ -20,7 +20,7 @@ class VerdictLog:
     def __init__(self) -> None:
         self._rows: deque[list[str | float]] = deque(maxlen=_MAX_ROWS)
 
-    def add(self, incident: Json, path: str | None) -> Entry:
+    def add(self, incident: Json, path: str | None) -> LogEntry:
         """Return the entry for a new incident, which is filed at ``path``."""
         culprits = name_ranks(incident["culprits"]) if incident["culprits"] else ""
         hosts = sorted({host for group in incident["groups"] if group["culprit"] for host in group["hosts"]})
@@ -29,7 +29,7 @@ class VerdictLog:
         self._rows.append([*facts, culprits, console.plain(", ".join(hosts)), summary, advice])
         # A card cannot be changed, so what a rescue has kept gets a card of its own.
         settled = {**incident, "kept": None} if (incident.get("kept") or {}).get("is_rescuing") else incident
-        return Entry(
+        return LogEntry(
             incident["step"],
             texts={"incidents": markdown.from_console(console.render_incident(settled, path).plain)},
             tables={"incidents": Table(_COLUMNS, list(self._rows))},

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from lightning_collguard.report.loggers.entry import Entry, Sink
+from lightning_collguard.report.loggers.entry import LogEntry, Sink
 
 if TYPE_CHECKING:
     from lightning.pytorch.loggers import WandbLogger
@@ -34,7 +34,7 @@ class WandbSink(Sink):
     def is_ready(self) -> bool:
         return self._run is not None
 
-    def write(self, entry: Entry) -> None:
+    def write(self, entry: LogEntry) -> None:
         try:
             self._log(entry)
         except Exception:
@@ -73,7 +73,7 @@ class WandbSink(Sink):
     def _is_over(self) -> bool:
         return self._exiting or getattr(self._run, "_is_finished", False) is True
 
-    def _log(self, entry: Entry) -> None:
+    def _log(self, entry: LogEntry) -> None:
         import wandb
 
         logger, run = self._logger, self._run

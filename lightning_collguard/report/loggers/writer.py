@@ -16,7 +16,7 @@ from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.secrets import redact_all
 from lightning_collguard._internals.utils.threads import all_of, run_in_background
 from lightning_collguard._internals.utils.worker import Worker
-from lightning_collguard.report.loggers.entry import Entry, Sink
+from lightning_collguard.report.loggers.entry import LogEntry, Sink
 from lightning_collguard.report.loggers.mlflow_run import MlflowSink
 from lightning_collguard.report.loggers.tensorboard import TensorBoardSink
 from lightning_collguard.report.loggers.wandb_run import WandbSink
@@ -49,7 +49,7 @@ class MetricsWriter:
         """Whether tables and images have anywhere to go."""
         return any(map(_is_ready, self._workers))
 
-    def write(self, entry: Entry) -> Future[None]:
+    def write(self, entry: LogEntry) -> Future[None]:
         """Queue ``entry`` and return at once. The future is done when it, and all that came before, is written."""
         ready = list(filter(_is_ready, self._workers))
         tables = {name: Table(table.columns, redact_all(table.rows)) for name, table in entry.tables.items()}

@@ -9,13 +9,18 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard._internals.utils.text import counted, duration
-from lightning_collguard.diagnosis.findings import Kind
+from lightning_collguard.diagnosis.findings import VerdictKind
 from lightning_collguard.report.console import plain
-from lightning_collguard.report.run.summary import AttemptSummary, Run
+from lightning_collguard.report.run.summary import AttemptSummary, RunSummary
 
-_HOST_FAULTS = (Kind.STALLED.value, Kind.DEAD.value, Kind.RAISED.value, Kind.TRANSPORT.value)
+_HOST_FAULTS = (
+    VerdictKind.STALLED.value,
+    VerdictKind.DEAD.value,
+    VerdictKind.RAISED.value,
+    VerdictKind.TRANSPORT.value,
+)
 """Ranks diverge because of the program, on whichever host they run."""
 _MIN_BLAMES = 2
 _MOST_BLAMES = 2 / 3
@@ -40,7 +45,7 @@ class Suspect:
 
 
 @dataclass(frozen=True)
-class Interval:
+class BestInterval:
     """The time between checkpoints that loses the least."""
 
     seconds: float
@@ -50,7 +55,7 @@ class Interval:
     failures: int
 
 
-def find_suspects(run: Run) -> list[Suspect]:
+def find_suspects(run: RunSummary) -> list[Suspect]:
     """Return the hosts that get more blame than the others, worst first."""
     failures = Counter(host for attempt in run.attempts for host in _failed_hosts(attempt))
     slow = Counter(host for attempt in run.attempts for host in _slow_hosts(attempt))
@@ -76,23 +81,23 @@ def exclude_flag(suspects: Sequence[Suspect]) -> str | None:
     return f"--exclude={shlex.quote(','.join(names))}" if names else None
 
 
-def best_interval(run: Run) -> Interval | None:
+def best_interval(run: RunSummary) -> BestInterval | None:
     """Return Young's interval, the root of twice the save time by the time between failures. It needs one of each."""
     seconds = run.seconds
     saves = sum(attempt.record.saves for attempt in run.attempts)
     failures = sum(attempt.failed and attempt.steps is not None for attempt in run.attempts)
-    in_steps = seconds[Use.TRAINING] + seconds[Use.REDONE] + seconds[Use.STRAGGLERS]
-    if not (saves and failures and seconds[Use.SAVES] and in_steps):
+    in_steps = seconds[TimeUse.TRAINING] + seconds[TimeUse.REDONE] + seconds[TimeUse.STRAGGLERS]
+    if not (saves and failures and seconds[TimeUse.SAVES] and in_steps):
         return None
-    save_seconds = seconds[Use.SAVES] / saves
-    between_failures = (run.wall - seconds[Use.DOWNTIME] - seconds[Use.HANGS]) / failures
+    save_seconds = seconds[TimeUse.SAVES] / saves
+    between_failures = (run.wall - seconds[TimeUse.DOWNTIME] - seconds[TimeUse.HANGS]) / failures
     best = math.sqrt(2 * save_seconds * between_failures)
     steps = sum(attempt.steps[1] - attempt.steps[0] for attempt in run.attempts if attempt.steps)
     every = max(round(float(f"{best * steps / in_steps:.2g}")), 1) if steps else None
-    return Interval(best, every, save_seconds, between_failures, failures)
+    return BestInterval(best, every, save_seconds, between_failures, failures)
 
 
-def sentences(run: Run) -> list[str]:
+def sentences(run: RunSummary) -> list[str]:
     """Return the advice, in a sentence or two for each point."""
     suspects = find_suspects(run)
     found = [_describe(suspect) for suspect in suspects[:_MAX_HOSTS_DESCRIBED]]
@@ -106,7 +111,7 @@ def sentences(run: Run) -> list[str]:
             f"and the job ran for {duration(interval.seconds_between_failures)} per failure, "
             f"judging by {counted(interval.failures, 'failure')}."
         )
-    elif any(attempt.redone_steps for attempt in run.attempts) and not run.seconds[Use.SAVES]:
+    elif any(attempt.redone_steps for attempt in run.attempts) and not run.seconds[TimeUse.SAVES]:
         found.append(
             "The guard saw no save, so each restart counts as redoing its steps. It sees only Lightning's saves and "
             "loads. Recovery makes those by itself."

@@ -17,7 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from lightning_collguard._internals.protocol import codec
-from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard._internals.utils import locations
 from lightning_collguard.report import files
 
@@ -34,7 +34,7 @@ SLOW = "slow"
 """A timeline gives this name to a stretch in which the rank was named as a straggler."""
 
 
-class Outcome(str, Enum):
+class PlainEnding(str, Enum):
     """How an attempt ends with no verdict. With one, the record holds the verdict's kind."""
 
     FINISHED = "finished"
@@ -59,7 +59,7 @@ class Ending(msgspec.Struct, frozen=True):
     """The file name of the verdict."""
 
 
-class Straggler(msgspec.Struct, frozen=True):
+class RecordedStraggler(msgspec.Struct, frozen=True):
     """A rank that was slow for at least half of an attempt."""
 
     rank: Count
@@ -75,7 +75,7 @@ class Row(msgspec.Struct, frozen=True):
     stretches: tuple[Stretch, ...] = ()
 
 
-class Attempt(msgspec.Struct, frozen=True, kw_only=True):
+class AttemptRecord(msgspec.Struct, frozen=True, kw_only=True):
     """One start of the job's processes. Times count from ``met``, when the ranks met, on the writer's own clock."""
 
     format: int = files.FORMAT
@@ -101,10 +101,10 @@ class Attempt(msgspec.Struct, frozen=True, kw_only=True):
     stepping: tuple[Seconds, Seconds] = (0.0, 0.0)
     """When the first step began, and when the last ended."""
     spent: dict[str, Seconds] = {}
-    """The seconds spent on each of the values of ``Use``. Training is the rest of ``seconds``."""
+    """The seconds spent on each of the values of ``TimeUse``. Training is the rest of ``seconds``."""
     saves: Count = 0
     ending: Ending | None = None
-    stragglers: tuple[Straggler, ...] = ()
+    stragglers: tuple[RecordedStraggler, ...] = ()
     standstills: tuple[Stretch, ...] = ()
     rows: tuple[Row, ...] = ()
 
@@ -118,30 +118,30 @@ def folder_beside(history: str) -> str:
     return locations.join(os.path.dirname(history), FOLDER)
 
 
-def write(folder: str, attempt: Attempt) -> None:
+def write(folder: str, attempt: AttemptRecord) -> None:
     """Replace the writer's file of this attempt. This may block."""
     files.write_bytes(_path(folder, attempt), codec.encode(attempt))
 
 
-def remove(folder: str, attempt: Attempt) -> None:
+def remove(folder: str, attempt: AttemptRecord) -> None:
     """Delete the writer's file of this attempt. This may block."""
     files.remove(_path(folder, attempt))
 
 
-def read(path: str) -> Attempt:
+def read(path: str) -> AttemptRecord:
     """Read one file. Raises ``OSError`` or ``ValueError``, with a message for the user."""
     return parse(path, files.read_json(path))
 
 
-def parse(path: str, content: files.Json) -> Attempt:
+def parse(path: str, content: files.Json) -> AttemptRecord:
     """Check the content of the file at ``path``. Raises ``ValueError``."""
     try:
-        return msgspec.convert(content, Attempt)
+        return msgspec.convert(content, AttemptRecord)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise ValueError(f"{path} is damaged ({error})") from None
 
 
-def read_folder(folder: str) -> list[Attempt]:
+def read_folder(folder: str) -> list[AttemptRecord]:
     """Return the newest attempts in ``folder``, leaving out files that cannot be read. This may block."""
     if locations.is_remote(folder):
         filesystem, key = fsspec.core.url_to_fs(folder)
@@ -157,25 +157,25 @@ def read_folder(folder: str) -> list[Attempt]:
     return merge(parts)
 
 
-def merge(parts: Iterable[Attempt]) -> list[Attempt]:
+def merge(parts: Iterable[AttemptRecord]) -> list[AttemptRecord]:
     """Join the files that several ranks wrote of the same attempt. Return the attempts, oldest first."""
-    by_id: dict[str, list[Attempt]] = {}
+    by_id: dict[str, list[AttemptRecord]] = {}
     for part in parts:
         by_id.setdefault(part.id, []).append(part)
     return sorted(map(_merge_one, by_id.values()), key=lambda attempt: attempt.met)
 
 
-def _path(folder: str, attempt: Attempt) -> str:
+def _path(folder: str, attempt: AttemptRecord) -> str:
     return locations.join(folder, f"attempt-{attempt.id}-rank-{attempt.writer}.json")
 
 
-def _merge_one(parts: Sequence[Attempt]) -> Attempt:
+def _merge_one(parts: Sequence[AttemptRecord]) -> AttemptRecord:
     """A rank that took over, or judged alone, knows the end. The first leader knows more of what came before."""
     parts = sorted(parts, key=lambda part: part.seconds)
     first, last = min(parts, key=lambda part: part.writer), parts[-1]
     spent = {use: max(part.spent.get(use, 0.0) for part in parts) for each in parts for use in each.spent}
     if first.first_step is not None:  # a rank that judged alone took its wait for the others' resume for start-up
-        spent[Use.START_UP.value] = first.spent.get(Use.START_UP.value, 0.0)
+        spent[TimeUse.START_UP.value] = first.spent.get(TimeUse.START_UP.value, 0.0)
     endings = [part.ending for part in parts if part.ending]
     rows = sorted((row for part in parts for row in part.rows), key=lambda row: len(row.stretches))
     trained = max(parts, key=lambda part: part.last_step or 0)

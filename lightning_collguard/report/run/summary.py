@@ -6,21 +6,21 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from lightning_collguard._internals.protocol.messages import Use
-from lightning_collguard.report.run.record import Attempt, Ending, Outcome
+from lightning_collguard._internals.protocol.messages import TimeUse
+from lightning_collguard.report.run.record import AttemptRecord, Ending, PlainEnding
 
 LABELS = {
-    Use.TRAINING: "training",
-    Use.START_UP: "start-up",
-    Use.FAST_FORWARD: "fast-forward",
-    Use.SAVES: "saves",
-    Use.VALIDATION: "validation",
-    Use.PHASES: "other phases",
-    Use.STRAGGLERS: "waiting on stragglers",
-    Use.HANGS: "hangs and failures",
-    Use.REDONE: "redone steps",
-    Use.DOWNTIME: "downtime",
-    Use.OTHER: "other",
+    TimeUse.TRAINING: "training",
+    TimeUse.START_UP: "start-up",
+    TimeUse.FAST_FORWARD: "fast-forward",
+    TimeUse.SAVES: "saves",
+    TimeUse.VALIDATION: "validation",
+    TimeUse.PHASES: "other phases",
+    TimeUse.STRAGGLERS: "waiting on stragglers",
+    TimeUse.HANGS: "hangs and failures",
+    TimeUse.REDONE: "redone steps",
+    TimeUse.DOWNTIME: "downtime",
+    TimeUse.OTHER: "other",
 }
 """The uses into which a run's time is split, as people read them."""
 
@@ -34,7 +34,7 @@ class AttemptSummary:
     """An attempt, with what only the rest of its run can tell."""
 
     number: int
-    record: Attempt
+    record: AttemptRecord
     ending: Ending
     start: float
     """When its processes started, in seconds since the run began."""
@@ -46,7 +46,7 @@ class AttemptSummary:
     """The attempt resumed without telling the guard at which step."""
     redone_steps: int
     """The number of its steps that were lost, so that a later attempt had to take them again."""
-    seconds: dict[Use, float]
+    seconds: dict[TimeUse, float]
     """The attempt's seconds by use, with the downtime before it."""
 
     @property
@@ -56,11 +56,11 @@ class AttemptSummary:
     @property
     def failed(self) -> bool:
         """Whether it ended with no warning that a checkpoint could have followed."""
-        return self.ending.how not in (Outcome.FINISHED, Outcome.STOPPED, Outcome.RUNNING)
+        return self.ending.how not in (PlainEnding.FINISHED, PlainEnding.STOPPED, PlainEnding.RUNNING)
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSummary:
     """Attempts of which each went on from the one before."""
 
     attempts: Sequence[AttemptSummary]
@@ -75,21 +75,21 @@ class Run:
         return self.attempts[-1].start + self.attempts[-1].duration
 
     @property
-    def seconds(self) -> dict[Use, float]:
+    def seconds(self) -> dict[TimeUse, float]:
         """The wall time by use."""
         return {use: sum(attempt.seconds.get(use, 0.0) for attempt in self.attempts) for use in LABELS}
 
     @property
-    def shares(self) -> dict[Use, float]:
+    def shares(self) -> dict[TimeUse, float]:
         return {use: seconds / self.wall if self.wall else 0.0 for use, seconds in self.seconds.items()}
 
     def has(self, attempt_id: object) -> bool:
         return any(attempt.record.id == attempt_id for attempt in self.attempts)
 
 
-def find_runs(attempts: Iterable[Attempt], now: float) -> list[Run]:
+def find_runs(attempts: Iterable[AttemptRecord], now: float) -> list[RunSummary]:
     """Return the runs that ``attempts`` make up. The one that was last heard from comes last."""
-    chains: list[list[Attempt]] = []
+    chains: list[list[AttemptRecord]] = []
     for attempt in sorted(attempts, key=lambda attempt: attempt.met):
         candidates = [chain for chain in chains if _continues(attempt, chain[-1])]
         chain = max(candidates, key=lambda chain: _likeness(attempt, chain[-1]), default=None)
@@ -100,11 +100,11 @@ def find_runs(attempts: Iterable[Attempt], now: float) -> list[Run]:
     return [summarise(chain, now) for chain in sorted(chains, key=lambda chain: chain[-1].updated)]
 
 
-def _has_finished(attempt: Attempt) -> bool:
-    return attempt.ending is not None and attempt.ending.how == Outcome.FINISHED
+def _has_finished(attempt: AttemptRecord) -> bool:
+    return attempt.ending is not None and attempt.ending.how == PlainEnding.FINISHED
 
 
-def _continues(attempt: Attempt, previous: Attempt) -> bool:
+def _continues(attempt: AttemptRecord, previous: AttemptRecord) -> bool:
     """Whether ``attempt`` may be a restart of ``previous``. Unrelated jobs often share one log folder."""
     same_clock = attempt.hosts[:1] == previous.hosts[:1]
     if attempt.met < previous.updated - min(1.0 if same_clock else _CLOCK_SKEW, previous.seconds / 2):
@@ -115,12 +115,12 @@ def _continues(attempt: Attempt, previous: Attempt) -> bool:
     return attempt.command == previous.command or (attempt.folder == previous.folder and not from_scratch)
 
 
-def _likeness(attempt: Attempt, previous: Attempt) -> tuple[bool, bool, bool, float]:
+def _likeness(attempt: AttemptRecord, previous: AttemptRecord) -> tuple[bool, bool, bool, float]:
     same_step = bool(attempt.first_step) and attempt.first_step == previous.saved_step
     return (attempt.command == previous.command, attempt.folder == previous.folder, same_step, previous.updated)
 
 
-def summarise(chain: Sequence[Attempt], now: float) -> Run:
+def summarise(chain: Sequence[AttemptRecord], now: float) -> RunSummary:
     numbered = _number_steps(chain)
     redone = _count_redone([steps for steps, _ in numbered])
     summaries: list[AttemptSummary] = []
@@ -130,35 +130,35 @@ def summarise(chain: Sequence[Attempt], now: float) -> Run:
         gap = max(record.met - chain[index - 1].updated, 0.0) if index else record.before
         before = min(record.before, gap)
         seconds = _split(record)
-        seconds[Use.START_UP] += before
-        seconds[Use.DOWNTIME] += gap - before
+        seconds[TimeUse.START_UP] += before
+        seconds[TimeUse.DOWNTIME] += gap - before
         if steps and redone[index]:
-            lost = seconds[Use.TRAINING] * redone[index] / (steps[1] - steps[0])
-            seconds[Use.REDONE] += lost
-            seconds[Use.TRAINING] -= lost
+            lost = seconds[TimeUse.TRAINING] * redone[index] / (steps[1] - steps[0])
+            seconds[TimeUse.REDONE] += lost
+            seconds[TimeUse.TRAINING] -= lost
         alive = index == len(chain) - 1 and now - record.updated < record.silent_after
-        ending = record.ending or Ending((Outcome.RUNNING if alive else Outcome.KILLED).value)
+        ending = record.ending or Ending((PlainEnding.RUNNING if alive else PlainEnding.KILLED).value)
         start = end + gap - before
         summaries.append(
             AttemptSummary(index + 1, record, ending, start, before, steps, estimated, redone[index], seconds)
         )
         end += gap + record.seconds
-    return Run(summaries)
+    return RunSummary(summaries)
 
 
-def _split(record: Attempt) -> dict[Use, float]:
+def _split(record: AttemptRecord) -> dict[TimeUse, float]:
     """Return the seconds by use since the ranks met. They add up, even where ranks did different things at once."""
     seconds = dict.fromkeys(LABELS, 0.0)
     for name, value in record.spent.items():
-        seconds[_USES.get(name, Use.OTHER)] += value
+        seconds[_USES.get(name, TimeUse.OTHER)] += value
     booked = sum(seconds.values())
     if booked > record.seconds:
         return {use: value * record.seconds / booked for use, value in seconds.items()}
-    seconds[Use.START_UP if record.first_step is None else Use.TRAINING] += record.seconds - booked
+    seconds[TimeUse.START_UP if record.first_step is None else TimeUse.TRAINING] += record.seconds - booked
     return seconds
 
 
-def _number_steps(chain: Sequence[Attempt]) -> list[tuple[tuple[int, int] | None, bool]]:
+def _number_steps(chain: Sequence[AttemptRecord]) -> list[tuple[tuple[int, int] | None, bool]]:
     """Return each attempt's first and last step, and whether those are estimates.
 
     A hand-written loop may resume in a way that hides its step count. It is taken to go on from the last save.

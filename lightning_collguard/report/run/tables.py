@@ -9,14 +9,14 @@ from dataclasses import asdict
 import msgspec
 from rich.text import Text
 
-from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard._internals.utils.text import counted, duration, name_ranks
 from lightning_collguard.report import console, markdown
 from lightning_collguard.report.files import Json
-from lightning_collguard.report.loggers.entry import Entry
+from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.run import advice
-from lightning_collguard.report.run.record import Outcome
-from lightning_collguard.report.run.summary import LABELS, AttemptSummary, Run
+from lightning_collguard.report.run.record import PlainEnding
+from lightning_collguard.report.run.summary import LABELS, AttemptSummary, RunSummary
 from lightning_collguard.report.table import Table
 
 MAX_ATTEMPTS = 12
@@ -31,7 +31,7 @@ _HEADER = ["attempt", "started", "ran", "steps", "redone", "ended", "host"]
 _VERBS = {"dead": "died", "transport": "stuck in transport", "stopped": "stopped in order"}
 
 
-def render(run: Run, width: int | None, *, every_attempt: bool = False) -> Text:
+def render(run: RunSummary, width: int | None, *, every_attempt: bool = False) -> Text:
     """Render the attempts, the shares of the time, and the advice."""
     shown = run.attempts if every_attempt else run.attempts[-MAX_ATTEMPTS:]
     header, *rows = attempt_table(shown).as_text()
@@ -46,7 +46,7 @@ def render(run: Run, width: int | None, *, every_attempt: bool = False) -> Text:
     return Text("\n").join(lines)
 
 
-def render_shares(run: Run) -> Text:
+def render_shares(run: RunSummary) -> Text:
     """Render the shares alone, for the end of a job."""
     attempts = f", over {len(run.attempts)} attempts" if len(run.attempts) > 1 else ""
     return Text("\n").join(
@@ -54,12 +54,12 @@ def render_shares(run: Run) -> Text:
     )
 
 
-def headline(run: Run) -> str:
+def headline(run: RunSummary) -> str:
     """Sum the run up in one line."""
     failed = sum(attempt.failed for attempt in run.attempts)
     return (
         f"{counted(len(run.attempts), 'attempt')} in {duration(run.wall)}, {failed or 'none'} failed; "
-        f"{run.shares[Use.TRAINING]:.0%} of the time went into training"
+        f"{run.shares[TimeUse.TRAINING]:.0%} of the time went into training"
     )
 
 
@@ -83,9 +83,9 @@ def attempt_table(attempts: Sequence[AttemptSummary]) -> Table:
 def describe_ending(attempt: AttemptSummary) -> str:
     """Say in a few words how an attempt ended."""
     ending = attempt.ending
-    if ending.how == Outcome.KILLED:
+    if ending.how == PlainEnding.KILLED:
         return "killed, with no verdict"
-    words = "raised" if ending.how == Outcome.ERROR and ending.culprits else _VERBS.get(ending.how, ending.how)
+    words = "raised" if ending.how == PlainEnding.ERROR and ending.culprits else _VERBS.get(ending.how, ending.how)
     if ending.culprits:
         words = f"{name_ranks(ending.culprits, 2)} {words}"
     if ending.detail:
@@ -93,15 +93,15 @@ def describe_ending(attempt: AttemptSummary) -> str:
     return _one_line(words, _MAX_DETAIL_CHARS)
 
 
-def shown_uses(run: Run) -> list[tuple[Use, float, float]]:
+def shown_uses(run: RunSummary) -> list[tuple[TimeUse, float, float]]:
     """Return the uses that took any time to speak of, with their seconds and shares: training, then the largest."""
     seconds, shares = run.seconds, run.shares
-    uses = [use for use in LABELS if use is Use.TRAINING or shares[use] >= _MIN_SHARE]
-    uses.sort(key=lambda use: (use is not Use.TRAINING, -seconds[use]))
+    uses = [use for use in LABELS if use is TimeUse.TRAINING or shares[use] >= _MIN_SHARE]
+    uses.sort(key=lambda use: (use is not TimeUse.TRAINING, -seconds[use]))
     return [(use, seconds[use], shares[use]) for use in uses]
 
 
-def as_json(run: Run) -> Json:
+def as_json(run: RunSummary) -> Json:
     """Return the run as ``collguard show --json`` prints it. docs/commands.md describes the fields."""
     suspects, interval = advice.find_suspects(run), advice.best_interval(run)
     return {
@@ -118,11 +118,11 @@ def as_json(run: Run) -> Json:
     }
 
 
-def for_loggers(run: Run, step: int, *, with_tables: bool) -> Entry:
+def for_loggers(run: RunSummary, step: int, *, with_tables: bool) -> LogEntry:
     """Return the share of training as a scalar, and with ``with_tables`` the whole summary."""
-    scalars = {"collguard/time/training": run.shares[Use.TRAINING]}
+    scalars = {"collguard/time/training": run.shares[TimeUse.TRAINING]}
     if not with_tables:
-        return Entry(step, scalars=scalars)
+        return LogEntry(step, scalars=scalars)
     uses, sentences = shown_uses(run), advice.sentences(run)
     header, *attempts = attempt_table(run.attempts).cells
     shares = Table(["time spent on", "time", "share"], [[LABELS[use], duration(s), f"{p:.1%}"] for use, s, p in uses])
@@ -138,7 +138,7 @@ def for_loggers(run: Run, step: int, *, with_tables: bool) -> Entry:
     }
     if sentences:
         tables["advice"] = Table(["advice"], [[sentence] for sentence in sentences])
-    return Entry(step, {"time": "\n\n".join(paragraphs)}, scalars, tables=tables)
+    return LogEntry(step, {"time": "\n\n".join(paragraphs)}, scalars, tables=tables)
 
 
 def _attempt_as_json(attempt: AttemptSummary) -> Json:
@@ -161,7 +161,7 @@ def _attempt_as_json(attempt: AttemptSummary) -> Json:
     }
 
 
-def _bars(run: Run) -> list[Text]:
+def _bars(run: RunSummary) -> list[Text]:
     rows = [
         [LABELS[use], f"{duration(seconds):>7}", f"{share:6.1%}", "#" * round(_BAR_WIDTH * share)]
         for use, seconds, share in shown_uses(run)

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 
-from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard._internals.utils.text import duration
 from lightning_collguard.report.console import plain
 from lightning_collguard.report.run import tables
@@ -15,21 +15,25 @@ from lightning_collguard.report.run.record import SLOW, Row, Stretch
 from lightning_collguard.report.run.summary import LABELS, AttemptSummary
 
 COLOURS = {
-    Use.TRAINING.value: "#3d9970",
-    Use.START_UP.value: "#9ecae1",
-    Use.FAST_FORWARD.value: "#2b7bba",
-    Use.SAVES.value: "#7b52ab",
-    Use.VALIDATION.value: "#a6d854",
-    Use.PHASES.value: "#c49a6c",
-    Use.STRAGGLERS.value: "#f2b134",
-    Use.HANGS.value: "#d7301f",
-    Use.REDONE.value: "#f4a6b7",
-    Use.DOWNTIME.value: "#d9d9d9",
-    Use.OTHER.value: "#8c8c8c",
-    Use.WAITING.value: "#fbe7b2",
+    TimeUse.TRAINING.value: "#3d9970",
+    TimeUse.START_UP.value: "#9ecae1",
+    TimeUse.FAST_FORWARD.value: "#2b7bba",
+    TimeUse.SAVES.value: "#7b52ab",
+    TimeUse.VALIDATION.value: "#a6d854",
+    TimeUse.PHASES.value: "#c49a6c",
+    TimeUse.STRAGGLERS.value: "#f2b134",
+    TimeUse.HANGS.value: "#d7301f",
+    TimeUse.REDONE.value: "#f4a6b7",
+    TimeUse.DOWNTIME.value: "#d9d9d9",
+    TimeUse.OTHER.value: "#8c8c8c",
+    TimeUse.WAITING.value: "#fbe7b2",
     SLOW: "#b35806",
 }
-NAMES = {**{use.value: label for use, label in LABELS.items()}, Use.WAITING.value: "in a barrier", SLOW: "straggling"}
+NAMES = {
+    **{use.value: label for use, label in LABELS.items()},
+    TimeUse.WAITING.value: "in a barrier",
+    SLOW: "straggling",
+}
 
 _MAX_ROWS = 48
 _MAX_HOST_CHARS = 16
@@ -70,8 +74,8 @@ class _Picture:
 
     def _attempt(self, attempt: AttemptSummary) -> Iterator[str]:
         if attempt is not self._attempts[0]:
-            start = attempt.start - attempt.seconds[Use.DOWNTIME]
-            yield self._box(Use.DOWNTIME.value, start, attempt.start, _TOP, self._bottom - _TOP - _ROW_GAP)
+            start = attempt.start - attempt.seconds[TimeUse.DOWNTIME]
+            yield self._box(TimeUse.DOWNTIME.value, start, attempt.start, _TOP, self._bottom - _TOP - _ROW_GAP)
         met = attempt.start + attempt.before
         for row in attempt.record.rows:
             if row.rank in self._ranks:
@@ -98,10 +102,10 @@ class _Picture:
         left, right = self._x(start), self._x(end)
         if right - left < _THINNEST:
             return ""
-        name = name if name in COLOURS else Use.OTHER.value
+        name = name if name in COLOURS else TimeUse.OTHER.value
         self._used.add(name)
         # Training is the ground on which the rest is drawn, so its box is longer than it was.
-        length = "" if name == Use.TRAINING else f" for {duration(end - start)}"
+        length = "" if name == TimeUse.TRAINING else f" for {duration(end - start)}"
         return (
             f'<rect x="{left:.1f}" y="{top}" width="{right - left:.1f}" height="{height}" fill="{COLOURS[name]}">'
             f"<title>{escape(plain(NAMES[name] + length + where))}</title></rect>"
@@ -144,9 +148,9 @@ def _stretches(attempt: AttemptSummary, row: Row) -> list[Stretch]:
     """Return a rank's stretches in the order in which they are painted over each other."""
     record = attempt.record
     first_began, last_ended = record.stepping
-    stretches = [(Use.START_UP.value, -attempt.before, 0.0), (Use.TRAINING.value, 0.0, record.seconds)]
+    stretches = [(TimeUse.START_UP.value, -attempt.before, 0.0), (TimeUse.TRAINING.value, 0.0, record.seconds)]
     if attempt.steps and attempt.redone_steps:
         share = attempt.redone_steps / (attempt.steps[1] - attempt.steps[0])
-        stretches.append((Use.REDONE.value, last_ended - share * (last_ended - first_began), last_ended))
-    order = {SLOW: 0, Use.WAITING.value: 2}
+        stretches.append((TimeUse.REDONE.value, last_ended - share * (last_ended - first_began), last_ended))
+    order = {SLOW: 0, TimeUse.WAITING.value: 2}
     return [*stretches, *sorted(row.stretches, key=lambda stretch: order.get(stretch[0], 1)), *record.standstills]

@@ -9,7 +9,7 @@ from typing import Any
 
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loader_tracker import RunContext
 from lightning_collguard.resume.loaders import lightning_wrappers, torch_loader
 from lightning_collguard.resume.loop.pass_counter import PassCounter
@@ -162,7 +162,7 @@ class LoopPosition:
         """Resume from ``saved``: now if that lies between two epochs, or else when its epoch is started."""
         if self._ends_epoch:
             self._ends_epoch, epoch = False, saved.counters.epoch + 1
-            saved = replace(saved, counters=Counters(Stage.EPOCH_START, epoch, 0, 0, 0, is_last_batch=False))
+            saved = replace(saved, counters=Counters(NextAction.EPOCH_START, epoch, 0, 0, 0, is_last_batch=False))
         target = self._loaders.adapt(saved, chosen)
         self._leaves_generators = False
         if self._repeats_start and any(target.opening_passes):
@@ -211,7 +211,9 @@ class LoopPosition:
     def _mark(self) -> Callable[[], ResumeState]:
         """Note the present place cheaply, and return a function that works out the rest."""
         rng, passes = self._rng_at_loop_start or self._generators(), self.passes
-        stage, batch = (Stage.BATCH, self.yielded - self.untrained) if self._in_pass else (Stage.EPOCH_START, 0)
+        stage, batch = (
+            (NextAction.BATCH, self.yielded - self.untrained) if self._in_pass else (NextAction.EPOCH_START, 0)
+        )
         counters = Counters(stage, passes.number, batch, total_batches=batch, logger_step=0, is_last_batch=False)
         get_position = self._tracker.mark(prefetched=bool(self.untrained), pass_ended=counters.pass_ended)
         idle = passes.idle()

@@ -117,7 +117,9 @@ class ResumableLoader(Generic[T]):
         """
         job = self._job
         try:
-            chosen = rescale.choose_from(stored.Entry.read(state_dict), job.rank, job.world_size, own_counters=True)
+            chosen = rescale.choose_from(
+                stored.StoredStates.read(state_dict), job.rank, job.world_size, own_counters=True
+            )
             if chosen.state is None or len(chosen.state.positions) != 1:
                 raise ValueError("it is not for one loader")
         except ValueError as error:

@@ -13,7 +13,7 @@ from lightning_collguard._internals.compat import trainer_checkpoints
 from lightning_collguard._internals.store.gather import StoreGather
 from lightning_collguard._internals.utils.log import log
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loader_tracker import RunContext
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
@@ -151,7 +151,7 @@ class ResumeDriver:
             self._restore_working_state(target, target.working, follows_batch=False)
             logged_results.close_epoch(self._trainer)
             self._arrive(target)
-            if target.counters.stage is Stage.PLATEAU_SCHEDULERS:
+            if target.counters.stage is NextAction.PLATEAU_SCHEDULERS:
                 self._loop.step_plateau_schedulers()
         self.recorder.start_epoch(proceed)
 
@@ -170,8 +170,8 @@ class ResumeDriver:
         self.recorder.restart_in(stage)
         self._no_batch_since_resume = True
         self._arrive(target)
-        if stage is not Stage.BATCH:
-            self._loop.end_batch(validate=stage is Stage.VALIDATION)
+        if stage is not NextAction.BATCH:
+            self._loop.end_batch(validate=stage is NextAction.VALIDATION)
 
     def run_batch(self, proceed: Proceed) -> None:
         self.recorder.run_batch(proceed)

@@ -15,7 +15,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from lightning_collguard._internals.compat.patches import Undo, mix_into, wrap
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loaders import torch_loader
 
 if TYPE_CHECKING:
@@ -299,7 +299,7 @@ class FitLoopAdapter:
             return StepState.STARTED
         return StepState.FETCHED if batches.ready > batches.processed else StepState.PROCESSED
 
-    def counters(self, stage: Stage) -> Counters:
+    def counters(self, stage: NextAction) -> Counters:
         """Return the running loop's counters. Only the caller knows its ``stage``."""
         batches = self._epoch_loop.batch_progress
         return Counters(
@@ -318,17 +318,17 @@ class FitLoopAdapter:
         epochs = _current(self._fit_loop.epoch_progress)
         epoch = epochs.processed
         is_last_batch = progress.is_last_batch and batches.ready == batches.processed
-        stage = Stage.EPOCH_START
+        stage = NextAction.EPOCH_START
         if epochs.started > epochs.processed:
             if batches.ready > batches.processed:
-                stage = Stage.BATCH
+                stage = NextAction.BATCH
             elif batches.processed > batches.completed:
-                stage = Stage.VALIDATION
+                stage = NextAction.VALIDATION
             else:
-                stage = Stage.AFTER_VALIDATION
+                stage = NextAction.AFTER_VALIDATION
         elif epochs.ready == epochs.processed and batches.processed and not is_last_batch:
             # max_steps or should_stop cut the epoch short, and Lightning counted it as done.
-            stage = Stage.BATCH
+            stage = NextAction.BATCH
             epoch -= 1
         return Counters(
             stage=stage,

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, TypeVar
 
 from lightning_collguard._internals.utils.log import warn_on_error
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.rng import RngStates, capture_global
@@ -59,7 +59,7 @@ class PositionRecorder:
         self._loaders = loaders
         self._loader_setup_epoch = 0
         self._rng_at_loader_setup: RngStates | None = None
-        self._stage = Stage.EPOCH_START
+        self._stage = NextAction.EPOCH_START
         self._in_batch = False
         self._data_exhausted = False
         self._before_stage: _ResumePoint | None = None
@@ -75,12 +75,12 @@ class PositionRecorder:
         """Return the state for a checkpoint made now; ``None`` before there are loaders."""
         if self._frozen is not None or not self._loaders.trackers:
             return self._frozen
-        if self._stage in (Stage.EPOCH_START, Stage.PLATEAU_SCHEDULERS) or self._before_step is None:
+        if self._stage in (NextAction.EPOCH_START, NextAction.PLATEAU_SCHEDULERS) or self._before_step is None:
             return self._to_state(self._before_stage or self._point(self._stage), [])
 
         step_state = self._loop.step_state if self._in_batch else StepState.PROCESSED
         reasons = [_MID_STEP] if step_state is StepState.STARTED else []
-        batches_begun = self._loop.counters(Stage.BATCH).total_batches - self._before_step.counters.total_batches
+        batches_begun = self._loop.counters(NextAction.BATCH).total_batches - self._before_step.counters.total_batches
         still_fetching = self._in_batch and batches_begun == 0
         batch_unfinished = step_state is not StepState.PROCESSED
         optimizer_has_stepped = self._trainer.global_step != self._before_step.global_step
@@ -103,7 +103,7 @@ class PositionRecorder:
         with warn_on_error("cannot note where training stopped, so later checkpoints will resume inexactly"):
             self.freeze(self.resume_state())
 
-    def restart_in(self, stage: Stage) -> None:
+    def restart_in(self, stage: NextAction) -> None:
         """Note that a resume has put the loop inside an epoch, before ``stage``."""
         self._stage = stage
 
@@ -119,21 +119,21 @@ class PositionRecorder:
         self._before_stop = None
         self._before_step = None
         self._data_exhausted = False
-        self._before_stage = self._point(Stage.EPOCH_START)
-        self._stage = Stage.EPOCH_START
+        self._before_stage = self._point(NextAction.EPOCH_START)
+        self._stage = NextAction.EPOCH_START
         with self.working.starting_epoch():
             proceed()
 
     def run_batch(self, proceed: Proceed) -> None:
         first_tracker = self._loaders.trackers[0]
         if not self._loop.accumulating or self._before_step is None:
-            self._before_step = point = self._point(Stage.BATCH)
+            self._before_step = point = self._point(NextAction.BATCH)
             if not self._loop.step_does_own_fetching:  # then nothing is drawn between here and the first fetch
                 first_tracker.reuse_rng(point.rng)
         may_be_repeated = self._loop.next_fetch_is_early_or_last
         for tracker in self._loaders.trackers:
             tracker.expect_fetch(may_be_repeated=may_be_repeated)
-        self._stage = Stage.VALIDATION  # what comes next for a checkpoint from on_train_batch_end
+        self._stage = NextAction.VALIDATION  # what comes next for a checkpoint from on_train_batch_end
         self._before_stage = None
         self._in_batch = True
         try:
@@ -153,18 +153,18 @@ class PositionRecorder:
             proceed()
         finally:
             if self._before_stage is None:  # otherwise a validation was interrupted, and is still due
-                self._stage = Stage.BATCH
+                self._stage = NextAction.BATCH
 
     def validate(self, proceed: Callable[[], T]) -> T:
         if self._trainer.sanity_checking:
             return proceed()
-        self._before_stage = self._point(Stage.VALIDATION)
+        self._before_stage = self._point(NextAction.VALIDATION)
         with self.working.validating():
             return proceed()
 
     def end_validation(self, proceed: Proceed) -> None:
         if not self._trainer.sanity_checking:
-            self._stage = Stage.AFTER_VALIDATION
+            self._stage = NextAction.AFTER_VALIDATION
             self._before_stage = None
         proceed()
 
@@ -173,12 +173,12 @@ class PositionRecorder:
             self._before_stage = self._before_stop or self._before_stage
             self.stop()
         # Lightning counts the epoch as done before its first hook, so a checkpoint from a hook is of the next epoch.
-        self._stage = Stage.PLATEAU_SCHEDULERS
+        self._stage = NextAction.PLATEAU_SCHEDULERS
         self._before_stage = None
         try:
             proceed()
         finally:
-            self._stage = Stage.EPOCH_START
+            self._stage = NextAction.EPOCH_START
 
     def end_fit(self, proceed: Proceed) -> None:
         self.stop()
@@ -188,7 +188,7 @@ class PositionRecorder:
             self._frozen = replace(self._frozen, at_end=at_end)
         proceed()
 
-    def _point(self, stage: Stage) -> _ResumePoint:
+    def _point(self, stage: NextAction) -> _ResumePoint:
         """Return the present moment, as one at which ``stage`` comes next."""
         counters, prefetched = self._loop.counters(stage), self._loop.has_prefetched
         return _ResumePoint(
@@ -206,9 +206,9 @@ class PositionRecorder:
     def _to_state(self, point: _ResumePoint, inexact_reasons: list[str]) -> ResumeState:
         """Work out all that a checkpoint needs to resume from ``point``."""
         counters = point.counters
-        if counters.stage is Stage.PLATEAU_SCHEDULERS and not counters.is_last_batch:
+        if counters.stage is NextAction.PLATEAU_SCHEDULERS and not counters.is_last_batch:
             # Lightning steps no scheduler for an epoch whose data ran out early.
-            counters = replace(counters, stage=Stage.EPOCH_START)
+            counters = replace(counters, stage=NextAction.EPOCH_START)
         # ModelCheckpoint saves through its _save_checkpoint(), when none of the user's code is under way.
         is_users_own_save = is_called_from("save_checkpoint") and not is_called_from("_save_checkpoint")
         unsaved = [
@@ -226,8 +226,8 @@ class PositionRecorder:
             validation_workers_alive=any(map(torch_loader.has_live_workers, self._loop.validation_loaders)),
             working=self.working.capture(
                 is_settled=not (is_users_own_save or self._trainer.interrupted),
-                repeats_validation=counters.stage is Stage.VALIDATION,
-                has_sums=point.counters.stage is not Stage.EPOCH_START,
+                repeats_validation=counters.stage is NextAction.VALIDATION,
+                has_sums=point.counters.stage is not NextAction.EPOCH_START,
             ),
             unsaved_checkpointers=unsaved,
             inexact_reasons=inexact_reasons,

@@ -9,8 +9,8 @@ from dataclasses import asdict, dataclass, field
 
 from lightning_collguard._internals.utils.text import counted, duration, name_ranks, sentence
 from lightning_collguard.diagnosis import environment, known_errors
-from lightning_collguard.diagnosis.environment import Finding, HostInfo, ranks_and_hosts
-from lightning_collguard.diagnosis.known_errors import Role
+from lightning_collguard.diagnosis.environment import HostInfo, SetupFault, ranks_and_hosts
+from lightning_collguard.diagnosis.known_errors import ErrorRole
 from lightning_collguard.guarding.preflight.launch import Launch
 from lightning_collguard.tools.doctor import links
 from lightning_collguard.tools.doctor.collective_checks import MESSAGE_BYTES, CheckResult
@@ -30,7 +30,7 @@ class Step:
 
     name: str
     summary: str = ""
-    findings: list[Finding] = field(default_factory=list)
+    findings: list[SetupFault] = field(default_factory=list)
     details: list[dict[str, object]] | None = None
 
     @property
@@ -53,7 +53,7 @@ def store_lost(launch: Launch, host: str, error: Exception) -> Step:
         "Check that rank 0 is running, that MASTER_ADDR names its host, and that "
         "MASTER_PORT is free there and open in the firewall."
     )
-    return Step("rendezvous", findings=[Finding("store", (launch.rank,), problem, fix)])
+    return Step("rendezvous", findings=[SetupFault("store", (launch.rank,), problem, fix)])
 
 
 def never_arrived(missing: Sequence[int], world_size: int, timeout: float) -> Step:
@@ -62,14 +62,14 @@ def never_arrived(missing: Sequence[int], world_size: int, timeout: float) -> St
     fix = (
         "Check that every node has started, with the same MASTER_ADDR, MASTER_PORT and world size, or raise --timeout."
     )
-    return Step("rendezvous", findings=[Finding("missing", tuple(missing), problem, fix)])
+    return Step("rendezvous", findings=[SetupFault("missing", tuple(missing), problem, fix)])
 
 
 def fell_silent(missing: Sequence[int], job: Sequence[HostInfo], step: str) -> Step:
     """Report the ranks that arrived, and then posted nothing for ``step``."""
     problem = f"{sentence(ranks_and_hosts([job[rank] for rank in missing]))} fell silent during the step {step!r}."
     fix = "Read that rank's own output, and its host's system log."
-    return Step("rendezvous", findings=[Finding("missing", tuple(missing), problem, fix)])
+    return Step("rendezvous", findings=[SetupFault("missing", tuple(missing), problem, fix)])
 
 
 def rendezvous(job: Sequence[HostInfo], backend: str) -> Step:
@@ -117,7 +117,7 @@ def _group_times(ranks: Sequence[int], results: Mapping[int, CheckResult]) -> di
 
 def _group_failure(
     name: str, ranks: Sequence[int], job: Sequence[HostInfo], results: Mapping[int, CheckResult]
-) -> Finding | None:
+) -> SetupFault | None:
     failed: dict[tuple[str, str], list[HostInfo]] = defaultdict(list)
     for rank in ranks:
         if error := results[rank].error:
@@ -132,18 +132,18 @@ def _group_failure(
         f"{ranks_and_hosts(affected)}, interface {affected[0].interface}: {error[:_MAX_GROUP_ERROR_CHARS]}"
     )
     known = known_errors.find(error)
-    if known and known.role is Role.CAUSE:
+    if known and known.role is ErrorRole.CAUSE:
         fix = known.explanation
     else:
         fix = f"Check the links between these hosts, and {affected[0].variable}."
         if affected[0].backend == "nccl":
             fix += " NCCL_DEBUG=INFO shows what NCCL tried; NCCL_P2P_DISABLE=1 or NCCL_IB_DISABLE=1 may narrow it down."
-    return Finding("group", tuple(ranks), problem, fix)
+    return SetupFault("group", tuple(ranks), problem, fix)
 
 
 def _slow_group(
     name: str, layout: Layout, job: Sequence[HostInfo], times: Sequence[Mapping[str, float]]
-) -> Finding | None:
+) -> SetupFault | None:
     totals = [sum(group.values()) for group in times]
     longest, median = max(totals), statistics.median_low(totals)
     if longest <= _SLOW_FACTOR * median + _SLOW_MARGIN_SECONDS:
@@ -153,4 +153,4 @@ def _slow_group(
         f"The {name} group of {ranks_and_hosts([job[rank] for rank in ranks])} is "
         f"{longest / median:.0f} times slower than the median."
     )
-    return Finding("slow", tuple(ranks), problem, "Check those hosts' links.", serious=False)
+    return SetupFault("slow", tuple(ranks), problem, "Check those hosts' links.", serious=False)

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from lightning_collguard._internals.utils.text import sentence
-from lightning_collguard.diagnosis.environment import Finding, HostInfo, interface_fix, is_loopback, ranks_and_hosts
+from lightning_collguard.diagnosis.environment import HostInfo, SetupFault, interface_fix, is_loopback, ranks_and_hosts
 from lightning_collguard.guarding.preflight.interfaces import own_addresses
 from lightning_collguard.guarding.preflight.sockets import connection_error
 
@@ -76,7 +76,7 @@ def try_peers(peers: Sequence[Peer], timeout: float) -> list[LinkFailure]:
     return [LinkFailure(peer.rank, reason) for peer, reason in zip(peers, reasons, strict=True) if reason]
 
 
-def findings(job: Sequence[HostInfo], failures: Mapping[int, Sequence[LinkFailure]]) -> Iterator[Finding]:
+def findings(job: Sequence[HostInfo], failures: Mapping[int, Sequence[LinkFailure]]) -> Iterator[SetupFault]:
     """Turn each rank's ``failures`` into one finding per peer and reason, the most widespread first."""
     callers_by_failure: dict[LinkFailure, list[HostInfo]] = defaultdict(list)
     for rank, own_failures in failures.items():
@@ -92,4 +92,4 @@ def findings(job: Sequence[HostInfo], failures: Mapping[int, Sequence[LinkFailur
             f"{interface_fix(job, target)} If {target.interface} is the right one, allow "
             "all TCP ports between the hosts in the firewall."
         )
-        yield Finding("reach", tuple(sorted({failure.rank, *(info.rank for info in callers)})), problem, fix)
+        yield SetupFault("reach", tuple(sorted({failure.rank, *(info.rank for info in callers)})), problem, fix)

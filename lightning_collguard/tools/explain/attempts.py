@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeGuard
 
-from lightning_collguard.diagnosis.known_errors import Role
+from lightning_collguard.diagnosis.known_errors import ErrorRole
 from lightning_collguard.tools.explain.events import Event, ScannedLog
 from lightning_collguard.tools.explain.markers import Marker, Milestone
 
@@ -19,7 +19,7 @@ _Timeline = list[Event | Marker]
 
 
 @dataclass
-class Attempt:
+class LoggedAttempt:
     """An attempt holds what all the logs say about one start of the job."""
 
     events: dict[tuple[str, int | None], Event] = field(default_factory=dict)
@@ -47,12 +47,12 @@ class Attempt:
                 self.have_ranks_met = True
 
 
-def find_attempts(logs: Sequence[ScannedLog]) -> tuple[dict[int, Attempt], list[str]]:
+def find_attempts(logs: Sequence[ScannedLog]) -> tuple[dict[int, LoggedAttempt], list[str]]:
     """Return the job's attempts by their numbers, from 1, and the logs whose errors may be counted for the wrong one.
 
     The logs are matched by counting their attempts, which is a guess for a log that shows fewer than another.
     """
-    attempts: dict[int, Attempt] = defaultdict(Attempt)
+    attempts: dict[int, LoggedAttempt] = defaultdict(LoggedAttempt)
     counts = {}
     for log in logs:
         if folder := _ATTEMPT_FOLDER.search(log.path):
@@ -99,7 +99,7 @@ class _Splitter:
         self._parts[-1].append(item)
         if isinstance(item, Event):
             # A rank logs that it waits for the others while they are still starting.
-            self._has_failed |= item.shows_failure and not (item.role is Role.WAIT and "Waiting in" in item.text)
+            self._has_failed |= item.shows_failure and not (item.role is ErrorRole.WAIT and "Waiting in" in item.text)
             return
         self._seen.add(item.milestone)
         if item.milestone is Milestone.RANK_STARTED:

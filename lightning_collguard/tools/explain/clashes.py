@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from lightning_collguard._internals.utils.text import name_ranks, sentence
 from lightning_collguard.diagnosis.known_errors import PATTERNS
-from lightning_collguard.tools.explain.attempts import Attempt
+from lightning_collguard.tools.explain.attempts import LoggedAttempt
 from lightning_collguard.tools.explain.events import Event
 from lightning_collguard.tools.explain.markers import Marker
 
@@ -22,7 +22,7 @@ class Clash(NamedTuple):
     missing: list[int]
 
 
-def find_clash(attempt: Attempt) -> Clash | None:
+def find_clash(attempt: LoggedAttempt) -> Clash | None:
     """Return the clash in an attempt that started the right number of processes, but some with the same rank."""
     failures = [event for event in attempt.events.values() if event.shows_failure and not event.vague]
     if not attempt.starts or attempt.have_ranks_met or any(each.kind not in _ENDS_OF_A_HUNG_START for each in failures):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role
+from lightning_collguard.diagnosis.known_errors import ErrorPattern, ErrorRole
 from lightning_collguard.tools.explain.markers import Marker
 
 
@@ -50,12 +50,12 @@ class Event:
     @property
     def shows_failure(self) -> bool:
         """Return whether this is more than a hint, such as a retry, that a healthy job may log too."""
-        return self.role is not Role.HINT or self.vague or self.kind in ("attempt-failed", "interrupted")
+        return self.role is not ErrorRole.HINT or self.vague or self.kind in ("attempt-failed", "interrupted")
 
     @property
-    def role(self) -> Role:
+    def role(self) -> ErrorRole:
         """Return the role of its pattern. An unknown exception counts as a cause."""
-        return self.pattern.role if self.pattern else Role.CAUSE
+        return self.pattern.role if self.pattern else ErrorRole.CAUSE
 
     @property
     def vague(self) -> bool:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
 from lightning_collguard._internals.utils.text import name_ranks, sentence
-from lightning_collguard.diagnosis.known_errors import PATTERNS, Role
-from lightning_collguard.tools.explain.attempts import Attempt, find_attempts
+from lightning_collguard.diagnosis.known_errors import PATTERNS, ErrorRole
+from lightning_collguard.tools.explain.attempts import LoggedAttempt, find_attempts
 from lightning_collguard.tools.explain.clashes import find_clash
 from lightning_collguard.tools.explain.events import Collective, Event, ScanResult
 
@@ -32,7 +32,7 @@ class QuotedError(TypedDict):
     frame: str | None
 
 
-class Failure(TypedDict):
+class FailedAttempt(TypedDict):
     """A failure explains one attempt of the job."""
 
     attempt: int
@@ -49,14 +49,14 @@ class Failure(TypedDict):
     other_errors: list[QuotedError]
 
 
-class Explanation(Failure):
+class Explanation(FailedAttempt):
     """An explanation is the output of ``collguard explain --json``. Its own fields describe the first failure."""
 
     format: int
     lines: int
     problems: list[str]
     attempts: int
-    last_failure: Failure | None
+    last_failure: FailedAttempt | None
     """This explains the last attempt that failed, if more than one did."""
     logs_with_fewer_attempts: list[str]
 
@@ -78,12 +78,12 @@ _NOTHING_FOUND = _Conclusion(
 def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     """Explain a finished scan. ``problems`` are the files that could not be read in full, each with the reason."""
     attempts, shorter_logs = find_attempts(result.logs)
-    attempts = attempts or {1: Attempt()}
+    attempts = attempts or {1: LoggedAttempt()}
     failed = [number for number, attempt in attempts.items() if attempt.has_failed or find_clash(attempt)]
     with_hints = [number for number, attempt in attempts.items() if attempt.events]
     first = failed[0] if failed else max(with_hints or attempts)
 
-    def explain_attempt(number: int) -> Failure:
+    def explain_attempt(number: int) -> FailedAttempt:
         # An elastic job may come back smaller, and its former ranks are then not missing.
         size = max((start.world_size for _, start in attempts[number].starts), default=0)
         if size and len(attempts) > 1:
@@ -102,13 +102,13 @@ def explain(result: ScanResult, problems: Sequence[str] = ()) -> Explanation:
     }
 
 
-def _explain_attempt(number: int, attempt: Attempt, stated_size: int, seen_ranks: set[int]) -> Failure:
+def _explain_attempt(number: int, attempt: LoggedAttempt, stated_size: int, seen_ranks: set[int]) -> FailedAttempt:
     """Explain one attempt, given the world size that the logs state (or 0) and the ranks that they mention."""
-    events = [event for event in attempt.events.values() if event.role is not Role.HINT]
+    events = [event for event in attempt.events.values() if event.role is not ErrorRole.HINT]
     # The table lists the hints from the most telling to the least.
-    hints = [event for event in attempt.events.values() if event.role is Role.HINT]
+    hints = [event for event in attempt.events.values() if event.role is ErrorRole.HINT]
     hints.sort(key=lambda hint: PATTERNS.index(hint.pattern))
-    waits = [event for event in events if event.role is Role.WAIT]
+    waits = [event for event in events if event.role is ErrorRole.WAIT]
     clash = find_clash(attempt)
     causes = [*(clash.events if clash else []), *_causes(events, waits)]
     first = next(iter(causes or waits or [event for event in events if event.pattern] or hints), None)
@@ -116,7 +116,7 @@ def _explain_attempt(number: int, attempt: Attempt, stated_size: int, seen_ranks
     culprits = _culprits(first, causes) if first else set()
     # A vague error that has given way to another shows that its rank was only a victim.
     victims = _ranks(event for event in events if event.vague or event.may_be_remote) - _ranks(causes)
-    waited = _ranks(event for event in events if event.role is not Role.CAUSE and event.kind != "terminated")
+    waited = _ranks(event for event in events if event.role is not ErrorRole.CAUSE and event.kind != "terminated")
     waited = (waited | victims) - culprits
     silent: list[int] = []
     if clash:
@@ -129,7 +129,7 @@ def _explain_attempt(number: int, attempt: Attempt, stated_size: int, seen_ranks
     conclusion = _conclude(first, waits, silent, culprits) if first else _NOTHING_FOUND
     return {
         "attempt": number,
-        "known": first is not None and not (first.role is Role.HINT and first.vague),
+        "known": first is not None and not (first.role is ErrorRole.HINT and first.vague),
         "only_symptoms": not causes,
         "kind": conclusion.kind,
         "cause": conclusion.cause,
@@ -149,7 +149,7 @@ def _causes(events: Sequence[Event], waits: Sequence[Event]) -> list[Event]:
     causes = [
         event
         for event in events
-        if event.role is Role.CAUSE and not _was_survived(event, last_waits) and not _follows_timeout(event, waits)
+        if event.role is ErrorRole.CAUSE and not _was_survived(event, last_waits) and not _follows_timeout(event, waits)
     ]
     if any(event.pattern and not event.vague for event in causes):
         causes = [event for event in causes if not event.vague]
@@ -222,7 +222,7 @@ def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits:
             "Fix that error. Other ranks' errors follow from it.",
         )
     cause, advice = f"{first.pattern.cause} {first.detail}".strip(), first.pattern.advice
-    if first.pattern.explains_itself or first.role is Role.HINT:
+    if first.pattern.explains_itself or first.role is ErrorRole.HINT:
         return _Conclusion(first.kind, cause, advice)
 
     stuck_in: dict[tuple[Collective, str], set[int]] = defaultdict(set)

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role
+from lightning_collguard.diagnosis.known_errors import ErrorPattern, ErrorRole
 from lightning_collguard.report.console import plain
 from lightning_collguard.tools.explain.events import Collective
 from lightning_collguard.tools.explain.keywords import keywords_of
@@ -147,7 +147,12 @@ def known_error(line: str, rest: Sequence[str], *, is_exception: bool) -> ErrorP
         if match := known.search(record):
             if match.start() < own_length:
                 return known
-            if is_exception and in_message is None and match.start() < message_length and known.role is not Role.HINT:
+            if (
+                is_exception
+                and in_message is None
+                and match.start() < message_length
+                and known.role is not ErrorRole.HINT
+            ):
                 in_message = known
     return in_message
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from lightning_collguard.diagnosis.known_errors import ErrorPattern, Role, squeeze
+from lightning_collguard.diagnosis.known_errors import ErrorPattern, ErrorRole, squeeze
 from lightning_collguard.report.console import plain
 from lightning_collguard.tools.explain import lines
 from lightning_collguard.tools.explain.events import Event, ScannedLog, ScanResult
@@ -84,7 +84,7 @@ class LineParser:
         pattern = lines.known_error(text, rest, is_exception=raised is not None)
         if (
             pattern
-            and pattern.role is Role.HINT
+            and pattern.role is ErrorRole.HINT
             and not pattern.vague
             and raised
             and not lines.is_launcher_exception(text)

@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from lightning_collguard._internals.protocol import codec
 from lightning_collguard._internals.protocol.messages import (
     TRAINING,
+    ErrorFate,
     Evidence,
     Failure,
-    Fate,
     Heartbeat,
     ProcessState,
     ProcessStatus,
@@ -28,7 +28,7 @@ from lightning_collguard._internals.protocol.messages import (
 )
 from lightning_collguard._internals.utils.text import to_spans
 from lightning_collguard.diagnosis import explain_stall, judge
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 from lightning_collguard.options import Options
@@ -109,7 +109,7 @@ class Simulation:
         if rank in self.guilty and index == self.strikes_at and self.fault in ("dies", "freezes", "raises"):
             if self.fault == "raises":
                 heartbeat = replace(
-                    heartbeat, state=RankState.RAISED, failure=Failure("ValueError: bad", fate=Fate.UNCAUGHT)
+                    heartbeat, state=RankState.RAISED, failure=Failure("ValueError: bad", fate=ErrorFate.UNCAUGHT)
                 )
             else:
                 age, heartbeat = now - left, replace(heartbeat, idle_seconds=0.0)
@@ -130,7 +130,7 @@ class Simulation:
 
     def verdicts(self, now, punctual=False):
         job = [self.view(rank, now, punctual) for rank in range(self.world)]
-        return job, judge.judge(Job(job, find_wait_graphs(job), Policy(Options(), proof=1.25)))
+        return job, judge.judge(JobView(job, find_wait_graphs(job), Policy(Options(), proof=1.25)))
 
 
 SEEDS = st.integers(0, 10**6)

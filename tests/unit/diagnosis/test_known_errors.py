@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_collguard.diagnosis import known_errors
-from lightning_collguard.diagnosis.known_errors import Role
+from lightning_collguard.diagnosis.known_errors import ErrorRole
 
 
 def test_patterns_have_distinct_names():
@@ -13,18 +13,23 @@ def test_patterns_have_distinct_names():
 @pytest.mark.parametrize(
     ("message", "name", "role", "vague"),
     [
-        ("NCCL operation timed out", "watchdog", Role.WAIT, False),
-        ("Watchdog caught collective operation timeout: NCCL operation timed out", "watchdog", Role.WAIT, False),
-        ("timeout - collective operation timed out", "watchdog", Role.WAIT, False),
-        ("NCCL Async Error", "nccl-failed", Role.CAUSE, True),
-        ("NCCL operation failed", "nccl-failed", Role.CAUSE, True),
-        ("NCCL AllReduce failed: internal error", "nccl-failed", Role.CAUSE, True),
-        ("NCCL Recv failed in batch operation", "nccl-failed", Role.CAUSE, True),
-        ("Failed to initialize NCCL communicator: unhandled cuda error", "nccl-failed", Role.CAUSE, True),
-        ("NCCL Send failed: invalid usage", "nccl-usage", Role.CAUSE, True),
-        ("NCCL Async Error: unhandled system error", "nccl-system", Role.CAUSE, True),
-        ("NCCL Async Error: remote process exited or there was a network error", "peer-gone", Role.CONSEQUENCE, False),
-        ("NCCL AllGather failed\nNCCL Last Error: Duplicate GPU detected", "duplicate-gpu", Role.CAUSE, False),
+        ("NCCL operation timed out", "watchdog", ErrorRole.WAIT, False),
+        ("Watchdog caught collective operation timeout: NCCL operation timed out", "watchdog", ErrorRole.WAIT, False),
+        ("timeout - collective operation timed out", "watchdog", ErrorRole.WAIT, False),
+        ("NCCL Async Error", "nccl-failed", ErrorRole.CAUSE, True),
+        ("NCCL operation failed", "nccl-failed", ErrorRole.CAUSE, True),
+        ("NCCL AllReduce failed: internal error", "nccl-failed", ErrorRole.CAUSE, True),
+        ("NCCL Recv failed in batch operation", "nccl-failed", ErrorRole.CAUSE, True),
+        ("Failed to initialize NCCL communicator: unhandled cuda error", "nccl-failed", ErrorRole.CAUSE, True),
+        ("NCCL Send failed: invalid usage", "nccl-usage", ErrorRole.CAUSE, True),
+        ("NCCL Async Error: unhandled system error", "nccl-system", ErrorRole.CAUSE, True),
+        (
+            "NCCL Async Error: remote process exited or there was a network error",
+            "peer-gone",
+            ErrorRole.CONSEQUENCE,
+            False,
+        ),
+        ("NCCL AllGather failed\nNCCL Last Error: Duplicate GPU detected", "duplicate-gpu", ErrorRole.CAUSE, False),
     ],
 )
 def test_the_errors_of_the_nccl2_backend(message, name, role, vague):

@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from lightning_collguard._internals.protocol.messages import (
     TRAINING,
+    ErrorFate,
     Evidence,
     Failure,
-    Fate,
     Heartbeat,
     Occupation,
     ProcessState,
@@ -18,7 +18,7 @@ from lightning_collguard._internals.protocol.messages import (
     Wait,
 )
 from lightning_collguard.diagnosis import judge
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import ERROR_GRACE, find_wait_graphs
 from lightning_collguard.options import Options
@@ -29,7 +29,7 @@ BOTH = ((0, 2, 1),)
 
 def job_of(*ranks, **options):
     views = [each if isinstance(each, RankView) else RankView(each) for each in ranks]
-    return Job(views, find_wait_graphs(views), Policy(Options.parse(**options)))
+    return JobView(views, find_wait_graphs(views), Policy(Options.parse(**options)))
 
 
 def outcome(*ranks, **options):
@@ -78,25 +78,25 @@ def test_a_mismatch_that_nobody_waits_for_ends_nothing():
 
 
 def errored(fate, age=3.0):
-    state = RankState.RUNNING if fate is Fate.CAUGHT else RankState.RAISED
+    state = RankState.RUNNING if fate is ErrorFate.CAUGHT else RankState.RAISED
     return Heartbeat(1, run=2, state=state, idle_seconds=age, failure=Failure("ValueError: bad", fate=fate))
 
 
-@pytest.mark.parametrize("fate", [Fate.PENDING, Fate.CAUGHT])
+@pytest.mark.parametrize("fate", [ErrorFate.PENDING, ErrorFate.CAUGHT])
 def test_an_error_that_may_be_caught_proves_nothing_to_a_rank_outside_that_fit(fate):
     assert outcome(waiting(0, "a", run=2), errored(fate)) == []
     assert outcome(waiting(0, "a", TIMEOUT, run=2), errored(fate, TIMEOUT)) == [("stalled", True)]
 
 
 def test_an_uncaught_error_is_a_proof():
-    assert outcome(waiting(0, "a", run=2), errored(Fate.UNCAUGHT)) == [("raised", True)]
+    assert outcome(waiting(0, "a", run=2), errored(ErrorFate.UNCAUGHT)) == [("raised", True)]
 
 
 def test_a_caught_error_strands_a_rank_in_that_fits_step_but_not_in_a_collective_of_the_users():
     in_step = waiting(0, "a", run=2, in_trainer=True, phase=TRAINING)
-    assert outcome(in_step, errored(Fate.CAUGHT)) == [("raised", True)]
+    assert outcome(in_step, errored(ErrorFate.CAUGHT)) == [("raised", True)]
     own_call = RankView(in_step, evidence=Evidence(current_call=Site("barrier", via="barrier()")))
-    assert outcome(own_call, errored(Fate.CAUGHT)) == []
+    assert outcome(own_call, errored(ErrorFate.CAUGHT)) == []
 
 
 def test_a_rank_that_left_without_a_word_is_not_blamed_for_a_receive_from_another():
@@ -117,7 +117,7 @@ def test_a_finished_rank_is_not_blamed_for_a_transfer_between_two_others():
 
 def test_an_emergency_save_holds_a_verdict_only_while_it_advances():
     def saving(idle):
-        return replace(errored(Fate.UNCAUGHT, idle), occupation=Occupation.SAVING)
+        return replace(errored(ErrorFate.UNCAUGHT, idle), occupation=Occupation.SAVING)
 
     assert outcome(waiting(0, "a", 20.0), saving(2.0)) == []
     assert outcome(waiting(0, "a", 20.0), saving(20.0)) == [("raised", True)]

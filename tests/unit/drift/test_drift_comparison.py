@@ -9,14 +9,23 @@ from hypothesis import strategies as st
 from lightning_collguard._internals.protocol import codec
 from lightning_collguard._internals.utils.text import to_spans
 from lightning_collguard.drift import comparison, explain_drift
-from lightning_collguard.drift.fingerprints import Check, Fingerprints, Moment, Role, Series, Summary, SyncedKeys, pack
+from lightning_collguard.drift.fingerprints import (
+    Check,
+    Fingerprints,
+    Moment,
+    Series,
+    Summary,
+    SyncedKeys,
+    UpdateRole,
+    pack,
+)
 
 
-def weights(total, role=Role.TRAINED):
+def weights(total, role=UpdateRole.TRAINED):
     return pack([Summary(total, 0.5, 2.0, role)])
 
 
-def check(updates, total=1.0, role=Role.TRAINED, samples=None, **fields):
+def check(updates, total=1.0, role=UpdateRole.TRAINED, samples=None, **fields):
     """``samples`` gives the total at each earlier moment. By default the weights have held still since the update."""
     totals = dict.fromkeys(Moment, total) if samples is None else samples
     packed = {moment: b"" if each is total else weights(each, role) for moment, each in totals.items()}
@@ -54,10 +63,14 @@ def test_the_allowance_for_rounding_grows_with_the_updates():
 
 
 def test_a_frozen_parameter_counts_only_if_it_has_stayed_as_it_was():
-    ours = [check(1, role=Role.UNTRAINED), check(2, role=Role.UNTRAINED)]
-    assert comparison.find_drift(job_of(ours, [check(1, 2.0, Role.UNTRAINED), check(2, 3.0, Role.UNTRAINED)])) is None
+    ours = [check(1, role=UpdateRole.UNTRAINED), check(2, role=UpdateRole.UNTRAINED)]
     assert (
-        comparison.find_drift(job_of(ours, [check(1, 2.0, Role.UNTRAINED), check(2, 2.0, Role.UNTRAINED)])) is not None
+        comparison.find_drift(job_of(ours, [check(1, 2.0, UpdateRole.UNTRAINED), check(2, 3.0, UpdateRole.UNTRAINED)]))
+        is None
+    )
+    assert (
+        comparison.find_drift(job_of(ours, [check(1, 2.0, UpdateRole.UNTRAINED), check(2, 2.0, UpdateRole.UNTRAINED)]))
+        is not None
     )
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch.distributed as dist
 
 from harness.jobs import free_port, until
-from lightning_collguard.recovery.stops.agreement import Agreement, Cause
+from lightning_collguard.recovery.stops.agreement import Agreement, StopCause
 
 
 @pytest.fixture
@@ -31,16 +31,16 @@ def test_the_step_of_a_save_is_one_that_no_rank_has_passed(ranks):
 
 def test_one_ranks_stop_reaches_all_and_the_most_urgent_cause_counts(ranks):
     agreements, stops = ranks
-    agreements[1].stop, agreements[2].stop = Cause.TIME_LIMIT, Cause.SIGTERM
+    agreements[1].stop, agreements[2].stop = StopCause.TIME_LIMIT, StopCause.SIGTERM
     with ThreadPoolExecutor() as pool:
-        assert pool.submit(agreements[0].find_stop).result(30) is Cause.SIGTERM
+        assert pool.submit(agreements[0].find_stop).result(30) is StopCause.SIGTERM
     until(lambda: len(stops) == 3, 30)
-    assert [each.arrive(0).stop for each in agreements] == [Cause.SIGTERM] * 3
+    assert [each.arrive(0).stop for each in agreements] == [StopCause.SIGTERM] * 3
 
 
 def test_no_rank_waits_for_one_that_has_left(ranks):
     agreements, _ = ranks
     agreements[2].close()
     until(lambda: all(each.is_broken for each in agreements), 30)
-    agreements[0].stop = Cause.SIGTERM
+    agreements[0].stop = StopCause.SIGTERM
     assert agreements[0].arrive(3) is None

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from lightning_collguard._internals.utils import locations
 from lightning_collguard.recovery.checkpoints import checking, failures
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, Kind, outdated
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, SaveKind, outdated
 from lightning_collguard.report.files import NewerFormatError
 
 
@@ -24,7 +24,7 @@ def folder(request, tmp_path):
     return CheckpointFolder(locations.absolute(f"{prefix[request.param]}/run[1]"))
 
 
-def write(folder, step, kind=Kind.PERIODIC, *, commit=True, **facts):
+def write(folder, step, kind=SaveKind.PERIODIC, *, commit=True, **facts):
     checkpoint = folder.claim(step, kind, "", Facts(**facts))
     with folder.new_file(folder.partial_path("run", checkpoint.name), lambda: None) as file:
         torch.save({"step": step}, file)
@@ -84,7 +84,7 @@ def test_checkpoints_that_are_not_finite_or_are_passed_over_push_no_good_one_out
 
 
 def test_a_rescue_leaves_the_last_periodic_checkpoint(folder):
-    for step, kind in [(2, Kind.PERIODIC), (3, Kind.RESCUE), (4, Kind.RESCUE), (5, Kind.RESCUE)]:
+    for step, kind in [(2, SaveKind.PERIODIC), (3, SaveKind.RESCUE), (4, SaveKind.RESCUE), (5, SaveKind.RESCUE)]:
         write(folder, step, kind)
         folder.prune("run", keep=1)
     assert whole(folder) == [(5, "rescue"), (2, "periodic")]
@@ -108,7 +108,9 @@ def test_a_manifest_from_a_later_release_is_refused(tmp_path):
 
 
 @settings(max_examples=100)
-@given(st.lists(st.tuples(st.integers(0, 5), st.sampled_from(Kind), st.booleans(), st.booleans())), st.integers(1, 3))
+@given(
+    st.lists(st.tuples(st.integers(0, 5), st.sampled_from(SaveKind), st.booleans(), st.booleans())), st.integers(1, 3)
+)
 def test_pruning_keeps_the_newest_whole_checkpoint_and_all_that_are_not_its_own(drawn, keep):
     checkpoints = [
         Checkpoint(str(number), step, kind, number, is_own=is_own, exists=exists)
@@ -118,8 +120,8 @@ def test_pruning_keeps_the_newest_whole_checkpoint_and_all_that_are_not_its_own(
     pruned = outdated(checkpoints, keep)
     finished = [each for each in checkpoints if each.is_whole]
     assert all(each.is_own for each in pruned) and not [each for each in finished[:1] if each in pruned]
-    if finished and finished[0].kind is Kind.RESCUE:
-        assert all(each.kind is Kind.RESCUE for each in pruned if each.exists)
+    if finished and finished[0].kind is SaveKind.RESCUE:
+        assert all(each.kind is SaveKind.RESCUE for each in pruned if each.exists)
 
 
 def test_three_failures_at_one_step_give_a_warning_until_training_gets_past_it(folder):

@@ -11,7 +11,7 @@ from lightning_collguard import Recovery, recover
 from lightning_collguard._internals.compat.strategies import ScalerUpdates
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.snapshots import finite, host
-from lightning_collguard.recovery.stops.agreement import Cause, Request, combine
+from lightning_collguard.recovery.stops.agreement import Request, StopCause, combine
 from lightning_collguard.recovery.stops.clock import Clock
 from lightning_collguard.recovery.votes import Votes
 
@@ -59,12 +59,12 @@ def trained(clock):
 
 
 def test_a_stop_is_due_in_time_for_two_steps_and_two_saves():
-    own = clock({Cause.TIME_LIMIT: 3600})
+    own = clock({StopCause.TIME_LIMIT: 3600})
     own.at_safe_point(0, pause_follows=False)
     assert own.due_stop(3599) is None
     own.at_safe_point(10, pause_follows=False)
     own.saved(110, seconds=100)
-    assert (own.due_stop(3319), own.due_stop(3320)) == (None, Cause.TIME_LIMIT)
+    assert (own.due_stop(3319), own.due_stop(3320)) == (None, StopCause.TIME_LIMIT)
 
 
 def test_the_interval_between_saves_runs_from_the_end_of_the_last():
@@ -100,8 +100,8 @@ def test_one_slow_snapshot_does_not_put_the_next_off(costs):
 
 
 def test_the_ranks_stop_at_a_step_that_none_has_passed():
-    requests = [Request(7, stop=Cause.STOP_AFTER), Request(8, save=True), Request(7, stop=Cause.SIGTERM)]
-    assert combine(requests) == Request(8, save=True, stop=Cause.SIGTERM)
+    requests = [Request(7, stop=StopCause.STOP_AFTER), Request(8, save=True), Request(7, stop=StopCause.SIGTERM)]
+    assert combine(requests) == Request(8, save=True, stop=StopCause.SIGTERM)
 
 
 def test_a_vote_that_one_rank_gives_up_on_is_abandoned_for_all():
@@ -151,12 +151,12 @@ def test_only_real_infinities_and_nans_are_found():
 
 
 def test_under_a_time_limit_an_early_save_shows_how_long_the_last_will_take():
-    clock = Clock(0, {Cause.TIME_LIMIT: 100}, Settings.parse("ckpts", 10**6, None, 2, None))
+    clock = Clock(0, {StopCause.TIME_LIMIT: 100}, Settings.parse("ckpts", 10**6, None, 2, None))
     for now in (1, 2):
         clock.at_safe_point(now, pause_follows=False)
     assert [clock.take_due_save(now) for now in (17, 19, 20)] == [False, True, False]
     clock.began_writing(19)
     clock.saved(39, 20)
-    assert [clock.due_stop(now) for now in (47, 49)] == [None, Cause.TIME_LIMIT]
-    clock.set_limit(Cause.TIME_LIMIT, 200)
+    assert [clock.due_stop(now) for now in (47, 49)] == [None, StopCause.TIME_LIMIT]
+    clock.set_limit(StopCause.TIME_LIMIT, 200)
     assert clock.due_stop(100) is None

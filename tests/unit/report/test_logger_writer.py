@@ -6,7 +6,7 @@ from pathlib import Path
 
 import markdown
 
-from lightning_collguard.report.loggers.entry import Entry
+from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.loggers.verdicts import VerdictLog
 from lightning_collguard.report.loggers.writer import MetricsWriter
 
@@ -30,8 +30,8 @@ class WandbLogger(Recorder):
 def test_other_loggers_get_one_row_a_step_on_the_calling_thread(tmp_path):
     loggers = [Recorder(), WandbLogger()]
     writer = MetricsWriter(loggers, str(tmp_path))
-    writer.write(Entry(3, scalars={"a": 1.0}))
-    writer.write(Entry(3, scalars={"b": 2.0}, texts={"text": "left out"}))
+    writer.write(LogEntry(3, scalars={"a": 1.0}))
+    writer.write(LogEntry(3, scalars={"b": 2.0}, texts={"text": "left out"}))
     assert not writer.takes_tables and not loggers[0].rows
     writer.deliver()
     assert loggers[0].rows == loggers[1].rows == [(3, {"a": 1.0, "b": 2.0}, threading.current_thread())]

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from lightning_collguard import cli
-from lightning_collguard._internals.protocol.messages import Use
+from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard.report.run import advice, record, summary, tables
-from lightning_collguard.report.run.record import Attempt, Ending, Row, Straggler
+from lightning_collguard.report.run.record import AttemptRecord, Ending, RecordedStraggler, Row
 
 HOSTS = tuple(f"node-{index}.cluster" for index in range(8))
 BEGAN = 1.7e9
@@ -23,7 +23,7 @@ def attempt(index, steps, ending=None, **fields):
     """Return an attempt of 1,000 s, which starts 100 s after the one before has ended."""
     first, last = steps or (None, None)
     rows = tuple(Row(rank, host, (("start_up", 0, 40),)) for rank, host in enumerate(HOSTS))
-    base = Attempt(id=f"id{index}", met=BEGAN + 1100 * index, before=10, seconds=990, hosts=HOSTS, rows=rows)
+    base = AttemptRecord(id=f"id{index}", met=BEGAN + 1100 * index, before=10, seconds=990, hosts=HOSTS, rows=rows)
     spent = {"start_up": 40, "saves": 50}
     return replace(base, **{"first_step": first, "last_step": last, "ending": ending, "spent": spent, **fields})
 
@@ -75,7 +75,7 @@ seconds = st.floats(0, 3000)
 @given(
     st.lists(
         st.tuples(
-            seconds, seconds, st.integers(0, 9), st.integers(0, 9), st.dictionaries(st.sampled_from(Use), seconds)
+            seconds, seconds, st.integers(0, 9), st.integers(0, 9), st.dictionaries(st.sampled_from(TimeUse), seconds)
         ),
         min_size=1,
         max_size=4,
@@ -102,8 +102,8 @@ def test_a_host_that_keeps_lagging_is_excluded_but_not_for_rank_0s_logging():
     def lagging(straggler):
         return run_of(*(attempt(n, (n, n + 1), stragglers=(straggler,)) for n in range(2)))
 
-    assert "--exclude=node-3" in advice.sentences(lagging(Straggler(3, HOSTS[3], "compute")))[1]
-    assert advice.find_suspects(lagging(Straggler(0, HOSTS[0], "host"))) == []
+    assert "--exclude=node-3" in advice.sentences(lagging(RecordedStraggler(3, HOSTS[3], "compute")))[1]
+    assert advice.find_suspects(lagging(RecordedStraggler(0, HOSTS[0], "host"))) == []
 
 
 def test_a_failure_at_one_step_casts_doubt_on_the_host():

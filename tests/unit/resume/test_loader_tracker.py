@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader
 from harness.data import LOADERS, Numbers, OwnLoader, values
 from lightning_collguard._internals.store.gather import StoreGather, sole_member
 from lightning_collguard.resume import stored
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderShape, StateKind
 from lightning_collguard.resume.state import ResumeState
 
-IN_EPOCH = Counters(Stage.BATCH, 0, 0, 0, 0, is_last_batch=False)
-BETWEEN_EPOCHS = Counters(Stage.EPOCH_START, 1, 0, 0, 0, is_last_batch=False)
+IN_EPOCH = Counters(NextAction.BATCH, 0, 0, 0, 0, is_last_batch=False)
+BETWEEN_EPOCHS = Counters(NextAction.EPOCH_START, 1, 0, 0, 0, is_last_batch=False)
 
 
 def track(loader, **options):
@@ -30,7 +30,7 @@ def take(batches, count):
 
 def through_a_checkpoint(position):
     entry = stored.make_entry({0: stored.encode(ResumeState(IN_EPOCH, [position]))}, 1)
-    return stored.Entry.read(entry).state_of(0).positions[0]
+    return stored.StoredStates.read(entry).state_of(0).positions[0]
 
 
 def resume(loader, position, counters=IN_EPOCH, **options):

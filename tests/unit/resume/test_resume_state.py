@@ -8,10 +8,10 @@ import torch
 
 from lightning_collguard.resume import rng, serialization
 from lightning_collguard.resume import stored as state
-from lightning_collguard.resume.counters import Counters, Stage
+from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, LoaderState, Position
 from lightning_collguard.resume.state import ResumeState
-from lightning_collguard.resume.stored import Entry
+from lightning_collguard.resume.stored import StoredStates
 
 GOLDEN = sorted((Path(__file__).parents[2] / "fixtures" / "golden" / "format-1" / "checkpoints").glob("*.ckpt"))
 
@@ -29,7 +29,7 @@ def entries():
 @pytest.mark.parametrize("name", [path.name for path in GOLDEN])
 def test_every_stored_value_is_read_and_written_back_under_its_key(name, entries):
     stored = entries[name]
-    entry = Entry.read(stored)
+    entry = StoredStates.read(stored)
     encoded = {rank: state.encode(entry.state_of(rank)) for rank in stored["ranks"]}
     written = state.make_entry(encoded, entry.world_size)
     assert {**written, "ranks": list(written["ranks"])} == {**stored, "ranks": list(stored["ranks"])}
@@ -39,7 +39,7 @@ def test_every_stored_value_is_read_and_written_back_under_its_key(name, entries
 
 
 def test_a_new_state_has_the_keys_of_every_released_one(entries):
-    new = ResumeState(Counters(Stage.BATCH, 0, 1, 1, 1, False), [Position()], rng.capture_global())
+    new = ResumeState(Counters(NextAction.BATCH, 0, 1, 1, 1, False), [Position()], rng.capture_global())
     written = serialization.unpack(state.encode(new))
     stages = set()
     for stored in (unpacked(tensor) for entry in entries.values() for tensor in entry["ranks"].values()):
@@ -66,12 +66,12 @@ def test_each_field_of_a_position_has_one_key():
 
 
 def test_each_stage_has_one_stored_value():
-    assert list(state.STAGE_VALUES.values()) == list(Stage)
+    assert list(state.STAGE_VALUES.values()) == list(NextAction)
 
 
 def test_an_unknown_key_is_ignored_and_an_unknown_stage_is_damage(entries):
     def read(stored):
-        return Entry.read(state.make_entry({0: serialization.pack(stored)}, 1)).state_of(0)
+        return StoredStates.read(state.make_entry({0: serialization.pack(stored)}, 1)).state_of(0)
 
     stored = unpacked(entries["shuffled-batch_end.ckpt"]["ranks"][0])
     assert read({**stored, "later": 1}).counters == read(stored).counters

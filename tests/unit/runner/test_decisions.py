@@ -5,11 +5,11 @@ import signal
 import pytest
 
 from lightning_collguard.runner import decisions, slurm
-from lightning_collguard.runner.decisions import Progress, Result
-from lightning_collguard.runner.notes import Ending, Note
-from lightning_collguard.runner.slurm import Fate, SlurmJob
+from lightning_collguard.runner.decisions import AttemptsSoFar, Result
+from lightning_collguard.runner.notes import EndReason, Note
+from lightning_collguard.runner.slurm import SlurmAction, SlurmJob
 
-FAULT = Result(Ending.FAULT, "rank 1 died", 86)
+FAULT = Result(EndReason.FAULT, "rank 1 died", 86)
 
 
 def note(rank=0, ending=None, exit_code=None, step=5, reason="why"):
@@ -21,22 +21,22 @@ def note(rank=0, ending=None, exit_code=None, step=5, reason="why"):
     [
         (0, [note()], None, (None, 0)),
         (0, [note()], signal.SIGTERM, (None, 0)),
-        (0, [note(0, Ending.ERROR)], None, (None, 0)),  # the script has caught it
-        (0, [note(0, Ending.ERROR, 1)], None, (Ending.ERROR, 1)),  # a shell script has hidden it
-        (0, [note(0, Ending.FAULT, 86), note(0)], None, (None, 0)),  # torchrun has restarted the rank
-        (137, [note(0), note(1, Ending.FAULT, 86)], None, (Ending.FAULT, 86)),
-        (1, [note(0, Ending.STOPPED, 85), note(1, Ending.STOPPED, 85)], None, (Ending.STOPPED, 85)),
-        (1, [note(0, Ending.STOPPED, 86)], signal.SIGTERM, (Ending.STOPPED, 86)),
-        (1, [note(0, Ending.STOPPED, 85), note(1, Ending.ERROR, 1)], None, (Ending.ERROR, 1)),
-        (1, [note(0, Ending.ERROR, 1), note(1, Ending.NONFINITE, 86)], None, (Ending.NONFINITE, 86)),
-        (1, [note(0, Ending.FAULT, 86)], signal.SIGTERM, (Ending.STOPPED, 86)),
-        (0, [note(0, Ending.STOPPED, 0)], signal.SIGTERM, (Ending.STOPPED, 85)),  # Lightning's own way to stop
-        (1, [note(0, Ending.INTERRUPTED)], None, (Ending.INTERRUPTED, 130)),
-        (1, [note()], signal.SIGINT, (Ending.INTERRUPTED, 130)),
-        (-9, [note()], None, (Ending.FAULT, 137)),
-        (-15, [], signal.SIGTERM, (Ending.STOPPED, 85)),
-        (85, [], None, (Ending.STOPPED, 85)),
-        (3, [], None, (Ending.ERROR, 3)),
+        (0, [note(0, EndReason.ERROR)], None, (None, 0)),  # the script has caught it
+        (0, [note(0, EndReason.ERROR, 1)], None, (EndReason.ERROR, 1)),  # a shell script has hidden it
+        (0, [note(0, EndReason.FAULT, 86), note(0)], None, (None, 0)),  # torchrun has restarted the rank
+        (137, [note(0), note(1, EndReason.FAULT, 86)], None, (EndReason.FAULT, 86)),
+        (1, [note(0, EndReason.STOPPED, 85), note(1, EndReason.STOPPED, 85)], None, (EndReason.STOPPED, 85)),
+        (1, [note(0, EndReason.STOPPED, 86)], signal.SIGTERM, (EndReason.STOPPED, 86)),
+        (1, [note(0, EndReason.STOPPED, 85), note(1, EndReason.ERROR, 1)], None, (EndReason.ERROR, 1)),
+        (1, [note(0, EndReason.ERROR, 1), note(1, EndReason.NONFINITE, 86)], None, (EndReason.NONFINITE, 86)),
+        (1, [note(0, EndReason.FAULT, 86)], signal.SIGTERM, (EndReason.STOPPED, 86)),
+        (0, [note(0, EndReason.STOPPED, 0)], signal.SIGTERM, (EndReason.STOPPED, 85)),  # Lightning's own way to stop
+        (1, [note(0, EndReason.INTERRUPTED)], None, (EndReason.INTERRUPTED, 130)),
+        (1, [note()], signal.SIGINT, (EndReason.INTERRUPTED, 130)),
+        (-9, [note()], None, (EndReason.FAULT, 137)),
+        (-15, [], signal.SIGTERM, (EndReason.STOPPED, 85)),
+        (85, [], None, (EndReason.STOPPED, 85)),
+        (3, [], None, (EndReason.ERROR, 3)),
     ],
 )
 def test_the_notes_count_for_more_than_the_exit_code(code, notes, signalled, expected):
@@ -45,7 +45,7 @@ def test_the_notes_count_for_more_than_the_exit_code(code, notes, signalled, exp
 
 
 def attempts_until_given_up(steps, most=10):
-    progress = Progress()
+    progress = AttemptsSoFar()
     for step in steps:
         is_certain = decisions.will_restart(progress, most)
         progress = progress.after([note(step=step)])
@@ -67,14 +67,14 @@ def test_restarts_are_limited(most):
 
 
 def test_a_second_fit_that_has_reached_a_lower_step_is_progress():
-    first = Progress().after([note(step=100)])
+    first = AttemptsSoFar().after([note(step=100)])
     assert first.after([Note("a", 1, 0.0, steps={"ckpts": 100, "fold-2": 3})]).without_progress == 0
 
 
 def test_an_error_before_training_is_tried_again_only_if_an_earlier_attempt_has_trained():
-    error = Result(Ending.ERROR, "the port is in use", 1)
-    assert "had begun" in decisions.why_not_restart(error, Progress().after([]), 10)
-    assert decisions.why_not_restart(error, Progress().after([note()]).after([]), 10) is None
+    error = Result(EndReason.ERROR, "the port is in use", 1)
+    assert "had begun" in decisions.why_not_restart(error, AttemptsSoFar().after([]), 10)
+    assert decisions.why_not_restart(error, AttemptsSoFar().after([note()]).after([]), 10) is None
 
 
 def described(state, reason="None", restarts=0, preempted="None"):
@@ -88,12 +88,12 @@ def described(state, reason="None", restarts=0, preempted="None"):
 @pytest.mark.parametrize(
     ("text", "fate"),
     [
-        (described("RUNNING"), Fate.RUNNING),
-        (described("RUNNING", preempted=130), Fate.PREEMPTED),
-        (described("COMPLETING", "TimeLimit"), Fate.TIMED_OUT),
-        (described("COMPLETING"), Fate.ENDED),
-        (described("COMPLETING", preempted=130), Fate.ENDED),
-        (described("COMPLETING", "TimeLimit", restarts=1), Fate.ENDED),
+        (described("RUNNING"), SlurmAction.RUNNING),
+        (described("RUNNING", preempted=130), SlurmAction.PREEMPTED),
+        (described("COMPLETING", "TimeLimit"), SlurmAction.TIMED_OUT),
+        (described("COMPLETING"), SlurmAction.ENDED),
+        (described("COMPLETING", preempted=130), SlurmAction.ENDED),
+        (described("COMPLETING", "TimeLimit", restarts=1), SlurmAction.ENDED),
     ],
 )
 def test_scontrols_description_is_read(text, fate):
@@ -107,9 +107,9 @@ def test_scontrols_description_is_read(text, fate):
         (SlurmJob(), False, True, 0, False),
         (SlurmJob(), True, False, 2, True),
         (SlurmJob(), True, False, 3, False),
-        (SlurmJob(Fate.TIMED_OUT), False, True, 0, True),
-        (SlurmJob(Fate.PREEMPTED), False, False, 50, True),
-        (SlurmJob(Fate.ENDED), True, True, 0, False),
+        (SlurmJob(SlurmAction.TIMED_OUT), False, True, 0, True),
+        (SlurmJob(SlurmAction.PREEMPTED), False, False, 50, True),
+        (SlurmJob(SlurmAction.ENDED), True, True, 0, False),
         (SlurmJob(is_batch=False), True, True, 0, False),
     ],
 )

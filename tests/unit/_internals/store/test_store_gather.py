@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from lightning_collguard._internals.store import gather
-from lightning_collguard._internals.store.gather import Member, StoreGather
+from lightning_collguard._internals.store.gather import GroupMember, StoreGather
 
 SHORT = 0.02
 """The timeout of a gather that is expected to run into it."""
@@ -20,7 +20,7 @@ def store():
 
 def attempt(store, world_size=2):
     """Start a job's ranks, as new processes on a store that may have been used before."""
-    return [StoreGather("fit", Member(rank, world_size, lambda: store)) for rank in range(world_size)]
+    return [StoreGather("fit", GroupMember(rank, world_size, lambda: store)) for rank in range(world_size)]
 
 
 def test_rank_0_gets_every_ranks_data_and_the_others_their_own(store, monkeypatch):
@@ -86,7 +86,7 @@ def test_a_store_that_has_stopped_holds_nobody_and_loses_no_message(capfd, monke
 
     started = time.monotonic()
     try:
-        first = StoreGather("fit", Member(0, 2, stopped))
+        first = StoreGather("fit", GroupMember(0, 2, stopped))
         assert first.collect("save", "1", b"own", SHORT) == {0: b"own"}
         first.log_once("topic", "still said")
     finally:

@@ -14,7 +14,7 @@ from lightning_collguard._internals.store.directory import DirectoryStore
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.monitor import election
 from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread
-from lightning_collguard.guarding.monitor.runtime import Snapshot
+from lightning_collguard.guarding.monitor.runtime import Sample
 from lightning_collguard.options import Options
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.timing import CALL_SITE_DUMP, LEADER_COMEBACK, Intervals
@@ -39,7 +39,7 @@ class Job:
         def each():
             for rank in ranks:
                 runtime = self.runtimes[rank]
-                runtime.snapshot = Snapshot(replace(runtime.snapshot.heartbeat, **fields))
+                runtime.sample = Sample(replace(runtime.sample.heartbeat, **fields))
                 self.threads[rank].exchange(self.channels[rank])
 
         self.clock.run(seconds, each)
@@ -131,5 +131,5 @@ def test_a_command_left_by_an_earlier_attempt_ends_nothing(job, store, tmp_path)
     ],
 )
 def test_a_leader_with_a_verdict_under_way_keeps_its_place(rank, control, silent_for, stands):
-    own = Snapshot(Heartbeat(rank))
+    own = Sample(Heartbeat(rank))
     assert election.should_stand(own, control, Intervals(3), silent_for=silent_for, replaced_ago=1000.0) == stands

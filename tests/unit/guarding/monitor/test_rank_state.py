@@ -2,7 +2,7 @@
 
 import pytest
 
-from lightning_collguard._internals.protocol.messages import Failure, Fate, RankState
+from lightning_collguard._internals.protocol.messages import ErrorFate, Failure, RankState
 from lightning_collguard.guarding.monitor.state import LEGAL_MOVES, StateMachine, Status
 
 
@@ -18,14 +18,14 @@ def test_every_state_is_in_the_table():
 
 @pytest.mark.parametrize("later", [RankState.INTERRUPTED, RankState.FAILED, RankState.EXITED])
 def test_what_follows_from_an_error_does_not_hide_it(later):
-    machine = raised(Fate.PENDING)
+    machine = raised(ErrorFate.PENDING)
     assert not machine.move(Status(later))
     assert machine.status.failure.summary == "ValueError"
 
 
 def test_a_rank_runs_again_only_if_its_error_may_have_been_caught():
-    assert raised(Fate.PENDING).move(Status(RankState.RUNNING))
-    assert not raised(Fate.UNCAUGHT).move(Status(RankState.RUNNING))
+    assert raised(ErrorFate.PENDING).move(Status(RankState.RUNNING))
+    assert not raised(ErrorFate.UNCAUGHT).move(Status(RankState.RUNNING))
 
 
 def test_a_move_from_an_outdated_reading_is_refused():

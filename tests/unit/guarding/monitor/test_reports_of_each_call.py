@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from lightning_collguard._internals.protocol.messages import Heartbeat, RankView
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.probes.time_ledger import TimeLedger
@@ -27,7 +27,7 @@ def reporter(tmp_path, monkeypatch):
 
 def read(reporter, run, steps):
     ranks = [RankView(Heartbeat(rank, run=run, step=count, steps=count)) for rank, count in enumerate(steps)]
-    reporter.display(Job(ranks, [], Policy(reporter.options)), quiet=True)
+    reporter.display(JobView(ranks, [], Policy(reporter.options)), quiet=True)
 
 
 def begin_call(reporter, folder):

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 import pytest
 
 from harness.fakes import Clock
-from lightning_collguard.guarding.monitor.shutdown import SavingHook, Shutdown, Stage
+from lightning_collguard.guarding.monitor.shutdown import SavingHook, Shutdown, ShutdownStage
 from lightning_collguard.timing import ShutdownBudget
 
 BUDGET = ShutdownBudget()
@@ -59,10 +59,10 @@ class Rank:
 def test_nothing_is_saved_before_the_report_or_killed_before_all_have_acknowledged():
     rank = Rank("print", "checkpoint", "logger", "kill")
     rank.run(2)
-    assert (rank.shutdown.stage, rank.started) == (Stage.DECIDED, ["print"])
+    assert (rank.shutdown.stage, rank.started) == (ShutdownStage.DECIDED, ["print"])
     rank.shutdown.mark_reported({3}, kills_others=True)
     rank.run(1)
-    assert (rank.shutdown.stage, rank.started) == (Stage.ACKNOWLEDGED, ["print", "checkpoint", "logger"])
+    assert (rank.shutdown.stage, rank.started) == (ShutdownStage.ACKNOWLEDGED, ["print", "checkpoint", "logger"])
     rank.shutdown.all_acknowledged = True
     rank.run(0.25)
     assert rank.killed == ({3}, True) and rank.exited_after == 3.25
@@ -91,7 +91,7 @@ def test_a_checkpoint_holds_the_exit_while_it_advances_and_no_longer():
     rank.shutdown.mark_reported()
     rank.run(0.25)
     rank.run(300, rank.made_progress)
-    assert rank.shutdown.stage is Stage.SAVING
+    assert rank.shutdown.stage is ShutdownStage.SAVING
     rank.run(20)
     assert 300 + BUDGET.silent_save <= rank.exited_after < 300 + 15
 
@@ -108,6 +108,6 @@ def test_a_rank_stays_while_another_saves():
     rank = Rank("checkpoint", "logger", "kill")
     rank.shutdown.mark_reported()
     rank.run(100, lambda: rank.shutdown.peer_is_saving(BUDGET.silent_peer))
-    assert rank.shutdown.stage is Stage.ACKNOWLEDGED
+    assert rank.shutdown.stage is ShutdownStage.ACKNOWLEDGED
     rank.run(20)
     assert rank.exited_after == pytest.approx(100 + BUDGET.silent_peer, abs=0.5)

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 
 from harness.fakes import Clock, NotedBackend, runtime_of
 from lightning_collguard._internals.protocol.messages import Heartbeat, Wait
-from lightning_collguard.guarding.monitor.runtime import Snapshot
+from lightning_collguard.guarding.monitor.runtime import Sample
 from lightning_collguard.guarding.monitor.watchdog import Watchdog
 from lightning_collguard.timing import LEADER_FIRST
 
@@ -29,7 +29,7 @@ class Rank:
             activity, connection = self.runtime.activity, self.runtime.connection
             if sampling:
                 heartbeat = Heartbeat(0, steps=activity.steps, steady=activity.steady)
-                self.runtime.snapshot = Snapshot(heartbeat, device_counts=self.device_counts)
+                self.runtime.sample = Sample(heartbeat, device_counts=self.device_counts)
             if leader:
                 readings = connection.control.readings + 1
                 connection.control = replace(connection.control, readings=readings, steady=others_steady)
@@ -83,7 +83,7 @@ def test_timeouts_do_not_tighten_without_word_from_the_leader(rank):
     assert not rank.runtime.timeouts.tight
 
 
-def test_a_stale_snapshot_restores_the_timeouts_until_sampling_goes_on(rank):
+def test_a_stale_sample_restores_the_timeouts_until_sampling_goes_on(rank):
     rank.run(1)
     rank.run(rank.runtime.intervals.stale + 0.5, sampling=False)
     assert rank.group.timeout == OWN
@@ -91,7 +91,7 @@ def test_a_stale_snapshot_restores_the_timeouts_until_sampling_goes_on(rank):
     assert rank.group.timeout > 10 * OWN
 
 
-def test_a_suspension_of_the_whole_process_makes_no_snapshot_stale(rank):
+def test_a_suspension_of_the_whole_process_makes_no_sample_stale(rank):
     rank.run(1)
     rank.begin_to_wait(10.0)
     rank.clock.now += 3600
@@ -99,7 +99,7 @@ def test_a_suspension_of_the_whole_process_makes_no_snapshot_stale(rank):
     assert rank.group.timeout > 10 * OWN and not rank.ended
 
 
-def test_with_a_stale_snapshot_a_wait_ends_at_its_own_timeout(rank):
+def test_with_a_stale_sample_a_wait_ends_at_its_own_timeout(rank):
     rank.begin_to_wait(60.0)
     rank.run(60, sampling=False)
     assert not rank.ended

@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from lightning_collguard.guarding.probes.nonfinite import LossLog, NonFiniteProbe, Place
+from lightning_collguard.guarding.probes.nonfinite import LossLog, NonFiniteProbe, StepAndBatch
 
 
 @pytest.mark.parametrize("is_on_a_device", [False, True])
@@ -14,7 +14,7 @@ def test_the_first_of_the_latest_bad_losses_is_found(is_on_a_device, bad, first)
     log, loss = LossLog(), torch.zeros(1)
     for step in range(90):
         loss.fill_(math.nan if step in bad else 1.0)  # one tensor, as under a CUDA graph
-        place = Place(step, f"batch {step}")
+        place = StepAndBatch(step, f"batch {step}")
         log.add_for_later(loss, place) if is_on_a_device else log.add(loss, lambda place=place: place)
     log.catch_up(wait=True)
     assert log.first_bad == (first and (first, f"batch {first}"))
@@ -33,7 +33,7 @@ def test_the_first_of_the_latest_bad_losses_is_found(is_on_a_device, bad, first)
     ],
 )
 def test_only_weights_that_were_finite_and_have_gone_bad_count(before, after, loss, is_ruined):
-    model, probe = torch.nn.Linear(2, 2), NonFiniteProbe(lambda: Place(0, ""))
+    model, probe = torch.nn.Linear(2, 2), NonFiniteProbe(lambda: StepAndBatch(0, ""))
     probe.add_model(model)
     model.bias.data[0] = before
     undo = probe.listen_to_backward()

@@ -3,8 +3,8 @@
 import pytest
 
 from harness.fakes import Clock
-from lightning_collguard._internals.protocol.messages import Heartbeat, RankView, Use, Wait
-from lightning_collguard.diagnosis.case import Job
+from lightning_collguard._internals.protocol.messages import Heartbeat, RankView, TimeUse, Wait
+from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 from lightning_collguard.guarding.leader.attempt import AttemptTracker
@@ -16,21 +16,21 @@ from lightning_collguard.stragglers.windows import Slowness
 def test_a_save_counts_inside_a_phase_and_a_phase_around_steps_is_training():
     ledger = TimeLedger(clock := Clock())
     ledger.stepped()
-    with ledger.doing(Use.PHASES):
+    with ledger.doing(TimeUse.PHASES):
         clock.now += 1
-        with ledger.doing(Use.SAVES):
+        with ledger.doing(TimeUse.SAVES):
             clock.now += 2
         clock.run(100, ledger.stepped, step=1)
-    assert ledger.spent.totals == {Use.START_UP: 0, Use.PHASES: 2, Use.SAVES: 2} and ledger.spent.saves == 1
+    assert ledger.spent.totals == {TimeUse.START_UP: 0, TimeUse.PHASES: 2, TimeUse.SAVES: 2} and ledger.spent.saves == 1
 
 
 def test_a_long_run_keeps_its_totals_and_its_longest_spans():
     ledger = TimeLedger(clock := Clock())
     for seconds in range(200):
         ledger.stepped()
-        with ledger.doing(Use.SAVES):
+        with ledger.doing(TimeUse.SAVES):
             clock.now += seconds
-    assert ledger.spent.totals[Use.SAVES] == sum(range(200))
+    assert ledger.spent.totals[TimeUse.SAVES] == sum(range(200))
     assert [span.end - span.start for span in ledger.spent.spans] == list(range(200 - MAX_SPANS, 200))
 
 
@@ -51,7 +51,7 @@ def test_a_standstill_that_ends_is_not_training(pause, use):
         idle = ledger.elapsed - ledger.last_step_ended
         wait = Wait("all_reduce", "0", ((0, 2, 1),), idle, 1800.0, seq=1, blocked=True) if idle else None
         ranks = [RankView(Heartbeat(0, idle_seconds=idle, wait=wait)), RankView(Heartbeat(1, idle_seconds=idle))]
-        tracker.follow(Job(ranks, find_wait_graphs(ranks), Policy(Options())), {}, Slowness())
+        tracker.follow(JobView(ranks, find_wait_graphs(ranks), Policy(Options())), {}, Slowness())
 
     def step():
         ledger.stepped()
