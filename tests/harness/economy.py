@@ -3,6 +3,7 @@
 import functools
 import gc
 import sys
+import weakref
 from types import SimpleNamespace
 
 from lightning.fabric.utilities import registry
@@ -22,6 +23,12 @@ def prepare():
         _modules_at_freeze = len(sys.modules)
         gc.collect()
         gc.freeze()
+
+
+def skip_finalizers_at_exit():
+    """Spare each forked rank the unregistering of all operators that torch has registered so far."""
+    for finalizer in list(weakref.finalize._registry):
+        finalizer.atexit = False
 
 
 def keep_frozen(module):

@@ -105,6 +105,7 @@ if __name__ == "__main__":
     import torch._dynamo
     import torch.distributed.checkpoint
     import torch.distributed.fsdp
+    import torch.distributed.optim
     import torch.distributed.run
     import torch.utils.tensorboard
 
@@ -113,10 +114,13 @@ if __name__ == "__main__":
 
     for name in lightning_collguard.__all__:
         getattr(lightning_collguard, name)
+    with suppress(ImportError):
+        import torch.distributed._tensor  # Lightning imports this late
     for name in os.environ.get("ZYGOTE_IMPORTS", "").split():  # for a benchmark whose every job needs them
         __import__(name)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1).step()
     economy.prepare()
+    economy.skip_finalizers_at_exit()
     gc.enable()
     request = serve(owner=int(sys.argv[1]))
     become(request)

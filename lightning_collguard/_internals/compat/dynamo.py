@@ -26,10 +26,10 @@ def skip_guard_frames() -> None:
     """
     from torch._dynamo.eval_frame import skip_code
 
-    for name, module in list(sys.modules.items()):
-        if name.partition(".")[0] == _PACKAGE:
-            for code in _own_code(list(vars(module).values())):
-                skip_code(code)
+    modules = [module for name, module in list(sys.modules.items()) if name.partition(".")[0] == _PACKAGE]
+    values = {id(value): value for module in modules for value in list(vars(module).values())}  # each only once
+    for code in _own_code(values.values()):
+        skip_code(code)
 
 
 def _own_code(values: Iterable[object]) -> Iterator[CodeType]:
