@@ -5,7 +5,7 @@ OLDEST_PYTHON ?= python3.10
 TORCH ?= torch==2.13.0
 GPU_TORCH ?= torch==2.11.0
 LIGHTNING ?= lightning
-WORKERS ?= 4
+WORKERS ?= 6
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install -qq --no-compile --disable-pip-version-check
 # uv takes seconds where pip takes minutes. It does not read pip's settings, such as a mirror, so pip is the fallback.

@@ -92,6 +92,7 @@ class CollGuard(AnyCallback):
         return {**trainer_steps.without_muted(vars(self)), "_run": None, "_stop_reporting": None}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        link.forget_error()
         self._begin(trainer)
         # Lightning has a barrier before this hook. A call from inside another run leaves that run's counts alone.
         if self._run is not None and len(self._run.monitor.sessions) == 1:
@@ -100,6 +101,7 @@ class CollGuard(AnyCallback):
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         run, self._run = self._run, None
         if stop_reporting := vars(self).pop("_stop_reporting", None):
+            link.tell(is_fitting=False)
             stop_reporting()
         if run is not None:
             with warn_on_error("the guard could not undo its set-up"):
@@ -113,7 +115,7 @@ class CollGuard(AnyCallback):
         self.teardown(trainer, pl_module, "")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        link.tell(has_begun=True)
+        link.tell(has_begun=True, is_fitting=True)
         self._stop_reporting = link.follow_steps(
             "", lambda: trainer.global_step, trainer.global_rank, trainer.world_size
         )
@@ -129,6 +131,7 @@ class CollGuard(AnyCallback):
             self._run.check_epoch_length()
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        link.tell_now(is_fitting=False)  # a later hook may call os._exit(0)
         self._enter("end of training")
 
     def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:

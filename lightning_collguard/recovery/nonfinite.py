@@ -7,6 +7,7 @@ import socket
 from collections.abc import Callable
 from contextlib import ExitStack
 
+from lightning_collguard._internals.compat import dynamo
 from lightning_collguard._internals.protocol.messages import TRAINING, Heartbeat, RankView
 from lightning_collguard._internals.utils import locations
 from lightning_collguard._internals.utils.log import log_text, warn_on_error
@@ -47,7 +48,9 @@ class NonFiniteCheck:
         if self._is_alone:
             for module in job.modules():
                 self._probe.add_model(module)
-            undo.callback(self._probe.listen_to_backward())
+            with warn_on_error("cannot see losses, so NaN will go unreported"):
+                dynamo.skip_guard_frames()
+                undo.callback(self._probe.listen_to_backward())
 
     def at_safe_point(self) -> None:
         if self._is_alone:

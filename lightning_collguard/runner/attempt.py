@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 from lightning_collguard.runner import notes
+from lightning_collguard.runner.decisions import Result, find_result
 from lightning_collguard.runner.notes import Note
 from lightning_collguard.timing import ShutdownBudget
 
@@ -37,7 +38,7 @@ class CommandRun:
         self._left_for_ranks: signal.Signals | None = None
         # With these, srun lets the survivors of a fault finish their rescue, and passes the first Ctrl-C on.
         for_srun = {"SLURM_KILL_BAD_EXIT": "0", "SLURM_DISABLE_STATUS": "1"}
-        folder.mkdir()
+        folder.mkdir(parents=True)  # the command may have cleaned the working directory
         self._process = subprocess.Popen(
             command,
             env={**for_srun, **os.environ, **variables, notes.FOLDER: str(folder), notes.HOST: socket.gethostname()},
@@ -50,6 +51,12 @@ class CommandRun:
 
     def read_notes(self) -> list[Note]:
         return notes.read_all(self._folder)
+
+    def result(self, code: int, signalled: int | None) -> Result:
+        """Return how the attempt has ended, given the command's exit code."""
+        found = self.read_notes()
+        gone = [note for note in found if note.host == socket.gethostname() and not _local_processes([note])]
+        return find_result(code, found, signalled, gone)
 
     def pass_on(self, number: int) -> None:
         """Ask the job to end. Call this again and again, since the way to the job depends on how far it has started.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from lightning_collguard._internals.utils.text import counted, describe_exit
@@ -11,7 +11,9 @@ from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
 from lightning_collguard.runner.notes import EndReason, Note
 
 MOST_WITHOUT_PROGRESS = 3
-_INTERRUPTED_CODE = 128 + signal.SIGINT
+_SIGNAL_CODES = 128
+"""Shells add this to the number of the signal that has killed a process."""
+_INTERRUPTED_CODE = _SIGNAL_CODES + signal.SIGINT
 
 
 @dataclass(frozen=True)
@@ -34,12 +36,18 @@ class AttemptsSoFar:
     """How many attempts in a row have trained to no later step than before."""
     has_begun: bool = False
     has_saved: bool = False
+    folders: frozenset[str] = frozenset()
+    """Each ``dirpath`` of the last attempt that had any."""
+    starts_afresh: bool = False
+    """That attempt used none of the folders of the one before it, and so did not resume."""
 
     def after(self, notes: Sequence[Note]) -> AttemptsSoFar:
         """Return the progress with one more attempt, whose ranks have left ``notes``."""
         steps = dict(self.steps)
+        folders = frozenset(name for note in notes for name in note.steps if name)
+        starts_afresh = bool(self.folders) and folders.isdisjoint(self.folders) if folders else self.starts_afresh
         for name, step in (item for note in notes for item in note.steps.items()):
-            if step > steps.get(name, 0):
+            if step > steps.get(name, 0) and not (name and starts_afresh):
                 steps[name] = step
         return AttemptsSoFar(
             attempts=self.attempts + 1,
@@ -47,17 +55,23 @@ class AttemptsSoFar:
             without_progress=self.without_progress + 1 if steps == self.steps else 0,
             has_begun=self.has_begun or bool(steps) or any(note.has_begun for note in notes),
             has_saved=self.has_saved or any(note.has_saved for note in notes),
+            folders=folders or self.folders,
+            starts_afresh=starts_afresh,
         )
 
 
-def find_result(code: int, notes: Sequence[Note], signalled: int | None) -> Result:
+def find_result(code: int, notes: Sequence[Note], signalled: int | None, gone: Collection[Note] = ()) -> Result:
     """Return how an attempt has ended.
 
     Args:
         code: The command's exit code; negative for a signal.
         notes: What its processes have said, the most recent last.
         signalled: The signal that has asked for the job to end, if any.
+        gone: Those of ``notes`` whose processes are known to have ended.
     """
+    has_recovery = any(name for note in notes for name in note.steps)
+    if signalled in (signal.SIGUSR1, signal.SIGUSR2) and not has_recovery and code != -signalled:
+        signalled = None  # the job has ignored it
     latest = {note.rank: note for note in notes}.values()  # the launcher may have restarted ranks by itself
     # An error that the program has caught does not count, if the command then succeeds.
     ended = [note for note in latest if note.ending and (code or note.exit_code is not None)]
@@ -70,7 +84,12 @@ def find_result(code: int, notes: Sequence[Note], signalled: int | None) -> Resu
     elif first is not None:
         result = Result(first.ending, first.reason, first.exit_code or _as_shells_give(code))
     elif code == 0:
-        return Result(None, "", 0)
+        killed = next((note for note in latest if note.is_fitting and note in gone), None)
+        if killed is None or len(notes) > len(latest):  # a sweep may kill its own trials
+            return Result(None, "", 0)
+        result = Result(EndReason.FAULT, f"rank {killed.rank} died while it was training", EXIT_CODE)
+    elif 0 < code < _SIGNAL_CODES and code != STOPPED_CODE and _all_have_finished(latest):
+        result = Result(EndReason.OWN_EXIT, f"the command {describe_exit(code)}", code)
     else:
         # With no note at all, the job has not come as far as starting the guard or ``Recovery``.
         ending = (
@@ -96,6 +115,8 @@ def why_not_restart(result: Result, progress: AttemptsSoFar, most_restarts: int)
         return "a restart would train to the same weights"
     if result.ending is EndReason.REFUSED:
         return "a restart would be refused too"
+    if result.ending is EndReason.OWN_EXIT:
+        return "its training had finished"
     if result.ending is EndReason.ERROR and not progress.has_begun:
         return "no training under CollGuard, guard() or Recovery had begun"
     if progress.without_progress >= MOST_WITHOUT_PROGRESS:
@@ -107,9 +128,17 @@ def why_not_restart(result: Result, progress: AttemptsSoFar, most_restarts: int)
 
 
 def will_restart(progress: AttemptsSoFar, most_restarts: int) -> bool:
-    """Whether a fault in the next attempt will be followed by another attempt, however little it trains."""
+    """Whether a fault in the next attempt will be followed by one that resumes, however little it trains."""
+    if progress.starts_afresh:
+        return False
     return why_not_restart(Result(EndReason.FAULT, "", EXIT_CODE), progress.after([]), most_restarts) is None
 
 
+def _all_have_finished(notes: Collection[Note]) -> bool:
+    """Whether there are ranks, and each has exited in order. A process that only spawns them has no rank."""
+    ranks = [note for note in notes if note.rank is not None]
+    return bool(ranks) and all(note.has_finished for note in ranks)
+
+
 def _as_shells_give(code: int) -> int:
-    return 128 - code if code < 0 else code or 1
+    return _SIGNAL_CODES - code if code < 0 else code or 1

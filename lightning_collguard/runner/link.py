@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import atexit
 import functools
+import multiprocessing.util
 import os
 import socket
 import sys
@@ -48,6 +49,18 @@ def is_under_runner() -> bool:
     return _link() is not None
 
 
+def was_finished_by_another_program(name: str) -> bool:
+    """Whether an earlier program of this attempt has followed the count ``name``, and has finished."""
+    found = notes.read_all(Path(os.environ[notes.FOLDER])) if _link() else []
+    return any(note.has_finished and redact(name) in note.steps for note in found)
+
+
+def forget_error() -> None:
+    """Say that the program has gone on, and so has caught any error that it has told of."""
+    if (link := _link()) and link.note.ending and link.note.exit_code is None:
+        tell_now(ending=None, reason="")
+
+
 def follow_steps(name: str, step: Callable[[], int], rank: int, world_size: int) -> Callable[[], None]:
     """Keep the count ``step`` in this rank's note, until the result is called."""
     link = _link()
@@ -60,11 +73,17 @@ def tell(**fields: Any) -> None:
         link.change(**fields)
 
 
+def tell_now(**fields: Any) -> None:
+    """Change fields of this rank's note, and wait briefly until that is written."""
+    if link := _link():
+        link.change(**fields)
+        link.write()
+
+
 def tell_ending(ending: EndReason, reason: str, exit_code: int | None = None, **fields: Any) -> None:
     """Say what has ended this rank's training, and wait briefly until that is written."""
     if (link := _link()) and (link.note.exit_code is None or exit_code == EXIT_CODE):
-        link.change(ending=ending, reason=reason, exit_code=exit_code, **fields)
-        link.write()
+        tell_now(ending=ending, reason=reason, exit_code=exit_code, **fields)
 
 
 def tell_error(error: BaseException, exit_code: int | None = None) -> None:
@@ -93,6 +112,8 @@ class _Link:
         self._wake = threading.Event()
         self._poller, self._writer = Worker("runner"), Worker("runner-note")
         atexit.register(self._at_exit)
+        if multiprocessing.parent_process() is not None:  # which runs no exit hooks
+            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
 
     def follow(self, name: str, step: Callable[[], int], rank: int, world_size: int) -> Callable[[], None]:
         def undo() -> None:
@@ -102,7 +123,7 @@ class _Link:
             self.write()
 
         self._counts[name], self._pause = step, _SECONDS_PER_RANK * world_size
-        self.change(rank=rank, ending=None, reason="")
+        self.change(rank=rank, ending=None, reason="", exit_code=None)
         self.write()  # now, since a rank that is killed writes nothing
         if not self._poller.busy or len(self._counts) == 1:
             self._poller.submit(self._poll)
@@ -143,8 +164,12 @@ class _Link:
                     os.kill(os.getpid(), number)
 
     def _at_exit(self) -> None:
-        if os.getpid() == self.note.pid and (error := getattr(sys, "last_value", None)) is not None:
+        if os.getpid() != self.note.pid:
+            return
+        if (error := getattr(sys, "last_value", None)) is not None:
             tell_error(error, exit_code=1)
+        elif self.note.has_begun and not (self.note.is_fitting or self.note.ending):
+            tell_now(has_finished=True)
 
 
 def _link() -> _Link | None:

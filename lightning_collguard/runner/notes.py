@@ -37,6 +37,8 @@ class EndReason(str, Enum):
     ERROR = "error"
     """The program raised, or its ranks diverged."""
     STOPPED = "stopped"
+    OWN_EXIT = "own exit"
+    """The program has finished its training, and the command has then exited with a code of its own."""
 
 
 class Note(msgspec.Struct, frozen=True):
@@ -53,6 +55,10 @@ class Note(msgspec.Struct, frozen=True):
     """The step that training has reached, for each ``dirpath``. The key is empty for the guard's own count."""
     has_begun: bool = False
     """A Trainer has entered its loop."""
+    is_fitting: bool = False
+    """A Trainer is in its loop now."""
+    has_finished: bool = False
+    """The process has exited in order, after its Trainer had finished."""
     has_saved: bool = False
     """A checkpoint has been written."""
     takes_signals: bool = False

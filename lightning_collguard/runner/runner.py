@@ -62,13 +62,15 @@ class Runner:
         """Run one attempt. Return the exit code, or ``None`` if another is to follow."""
         attempt = CommandRun(self._command, folder, self._variables())
         code = self._wait_for_command(attempt)
-        if decisions.find_result(code, attempt.read_notes(), self._signalled).ending is not None:
+        if attempt.result(code, self._signalled).ending is not None:
             attempt.wait_for_ranks(is_stopping=self._signalled is not None)
         found = attempt.read_notes()
-        self._progress = self._progress.after(found)
+        before, self._progress = self._progress, self._progress.after(found)
+        if self._progress.starts_afresh and not before.starts_afresh:
+            log("warning: this attempt had another dirpath than the last, so it did not resume. Use a fixed path.")
         if ranks := {note.rank for note in found} - {None}:
             self._is_first_of_job = 0 in ranks
-        result = decisions.find_result(code, found, self._signalled)
+        result = attempt.result(code, self._signalled)
         if self._recover and result.ending is None and not any(name for note in found for name in note.steps):
             log("warning: --recover had no effect, since no Trainer was fitted. With Fabric, call recover().")
         if result.ending in (None, EndReason.INTERRUPTED):
@@ -76,7 +78,7 @@ class Runner:
         # In a pre-emption only the ranks are signalled, and those that were still importing have left no word of it.
         job = slurm.describe_job() if slurm.job_id() else slurm.SlurmJob()
         if job.fate is not SlurmAction.RUNNING:
-            result = decisions.find_result(code, found, self._signalled or signal.SIGTERM)
+            result = attempt.result(code, signal.SIGTERM)
         if result.ending is EndReason.STOPPED:
             self._requeue(job, found)
             return result.exit_code

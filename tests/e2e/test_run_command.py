@@ -9,6 +9,7 @@ from pathlib import Path
 
 import lightning as L
 import pytest
+import torch
 
 from harness import jobs, recovering, webhooks
 from harness.recovering import Attempts, Fault
@@ -125,10 +126,26 @@ def test_with_no_restart_to_come_a_hang_is_not_ended_but_its_snapshot_is_written
     assert attempts.checkpoints() == ["4-periodic", "12-final"] and "collguard: warning" not in job.output, job.gist
 
 
+def compiles_slowly_in_step_4(run):
+    def compiler(graph, inputs):
+        time.sleep(6)
+        return graph
+
+    if (run.step, run.rank) == (4, 1):
+        torch.compile(lambda values: values + 1, backend=compiler)(torch.ones(2))
+
+
+def test_a_step_that_is_compiled_anew_is_not_ended_early(tmp_path):
+    job = start(tmp_path, hooks={"before": hangs_soon, "forward": compiles_slowly_in_step_4}).wait().finished()
+    assert attempts_made(job) == 1, job.gist
+
+
 def fits_twice():
+    shared = [L.Callback()]
     for width in (4, 8):
         run = recovering.Run({"width": width, "faults": [Fault("SIGKILL", rank=0)] * (width == 8)})
         settings = {"logger": L.pytorch.loggers.CSVLogger(f"logs-{width}"), "enable_progress_bar": False}
+        settings.update(enable_model_summary=False, callbacks=shared)
         trainer = L.Trainer(max_epochs=2, limit_val_batches=0, enable_checkpointing=False, **settings)
         trainer.logger.log_hyperparams({"width": width})
         trainer.logger.save()
@@ -140,6 +157,31 @@ def test_recover_adds_recovery_to_each_trainer_of_an_unchanged_script(tmp_path):
     assert attempts_made(job) == 2 and "resuming from kept/step-00000012-final" in job.output, job.gist
     assert [path.name for path in tmp_path.glob("logs-4/*/*")] == ["version_0"]
     assert list(tmp_path.glob("kept/trainer-2/step-00000012-final.ckpt")), job.gist
+
+
+def fits_once(exit_code=0, **settings):
+    trainer = L.Trainer(max_epochs=2, limit_val_batches=0, enable_checkpointing=False, logger=False)
+    trainer.fit(recovering.Module(recovering.Run(settings)))
+    if exit_code:
+        sys.exit(exit_code)
+
+
+def test_a_kill_that_the_shell_hides_is_restarted(tmp_path):
+    settings = {"world": 1, "folder": tmp_path, "shell": '"$@" | cat', "faults": [Fault("SIGKILL", rank=0)]}
+    job = jobs.under_runner(fits_once, "--recover", "kept", **settings).wait()
+    assert job.codes == [0] and "rank 0 died while it was training" in job.output, job.gist
+    assert (tmp_path / "kept/step-00000012-final.ckpt").exists()
+
+
+def test_an_exit_code_after_training_has_finished_is_the_scripts_own(tmp_path):
+    job = jobs.under_runner(fits_once, "--recover", "kept", world=1, folder=tmp_path, exit_code=3).wait()
+    assert attempts_made(job) == 1 and job.codes != [0] and "its training had finished" in job.output, job.gist
+
+
+def test_recover_does_not_hand_one_programs_checkpoint_to_the_next(tmp_path):
+    job = jobs.under_runner(fits_once, "--recover", "kept", world=1, folder=tmp_path, shell='"$@"; "$@"').wait()
+    assert job.codes == [1] and "An earlier program of this command" in job.output, job.gist
+    assert "resuming" not in job.output and "would be refused too" in job.output, job.gist
 
 
 def test_recover_gives_way_to_the_scripts_own_recovery(tmp_path):

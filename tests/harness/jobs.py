@@ -120,11 +120,15 @@ def program(*arguments, python=sys.executable, env=None, folder=None, deadline=1
     return job
 
 
-def under_runner(function, *options, world=2, folder, env=None, deadline=120, **arguments):
-    """Start ``collguard run`` around a launcher like srun, whose ranks are not its children."""
+def under_runner(function, *options, world=2, folder, env=None, deadline=120, shell=None, **arguments):
+    """Start ``collguard run`` around a launcher like srun, whose ranks are not its children.
+
+    ``shell``: a script in between, in which ``"$@"`` starts the launcher.
+    """
     job = Job(Path(folder), world, deadline)
     (job.folder / "job.pickle").write_bytes(pickle.dumps((function, arguments)))
     launcher = [sys.executable, HERE / "remote_launcher.py", _zygote_address(), world, *(free_port() for _ in range(8))]
+    launcher = ["sh", "-c", shell, "sh", *launcher] if shell else launcher
     command = [sys.executable, "-m", "lightning_collguard", "run", *options, "--", *map(str, launcher)]
     job.launch(command, {"GLOO_SOCKET_IFNAME": "lo", "JOB_WORLD": str(world), "JOB_DEVICE": "cpu", **(env or {})})
     return job

@@ -82,6 +82,8 @@ class Run:
         if where in self.hooks:
             self.hooks[where](self)
         for index, fault in enumerate(self.faults):
+            if (fault.what, fault.where, fault.step) == ("SIGKILL", "forward", self.step) and where == "forward":
+                self.await_snapshot(fault)
             if (fault.where, fault.step) == (where, self.step) and fault.rank in (None, self.rank):
                 self.passed[index] = self.passed.get(index, 0) + 1
                 record = Path(f"struck-{index}-{self.rank}")
@@ -94,6 +96,13 @@ class Run:
                         self.await_writes()
                     Path(f"mark-fault-{self.rank}").touch()
                     self.strike(fault.what)
+
+    def await_snapshot(self, fault):
+        """Hold the rank that is to die until all have left the snapshot before this step."""
+        Path(f"mark-past-{fault.step}-{self.rank}").touch()
+        if self.rank == fault.rank:
+            world = torch.distributed.get_world_size() if torch.distributed.is_initialized() else 1
+            jobs.until(lambda: len(list(Path().glob(f"mark-past-{fault.step}-*"))) >= world, 10, required=False)
 
     def await_writes(self, together=True):
         """Return on every rank once the checkpoints so far are written, so that a test knows which there are."""

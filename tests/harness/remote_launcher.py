@@ -10,7 +10,7 @@ from pathlib import Path
 address, world, *ports = sys.argv[1:]
 attempt = int(os.environ["COLLGUARD_RESTART_COUNT"])
 stems = [Path(f"process-{attempt + 1}-{rank}").absolute() for rank in range(int(world))]
-for stale in Path().glob("ready-*"):
+for stale in [*Path().glob("ready-*"), *Path().glob(f"process-{attempt + 1}-*.exit")]:
     stale.unlink()
 for rank, stem in enumerate(stems):
     place = {"RANK": str(rank), "LOCAL_RANK": str(rank), "WORLD_SIZE": world}

@@ -111,6 +111,7 @@ if __name__ == "__main__":
 
     import lightning_collguard
     from harness import economy, launched_ranks, rank_main
+    from lightning_collguard._internals.compat import dynamo
 
     for name in lightning_collguard.__all__:
         getattr(lightning_collguard, name)
@@ -119,6 +120,8 @@ if __name__ == "__main__":
     for name in os.environ.get("ZYGOTE_IMPORTS", "").split():  # for a benchmark whose every job needs them
         __import__(name)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=0.1).step()
+    if not torch.cuda.device_count():  # in a fork this copies every page of the package; GPU jobs do it themselves
+        dynamo.skip_guard_frames()
     economy.prepare()
     economy.skip_finalizers_at_exit()
     gc.enable()

@@ -10,11 +10,15 @@ import functools
 import inspect
 import os
 import sys
+import traceback
 from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 
+from lightning_collguard._internals.compat.frames import current_frames
+
 _PACKAGE = __name__.partition(".")[0]
 _PACKAGE_FOLDER = os.path.join(sys.modules[_PACKAGE].__path__[0], "")
+_COMPILERS = ("torch._dynamo.convert_frame", "torch._inductor.compile_fx")
 
 
 @functools.cache
@@ -30,6 +34,15 @@ def skip_guard_frames() -> None:
     values = {id(value): value for module in modules for value in list(vars(module).values())}  # each only once
     for code in _own_code(values.values()):
         skip_code(code)
+
+
+def some_thread_compiles() -> bool:
+    """Whether any thread is inside the compiler. A backward pass is compiled on a thread of autograd's."""
+    return any(
+        frame.f_globals.get("__name__") in _COMPILERS
+        for innermost in current_frames().values()
+        for frame, _ in traceback.walk_stack(innermost)
+    )
 
 
 def _own_code(values: Iterable[object]) -> Iterator[CodeType]:

@@ -14,18 +14,27 @@ HIDDEN = "***"
 _SECRET_VARIABLE = re.compile(r"(SECRET|SECRET_ACCESS_KEY|TOKEN|PASSWORD|API_KEY|ACCOUNT_KEY|WEBHOOK)$")
 _SHORTEST_SECRET_VALUE = 12
 _IN_A_URL = r"[^\s'\"<>]"
+_NAMES = (
+    r"password|passwd|secret|signature|credential|(?:access|auth|api|session|security|hf|sas)[_-]?token|"
+    r"(?:api|secret|access|account)[_-]?key|(?<![a-z_])token"
+)
+"""A name such as ``pad_token`` holds no secret."""
 _PATTERNS = tuple(
     re.compile(pattern, re.IGNORECASE)
     for pattern in (
-        # A password, which may hold a slash or an at sign. A number before a slash is a port.
-        rf"(://[^\s/:@]{{0,200}}:)(?!\d+/|//){_IN_A_URL}{{1,300}}(?=@)",
+        # A password, which may hold a slash or an at sign. In a web address, a number before a slash is a port.
+        rf"(https?://[^\s/:]{{0,200}}:)(?!\d+/|//){_IN_A_URL}{{1,300}}(?=@)",
+        rf"((?<!http)(?<!https)://[^\s/:]{{0,200}}:)(?!//){_IN_A_URL}{{1,300}}(?=@)",
         # A token in place of a user. In other schemes, such as abfs, that is the name of a container.
-        r"(https?://)[^\s/:@]{1,300}(?=@)",
-        # A query, which is where a signed URL has its signature.
+        r"(https?://)[^\s/:@]{1,300}(?=@)(?![^\s/]*\*\*\*@)",
+        # A query, which is where a signed URL has its signature, and the path of a chat's webhook.
         rf"((?:://|url: /){_IN_A_URL}{{0,2000}}?\?)(?=[\w.%-]+=){_IN_A_URL}+",
+        rf"(hooks\.slack\.com/|/api/webhooks/){_IN_A_URL}+",
         r"(\b(?:Bearer|Authorization['\"]?: ['\"]?(?:Basic|Token)) )[\w.~+/=-]{8,}",
-        r"((?:password|passwd|secret|signature|credential|(?:access|auth|api|session|security|hf)[_-]?token|"
-        r"(?:api|secret|access|account)[_-]?key)['\"]?\s?[=:]\s?['\"]?)[^\s'\"&,;(){}<>]{6,}",
+        # A value after its name: in quotes, bare, or as a command's argument.
+        rf"((?:{_NAMES})['\"]?\s?[=:]\s?(['\"]))(?:(?!\2).){{6,500}}(?=\2)",
+        rf"((?:{_NAMES})['\"]?\s?[=:]\s?['\"]?)[^\s'\"&,;(){{}}<>]{{6,}}",
+        rf"(--[\w-]{{0,40}}?(?:{_NAMES})(?: |', '))(?!-)[^\s'\"]{{6,}}",
     )
 )
 

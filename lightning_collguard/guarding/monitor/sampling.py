@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from lightning_collguard._internals.compat import calls
+from lightning_collguard._internals.compat import calls, dynamo
 from lightning_collguard._internals.protocol.control import ControlMessage, EvidenceLevel
 from lightning_collguard._internals.protocol.messages import (
     ErrorFate,
@@ -27,6 +27,8 @@ from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.guarding.probes.sampler import Sampler
 from lightning_collguard.timing import CAUGHT_AFTER, PROGRESS_CHECK, SETTLING
 
+_BRIEF_PAUSE = 1.0
+
 
 class SamplingThread:
     """Samples the rank, answers the leader's requests, and judges alone when the store is lost.
@@ -41,6 +43,7 @@ class SamplingThread:
     def __init__(
         self, runtime: Runtime, fallback: FallbackJudge, on_idle: Callable[[], bool], on_end: Callable[[], None]
     ) -> None:
+        self._compiled_in_step: int | None = None
         self.thread = threading.Thread(target=self._run, name="collguard-sampling", daemon=True)
         self._runtime = runtime
         self._fallback = fallback
@@ -143,7 +146,7 @@ class SamplingThread:
 
     def _sample(self, now: float, control: ControlMessage) -> Heartbeat:
         runtime = self._runtime
-        status, rescuer = runtime.machine.status, runtime.rescuer
+        status = runtime.machine.status
         heartbeat = self._sampler.sample(now, status.state, status.failure, someone_waits=control.someone_waits)
         self._update_timings(now, control.step_times_until, over=status.state is not RankState.RUNNING)
         local_processes: tuple[ProcessStatus, ...] = ()
@@ -156,12 +159,21 @@ class SamplingThread:
             strategy_timeout=runtime.timeouts.strategy_timeout,
             timings_version=self._timings_version,
             fingerprints_version=runtime.drift.latest.version,
-            is_cheap_to_end=runtime.activity.is_between_steady_steps and bool(rescuer and rescuer.is_cheap_to_end()),
+            is_cheap_to_end=self._is_cheap_to_end(heartbeat),
             nonfinite=runtime.nonfinite.report,
             kill_pending=runtime.kill_pending,
             ranks_on_host=len(runtime.local_ranks.by_rank),
             local_processes=local_processes,
         )
+
+    def _is_cheap_to_end(self, heartbeat: Heartbeat) -> bool:
+        """Whether the short limit on a standstill may apply. A step that is compiled anew can take minutes."""
+        runtime, rescuer = self._runtime, self._runtime.rescuer
+        if not (runtime.activity.is_between_steady_steps and rescuer and rescuer.is_cheap_to_end()):
+            return False
+        if heartbeat.idle_seconds >= _BRIEF_PAUSE and dynamo.some_thread_compiles():
+            self._compiled_in_step = heartbeat.steps
+        return self._compiled_in_step != heartbeat.steps
 
     def _publish(self, heartbeat: Heartbeat, *, awake: bool) -> None:
         counts, fingerprints = self._sampler.waits.collectives.device_counts, self._runtime.drift.latest

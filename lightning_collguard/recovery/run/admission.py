@@ -22,6 +22,7 @@ from lightning_collguard.recovery.run.start import Start
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.report import console
 from lightning_collguard.report.paths import RUN_RECORD
+from lightning_collguard.runner import link
 
 _CKPT_PATH = "ckpt_path"
 _MOVING_NAMES = ("last", "latest", "hpc_ckpt", "on_exception")
@@ -45,6 +46,13 @@ class Run:
         self._rollback: tuple[str, int] | None = None
         self._aside = folder.path(f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{start.run[:4]}")
         self.is_accepted = self._forgets_logs = False
+        if settings.is_added and ranks.broadcast(
+            ranks.rank == 0 and link.was_finished_by_another_program(settings.dirpath), 0
+        ):
+            raise RunRefusedError(
+                f"An earlier program of this command has trained in {console.relative_to_cwd(folder.dirpath)}, so this "
+                "one has not been started. Give each program a `collguard run --recover` with a folder of its own."
+            )
         found = start.on_all("read", lambda: record.read(folder), takes_part=ranks.rank == 0)
         earlier, self._checkpoints = found[0]
         use = self._use if ranks.size == 1 else ranks.broadcast(self._use, 0)

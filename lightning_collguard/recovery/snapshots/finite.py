@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lightning_collguard._internals.compat import shards
 from lightning_collguard.guarding.probes.nonfinite import local_values, start_norms
-from lightning_collguard.guarding.probes.summaries import Readout
+from lightning_collguard.guarding.probes.summaries import Readout, is_readable
 from lightning_collguard.recovery.job import Job
 
 
@@ -22,7 +22,9 @@ def digest(tensors: Sequence[Tensor]) -> str:
 
 def norms(values: Sequence[object]) -> list[float]:
     """Return the 2-norm of this rank's part of each value, or 0. This waits for the device, and takes no memory."""
-    return Readout(start_norms(values)).read(wait=True) or []
+    # A readout takes only what is on a CPU or a CUDA device.
+    found = [each if isinstance(each, Tensor) and is_readable(each) else float(each) for each in start_norms(values)]
+    return Readout(found).read(wait=True) or []
 
 
 def nonfinite(values: Sequence[object]) -> Iterator[tuple[int, str]]:

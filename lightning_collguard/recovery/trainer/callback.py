@@ -189,10 +189,13 @@ def _on_trainer_made(trainer: Trainer) -> None:
     """Continue the loggers' earlier run now, since scripts use their loggers between here and ``fit``."""
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     if len(found := [each for each in callbacks if isinstance(each, Recovery)]) > 1:
-        for added in (each for each in found if each._settings.is_added):
-            callbacks.remove(added)
-            if trainer.is_global_zero:
-                log("note: --recover is ignored, because the script has a Recovery of its own.")
+        added = [each for each in found if each._settings.is_added]
+        has_own = len(added) < len(found)
+        # Lightning adds to the script's own list, so one that is used again still holds an earlier Trainer's.
+        for each in added if has_own else added[:-1]:
+            callbacks.remove(each)
+        if added and has_own and trainer.is_global_zero:
+            log("note: --recover is ignored, because the script has a Recovery of its own.")
     _adopt_loggers(trainer, needs_checkpoint=True)
 
 

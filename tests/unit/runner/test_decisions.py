@@ -10,6 +10,7 @@ from lightning_collguard.runner.notes import EndReason, Note
 from lightning_collguard.runner.slurm import SlurmAction, SlurmJob
 
 FAULT = Result(EndReason.FAULT, "rank 1 died", 86)
+FINISHED = Note("a", 1, 0.0, 0, has_finished=True)
 
 
 def note(rank=0, ending=None, exit_code=None, step=5, reason="why"):
@@ -37,11 +38,31 @@ def note(rank=0, ending=None, exit_code=None, step=5, reason="why"):
         (-15, [], signal.SIGTERM, (EndReason.STOPPED, 85)),
         (85, [], None, (EndReason.STOPPED, 85)),
         (3, [], None, (EndReason.ERROR, 3)),
+        (3, [], signal.SIGUSR1, (EndReason.ERROR, 3)),  # nothing has listened for it
+        (1, [note()], signal.SIGUSR1, (EndReason.STOPPED, 85)),
+        (3, [FINISHED], None, (EndReason.OWN_EXIT, 3)),
+        (137, [FINISHED], None, (EndReason.FAULT, 137)),  # a later program was killed
+        (1, [FINISHED, note(1)], None, (EndReason.FAULT, 1)),
     ],
 )
 def test_the_notes_count_for_more_than_the_exit_code(code, notes, signalled, expected):
     result = decisions.find_result(code, notes, signalled)
     assert (result.ending, result.exit_code) == expected
+
+
+def test_a_rank_that_has_died_in_fit_is_a_fault_though_a_shell_has_hidden_it():
+    fitting = Note("a", 1, 0.0, 0, is_fitting=True)
+    assert decisions.find_result(0, [fitting], None, gone=[fitting]).ending is EndReason.FAULT
+    assert decisions.find_result(0, [fitting], None).ending is None  # it may run in the background
+    assert decisions.find_result(0, [FINISHED, fitting], None, gone=[fitting]).ending is None
+
+
+def test_a_new_folder_in_each_attempt_is_no_progress_and_no_certain_resume():
+    progress = AttemptsSoFar()
+    for number in range(4):
+        progress = progress.after([Note("a", 1, 0.0, steps={"": 10, f"outputs/{number}": 10})])
+        assert decisions.will_restart(progress, 10) == (number == 0)
+    assert "3 attempts in a row" in decisions.why_not_restart(FAULT, progress, 10)
 
 
 def attempts_until_given_up(steps, most=10):

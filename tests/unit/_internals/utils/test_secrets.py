@@ -15,6 +15,14 @@ from lightning_collguard._internals.utils.secrets import redact, redact_all
         ("{'Authorization': 'Bearer abc.def-ghi'}", "{'Authorization': 'Bearer ***'}"),
         ("aws_secret_access_key='abc/def+1', region", "aws_secret_access_key='***', region"),
         ("AccountName=a;AccountKey=abcdef==;End", "AccountName=a;AccountKey=***;End"),
+        ("https://bob@corp.com:hunter2hunter2@host/a", "https://bob@corp.com:***@host/a"),
+        ("sftp://bob:1234/abcd@host/a", "sftp://bob:***@host/a"),
+        ("connect(password='Tr0ub&dor 3;x', user='bob')", "connect(password='***', user='bob')"),
+        ('{"token": "hf_abcdefgh", "a": 1}', '{"token": "***", "a": 1}'),
+        ("sas_token='sv=1&sig=abc'", "sas_token='***'"),
+        ("login --token hf_abcdefgh --db-password hunter22 -v", "login --token *** --db-password *** -v"),
+        ("['login', '--api-key', 'abcdefgh']' returned", "['login', '--api-key', '***']' returned"),
+        ("POST https://hooks.slack.com/services/T0/B0/x failed", "POST https://hooks.slack.com/*** failed"),
         ("the key is from-the-environment.", "the key is ***."),
     ],
 )
@@ -31,6 +39,7 @@ def test_a_secret_is_removed(monkeypatch, text, expected):
         "http://localhost:5000/runs/user@example.org",
         "simplecache::s3://bucket/step=4.ckpt",
         "pad_token='<|endoftext|>', KeyError: 'password'",
+        "--pad_token endoftext --password --verbose",
         "train.py:88 in training_step, is it https://example.org/docs?",
     ],
 )
