@@ -20,6 +20,7 @@ from harness.training import Module, hardware, make_strategy
 from harness.twins import both_finish
 from lightning_collguard import CollGuard, phase
 from lightning_collguard.guarding.monitor import monitor
+from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.report import files
 
 
@@ -58,6 +59,18 @@ def test_a_save_on_one_rank_after_fit_is_explained(guilty, then, delay, launcher
     job = run(train, api="trainer", launcher=launcher, end=saves_alone, **settings)
     incident = job.verdict("diverged", [guilty], "save_checkpoint")
     assert "save_checkpoint" in incident["summary"], job.gist
+
+
+def saves_alone_with_no_history(rank):
+    evidence._with_histories = lambda found, *_, **__: found
+    time.sleep(rank.rank == 0)
+    saves_alone(rank)
+
+
+@needs_gloo_recorder
+def test_a_failed_call_is_named_by_its_error_and_not_by_where_the_rank_has_got_since():
+    job = run(train, api="trainer", end=saves_alone_with_no_history, guilty=[0], then="exit", delay=0)
+    assert "called trainer.save_checkpoint()" in job.verdict("diverged", [0])["summary"], job.gist
 
 
 def fails_while_the_others_wait(rank):

@@ -81,6 +81,7 @@ class ExitHooks:
             return
         elif not isinstance(error, SystemExit) or error.code not in (0, None, STOPPED_CODE):
             state = RankState.FAILED if backends.is_backend_error(cause) else RankState.RAISED
+            runtime.raised_at = stacks.where_raised(cause)
             machine.move(Status(state, stacks.failure_of(cause, fate), printed))
         runtime.wake(HURRY)
 

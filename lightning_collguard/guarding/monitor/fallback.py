@@ -223,7 +223,9 @@ class FallbackJudge:
         if own.state is RankState.FAILED:  # the thread has left the call, so only the recorder still shows it
             found = evidence.gather(runtime.activity, None, EvidenceLevel.HISTORIES)
         else:
-            found = evidence.gather(runtime.activity, own.heartbeat.wait, EvidenceLevel.STACKS)
+            found = evidence.gather(
+                runtime.activity, own.heartbeat.wait, EvidenceLevel.STACKS, failed_call=runtime.failed_call
+            )
         ranks[runtime.rank] = dataclasses.replace(own, evidence=found)
 
     def _warn_of_lost_store(self, local_processes: Sequence[ProcessStatus], collectives_moved_at: float) -> None:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from lightning_collguard._internals.compat.flight_recorder import Frame
 from lightning_collguard._internals.protocol.control import NO_LEADER, ControlMessage
 from lightning_collguard._internals.protocol.messages import TRAINING, Evidence, Heartbeat, RankState, RankTimings
 from lightning_collguard.diagnosis.limits import Policy
@@ -102,6 +103,8 @@ class Runtime:
         """The launcher is about to kill this rank. Whichever thread hears of that writes this."""
         self.hurry_until = 0.0
         self._readings_before_news = 0
+        self.raised_at: Sequence[Frame] = ()
+        """The stack of the latest error."""
         self.rescuer: Rescuer | None = None
         """``Recovery`` sets this, on the training thread."""
 
@@ -133,6 +136,11 @@ class Runtime:
             return control.idle and self.machine.state is not RankState.FAILED
         # The leader's reading that was under way may have used a heartbeat from before the news.
         return control.idle and control.readings >= self._readings_before_news + 2
+
+    @property
+    def failed_call(self) -> Sequence[Frame]:
+        """The stack of the collective that has failed on this rank, if one has. The thread has left it since."""
+        return self.raised_at if self.machine.state is RankState.FAILED else ()
 
     def wake(self, hurry: float = 0.0) -> None:
         """Have a heartbeat sent now. ``hurry`` is for news, and keeps the quickest pace for that many seconds."""

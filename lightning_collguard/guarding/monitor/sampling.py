@@ -184,7 +184,9 @@ class SamplingThread:
         """Gather the evidence that the leader has asked for, and return the heartbeat that says so."""
         runtime, sampler = self._runtime, self._sampler
         if control.request != self._answered[0] and runtime.rank in from_spans(control.asked):
-            self._evidence = evidence.gather(runtime.activity, heartbeat.wait, control.evidence_level, control.request)
+            self._evidence = evidence.gather(
+                runtime.activity, heartbeat.wait, control.evidence_level, control.request, runtime.failed_call
+            )
             self._answered = (control.request, sampler.progress_at)
             self._sampled_at = runtime.clock()
         # Histories are worthless once the rank has moved. Stacks for a verdict that is on its way are still of use.

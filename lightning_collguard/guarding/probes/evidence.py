@@ -26,8 +26,13 @@ def follow(strategy: Callable[[], object]) -> None:
     _strategies[:] = [strategy]
 
 
-def gather(activity: Activity, wait: Wait | None, level: EvidenceLevel, request: int = 0) -> Evidence:
-    """Return this rank's evidence, up to ``level``, as the answer to ``request``."""
+def gather(
+    activity: Activity, wait: Wait | None, level: EvidenceLevel, request: int = 0, failed_call: Sequence[Frame] = ()
+) -> Evidence:
+    """Return this rank's evidence, up to ``level``, as the answer to ``request``.
+
+    ``failed_call`` is the stack of ``wait``, if that has ended in an error.
+    """
     evidence = Evidence(request)
     with warn_on_error("cannot gather stacks and histories, so reports will lack lines"):
         stack = stacks.walk(calls.innermost_frame(activity.thread))
@@ -35,7 +40,7 @@ def gather(activity: Activity, wait: Wait | None, level: EvidenceLevel, request:
         evidence = replace(
             evidence,
             stack=tuple(map(stacks.show, stack[:_MAX_STACK])),
-            current_call=call_sites.site(wait.op, stack) if wait else None,
+            current_call=call_sites.site(wait.op, failed_call or stack) if wait else None,
             worker=worker,
             worker_frames=worker_frames,
         )

@@ -56,6 +56,13 @@ def walk(frame: FrameType | None) -> list[Frame]:
     return [(each.f_code.co_filename, each.f_lineno or 0, each.f_code.co_name) for each in outwards(frame)]
 
 
+def where_raised(error: BaseException) -> list[Frame]:
+    """Return the whole stack at which ``error`` was raised, innermost first."""
+    start = error.__traceback__
+    frames = [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in traceback.walk_tb(start)]
+    return [*reversed(frames), *walk(start.tb_frame.f_back if start else None)]
+
+
 def show(frame: Frame) -> str:
     """Return a frame as reports write it: ``path:line in function``."""
     return f"{frame[0][-300:]}:{frame[1]} in {frame[2][:100]}"
