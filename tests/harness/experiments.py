@@ -97,11 +97,14 @@ class Plan:
             callbacks = [each for each in callbacks if each != "weights only"]
         world = 1 if "fine-tuning" in callbacks else chance.choice([1, 2, 2])  # DDP never reduces what was frozen
         batches = sorted(chance.sample(range(EPOCHS * BATCHES + 2), chance.randint(1, 2)))
+        loggers = chance.sample(sorted(LOGGERS), chance.randint(1, 2))
+        if "fine-tuning" in callbacks and "mlflow" in loggers:  # its files cannot hold both lr-Adam and lr-Adam/pg1
+            callbacks = [each for each in callbacks if each != "rate monitor"]
         return cls(
             seed=seed,
             world=world,
             callbacks=tuple(callbacks),
-            loggers=tuple(chance.sample(sorted(LOGGERS), chance.randint(1, 2))),
+            loggers=tuple(loggers),
             habits=tuple(sorted(habits)),
             trainer=chance.choice([{}, {}, {"val_check_interval": 2}, {"max_steps": 14}]),
             workers=chance.choice([0, 0, 0, 1]),
