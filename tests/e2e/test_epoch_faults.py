@@ -5,6 +5,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from harness import run, train
+from harness.abilities import OLD_LIGHTNING
 from harness.data import HidesItsSampler, needs
 from harness.pipelines import Pipeline
 from harness.resuming import Run
@@ -70,6 +71,8 @@ def resumes(loader, is_exact):
 )
 def test_epochs_after_a_resume(loader, is_exact, is_reported):
     needs(loader)
+    if is_reported and OLD_LIGHTNING:
+        pytest.skip("with Lightning 2.4 these epochs are not short")
     if loader == "litdata":
         loader = Pipeline("litdata")
         loader()  # this writes the files, which the ranks must not do together

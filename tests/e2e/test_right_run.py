@@ -14,6 +14,7 @@ from lightning.pytorch.tuner import Tuner
 from torch.utils.data import DataLoader, Subset
 
 from harness import jobs
+from harness.abilities import OLD_LIGHTNING
 from harness.small_experiment import DATA, Broken, Net, fit, make_trainer, names_in
 from lightning_collguard import Recovery, ResumableLoader, recover
 from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
@@ -181,6 +182,9 @@ def test_a_second_fit_goes_on_from_memory_and_is_resumed_too():
 
 @pytest.mark.parametrize("way", ["tuner", "callback"])
 def test_the_rate_is_found_on_the_first_state(way, capfd):
+    if way == "callback" and OLD_LIGHTNING:
+        pytest.skip("after the finder, Lightning 2.4 alone leaves out an epoch")
+
     def script(model, recovery):
         settings = {"num_training_steps": 16, "attr_name": "rate", "early_stop_threshold": None}
         trainer = make_trainer(recovery=recovery, callbacks=[LearningRateFinder(**settings)] * (way == "callback"))
@@ -202,7 +206,7 @@ def test_the_rate_is_found_on_the_first_state(way, capfd):
 def test_model_checkpoints_newer_file_wins_after_every_process_is_killed(tmp_path):
     saves = {"save_last": True, "every_n_train_steps": 6}
     expected = jobs.run(fit_alone, world=1, saves=saves).finished()
-    jobs.run(fit_alone, world=1, folder=tmp_path, saves=saves, kills_at=8)
+    jobs.run(fit_alone, world=1, folder=tmp_path, saves=saves, kills_at=7)
     job = jobs.run(fit_alone, world=1, folder=tmp_path, saves=saves).finished()
     assert "resuming from own/" in job.output and "first step 6" in job.output
     assert job.output.rpartition("weights")[2].splitlines()[0] in expected.output
