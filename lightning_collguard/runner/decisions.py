@@ -44,7 +44,7 @@ class AttemptsSoFar:
     def after(self, notes: Sequence[Note]) -> AttemptsSoFar:
         """Return the progress with one more attempt, whose ranks have left ``notes``."""
         steps = dict(self.steps)
-        folders = frozenset(name for note in notes for name in note.steps if name)
+        folders = recovery_folders(notes)
         starts_afresh = bool(self.folders) and folders.isdisjoint(self.folders) if folders else self.starts_afresh
         for name, step in (item for note in notes for item in note.steps.items()):
             if step > steps.get(name, 0) and not (name and starts_afresh):
@@ -60,6 +60,11 @@ class AttemptsSoFar:
         )
 
 
+def recovery_folders(notes: Sequence[Note]) -> frozenset[str]:
+    """Return each ``dirpath`` that an attempt has used; none if ``Recovery`` has not been at work."""
+    return frozenset(name for note in notes for name in note.steps if name)
+
+
 def find_result(code: int, notes: Sequence[Note], signalled: int | None, gone: Collection[Note] = ()) -> Result:
     """Return how an attempt has ended.
 
@@ -69,8 +74,7 @@ def find_result(code: int, notes: Sequence[Note], signalled: int | None, gone: C
         signalled: The signal that has asked for the job to end, if any.
         gone: Those of ``notes`` whose processes are known to have ended.
     """
-    has_recovery = any(name for note in notes for name in note.steps)
-    if signalled in (signal.SIGUSR1, signal.SIGUSR2) and not has_recovery and code != -signalled:
+    if signalled in (signal.SIGUSR1, signal.SIGUSR2) and not recovery_folders(notes) and code != -signalled:
         signalled = None  # the job has ignored it
     latest = {note.rank: note for note in notes}.values()  # the launcher may have restarted ranks by itself
     # An error that the program has caught does not count, if the command then succeeds.
@@ -88,17 +92,13 @@ def find_result(code: int, notes: Sequence[Note], signalled: int | None, gone: C
         if killed is None or len(notes) > len(latest):  # a sweep may kill its own trials
             return Result(None, "", 0)
         result = Result(EndReason.FAULT, f"rank {killed.rank} died while it was training", EXIT_CODE)
-    elif 0 < code < _SIGNAL_CODES and code != STOPPED_CODE and _all_have_finished(latest):
+    elif code == STOPPED_CODE:
+        result = Result(EndReason.STOPPED, f"the command {describe_exit(code)}", code)
+    elif 0 < code < _SIGNAL_CODES and _all_have_finished(latest):
         result = Result(EndReason.OWN_EXIT, f"the command {describe_exit(code)}", code)
     else:
         # With no note at all, the job has not come as far as starting the guard or ``Recovery``.
-        ending = (
-            EndReason.STOPPED
-            if code == STOPPED_CODE
-            else EndReason.FAULT
-            if notes or code == EXIT_CODE
-            else EndReason.ERROR
-        )
+        ending = EndReason.FAULT if notes or code == EXIT_CODE else EndReason.ERROR
         result = Result(ending, f"the command {describe_exit(code)}", _as_shells_give(code))
     if signalled == signal.SIGINT or result.ending is EndReason.INTERRUPTED or code == -signal.SIGINT:
         return Result(EndReason.INTERRUPTED, "Ctrl-C", _INTERRUPTED_CODE)

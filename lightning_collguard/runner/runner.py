@@ -71,7 +71,7 @@ class Runner:
         if ranks := {note.rank for note in found} - {None}:
             self._is_first_of_job = 0 in ranks
         result = attempt.result(code, self._signalled)
-        if self._recover and result.ending is None and not any(name for note in found for name in note.steps):
+        if self._recover and result.ending is None and not decisions.recovery_folders(found):
             log("warning: --recover had no effect, since no Trainer was fitted. With Fabric, call recover().")
         if result.ending in (None, EndReason.INTERRUPTED):
             return result.exit_code

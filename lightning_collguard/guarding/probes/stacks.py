@@ -59,8 +59,12 @@ def walk(frame: FrameType | None) -> list[Frame]:
 def where_raised(error: BaseException) -> list[Frame]:
     """Return the whole stack at which ``error`` was raised, innermost first."""
     start = error.__traceback__
-    frames = [(each.f_code.co_filename, line or 0, each.f_code.co_name) for each, line in traceback.walk_tb(start)]
-    return [*reversed(frames), *walk(start.tb_frame.f_back if start else None)]
+    return [*reversed(_traceback_frames(error)), *walk(start.tb_frame.f_back if start else None)]
+
+
+def _traceback_frames(error: BaseException) -> list[Frame]:
+    """Return the frames that ``error`` has passed through, outermost first."""
+    return [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
 
 
 def show(frame: Frame) -> str:
@@ -92,7 +96,7 @@ def failure_of(error: BaseException, fate: ErrorFate = ErrorFate.PENDING, *, wit
         fate: What has become of it.
         with_source: Quote the lines of code. That reads files, which may block.
     """
-    frames = [(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in traceback.walk_tb(error.__traceback__)]
+    frames = _traceback_frames(error)
     cls = type(error)
     name = cls.__qualname__ if cls.__module__ in ("builtins", "__main__") else f"{cls.__module__}.{cls.__qualname__}"
     try:
