@@ -4,6 +4,7 @@ import gzip
 import os
 import pickle
 import resource
+import signal
 import time
 import zipfile
 from datetime import timedelta
@@ -256,10 +257,23 @@ def appends_to_a_file(run):
 def test_a_save_hook_with_output_is_called_only_for_files(tmp_path, hook):
     attempts = Attempts(tmp_path, recovery={"every": 5, "keep": 9}, hooks={"save": hook})
     job = attempts.run(env={"PYTHONUNBUFFERED": ""}).finished()
-    assert attempts.checkpoints() == ["1-periodic", "5-periodic", "10-periodic", "12-final"]
+    assert attempts.checkpoints() == ["2-periodic", "5-periodic", "10-periodic", "12-final"]
     calls = (job.output + "".join(map(Path.read_text, tmp_path.glob("exports")))).count("in the save hook")
-    assert calls == 4 * (2 if hook is prints else 1)
+    assert calls == 5 * (2 if hook is prints else 1)  # the first snapshot, and the four files
     assert job.output.count("Module.on_save_checkpoint prints or writes files") == 1, job.gist
+
+
+def gets_a_signal(run):
+    """Python's handler writes the signal's number to a pipe, on the thread that is in the hook."""
+    if run.step == 3:
+        signal.signal(signal.SIGWINCH, lambda *_: None)
+        signal.raise_signal(signal.SIGWINCH)
+
+
+def test_a_signal_during_a_save_hook_is_not_taken_for_its_output(tmp_path):
+    attempts = Attempts(tmp_path, hooks={"save": gets_a_signal})
+    job = attempts.run().finished()
+    assert attempts.checkpoints() == ["12-final"] and "prints or writes" not in job.output, job.gist
 
 
 def fails_before_step_3(run):

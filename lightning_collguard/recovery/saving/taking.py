@@ -38,6 +38,7 @@ class Snapshots:
         """The time that went into making and pinning buffers, which later snapshots do not take."""
         self._context = context
         self._writer = writer
+        self._hook_output = HookOutput()
         self._buffers = context.host.buffers[context.ranks.rank]
 
     @property
@@ -85,7 +86,8 @@ class Snapshots:
             buffer.release()
 
     def _capture(self, extras: StateDict, buffer: Buffer) -> tuple[Packed | None, Report]:
-        job, output = self._context.job, HookOutput()
+        job, output = self._context.job, self._hook_output
+        output.begin_save()
         try:
             state = ordinary_save.capture(job.strategy, lambda path: job.save(path, extras, output.watch))
             if state.is_empty:
