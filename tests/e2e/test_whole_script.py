@@ -19,6 +19,7 @@ from harness.jobs import until, until_guard_threads_end
 from harness.training import Module, hardware, make_strategy
 from harness.twins import both_finish
 from lightning_collguard import CollGuard, phase
+from lightning_collguard._internals.protocol.messages import RankState
 from lightning_collguard.guarding.monitor import monitor
 from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.report import files
@@ -187,6 +188,21 @@ def test_a_verdict_counts_only_what_the_ranks_did_in_this_fit():
     incident = job.verdict("diverged", [0], "trainer.test")
     assert "Rank 0 ended epoch 0 before the last of its 30 batches" in incident["summary"], job.gist
     assert [group["batches"] for group in incident["groups"]] == [6, 6], job.gist
+
+
+def fails_between_two_looks_of_the_guard(rank):
+    """Rank 1 has one collective more, which fails after its guard has found the job idle, and before that acts."""
+    sampling, machine = monitor.instance._sampling, monitor.instance.runtime.machine
+    on_idle = sampling._on_idle
+    rank.mark()
+    if rank.rank == 1:
+        sampling._on_idle = lambda: until(lambda: machine.state is RankState.FAILED, 20, required=False) and on_idle()
+        dist.all_reduce(torch.ones(4))
+
+
+@needs_gloo_recorder
+def test_a_collective_that_fails_just_as_the_job_looks_idle_gets_its_verdict():
+    run(train, api="trainer", world=3, end=fails_between_two_looks_of_the_guard).verdict("diverged", [1], "all_reduce")
 
 
 def is_at_a_prompt(rank):

@@ -219,8 +219,9 @@ def _shortened(error: BaseException, start: TracebackType | None) -> TracebackTy
     while start is not None:
         entries.append(start)
         start = start.tb_next
+    call = next((each for each in reversed(entries) if not stacks.is_ours(each.tb_frame.f_code.co_filename)), None)
     for entry in reversed(entries):
-        if stacks.owner(entry.tb_frame.f_code.co_filename) is not stacks.Owner.FRAMEWORK or entry is entries[-1]:
+        if stacks.owner(entry.tb_frame.f_code.co_filename) is not stacks.Owner.FRAMEWORK or entry is call:
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.__traceback__ = kept
     return kept

@@ -352,9 +352,10 @@ class Monitor:
         The sampling thread calls this.
         """
         with _lock:
+            watches = self._watches_between_runs()  # first, so that a collective that fails right now gets its verdict
             if self.sessions or not self.runtime.is_idle:
                 return self.retired
-            self.retired = self.retired or not self._watches_between_runs()
+            self.retired = self.retired or not watches
             if self.retired or self._run_is_over:
                 return self.retired
             self._run_is_over = True

@@ -130,10 +130,12 @@ class Runtime:
     def is_idle(self) -> bool:
         """Whether no rank is running and no verdict is to come, as far as can be known since this rank's last news."""
         control = self.connection.control
+        if self._awaits_verdict():
+            return False
         if self.connection.lost is not None:
             return True
         if control.leader == NO_LEADER:
-            return control.idle and self.machine.state is not RankState.FAILED
+            return control.idle
         # The leader's reading that was under way may have used a heartbeat from before the news.
         return control.idle and control.readings >= self._readings_before_news + 2
 
@@ -149,6 +151,13 @@ class Runtime:
             self.hurry_until = self.clock() + hurry
         self.wake_sampling.set()
         self.activity.step_timer.backward_gate.open()
+
+    def _awaits_verdict(self) -> bool:
+        """Whether a collective has failed on this rank so recently that nobody may have judged that yet."""
+        if self.machine.state is not RankState.FAILED or (sample := self.sample) is None:
+            return False
+        heartbeat = sample.heartbeat
+        return heartbeat.state is not RankState.FAILED or heartbeat.idle_seconds <= self.intervals.grace + 1
 
     def _place(self) -> StepAndBatch:
         batch = max(self.activity.batches - self.activity.earlier_batches - 1, 0)

@@ -120,9 +120,8 @@ class SamplingThread:
         if time_out and wait and wait.error_after is not None and wait.age >= wait.error_after:
             self._sampler.waits.time_out(wait)
 
-        undecided = heartbeat.state is RankState.FAILED and heartbeat.idle_seconds <= runtime.intervals.grace + 1
-        over = runtime.is_idle and not undecided
-        return over and heartbeat.state is not RankState.RUNNING and not runtime.disconnecting and self._on_idle()
+        has_left = heartbeat.state is not RankState.RUNNING and not runtime.disconnecting
+        return has_left and runtime.is_idle and self._on_idle()
 
     def _rest(self) -> None:
         """Wait for the next round. Each takes the GIL from a step, so there are few while steps advance."""

@@ -117,11 +117,16 @@ def failure_of(error: BaseException, fate: ErrorFate = ErrorFate.PENDING, *, wit
     return Failure(summary[:400], own, text, fate, from_collective)
 
 
+def is_ours(path: str) -> bool:
+    """Whether the file at ``path`` is one of this package's."""
+    return path.replace("\\", "/").startswith(_PACKAGE + "/")
+
+
 @functools.lru_cache(maxsize=4096)
 def owner(path: str) -> Owner:
     """Return whose code the file at ``path`` is."""
     path = path.replace("\\", "/")
-    if path.startswith(_PACKAGE + "/"):
+    if is_ours(path):
         return Owner.USER if path.startswith(f"{_PACKAGE}/tools/demo/") else Owner.FRAMEWORK
     if "-packages/" in path:
         return Owner.FRAMEWORK if _FRAMEWORKS.search(path) else Owner.LIBRARY
