@@ -35,7 +35,7 @@ from lightning_collguard.recovery.snapshots.meetings import Meetings, Report
 from lightning_collguard.recovery.stops import requeue
 from lightning_collguard.recovery.stops.agreement import Agreement, Request, StopCause, combine
 from lightning_collguard.recovery.stops.clock import Clock
-from lightning_collguard.recovery.stops.stopping import StopActions, StopWatcher
+from lightning_collguard.recovery.stops.watcher import StopActions, StopWatcher
 from lightning_collguard.report import console
 from lightning_collguard.runner import link, slurm
 from lightning_collguard.runner.notes import EndReason
@@ -85,11 +85,11 @@ class Supervisor:
             undo.callback(self._watcher.close)
             start = Start(ranks, folder, job.strategy, settings.keep, undo)
             run = Run(job, settings, ranks, folder, start)
-            meetings = Meetings(start.run, ranks, self._is_ending)
-            self.context = Context(job, settings, ranks, folder, start, run, Host(ranks, start.run), meetings)
+            meetings = Meetings(start.attempt, ranks, self._is_ending)
+            self.context = Context(job, settings, ranks, folder, start, run, Host(ranks, start.attempt), meetings)
             self._saver = Saver(self.context, self._clock)
             store = process_groups.default_store() if ranks.size > 1 else None
-            self._agreement = Agreement(start.run, ranks.size, store, self._on_stop)
+            self._agreement = Agreement(start.attempt, ranks.size, store, self._on_stop)
             undo.callback(self._agreement.close)
             self._watcher.start(self._agreement, StopActions(self._on_sigterm, self._stop_at_once, self._is_busy))
             undo.callback(exit_hooks.at_exit(self.at_exit))

@@ -10,15 +10,24 @@ from lightning_collguard.report import files
 _TOO_OFTEN = 3
 
 
-def record(folder: CheckpointFolder, run: str, step: int, batch: str, to_avoid: str = "", verdict: str = "") -> None:
-    """Note that the attempt ``run`` has failed in the step after the first ``step`` ones.
+def record(
+    folder: CheckpointFolder, attempt: str, step: int, batch: str, to_avoid: str = "", verdict: str = ""
+) -> None:
+    """Note that ``attempt`` has failed in the step after the first ``step`` ones.
 
     ``batch`` names its batch, and ``to_avoid`` a checkpoint that the next attempt should not resume from. ``verdict``
     is the kind of the guard's verdict, if there is one.
     """
-    if (last := _read(folder)).get("attempt") != run:
+    if (last := _read(folder)).get("attempt") != attempt:
         times = last.get("times", 0) + 1 if last.get("step") == step else 1
-        content = {"step": step, "batch": batch, "times": times, "attempt": run, "avoid": to_avoid, "verdict": verdict}
+        content = {
+            "step": step,
+            "batch": batch,
+            "times": times,
+            "attempt": attempt,
+            "avoid": to_avoid,
+            "verdict": verdict,
+        }
         folder.write_json(_path(folder), {"format": FORMAT, **content})
 
 

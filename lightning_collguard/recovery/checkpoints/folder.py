@@ -98,9 +98,9 @@ class Checkpoint:
 class CheckpointFolder(Storage):
     """A local folder or a URL. Every method may block, and raises whatever the filesystem does."""
 
-    def work_path(self, run: str, *parts: str) -> str:
-        """Return a path for a passing file of the attempt ``run``. The next start deletes these."""
-        return self.path(HIDDEN, _WORK + run, *parts)
+    def work_path(self, attempt: str, *parts: str) -> str:
+        """Return a path for a passing file of ``attempt``. The next start deletes these."""
+        return self.path(HIDDEN, _WORK + attempt, *parts)
 
     def clear_work(self, *, but: str) -> None:
         """Delete what earlier attempts left unfinished."""
@@ -135,18 +135,18 @@ class CheckpointFolder(Storage):
         self._write_manifest(checkpoint, None, {})
         return checkpoint
 
-    def partial_path(self, run: str, name: str) -> str:
+    def partial_path(self, attempt: str, name: str) -> str:
         """Return where to write a checkpoint. An object store cannot rename, so there it is the final place."""
-        return self.path(name) if self.is_remote else self.work_path(run, "partial", name)
+        return self.path(name) if self.is_remote else self.work_path(attempt, "partial", name)
 
     def commit(
-        self, run: str, checkpoint: Checkpoint, checksums: Mapping[str, int], made_progress: Callable[[], None]
+        self, attempt: str, checkpoint: Checkpoint, checksums: Mapping[str, int], made_progress: Callable[[], None]
     ) -> None:
         """Make a checkpoint that has been written to its :meth:`partial_path` count.
 
         A file that has no entry in ``checksums`` is read for one.
         """
-        partial = self.partial_path(run, checkpoint.name)
+        partial = self.partial_path(attempt, checkpoint.name)
         parent = posixpath.dirname(partial)
         entries = _entries_of(checkpoint.name, self.names_in(parent))
         if not (sizes := self._sizes(parent, checkpoint.name, entries)):
@@ -163,22 +163,22 @@ class CheckpointFolder(Storage):
                 os.replace(os.path.join(parent, entry), self.path(entry))
             sync(self.dirpath)
 
-    def discard(self, run: str, checkpoint: Checkpoint) -> None:
+    def discard(self, attempt: str, checkpoint: Checkpoint) -> None:
         """Delete a checkpoint, finished or not, as far as that is possible. Its manifest goes last."""
         with suppress(Exception):
             if checkpoint.exists:  # so that what is left of it counts for nothing
                 self._write_manifest(checkpoint, None, {})
         with suppress(Exception):
-            for parent in {posixpath.dirname(self.partial_path(run, checkpoint.name)), self.dirpath}:
+            for parent in {posixpath.dirname(self.partial_path(attempt, checkpoint.name)), self.dirpath}:
                 for entry in _entries_of(checkpoint.name, self.names_in(parent)):
                     if entry == checkpoint.name or parent != self.dirpath or f"../{entry}" in checkpoint.sizes:
                         self.remove(locations.join(parent, entry))
             self.remove(self._manifest_path(checkpoint.name))
 
-    def prune(self, run: str, keep: int, passed_over: Collection[str] = ()) -> None:
+    def prune(self, attempt: str, keep: int, passed_over: Collection[str] = ()) -> None:
         """Delete the checkpoints that :func:`outdated` names. Those in ``passed_over`` count as damaged."""
         for checkpoint in outdated(self.checkpoints(), keep, passed_over):
-            self.discard(run, checkpoint)
+            self.discard(attempt, checkpoint)
 
     def _manifest_path(self, name: str) -> str:
         return self.path(HIDDEN, f"{name}.json")

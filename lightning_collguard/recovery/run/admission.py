@@ -44,7 +44,7 @@ class Run:
         _uses[self._process, folder.dirpath] += 1
         self._description: Description = {}
         self._rollback: tuple[str, int] | None = None
-        self._aside = folder.path(f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{start.run[:4]}")
+        self._aside = folder.path(f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{start.attempt[:4]}")
         self.is_accepted = self._forgets_logs = False
         if settings.is_added and ranks.broadcast(
             ranks.rank == 0 and link.was_finished_by_another_program(settings.dirpath), 0
@@ -219,7 +219,7 @@ class Run:
                 record.write(self._aside, Record(description=earlier.description))
             folder.move_to(self._aside, [each for each in later if each.exists])
             for checkpoint in (each for each in later if not each.exists):
-                folder.discard(self._start.run, checkpoint)
+                folder.discard(self._start.attempt, checkpoint)
             if after_step < 0:
                 folder.remove(folder.path(RUN_RECORD))
             return has_files

@@ -62,9 +62,9 @@ class Start:
         with track(Task("finding the checkpoint", kind=TaskKind.WAIT)):
             hellos = ranks.gather((socket.gethostname(), secrets.token_hex(6)))
             self._hosts = [host for host, _ in hellos]
-            self.run: str = hellos[0][1]
+            self.attempt: str = hellos[0][1]
             """Names this attempt, in the store and in the folder."""
-            self.claim = Claim(folder, self.run)
+            self.claim = Claim(folder, self.attempt)
             undo.callback(self.claim.release)
             if holder := self.on_all("write to", self.claim.take, takes_part=ranks.rank == 0)[0]:
                 raise RunRefusedError(
@@ -139,7 +139,7 @@ class Start:
             yield None
             return
         # It is the same on all hosts, since strategies broadcast rank 0's.
-        folder = ranks.broadcast(os.path.join(tempfile.gettempdir(), f"collguard-{self.run}"), 0)
+        folder = ranks.broadcast(os.path.join(tempfile.gettempdir(), f"collguard-{self.attempt}"), 0)
         os.makedirs(folder, mode=0o700, exist_ok=True)
         ranks.gather(None)
         yield os.path.join(folder, name)
@@ -164,7 +164,7 @@ class Start:
 
     def _find_disks(self) -> list[int]:
         """Return, for each rank, the lowest rank that sees the same folder."""
-        folder, rank, marks = self._folder, self._ranks.rank, self._folder.work_path(self.run, "seen-by")
+        folder, rank, marks = self._folder, self._ranks.rank, self._folder.work_path(self.attempt, "seen-by")
 
         def identify() -> object:
             if folder.is_remote:
@@ -174,13 +174,13 @@ class Start:
 
         def leave_mark() -> None:
             if rank == 0:  # first, since that may be what has filled the disk
-                folder.clear_work(but=self.run)
+                folder.clear_work(but=self.attempt)
             folder.write_bytes(f"{marks}/{rank}", b"\n")
 
         def read_marks() -> int:
             first = min([rank, *(int(name) for name in folder.names_in(marks) if name.isdigit())])
             if first == rank:
-                folder.clear_work(but=self.run)
+                folder.clear_work(but=self.attempt)
                 if warning := failures.warning(folder):
                     log(f"warning: {warning}")
             return first
@@ -298,13 +298,13 @@ class Start:
         self.passed_over.discard(checkpoint.name)
 
         def append(name: str, data: bytes) -> None:
-            folder.make_parent(path := file_in(folder.partial_path(self.run, checkpoint.name), name))
+            folder.make_parent(path := file_in(folder.partial_path(self.attempt, checkpoint.name), name))
             with folder.filesystem.open(path, "ab") as file:
                 file.write(data)
 
         def commit() -> None:
-            folder.commit(self.run, checkpoint, {}, partial(_advance, task))
-            folder.prune(self.run, self._keep, self.passed_over)
+            folder.commit(self.attempt, checkpoint, {}, partial(_advance, task))
+            folder.prune(self.attempt, self._keep, self.passed_over)
 
         with track(Task("copying the checkpoint", unit="bytes")) as task, ExitStack() as stack:
             for name in checkpoint.sizes:

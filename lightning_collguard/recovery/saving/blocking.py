@@ -48,7 +48,7 @@ def save(context: Context, kind: SaveKind, identity: str, facts: Facts, extras: 
     claimed = on_all_ranks(claim)
     name, problem = claimed.written[1], claimed.problem
     if not problem:
-        partial = folder.partial_path(context.start.run, name)
+        partial = folder.partial_path(context.start.attempt, name)
         with (
             context.start.local_stand_in(name) as local,
             track(Task("save_checkpoint", kind=TaskKind.SAVING, path=partial)),
@@ -58,7 +58,7 @@ def save(context: Context, kind: SaveKind, identity: str, facts: Facts, extras: 
                 problem = on_all_ranks(lambda: _upload(context, local, partial)).problem
     problem = problem or on_all_ranks(commit).problem
     if problem and checkpoint is not None:
-        folder.discard(context.start.run, checkpoint)
+        folder.discard(context.start.attempt, checkpoint)
     return SaveResult(refusal=problem) if problem else SaveResult(folder.path(name), job.step)
 
 

@@ -73,7 +73,7 @@ class Rescue:
                 f"{loaded.name} is from the end of an epoch's batches, so the rest of that epoch has run with no batch "
                 "before it. In case your code cannot do that, the next attempt goes back to before that checkpoint."
             )
-        path = context.folder.work_path(context.start.run, name)
+        path = context.folder.work_path(context.start.attempt, name)
         self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
         self.future = writing.in_background(self._run, writer.worker)
 
@@ -132,7 +132,7 @@ class Rescue:
         if self._kind is SaveKind.RESCUE:
             with suppress(Exception):
                 failures.record(
-                    context.folder, context.start.run, self._step, self._batch, self._to_avoid, self._verdict
+                    context.folder, context.start.attempt, self._step, self._batch, self._to_avoid, self._verdict
                 )
             self._warning = self._warning or failures.warning(context.folder)
         if OUTCOME in mailbox.look():

@@ -42,7 +42,7 @@ class Writer:
         """Begin to write a snapshot. The last write must be over."""
         context = self._context
         self._writes += 1
-        path = context.folder.work_path(context.start.run, f"write-{self._writes}")
+        path = context.folder.work_path(context.start.attempt, f"write-{self._writes}")
         mailbox = self._mailbox = Mailbox(context.folder, path, _BUDGET.silent_write, context.host.note_progress)
         self.busy_with = label.number
         self.latest_write = writing.in_background(lambda: self._write(label, kind, mailbox), self.worker)

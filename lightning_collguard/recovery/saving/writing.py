@@ -72,7 +72,7 @@ def in_background(work: Callable[[], T], worker: Worker | None = None) -> Future
 
 def identity_of(context: Context, label: Label) -> str:
     """Return what the manifest of a checkpoint calls the snapshot that it was written from."""
-    return f"{context.start.run}-{label.number}"
+    return f"{context.start.attempt}-{label.number}"
 
 
 def describe_failure(context: Context, error: BaseException) -> str:
@@ -83,10 +83,10 @@ def describe_failure(context: Context, error: BaseException) -> str:
 
 def commit(context: Context, checkpoint: Checkpoint, checksums: Mapping[str, int]) -> SaveResult:
     """Make a checkpoint that has been written count, and prune the older ones."""
-    folder, run = context.folder, context.start.run
-    folder.commit(run, checkpoint, checksums, context.host.note_progress)
+    folder, attempt = context.folder, context.start.attempt
+    folder.commit(attempt, checkpoint, checksums, context.host.note_progress)
     with suppress(Exception):  # they are tried again after the next save
-        folder.prune(run, context.settings.keep, context.start.passed_over)
+        folder.prune(attempt, context.settings.keep, context.start.passed_over)
         failures.forget(folder, checkpoint.step)
     return SaveResult(folder.path(checkpoint.name), checkpoint.step)
 
@@ -97,7 +97,7 @@ def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Save
     checkpoint = None
     try:
         checkpoint = folder.claim(label.step, kind, identity_of(context, label), label.facts)
-        path = folder.partial_path(context.start.run, checkpoint.name)
+        path = folder.partial_path(context.start.attempt, checkpoint.name)
         if label.is_sharded:
             mailbox.post(PLAN, Plan(label.number, checkpoint.name))
             write_shares(context, parts, checkpoint.name, mailbox)
@@ -109,7 +109,7 @@ def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Save
     except Exception as error:
         refusal = describe_failure(context, error)
         if checkpoint is not None:
-            folder.discard(context.start.run, checkpoint)
+            folder.discard(context.start.attempt, checkpoint)
         return SaveResult(refusal=refusal)
 
 
@@ -119,7 +119,7 @@ def write_shares(context: Context, parts: Mapping[int, Snapshot], name: str, mai
 
     def write(rank: int) -> None:
         file_name = f"__{rank}_0{sharded_format.SHARDS_SUFFIX}"
-        path = f"{folder.partial_path(context.start.run, name)}/{file_name}"
+        path = f"{folder.partial_path(context.start.attempt, name)}/{file_name}"
         try:
             with folder.new_file(path, mailbox.made_progress) as file:
                 items = list(sharded_format.write_shards(parts[rank].read().shards or {}, file, file_name))

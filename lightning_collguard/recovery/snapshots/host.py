@@ -38,8 +38,8 @@ class Host:
     Every rank makes one at the same point, which is a collective.
     """
 
-    def __init__(self, ranks: Ranks, run: str) -> None:
-        name = f"collguard-{run}"
+    def __init__(self, ranks: Ranks, attempt: str) -> None:
+        name = f"collguard-{attempt}"
         own = [new_memory_file(name) for _ in range(3)]
         key = host_key()
         files = {ranks.rank: own}

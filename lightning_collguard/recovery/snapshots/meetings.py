@@ -63,19 +63,19 @@ class Meetings:
     """Exchanges reports among the ranks, on the training thread.
 
     Args:
-        run: The name of this attempt.
+        attempt: The name of this attempt.
         ranks: The job's.
         is_over: Says whether the job is ending, so that the other ranks need not be waited for.
     """
 
-    def __init__(self, run: str, ranks: Ranks, is_over: Callable[[], bool]) -> None:
+    def __init__(self, attempt: str, ranks: Ranks, is_over: Callable[[], bool]) -> None:
         self.failures = 0
         """How many meetings in a row this rank has waited for in vain."""
         self.retry_at = 0.0
         """This rank waits for no meeting until this ``time.time()``, since the ranks' steps may never match."""
         self._ranks = ranks
         self._is_over = is_over
-        self._votes = Votes(f"{run}/meetings", ranks.size)
+        self._votes = Votes(f"{attempt}/meetings", ranks.size)
         self._patience = _BUDGET.meeting
         self._held: Counter[str] = Counter()
 

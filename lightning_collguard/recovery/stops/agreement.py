@@ -68,19 +68,19 @@ class Agreement:
     """One rank's part in the rounds.
 
     Args:
-        run: The name of this attempt.
+        attempt: The name of this attempt.
         size: The number of ranks.
         store: torch's own client of the job's store; ``None`` in a job of one rank, which decides by itself.
         on_stop: Called on a thread of its own with each decision to stop.
     """
 
-    def __init__(self, run: str, size: int, store: dist.Store | None, on_stop: Callable[[Request], None]) -> None:
+    def __init__(self, attempt: str, size: int, store: dist.Store | None, on_stop: Callable[[Request], None]) -> None:
         self.stop: StopCause | None = None
         """Why this rank wants to stop. Any thread, or a signal handler, may set it, and then calls :meth:`ask`."""
         self.is_broken = False
         """The last round found a rank missing, or there will be no more rounds."""
         self.has_lost_store = False
-        self._votes = Votes(f"{run}/rounds", size)
+        self._votes = Votes(f"{attempt}/rounds", size)
         # Without its prefix, which a second client lacks in older torch. The attempt's name keeps the keys apart.
         self._store = None if store is None else process_groups.base_store(store)
         self._on_stop = on_stop
