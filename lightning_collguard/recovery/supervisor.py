@@ -3,28 +3,25 @@
 from __future__ import annotations
 
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 
-from lightning_collguard._internals.compat import launchers, process_groups, terminate
-from lightning_collguard._internals.store import restarts
+from lightning_collguard._internals.compat import launchers, terminate
+from lightning_collguard._internals.utils.exits import at_exit
 from lightning_collguard._internals.utils.log import log, log_once, warn_on_error
-from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background, run_with_timeout
+from lightning_collguard._internals.utils.threads import result_within
 from lightning_collguard.diagnosis.findings import VerdictKind
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
-from lightning_collguard.guarding.monitor import exit_hooks, monitor, saving
-from lightning_collguard.guarding.monitor.shutdown import exit_now
+from lightning_collguard.guarding.monitor import endings, monitor
 from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder, Facts, SaveKind
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import Job, Ranks, StateDict
 from lightning_collguard.recovery.nonfinite import NonFiniteCheck
+from lightning_collguard.recovery.rescuer import SnapshotRescuer
 from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.run.admission import Run
 from lightning_collguard.recovery.run.start import Start
-from lightning_collguard.recovery.saving.rescue import Rescue
 from lightning_collguard.recovery.saving.saves import NOT_MET, NOT_YET, Saver
 from lightning_collguard.recovery.saving.writing import SaveResult, in_background
 from lightning_collguard.recovery.settings import Settings
@@ -32,14 +29,14 @@ from lightning_collguard.recovery.snapshots import extras
 from lightning_collguard.recovery.snapshots.gradient_order import GradientOrder
 from lightning_collguard.recovery.snapshots.host import Host
 from lightning_collguard.recovery.snapshots.meetings import Meetings, Report
+from lightning_collguard.recovery.stopper import Stopper
 from lightning_collguard.recovery.stops import requeue
-from lightning_collguard.recovery.stops.agreement import Agreement, Request, StopCause, combine
+from lightning_collguard.recovery.stops.agreement import Request, StopCause, combine
 from lightning_collguard.recovery.stops.clock import Clock
-from lightning_collguard.recovery.stops.watcher import StopActions, StopWatcher
-from lightning_collguard.report import console
+from lightning_collguard.recovery.stops.watcher import StopWatcher
 from lightning_collguard.runner import link, slurm
 from lightning_collguard.runner.notes import EndReason
-from lightning_collguard.timing import RecoveryBudget, ShutdownBudget
+from lightning_collguard.timing import RecoveryBudget
 
 _BUDGET = RecoveryBudget()
 
@@ -63,14 +60,10 @@ class Supervisor:
         """If this is set, the latest snapshot is written as the script exits. See :class:`Rescue` for its result."""
         self._job = job
         self._due = Request()
-        self._saved_step = self._snapshot_step = self._first_step = 0
-        """The steps at which a save and a snapshot were last due, and that at which this attempt began."""
-        self._is_stopped = self._has_failed = self._is_unreported = self._is_exiting = False
-        self._rescue: Rescue | None = None
+        self._saved_step = self._snapshot_step = 0
+        """The steps at which a save and a snapshot were last due."""
+        self._is_exiting = False
         self._nonfinite: NonFiniteCheck | None = None
-        self._rescue_lock = threading.Lock()
-        self._stop_lock = threading.Lock()
-        """Whichever thread ends the process for a stop keeps this."""
 
         ranks, folder = Ranks(job.strategy), CheckpointFolder(settings.dirpath)
         limits = {
@@ -88,16 +81,15 @@ class Supervisor:
             meetings = Meetings(start.attempt, ranks, self._is_ending)
             self.context = Context(job, settings, ranks, folder, start, run, Host(ranks, start.attempt), meetings)
             self._saver = Saver(self.context, self._clock)
-            store = process_groups.default_store() if ranks.size > 1 else None
-            self._agreement = Agreement(start.attempt, ranks.size, store, self._on_stop)
-            undo.callback(self._agreement.close)
-            self._watcher.start(self._agreement, StopActions(self._on_sigterm, self._stop_at_once, self._is_busy))
-            undo.callback(exit_hooks.at_exit(self.at_exit))
+            self.rescuer = SnapshotRescuer(self.context, self._saver)
+            self._stopper = Stopper(self.context, self._saver, self.rescuer, self._watcher, undo)
+            self._agreement = self._stopper.agreement
+            undo.callback(at_exit(self.at_exit))
             link.tell(takes_signals=self._watcher.takes_signals, may_requeue=requeue.may_requeue(job.strategy))
             undo.callback(link.follow_steps(settings.dirpath, self._trained_to, ranks.rank, ranks.size))
             undo.callback(link.tell, takes_signals=False)
             if running := monitor.current():
-                running.runtime.rescuer = self
+                running.runtime.rescuer = self.rescuer
                 undo.callback(setattr, running.runtime, "rescuer", None)
             if job.strategy.root_device.type == "cuda" and sys.platform == "linux":
                 with warn_on_error("Recovery cannot write its snapshot if torch aborts the process for a CUDA error"):
@@ -108,7 +100,7 @@ class Supervisor:
     def begin_training(self, entry: StateDict) -> None:
         """Say that the optimizers are made, and any checkpoint is loaded. ``entry`` is that checkpoint's own."""
         job, checkpoint = self._job, self.context.start.checkpoint
-        self._saved_step = self._snapshot_step = self._first_step = job.step
+        self._saved_step = self._snapshot_step = self._stopper.first_step = job.step
         if checkpoint:
             self._saver.note_written(checkpoint.step, self.context.start.path)
         self._undo.enter_context(loggers.training(job.loggers))
@@ -130,9 +122,8 @@ class Supervisor:
             is_in_doubt: This rank cannot vouch for the point, so anything that is due waits for the next.
         """
         step, settings, saver = self._job.step, self.context.settings, self._saver
-        if self._rescue is not None:
-            with self._stop_lock:  # if another thread is ending the process, wait for that
-                return
+        if self.rescuer.rescue is not None:
+            return self._stopper.wait_if_ending()
         if self._nonfinite is not None:
             self._nonfinite.at_safe_point()
         self._clock.at_safe_point(time.time(), pause_follows=pause_follows)
@@ -145,7 +136,7 @@ class Supervisor:
         takes_snapshot = due.snapshot or settings.snapshot_every.has_passed(self._snapshot_step, step)
         if not any(settings.snapshot_every):
             is_long = pause_follows and saver.news.pause >= _BUDGET.for_safe_point
-            takes_snapshot |= is_long or self._snapshot_step == self._first_step
+            takes_snapshot |= is_long or self._snapshot_step == self._stopper.first_step
         if step == self._snapshot_step or not (saves or (takes_snapshot and not saver.why_no_snapshots)):
             return None
         outcome = saver.decline() if is_in_doubt else saver.save(SaveKind.PERIODIC if saves else None, self._facts())
@@ -160,7 +151,8 @@ class Supervisor:
         """Take a snapshot where a Fabric loader has run out, since training may end there. Return whether it did."""
         saver, before = self._saver, self._saver.snapshots.latest
         is_affordable = saver.news.spare_seconds > 0 or any(self.context.settings.snapshot_every)
-        if self._rescue is None and not saver.ends_epochs_apart and is_affordable and not saver.why_no_snapshots:
+        can_take = self.rescuer.rescue is None and not saver.ends_epochs_apart and not saver.why_no_snapshots
+        if can_take and is_affordable:
             saver.save(None, self._facts(is_epoch_end=True))
         has_taken = saver.snapshots.latest is not before
         if has_taken and not saver.snapshots.is_small:
@@ -192,7 +184,7 @@ class Supervisor:
 
     def end_training(self) -> None:
         """Save a Trainer's final checkpoint, and undo everything. Every rank must call this."""
-        if self._job.step != self._first_step and self._nonfinite is not None:
+        if self._job.step != self._stopper.first_step and self._nonfinite is not None:
             self._nonfinite.at_end_of_training(all_ranks_come=True)
             outcome = self.save(SaveKind.FINAL)
             if outcome.refusal:
@@ -203,7 +195,7 @@ class Supervisor:
 
     def close_after_training(self) -> None:
         """Undo everything. A SIGTERM that has come too late for a stop ends the job now."""
-        if self.close() and self._watcher.signalled is StopCause.SIGTERM and not self._is_stopped:
+        if self.close() and self._watcher.signalled is StopCause.SIGTERM and not self._stopper.is_stopped:
             self.context.say("stopping for SIGTERM: training is complete. Run the same command for what follows it.")
             launchers.dismiss_observer()
             link.tell_ending(EndReason.STOPPED, StopCause.SIGTERM.value, STOPPED_CODE)
@@ -244,101 +236,23 @@ class Supervisor:
         elif outcome.refusal:
             self._saver.say_once(f"warning: Recovery takes no snapshot, because {outcome.refusal}.")
 
-    # Stopping
-
     def _save_and_stop(self, cause: StopCause) -> None:
         """Save and exit, unless this turns out to be no place for it."""
-        step = self._job.step
-        outcome = SaveResult() if step == self._first_step else self._saver.save(SaveKind.STOP, self._facts())
-        if outcome is NOT_YET or outcome is NOT_MET:
-            return
-        self._stop_lock.acquire()
-        self._is_stopped = True
-        launchers.dismiss_observer()
-        self._watcher.close(ignore_signals=True)  # a launcher answers the first exit with SIGTERM to the others
-        self._agreement.close()
-        self._announce_stop(cause, outcome)
-        # So that no rank exits before rank 0's launcher has been told.
-        self.context.meetings.by_collective(Report())
-        self._prepare_restart(cause)
-        self.close(frees_memory=False)
-        sys.exit(EXIT_CODE if outcome.refusal else STOPPED_CODE)
-
-    def _announce_stop(self, cause: StopCause, outcome: SaveResult) -> None:
-        stopping, say = f"stopping for {cause.value}", self.context.say
-        code = EXIT_CODE if outcome.refusal else STOPPED_CODE
-        link.tell_ending(EndReason.STOPPED, cause.value, code, asks_for_requeue=cause is not StopCause.SIGTERM)
-        if outcome.refusal:
-            say(f"warning: {stopping} without a new checkpoint, because {outcome.refusal}.")
-        elif outcome.path:
-            path = console.relative_to_cwd(outcome.path)
-            say(f"{stopping}: step {outcome.step:,} is saved in {path}. Run the same command to resume.")
-        else:
-            say(f"{stopping}: no step has been made since the last checkpoint.")
-
-    def _prepare_restart(self, cause: StopCause | None = None) -> None:
-        ranks = self.context.ranks
-        if ranks.size > 1 and process_groups.initialized() and launchers.agent_holds_store():
-            store = process_groups.default_store()
-            run_with_timeout("cannot prepare the store for a restart", lambda: restarts.clear_addresses(store), 1.0)
-            restarts.clear_error_at_exit()
-        if ranks.rank == 0 and cause is not None:
-            requeue.after_stop(self._job.strategy, cause, has_saved=self._saver.written[0] > self._first_step)
-
-    # Stopping when no safe point comes. These run on other threads.
+        has_trained = self._job.step != self._stopper.first_step
+        outcome = self._saver.save(SaveKind.STOP, self._facts()) if has_trained else SaveResult()
+        if outcome is not NOT_YET and outcome is not NOT_MET:
+            code = self._stopper.stop_at_safe_point(cause, outcome)
+            self.close(frees_memory=False)
+            sys.exit(code)
 
     def _is_ending(self) -> bool:
-        running = monitor.instance
-        return self._rescue is not None or (running is not None and running.runtime.shutdown.begun)
+        return self.rescuer.rescue is not None or endings.guard_is_ending_job()
 
-    def _is_busy(self) -> bool:
-        running = monitor.instance
-        has_verdict = running is not None and running.runtime.shutdown.begun
-        return self._saver.is_saving or self._stop_lock.locked() or has_verdict
-
-    def _on_sigterm(self) -> None:
-        """Tell the guard of SIGTERM.
-
-        A launcher also sends it because another rank has died, and the verdict should say so.
-        """
-        if (running := monitor.instance) is not None:
-            run_in_background("cannot tell the guard of SIGTERM", running.exit_hooks.before_kill)
-
-    def _on_stop(self, decision: Request) -> None:
-        self._watcher.wake()
-        if decision.at_once:
-            self._stop_at_once(False)
-
-    def _stop_at_once(self, is_overdue: bool) -> None:
-        """Write the latest snapshot and exit. A job that has none waits on for a safe point, until it is overdue."""
-        if (self._saver.why_no_snapshots and not is_overdue) or not self._stop_lock.acquire(blocking=False):
-            return
-        cause, rescue = self._agreement.stop or StopCause.SIGTERM, self._begin_rescue(SaveKind.STOP)
-        outcome = self._note(rescue.outcome())
-        if self._has_failed:
-            self._report()
-        else:
-            self._is_stopped = True
-            self._announce_stop(cause, outcome)
-        self._prepare_restart(None if self._has_failed else cause)
-        self._exit(EXIT_CODE if self._has_failed or outcome.refusal else STOPPED_CODE)
-
-    def _exit(self, code: int) -> None:
-        """End the process from a thread other than the training thread, with the loggers finalised."""
-        launchers.dismiss_observer()
-        if (running := monitor.instance) is not None and running.is_watched():
-            running.runtime.shutdown.stop_without_verdict(code)
-            return
-        hooks = saving.output_hooks(self._job.loggers)
-        kept = [run_in_background(hook.warning, partial(hook.run, lambda: None)) for hook in hooks]
-        result_within(all_of(kept), ShutdownBudget().loggers)
-        exit_now(code)
-
-    # Rescues
+    # How an attempt ends, other than by a stop
 
     def after_error(self, error: BaseException) -> None:
         """Write the latest snapshot, since ``error`` has ended this rank's training."""
-        if self._is_stopped:
+        if self._stopper.is_stopped:
             return
         if isinstance(error, KeyboardInterrupt):  # whoever pressed Ctrl-C wants the job gone now
             self.close(frees_memory=False)
@@ -350,37 +264,17 @@ class Supervisor:
         all_have_failed = can_meet and self.context.meetings.at("failed", Report(), _BUDGET.after_error) is not None
         self._rescue_after_failure()
         if all_have_failed or running is None:  # otherwise a verdict is to come, which has the last word
-            self._report()
-            self._prepare_restart()
+            self.rescuer.report()
+            self._stopper.prepare_restart()
             self.close(frees_memory=all_have_failed)
-
-    def rescue_after_verdict(self, made_progress: Callable[[], None], kind: str) -> str:
-        """Take part in the rescue, on a thread of the guard's, and return in words what came of it."""
-        rescue = self._begin_rescue(SaveKind.RESCUE, verdict=kind)
-        return rescue.describe(self._note(rescue.outcome(made_progress)))
-
-    def has_rescued(self) -> bool:
-        return self._rescue is not None and self._rescue.future.done()
-
-    def save_after_warning(self, number: int) -> None:
-        """Write the latest snapshot while the job stands still, since a person or a scheduler may kill it next."""
-        if self._rescue is None:
-            run_in_background("cannot save after a warning", lambda: self._saver.write_while_waiting(number))
-
-    def is_cheap_to_end(self) -> bool:
-        """Whether a restart is sure to resume from a snapshot, and the last attempt has not stalled at this step."""
-        has_snapshot = self._saver.snapshots.latest is not None and not self._saver.why_no_snapshots
-        return has_snapshot and self._job.step != self.context.start.stalled_at and link.restart_is_certain()
 
     def _end_for_nonfinite(self) -> None:
         """End a job of one process, which has no guard to do that."""
-        self._has_failed = True
-        self._begin_rescue(SaveKind.RESCUE, verdict=VerdictKind.NONFINITE)
-        self._rescue_after_failure()
-        self._report()
+        self._rescue_after_failure(VerdictKind.NONFINITE)
+        self.rescuer.report()
         self.close(frees_memory=False)
         if self._is_exiting:  # where SystemExit would no longer change the exit code
-            self._exit(EXIT_CODE)
+            endings.end_process(EXIT_CODE, self._job.loggers)
         sys.exit(EXIT_CODE)
 
     def at_exit(self, *, script_goes_on: bool = False) -> None:
@@ -393,12 +287,12 @@ class Supervisor:
             link.tell_error(error)
         if isinstance(error, KeyboardInterrupt):
             pass
-        elif self._has_failed or error is not None or is_uncaught:
+        elif self.rescuer.has_failed or error is not None or is_uncaught:
             self._rescue_after_failure()
-            self._prepare_restart()
+            self._stopper.prepare_restart()
             if running is not None and not script_goes_on:
                 running.finish()  # if the other ranks wait for this one, a verdict ends the process in here
-            self._report()
+            self.rescuer.report()
         elif self.describe_end is not None:
             self._is_exiting = True
             if self._nonfinite is not None and not script_goes_on:
@@ -409,47 +303,22 @@ class Supervisor:
     def _save_as_script_ends(self, end: Facts) -> None:
         if self._saver.has_part():
             self._agreement.close()
-            rescue = self._begin_rescue(SaveKind.FINAL, end)
-            if (refusal := self._note(rescue.outcome()).refusal) and rescue.is_author:
+            rescue = self.rescuer.begin(SaveKind.FINAL, end)
+            if (refusal := self.rescuer.wait(rescue).refusal) and rescue.is_author:
                 log(f"warning: the state was not saved as the script ended, because {refusal}.")
-        if (step := max(self._saver.written[0], self._first_step)) < self._job.step:
+        if (step := max(self._saver.written[0], self._stopper.first_step)) < self._job.step:
             self.context.say(
                 f"note: the newest checkpoint is from step {step:,} of {self._job.step:,}, so running the script again "
                 "repeats the steps since. To keep the last one, call save() on recover()'s handle after the loop."
             )
 
     def _before_abort(self) -> None:
-        """Rescue the snapshot before NCCL's watchdog aborts the process, which it may do before the training thread has
-        seen an error.
-        """
+        """Write the snapshot before NCCL's watchdog aborts the process, perhaps before any error has been raised."""
         self._rescue_after_failure()
-        self._report()
+        self.rescuer.report()
 
-    def _begin_rescue(self, kind: SaveKind, end: Facts | None = None, verdict: str = "") -> Rescue:
-        """Return the rescue with which this attempt ends. Only the first call begins it."""
-        with self._rescue_lock:
-            if self._rescue is None:
-                saver = self._saver
-                saver.writer.stop_waiting_for_others()
-                self._rescue = Rescue(
-                    self.context, saver.writer, kind, saver.why_no_snapshots, end or Facts(), saver.written, verdict
-                )
-                self._is_unreported = True
-            return self._rescue
-
-    def _rescue_after_failure(self) -> None:
-        self._has_failed = True
-        rescue = self._begin_rescue(SaveKind.RESCUE)
+    def _rescue_after_failure(self, verdict: str = "") -> None:
+        self.rescuer.has_failed = True
+        rescue = self.rescuer.begin(SaveKind.RESCUE, verdict=verdict)
         self._agreement.close()
-        self._note(rescue.outcome())
-
-    def _report(self) -> None:
-        """Say what came of the rescue, once, where no verdict does."""
-        is_unreported, self._is_unreported = self._is_unreported, False
-        if is_unreported and self._rescue is not None and self._rescue.is_author:
-            log(self._rescue.describe(self._rescue.outcome()))
-
-    def _note(self, outcome: SaveResult) -> SaveResult:
-        if outcome.path and outcome.step >= self._saver.written[0]:
-            self._saver.note_written(outcome.step, outcome.path)
-        return outcome
+        self.rescuer.wait(rescue)

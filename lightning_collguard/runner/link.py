@@ -5,9 +5,7 @@ Without ``collguard run``, every function here does nothing. Any thread may call
 
 from __future__ import annotations
 
-import atexit
 import functools
-import multiprocessing.util
 import os
 import socket
 import sys
@@ -21,6 +19,7 @@ from typing import Any
 import psutil
 from msgspec.structs import replace
 
+from lightning_collguard._internals.utils.exits import at_exit
 from lightning_collguard._internals.utils.secrets import redact
 from lightning_collguard._internals.utils.threads import run_with_timeout
 from lightning_collguard._internals.utils.worker import Worker
@@ -111,9 +110,7 @@ class _Link:
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._poller, self._writer = Worker("runner"), Worker("runner-note")
-        atexit.register(self._at_exit)
-        if multiprocessing.parent_process() is not None:  # which runs no exit hooks
-            multiprocessing.util.Finalize(None, self._at_exit, exitpriority=0)
+        at_exit(self._at_exit, last=True)
 
     def follow(self, name: str, step: Callable[[], int], rank: int, world_size: int) -> Callable[[], None]:
         def undo() -> None:

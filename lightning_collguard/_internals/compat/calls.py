@@ -124,6 +124,18 @@ def _around_work_wait(wait: Callable[..., bool], work: dist.Work, /, *args: obje
         _work_waits.pop(caller, None)
 
 
+def listen_to_sys_exit(callback: Callable[[int | None], None]) -> Undo:
+    """Call ``callback`` with the exit code, if one is given, at each ``sys.exit``. No exit hook can see that code."""
+
+    def around(original: Callable[..., object], *args: object) -> object:
+        given = args[0] if args else None
+        code = int(given) if isinstance(given, int) else 1  # Python prints anything else, and exits with 1
+        callback(None if given is None else code)
+        return original(*args)
+
+    return wrap(sys, "exit", around)
+
+
 def may_wait(frame: FrameType) -> bool:
     """Whether an innermost frame is one in which DDP, FSDP or DTensor wait from C++."""
     path = frame.f_code.co_filename.replace("\\", "/")

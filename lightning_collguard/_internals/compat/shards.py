@@ -132,6 +132,11 @@ def plain_name(name: str) -> str:
     return _WRAPPER_PREFIX.sub("", name)
 
 
+def name_in_script(name: str) -> str:
+    """Return the name of a set-up model's parameter as the script knows it, without Fabric's and DDP's wrappers too."""
+    return plain_name(name).removeprefix("_forward_module.").removeprefix("module.")
+
+
 def _flat_state_dict(module: Module, units: list[FullyShardedDataParallel]) -> dict[str, object] | None:
     """Return a state dict with a :class:`FlatPiece` for each of FSDP's parameters.
 

@@ -5,8 +5,6 @@ In each, the rank says so in its heartbeat, and stays just long enough for a ver
 
 from __future__ import annotations
 
-import atexit
-import multiprocessing.util
 import sys
 import threading
 import time
@@ -135,19 +133,14 @@ class ExitHooks:
             with suppress(Exception):  # Trainer's SIGTERM handler broadcasts, which raises here once a peer has gone
                 time.sleep(LOCAL_POLL)
 
-    def listen_to_sys_exit(self) -> Undo:
-        """Note the code that the training thread gives to ``sys.exit``, which no exit hook can see."""
-
-        def around(original: Callable[..., object], *args: object) -> object:
-            activity = self._runtime.activity
-            if args and args[0] is not None and threading.get_ident() == activity.thread:
-                activity.ledger.note_exit(int(args[0]) if isinstance(args[0], int) else 1)
-            if (error := launchers.error_of_spawned_rank()) is not None:
-                with warn_on_error("cannot tell the other ranks of this error"):
-                    self.on_error(error, ErrorFate.UNCAUGHT)
-            return original(*args)
-
-        return wrap(sys, "exit", around)
+    def on_sys_exit(self, code: int | None) -> None:
+        """Note the code that the training thread gives to ``sys.exit``, and the error of a spawned rank."""
+        activity = self._runtime.activity
+        if code is not None and threading.get_ident() == activity.thread:
+            activity.ledger.note_exit(code)
+        if (error := launchers.error_of_spawned_rank()) is not None:
+            with warn_on_error("cannot tell the other ranks of this error"):
+                self.on_error(error, ErrorFate.UNCAUGHT)
 
     def install_excepthook(self) -> Undo:
         """Hear of an error that reaches the top of the main thread."""
@@ -225,15 +218,3 @@ def _shortened(error: BaseException, start: TracebackType | None) -> TracebackTy
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     error.__traceback__ = kept
     return kept
-
-
-def at_exit(callback: Callable[[], None]) -> Undo:
-    """Call ``callback`` as the process exits. A ``multiprocessing`` child runs its finalizers, and no exit hooks."""
-    atexit.register(callback)
-    finalizer = multiprocessing.util.Finalize(None, callback, exitpriority=100)
-
-    def undo() -> None:
-        atexit.unregister(callback)
-        finalizer.cancel()
-
-    return undo

@@ -18,17 +18,17 @@ from lightning_collguard._internals.compat import calls, dataloader, dynamo, lau
 from lightning_collguard._internals.compat.patches import PatchSet
 from lightning_collguard._internals.protocol.messages import START_UP, RankState
 from lightning_collguard._internals.store import client
+from lightning_collguard._internals.utils.exits import at_exit, exit_now
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.worker import SpareThreads
 from lightning_collguard.guarding.leader.reporter import Reporter
-from lightning_collguard.guarding.monitor import exit_hooks, signals
+from lightning_collguard.guarding.monitor import signals
 from lightning_collguard.guarding.monitor.exit_hooks import ExitHooks
 from lightning_collguard.guarding.monitor.fallback import FallbackJudge
 from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread
 from lightning_collguard.guarding.monitor.runtime import Runtime, StoreIdentity
 from lightning_collguard.guarding.monitor.sampling import SamplingThread
 from lightning_collguard.guarding.monitor.session import Session
-from lightning_collguard.guarding.monitor.shutdown import exit_now
 from lightning_collguard.guarding.monitor.shutdown_steps import ShutdownSteps
 from lightning_collguard.guarding.monitor.state import Status
 from lightning_collguard.guarding.monitor.watchdog import Watchdog
@@ -312,9 +312,9 @@ class Monitor:
     def _patch_exits(self) -> None:
         add, hooks = self.while_alive.add, self.exit_hooks
         errors = "cannot tell the other ranks of an error"
-        add("atexit", "cannot notice this rank's exit", lambda: exit_hooks.at_exit(self.finish))
+        add("atexit", "cannot notice this rank's exit", lambda: at_exit(self.finish))
         add("sys.excepthook", errors, hooks.install_excepthook)
-        add("sys.exit", errors, hooks.listen_to_sys_exit)
+        add("sys.exit", errors, lambda: calls.listen_to_sys_exit(hooks.on_sys_exit))
         warning = "cannot notice destroy_process_group()"
         add("_update_default_pg", warning, lambda: process_groups.on_world_destroyed(self.finish))
         warning = "cannot hold Lightning's launcher back, so a dead rank may go unreported"

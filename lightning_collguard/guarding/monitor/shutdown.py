@@ -1,4 +1,4 @@
-"""Ending this rank after a fatal verdict, in stages. This holds the runtime's only ``os._exit``.
+"""Ending this rank after a fatal verdict, in stages.
 
 The rank exits without unwinding, because aborting the collective instead would hand the training thread a wrong result.
 """
@@ -6,15 +6,15 @@ The rank exits without unwinding, because aborting the collective instead would 
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NoReturn, Protocol
+from typing import Protocol
 
+from lightning_collguard._internals.utils.exits import exit_now
 from lightning_collguard._internals.utils.threads import run_in_background
 from lightning_collguard.exit_codes import EXIT_CODE
 from lightning_collguard.timing import ShutdownBudget
@@ -70,11 +70,6 @@ class Steps(Protocol):
     def after_decision(self, *, reporting: bool) -> None: ...
     def saving_hooks(self) -> Sequence[SavingHook]: ...
     def before_exit(self, silent: Collection[int], *, kills_others: bool) -> None: ...
-
-
-def exit_now(code: int = EXIT_CODE) -> NoReturn:
-    """End this process at once. Unlike a signal to itself, this works for process 1 of a container too."""
-    os._exit(code)
 
 
 class Shutdown:

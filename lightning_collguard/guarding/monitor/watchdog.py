@@ -12,9 +12,9 @@ from contextlib import suppress
 
 from lightning_collguard._internals.compat import calls
 from lightning_collguard._internals.protocol.messages import Wait
+from lightning_collguard._internals.utils.exits import exit_now
 from lightning_collguard._internals.utils.log import log_once, never_waiting, warn_on_error
 from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
-from lightning_collguard.guarding.monitor.shutdown import exit_now
 from lightning_collguard.guarding.probes.collectives import Counts
 from lightning_collguard.guarding.probes.waits import WaitProbe
 from lightning_collguard.timing import LEADER_FIRST, LOCAL_POLL, TIMEOUT_RECHECK

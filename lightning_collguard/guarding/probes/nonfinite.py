@@ -61,11 +61,6 @@ def start_norms(values: Sequence[object]) -> list[Number]:
     return found
 
 
-def _name_in_script(name: str) -> str:
-    """Return a parameter's name without the wrappers of torch and Fabric."""
-    return shards.plain_name(name).removeprefix("_forward_module.").removeprefix("module.")[-_MAX_NAME_CHARS:]
-
-
 class LossLog:
     """Finds the latest series of steps whose losses were not finite. Losses on a GPU are read some steps later."""
 
@@ -240,7 +235,7 @@ class NonFiniteProbe:
                 losses.first_bad, self._has_reacted = None, False
             return
         self._bad_since, self._due = min(self._bad_since, now), min(self._due, now + _CHECK_EVERY)
-        first = self.report or NonFinite(_name_in_script(ruined[0]), len(ruined), step)
+        first = self.report or NonFinite(shards.name_in_script(ruined[0])[-_MAX_NAME_CHARS:], len(ruined), step)
         self.report = NonFinite(
             first.tensor,
             first.count,

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Callable
-
-from lightning_collguard._internals.compat.patches import wrap
+from lightning_collguard._internals.compat import calls
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.recovery.checkpoints.folder import Facts
 from lightning_collguard.recovery.fabric.fabric_job import FabricJob
@@ -24,7 +21,7 @@ class EpochEnds:
         self._change_state = False
         """An earlier epoch's end has changed the state. One that has not was cut short, by an error that was caught."""
         self._exits_with_error = False
-        self.close = wrap(sys, "exit", self._around_exit)
+        self.close = calls.listen_to_sys_exit(self._on_sys_exit)
 
     def begin(self) -> None:
         """Note the state, of which a snapshot has been taken where the loader ran out."""
@@ -53,6 +50,5 @@ class EpochEnds:
             return self._state == self._job.fingerprint()
         return False
 
-    def _around_exit(self, original: Callable[..., object], *args: object) -> object:
-        self._exits_with_error = bool(args and args[0])
-        return original(*args)
+    def _on_sys_exit(self, code: int | None) -> None:
+        self._exits_with_error = bool(code)

@@ -73,4 +73,4 @@ class TrainedValues:
             return []
         names = {id(each): name for module in self._job.modules() for name, each in module.named_parameters()}
         described = [(*owners[index], kind) for index, kind in found]
-        return [(f"{what} {shards.plain_name(names.get(id(each), '?'))}", kind) for what, each, kind in described]
+        return [(f"{what} {shards.name_in_script(names.get(id(each), '?'))}", kind) for what, each, kind in described]

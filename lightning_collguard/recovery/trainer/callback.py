@@ -28,7 +28,7 @@ from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer import trainer_calls
 from lightning_collguard.recovery.trainer.trainer_job import TrainerJob
 from lightning_collguard.report import console
-from lightning_collguard.resume.trainer.callback import ExactResume
+from lightning_collguard.resume.trainer.callback import ExactResume, running_fit
 from lightning_collguard.runner import link
 
 if TYPE_CHECKING:
@@ -106,13 +106,14 @@ class Recovery(AnyCallback):
         callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
         if sum(isinstance(callback, Recovery) for callback in callbacks) > 1:
             raise ValueError("The Trainer has more than one Recovery callback. Give it one: they would resume twice.")
-        guard, exact_resume = self._companions
-        if not any(isinstance(callback, ExactResume) for callback in callbacks):
-            callbacks.insert(callbacks.index(self) + 1, exact_resume)  # Lightning goes on to call its setup()
-        if not any(isinstance(callback, CollGuard) for callback in callbacks):
-            callbacks.insert(callbacks.index(self) + 1, guard)
-        # Now, whatever the order of the callbacks, so that the guard watches the search for the checkpoint.
-        next(callback for callback in callbacks if isinstance(callback, CollGuard)).setup(trainer, pl_module, stage)
+        missing = [each for each in self._companions if not any(isinstance(own, type(each)) for own in callbacks)]
+        after = callbacks.index(self) + 1
+        # A new list, since Lightning is going through the old one, which may be the script's own.
+        callbacks = trainer.callbacks = [*callbacks[:after], *missing, *callbacks[after:]]  # type: ignore[attr-defined]
+        # Even a later guard is set up now, so that it watches the search for the checkpoint.
+        for callback in callbacks:
+            if isinstance(callback, CollGuard) or callback in missing:
+                callback.setup(trainer, pl_module, stage)
         if stage != "fit" or not _is_real_fit(trainer):
             return
         job = TrainerJob(trainer)
@@ -227,7 +228,7 @@ def _resume(
     """Read the run's newest whole checkpoint in place of the user's ``ckpt_path``, if it has one."""
     job, context = fit.job, fit.supervisor.context
     run, start = context.run, context.start
-    followed = next(each for each in trainer.callbacks if isinstance(each, ExactResume))._running_fit()  # type: ignore[attr-defined]
+    followed = running_fit(trainer)
     described = {**description.of_process(context.ranks.size), **job.describe(), **run.follow_ckpt_path(given)}
     if _completed_fits(trainer):
         described.pop(description.SEED, None)

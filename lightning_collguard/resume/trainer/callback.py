@@ -24,7 +24,7 @@ _SHARE_OF_STRATEGY_TIMEOUT = 0.25
 """Ranks that have sent their state wait in their next collective, whose timeout must outlast rank 0's wait."""
 
 
-class _Fit(NamedTuple):
+class FollowedFit(NamedTuple):
     """Holds what belongs to one call of ``Trainer.fit``."""
 
     driver: ResumeDriver
@@ -53,7 +53,7 @@ class ExactResume(AnyCallback):
                 raise TypeError(f"{name} must be True or False, got {value!r}.")
         self._replay = replay
         self._seed_batches = seed_batches
-        self._run: _Fit | None = None
+        self._run: FollowedFit | None = None
         """The latest ``fit``. It outlives that call, for a checkpoint that is saved afterwards."""
         self._undo: ExitStack | None = None
         """It is set while a ``fit`` runs."""
@@ -64,9 +64,7 @@ class ExactResume(AnyCallback):
         return {**attributes, "_run": None, "_undo": None, "_muted": ()}
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        callbacks = trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it
-        first = next(callback for callback in callbacks if isinstance(callback, ExactResume))
-        if stage != "fit" or first is not self:
+        if stage != "fit" or _first_callback(trainer) is not self:
             return
         self._detach()
         self._run = None
@@ -94,17 +92,13 @@ class ExactResume(AnyCallback):
             if own_state is not None:
                 checkpoint[stored.KEY] = _gather_entry(trainer, self._run.gather, own_state)
 
-    def _running_fit(self) -> _Fit | None:
-        """Return the running ``fit`` for ``Recovery``, or ``None`` if this callback does not follow it."""
-        return self._run if self._undo is not None else None
-
     def _attach(self, trainer: Trainer) -> None:
         loop = fit_loop.FitLoopAdapter(trainer)
         trainer_checkpoints.follow_loading(trainer)
         # Lightning's barrier after the setup hooks is the one that a gather needs before its first use.
         gather = StoreGather("fit", this_member() if session.is_parallel(trainer.strategy) else sole_member())
         driver = ResumeDriver(trainer, loop, gather, replay=self._replay, seed_batches=self._seed_batches)
-        self._run = _Fit(driver, gather, loop)
+        self._run = FollowedFit(driver, gather, loop)
         self._undo = ExitStack()
         self._undo.callback(driver.loaders.release)
         self._undo.callback(loop.listen(driver))
@@ -118,6 +112,17 @@ class ExactResume(AnyCallback):
         if undo is not None:
             undo.close()
         self._muted = ()
+
+
+def running_fit(trainer: Trainer) -> FollowedFit | None:
+    """Return the ``fit`` that the Trainer's ``ExactResume`` follows; ``None`` if it follows none."""
+    callback = _first_callback(trainer)
+    return callback._run if callback._undo is not None else None
+
+
+def _first_callback(trainer: Trainer) -> ExactResume:
+    callbacks = trainer.callbacks  # type: ignore[attr-defined]  # a connector sets it
+    return next(callback for callback in callbacks if isinstance(callback, ExactResume))
 
 
 def _gather_entry(trainer: Trainer, gather: StoreGather, own_state: ResumeState) -> dict[str, object]:

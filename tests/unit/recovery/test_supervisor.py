@@ -70,15 +70,15 @@ def test_a_signal_stops_the_job_at_the_next_safe_point(loop):
 def test_a_job_is_cheap_to_end_only_with_a_snapshot_and_a_restart_and_not_twice_at_one_step(loop, monkeypatch):
     running = loop()
     running.train(1)
-    assert not running.supervisor.is_cheap_to_end()
+    assert not running.supervisor.rescuer.is_cheap_to_end()
     monkeypatch.setenv("TORCHELASTIC_MAX_RESTARTS", "1")
-    assert running.supervisor.is_cheap_to_end()
+    assert running.supervisor.rescuer.is_cheap_to_end()
     running.train(2)
-    running.supervisor.rescue_after_verdict(lambda: None, "stalled")
+    running.supervisor.rescuer.rescue_after_verdict(lambda: None, "stalled")
     running.supervisor.close()
     again, cheap = loop(), []
     for _ in range(5):
-        cheap.append(again.supervisor.is_cheap_to_end())
+        cheap.append(again.supervisor.rescuer.is_cheap_to_end())
         again.train(1)
     assert cheap == [False, True, True, False, True]
     monkeypatch.undo()
