@@ -218,7 +218,7 @@ class PassRestorer:
         hint = strategy.hint
         if position.has_details and hf_datasets.is_stream(getattr(self._loader, "dataset", None)) and not self._replay:
             hint = "A Hugging Face stream needs no skip if its state is exact, which it is not after shuffle()."
-        return f"{position.fetched:,} batches {strategy.verb}\n{hint}"
+        return f"{position.fetched:,} {'batch' if position.fetched == 1 else 'batches'} {strategy.verb}\n{hint}"
 
 
 def _opened_with_rng(states: RngStates, generator: Iterator[Any]) -> Iterator[Any]:

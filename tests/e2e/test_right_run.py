@@ -1,9 +1,13 @@
 """A job goes on only with its own run, from that run's newest checkpoint, and one job uses a folder at a time."""
 
+import csv
 import json
 import os
+import re
 import shutil
 import signal
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
@@ -286,6 +290,32 @@ def test_recover_refuses_another_run_too():
     ):
         fabric_loop(0.5, {"smoothing": 0.2})
     assert fabric_loop(0.5, resume="always") and fabric_loop(0.1, resume="never") is None
+
+
+def test_a_job_that_may_be_another_experiment_is_told_so(monkeypatch, capfd):
+    def says_after(*arguments, breaks_at=None):
+        monkeypatch.setattr(sys, "argv", ["train.py", *arguments])
+        with suppress(Broken):
+            fit(Net(breaks_at=breaks_at))
+        return re.findall(r"resumes the run in ckpts, though (.*?)\.", capfd.readouterr().err)
+
+    assert says_after("--alpha=hunter2", breaks_at=3) == says_after("--alpha=hunter2", breaks_at=6) == []
+    assert "hunter2" not in Path("ckpts/.collguard/run.json").read_text()
+    assert says_after("--alpha=2") == ["its command line has other arguments than the last attempt's"]
+    assert says_after("--alpha=2") == ["this process has already trained that to its end"]
+
+
+def test_steps_after_a_checkpoint_that_was_taken_away_are_logged_again():
+    def logged_steps(breaks_at=None):
+        with suppress(Broken):
+            fit(Net(breaks_at=breaks_at), logger=L.pytorch.loggers.CSVLogger("logs"), recovery={"every": 12})
+        rows = csv.DictReader(Path("logs/lightning_logs/version_0/metrics.csv").read_text().splitlines())
+        return [int(row["step"]) for row in rows]
+
+    first = logged_steps()
+    Path("ckpts/step-00000016-final.ckpt").unlink()
+    logged_steps(breaks_at=14)
+    assert logged_steps() == [*first, *(step for step in first if step >= 12)]
 
 
 def test_a_bad_resume_is_named():

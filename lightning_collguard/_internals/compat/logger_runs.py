@@ -137,12 +137,15 @@ class _Csv(_InVersionFolder):
             self._write(text := text[: text.rfind("\n") + 1])
         rows = csv.DictReader(io.StringIO(text))
         experiment.metrics_keys = list(rows.fieldnames or ())
-        latest = {}
+        latest: Latest = {}
         for row in rows:
             for name, value in row.items():
-                if value:
-                    with suppress(ValueError, TypeError):
-                        latest[name] = (int(row["step"]), float(value))
+                with suppress(ValueError, TypeError):
+                    step, number = int(row["step"]), float(value)
+                    # The rows have no times, so a key whose step goes back is what shows a rollback.
+                    if name not in ("step", "epoch") and step < latest.get(name, (step,))[0]:
+                        latest = {key: last for key, last in latest.items() if last[0] < step}
+                    latest[name] = (step, number)
         return latest
 
     def flush(self) -> None:

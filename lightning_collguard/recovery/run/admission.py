@@ -153,8 +153,17 @@ class Run:
             if self._rollback or self._forgets_logs:
                 own.logs_since = time.time()
                 loggers.rewind(self._job.loggers, logger_step, self._aside)
+            elif step >= 0 and self._forget_removed_checkpoints(step):
+                own.logs_since = time.time()
+                loggers.log_again(self._job.loggers)
+            if self._start.checkpoint and (doubt := self._why_it_may_be_another_run()):
+                self._say(
+                    f"note: this job resumes the run in {console.relative_to_cwd(folder.dirpath)}, though {doubt}. If "
+                    "it is another experiment, give it a dirpath of its own. Recovery can compare only the settings "
+                    'that are in save_hyperparameters(), or with Fabric in state["config"].'
+                )
             own.description, own.launch = self._description, record.this_launch()
-            own.process, own.use = self._process, self._use
+            own.process, own.use, own.arguments = self._process, self._use, record.these_arguments()
             own.loggers = loggers.follow(self._job.loggers, folder.dirpath, own.loggers if step >= 0 else [])
             if running := monitor.current():
                 attempt, reports = running.describe_attempt()
@@ -181,6 +190,27 @@ class Run:
         stored = locations.relative(path, self._folder.dirpath)
         self.record.checkpoints = [each for each in self.record.checkpoints if each.path != stored]
 
+    def _why_it_may_be_another_run(self) -> str:
+        """Say what suggests that a job whose description matches is not meant to go on with this run."""
+        earlier, arguments = self._earlier, record.these_arguments()
+        if earlier is None or self._is_restart or self._rollback or self._settings.resume == "always":
+            return ""
+        if earlier.arguments and arguments and earlier.arguments != arguments:
+            return "its command line has other arguments than the last attempt's"
+        has_trained_it = earlier.process == self._process and self._has_finished()
+        return "this process has already trained that to its end" if has_trained_it else ""
+
+    def _has_finished(self) -> bool:
+        return any(checkpoint.kind is SaveKind.FINAL for checkpoint in self._checkpoints[:1])
+
+    def _forget_removed_checkpoints(self, step: int) -> bool:
+        """Return whether the user has taken away checkpoints after ``step``, which rolls the run back."""
+        folder = self._folder
+        removed = [each for each in folder.checkpoints() if each.checksums and not each.exists and each.step > step]
+        for checkpoint in removed:
+            folder.discard(self._start.attempt, checkpoint)
+        return bool(removed)
+
     def _was_written_in_run(self, path: str) -> bool:
         with suppress(OSError, NotImplementedError):
             return bool(CheckpointFolder(path).filesystem.modified(path).timestamp() >= self.record.began)
@@ -198,9 +228,8 @@ class Run:
         )
         # Data that is drawn at random differs in each process, unless a seed has been set.
         is_repeatable = description.SEED in self._description or self._earlier.process == self._process
-        has_finished = any(checkpoint.kind is SaveKind.FINAL for checkpoint in self._checkpoints[:1])
         ignored = [] if is_repeatable else [description.ORDER]
-        ignored += [] if is_repeatable and has_finished else [description.CONTENT]
+        ignored += [] if is_repeatable and self._has_finished() else [description.CONTENT]
         return description.differences(recorded, now, ignored=ignored)
 
     def _later_than_rollback(self) -> list[Checkpoint]:

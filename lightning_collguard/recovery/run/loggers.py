@@ -120,11 +120,17 @@ def follow(loggers: Sequence[Any], dirpath: str, earlier: Sequence[Place]) -> li
 
 def rewind(loggers: Sequence[Any], step: int, backups: str) -> None:
     """Have the loggers take ``step`` and the later ones again. What that removes is copied to ``backups``."""
+    log_again(loggers)
+    for logger in (each for each in loggers if _MARKS in vars(each)):
+        with warn_on_error(f"cannot take the later steps out of {type(logger).__name__}'s run"):
+            logger_runs.of(logger, "").rewind(step, backups)
+
+
+def log_again(loggers: Sequence[Any]) -> None:
+    """Have the loggers take the steps that they hold already, beside the old values."""
     for logger in loggers:
         if marks := vars(logger).get(_MARKS):
             marks.earlier, marks.latest = {}, {}
-            with warn_on_error(f"cannot take the later steps out of {type(logger).__name__}'s run"):
-                logger_runs.of(logger, "").rewind(step, backups)
 
 
 def flush(loggers: Sequence[Any]) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import secrets
+import sys
 import time
 from typing import Any
 
@@ -45,6 +47,8 @@ class Record(msgspec.Struct, kw_only=True):
     """Names the process of the latest attempt's rank 0."""
     use: int = 0
     """How often that process had used this ``dirpath`` before."""
+    arguments: str = ""
+    """A digest of the latest attempt's command-line arguments."""
     rollback: str = ""
     """The ``ckpt_path`` that the run was last rolled back to."""
     logs_since: float = 0.0
@@ -89,6 +93,13 @@ def this_launch() -> Launch:
         "slurm": (variables.get("SLURM_JOB_ID", ""), "SLURM_RESTART_COUNT"),
     }
     return {name: (job, int(variables.get(count) or 0)) for name, (job, count) in launchers.items()}
+
+
+def these_arguments() -> str:
+    """Return a digest of the script's arguments. It is empty in a notebook or a Ray worker, whose arguments vary."""
+    if hasattr(sys, "ps1") or "RAY_JOB_ID" in os.environ:
+        return ""
+    return hashlib.blake2s(os.fsencode(repr(sys.argv[1:])), digest_size=3).hexdigest()
 
 
 def is_restart_of(earlier: Launch) -> bool:
