@@ -102,7 +102,7 @@ def shown_uses(run: RunSummary) -> list[tuple[TimeUse, float, float]]:
 
 
 def as_json(run: RunSummary) -> Json:
-    """Return the run as ``collguard show --json`` prints it. docs/commands.md describes the fields."""
+    """Return the run as ``collguard show --json`` prints it. docs/runs.md describes the fields."""
     suspects, interval = advice.find_suspects(run), advice.best_interval(run)
     return {
         "started": round(run.started, 3),
