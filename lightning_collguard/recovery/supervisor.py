@@ -196,7 +196,7 @@ class Supervisor:
     def close_after_training(self) -> None:
         """Undo everything. A SIGTERM that has come too late for a stop ends the job now."""
         if self.close() and self._watcher.signalled is StopCause.SIGTERM and not self._stopper.is_stopped:
-            self.context.say("stopping for SIGTERM: training is complete. Run the same command for what follows it.")
+            self.context.say("stopping for SIGTERM: training is complete. Run the same command to finish the script.")
             launchers.dismiss_observer()
             link.tell_ending(EndReason.STOPPED, StopCause.SIGTERM.value, STOPPED_CODE)
             sys.exit(STOPPED_CODE)

@@ -11,7 +11,7 @@ from lightning_collguard.resume.workers.skipping import SkipInWorker
 
 _SKIPPED_DRAWS = (
     "the loader's workers draw random numbers, and the skipped batches drew none. The samples are the right ones, but "
-    "their augmentation differs. Train with seed_batches=True, or resume with replay=True, which makes every draw"
+    "their augmentation differs. Train with seed_batches=True, or resume with replay=True to repeat the draws"
 )
 _MISSED_EPOCHS = (
     "the loader's workers draw random numbers or count epochs, and as persistent workers they had done so in earlier "
@@ -25,7 +25,7 @@ _REORDERED = (
 _INCOMPLETE_STATE = (
     "after its state was loaded, the loader's batch {:,} is not the one that the checkpoint recorded. Either the data "
     "or its order has changed, or the state_dict() lacks something, such as a shuffle buffer or a generator. Then "
-    "replay=True does without it"
+    "resume with replay=True, which does not use that state"
 )
 _UNREADABLE = (
     "the loader's batches hold nothing that can be compared with the checkpoint's record without waiting for a device. "

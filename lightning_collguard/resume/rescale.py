@@ -131,4 +131,4 @@ def _describe_first(changes: dict[str, tuple[int, int]]) -> str:
         change = f"the loader had num_workers={old} and now has {new}, which changes a stream's order"
     else:
         change = f"the dataset's length was {old:,} and is now {new:,}"
-    return f"{change}. As many batches are skipped, but the rest of this epoch may repeat or miss samples"
+    return f"{change}. The same number of batches is skipped, but the rest of this epoch may repeat or miss samples"

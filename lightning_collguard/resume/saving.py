@@ -37,6 +37,6 @@ def gather_entry(
         gather.log_once(
             "late",
             f"warning: {name_ranks(missing)} did not join the save {when} within {duration(timeout)}. "
-            "It goes ahead, and a resume from it will not be exact.",
+            "The save goes ahead, but a resume from it will not be exact.",
         )
     return stored.make_entry(received, gather.world_size)

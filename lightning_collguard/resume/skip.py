@@ -169,7 +169,7 @@ def _faster_than_replay(loader: object) -> str:
     if is_stateful(loader):
         return "Restoring the loader's state_dict() would need no replay."
     if torch_loader.has_live_workers(loader):
-        return "Before the loader's first use, its workers could have done this themselves."
+        return "It would be faster before the loader's first use, when its workers can skip by themselves."
     if torch_loader.is_plain(loader):
         return "With num_workers > 0 the workers would share this, and a loader with state_dict() would need no skip."
     return "A plain DataLoader, or one with state_dict(), would be faster."

@@ -33,7 +33,7 @@ _MIN_PHASE_DELAY_SHARE = 0.1
 _MAX_LATE_PHASES = 2
 _PHASE_ADVICE = {
     "fast_forward": "Check that rank's storage. A loader that keeps its own state resumes with no replay.",
-    "load_checkpoint": "Check that rank's way to the checkpoint's storage.",
+    "load_checkpoint": "Check that rank's connection to the checkpoint's storage.",
     "save_checkpoint": "A sharded or asynchronous save would not make the others wait.",
 }
 _SECTION_NAMES = {
@@ -252,5 +252,5 @@ def _wall_clock_chart(report: Report) -> list[Text]:
     ]
     lines = [Text(title, "bold"), *map(Text, console.columns(bars))]
     if report["stragglers"]:
-        lines.append(Text(f"Even ranks would have saved {duration(_seconds_lost(report))} of the waiting."))
+        lines.append(Text(f"Equally fast ranks would have saved {duration(_seconds_lost(report))} of the waiting."))
     return lines

@@ -43,7 +43,7 @@ _LACKS_DRAWS = (
     "checkpoint. To make a run longer exactly, call save() on recover()'s handle after the loop."
 )
 _LEAVES_EPOCHS = (
-    "note: this loop leaves its epochs early. A resume is exact if the count that decides that is in state, but "
+    "note: this loop leaves its epochs early. A resume is exact if the counter that ends them is in state, but "
     "enumerate() and islice() count from 0 again. With those, call step() on the handle that recover() returns, only "
     "after each epoch."
 )
@@ -263,7 +263,10 @@ class LoopWatcher:
             position.untrained = int(ahead == 1 and position.is_open and not self._obstacle)
             if position.is_open and ((ahead or 0) > 1 or self._obstacle is _ON_A_THREAD):
                 position.inexact_reason = "the loop reads several batches ahead, and a resume skips those that it held"
-                self._tell(f"warning: a resume will not be exact: {position.inexact_reason}. Let the loader prefetch.")
+                self._tell(
+                    f"warning: a resume will not be exact: {position.inexact_reason}. Leave prefetching to the "
+                    "DataLoader's workers."
+                )
         return is_known
 
     def _safe_point(self, *, pause_follows: bool) -> None:

@@ -138,7 +138,7 @@ def _finish_folder(context: Context, first: Snapshot, path: str, mailbox: Mailbo
     names = {f"share-{rank}": rank for rank in range(context.ranks.size)}
     if not mailbox.wait(lambda posted: posted >= names.keys()):
         silent = name_ranks(rank for name, rank in names.items() if name not in mailbox.names)
-        raise RefusedError(f"the model is sharded, and nothing came of the shards of {silent}")
+        raise RefusedError(f"the model is sharded, and the shards of {silent} were not written")
     shares = [mailbox.read(name, _Share) for name in names]
     if refusal := next(filter(None, (share.refusal for share in shares)), None):
         raise RefusedError(refusal)

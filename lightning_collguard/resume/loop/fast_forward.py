@@ -31,7 +31,7 @@ _WATCHED_BATCHES = 8
 _END = object()
 _AUGMENTED = (
     "warning: fast_forward is not exact: the loader draws random numbers as it makes a batch, and the skipped batches "
-    "drew none. The samples are the right ones, but their augmentation differs. replay=True makes every draw."
+    "drew none. The samples are the right ones, but their augmentation differs. Pass replay=True to repeat the draws."
 )
 _UNKNOWN_ORDER = (
     "warning: fast_forward cannot recover the order of epoch {}: the loader shuffles by torch's global generator. "
