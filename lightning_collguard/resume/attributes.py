@@ -10,6 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils.data import Dataset
 
 from lightning_collguard._internals.utils.classes import is_a
 
@@ -21,6 +22,7 @@ LIGHTNINGS_ALIAS = "__dataset"
 # The walk is bounded, because a dataset may hold millions of objects.
 _MAX_DEPTH = 8
 _MAX_CONTAINER_LENGTH = 32
+_MAX_DATASETS = 256
 _MAX_OBJECTS = 1000
 
 
@@ -74,7 +76,8 @@ def walk(
 def _members_of(value: Any) -> tuple[Any, object]:
     """Return the list, tuple or dict to search in ``value``, and ``value`` again if that holds its attributes."""
     if type(value) in (list, tuple, dict):
-        return (value if len(value) <= _MAX_CONTAINER_LENGTH else ()), None
+        holds_datasets = type(value) is list and bool(value) and issubclass(type(value[0]), Dataset)
+        return (value if len(value) <= (_MAX_DATASETS if holds_datasets else _MAX_CONTAINER_LENGTH) else ()), None
     if type(value) is functools.partial:
         return (value.func, value.args, value.keywords), None
     if type(value) is types.MethodType:

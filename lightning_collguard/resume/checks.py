@@ -11,7 +11,8 @@ from lightning_collguard.resume.workers.skipping import SkipInWorker
 
 _SKIPPED_DRAWS = (
     "the loader's workers draw random numbers, and the skipped batches drew none. The samples are the right ones, but "
-    "their augmentation differs. Train with seed_batches=True, or resume with replay=True to repeat the draws"
+    "their augmentation differs, unless the dataset seeds each sample itself. Train with seed_batches=True, or resume "
+    "with replay=True to repeat the draws"
 )
 _MISSED_EPOCHS = (
     "the loader's workers draw random numbers or count epochs, and as persistent workers they had done so in earlier "

@@ -22,8 +22,9 @@ def even_batches(loader: LoaderT) -> LoaderT:
     """Return ``loader`` in a form whose epochs end on all ranks together, with the rank that has the fewest batches.
 
     Every rank must call it, and must iterate over the result equally often. The start of an epoch waits for all ranks,
-    and so does the first ``len()`` if the ranks had not met by this call; a step waits for no device and adds no
-    blocking collective. Rank 0 logs how many batches are dropped. With one rank it changes nothing.
+    and so does the first ``len()`` if there was no process group yet at this call. A step waits for no device,
+    and adds no blocking collective. Rank 0 logs how many batches are dropped.
+    With one rank it changes nothing.
 
     Args:
         loader: Any iterable. For a ``DataLoader``, the result is an instance of its class that shares its

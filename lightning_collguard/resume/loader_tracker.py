@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -25,6 +26,10 @@ from lightning_collguard.resume.rng import RngSources, RngStates
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state_reader import StateReader
 from lightning_collguard.resume.workers.pass_hooks import ROOT, LoaderHooks, PassHooks
+
+_LAZY_GENERATOR = (
+    "the loader's generator {} is made only at its first use, so it starts afresh. Make it in the dataset's __init__"
+)
 
 
 @dataclass(frozen=True)
@@ -245,6 +250,22 @@ class LoaderTracker:
     def restore_rng(self, states: RngStates | None) -> None:
         """Set the loader's generators, and the global ones if ``states`` has them."""
         self._sources.restore(states)
+
+    def own_rng(self) -> RngStates:
+        """Return the states of the loader's own generators. Its epoch counters are left out."""
+        return {path: state for path, state in self._sources.capture_own().items() if type(state) is not int}
+
+    def make_lazy_generators(self, saved: RngStates) -> None:
+        """Load one sample if the dataset lacks generators that it had, since many make theirs at their first use."""
+        loader: Any = self.loader
+        if not (
+            torch_loader.is_map_style(loader) and not loader.num_workers and (before := self._sources.lacks(saved))
+        ):
+            return
+        with suppress(Exception):  # its keys may not be numbers
+            loader.dataset[0]
+        if (lacking := self._sources.lacks(saved)) and lacking != before:
+            self._run.notices.inexact("lazy", _LAZY_GENERATOR.format(lacking[0].partition(".")[2]))
 
     def _state_to_load(self, position: Position, counters: Counters) -> LoaderState | None:
         """Return a copy of the position's state, or ``None`` if the batches are to be skipped from the pass's start."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections import deque
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -43,7 +44,8 @@ def summary(value: Any, depth: int = 0) -> str:
         items = () if depth or len(value) > _MAX_SUMMARISED else value.values() if isinstance(value, dict) else value
         return f"{len(value)}: {zlib.crc32(repr(sorted(summary(item, 1) for item in items)).encode())}"
     if isinstance(value, torch.Tensor | np.ndarray) and size_of(value) <= _MAX_SUMMED_BYTES:
-        return f"{list(value.shape)}: {value.sum().item()}"
+        with suppress(RuntimeError):  # some dtypes, such as float8, cannot be summed
+            return f"{list(value.shape)}: {value.sum().item()}"
     return ""
 
 

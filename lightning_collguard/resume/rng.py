@@ -136,6 +136,11 @@ class RngSources:
                 epoch_counters.call_set_epoch(self._slots[path], states[path])
         self.put_back(states)
 
+    def lacks(self, states: RngStates) -> list[str]:
+        """Return the paths of the generators in ``states`` that are not there now."""
+        self.search()
+        return [path for path, state in states.items() if path not in self._slots and type(state) is not int]
+
     def put_back(self, states: RngStates) -> None:
         """Restore states that were captured since the latest search. This is much faster than :meth:`restore`."""
         restore_global(states)

@@ -26,6 +26,10 @@ class ResumeState:
     """Which loaders of a ``max_size_cycle`` have come to their end once."""
     validation_workers_alive: bool = False
     """A validation loader's persistent workers have been started."""
+    validation_setup_epoch: int | None = None
+    """The epoch in which ``val_dataloader()`` was last called, if Lightning reloads the loaders."""
+    rng_at_epoch_start: list[RngStates] = field(default_factory=list)
+    """The global generators and then each loader's own, as ``on_train_epoch_start`` found them."""
     metrics: dict[str, float] = field(default_factory=dict)
     """``callback_metrics``, in the checkpoints that have no :attr:`working`."""
     unsaved_checkpointers: list[str] = field(default_factory=list)

@@ -35,8 +35,10 @@ STATE_KEYS = {
     "opening": "opening_passes",
     "working": "working",
     "ended": "at_end",
+    "validation_made_in": "validation_setup_epoch",
+    "epoch_draws": "rng_at_epoch_start",
 }
-_LATER_KEYS = ("idle", "opening", "working", "ended")
+_LATER_KEYS = ("idle", "opening", "working", "ended", "validation_made_in", "epoch_draws")
 """The first release lacked these. They are stored only if they say something."""
 COUNTER_KEYS = {
     "stage": "stage",
@@ -156,9 +158,11 @@ def _with_packed_state(position: Position, inexact_reasons: list[str]) -> Positi
 
 
 def _to_stored(state: ResumeState, positions: list[Position], inexact_reasons: list[str]) -> dict[str, object]:
-    stored = _by_key(state, STATE_KEYS)
+    defaults = _by_key(ResumeState(state.counters), STATE_KEYS)
     stored = {
-        key: value for key, value in stored.items() if key not in _LATER_KEYS or value not in (0, (0, 0), {}, None)
+        key: value
+        for key, value in _by_key(state, STATE_KEYS).items()
+        if key not in _LATER_KEYS or value != defaults[key]
     }
     stored["counters"] = {**_by_key(state.counters, COUNTER_KEYS), "stage": _STORED_STAGES[state.counters.stage]}
     stored["positions"] = list(map(_position_to_stored, positions))

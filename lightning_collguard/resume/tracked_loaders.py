@@ -12,7 +12,7 @@ from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.rng import restore_global
+from lightning_collguard.resume.rng import RngStates, capture_global, restore_global
 from lightning_collguard.resume.state import ResumeState
 
 _OTHER_SEEDING = (
@@ -81,8 +81,19 @@ class TrackedLoaders:
     def restore_generators(self, target: ResumeState, device: torch.device | None) -> None:
         """Set the loaders' generators and the global ones. This comes last, since the earlier steps draw from them."""
         for tracker, position in zip(self.trackers, target.positions, strict=True):
+            tracker.make_lazy_generators(position.rng_now or {})
             tracker.restore_rng(position.rng_now)
         restore_global(target.rng or {}, device)
+
+    def capture_all_generators(self, device: torch.device | None) -> list[RngStates]:
+        """Return the states of the global generators, and then those of each loader's own."""
+        return [capture_global(device), *(tracker.own_rng() for tracker in self.trackers)]
+
+    def restore_all_generators(self, states: list[RngStates], device: torch.device | None) -> None:
+        """Undo what has been drawn since :meth:`capture_all_generators` returned ``states``."""
+        for tracker, own in zip(self.trackers, states[1:], strict=False):
+            tracker.restore_rng(own)
+        restore_global(states[0], device)
 
     def _adopt_seed(self, position: Position) -> None:
         """Seed the batches as the run that saved ``position`` did, or warn that only one of the two seeds them."""

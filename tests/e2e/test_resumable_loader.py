@@ -41,6 +41,42 @@ def test_it_iterates_like_its_loader(name):
     assert epochs(ResumableLoader) == epochs(lambda loader: loader)
 
 
+class GrowsEachEpoch(Numbers):
+    def set_epoch(self, epoch):
+        self.size = 8 + 4 * epoch
+
+
+def test_a_dataset_whose_length_follows_the_epoch_resumes_with_no_warning(capfd):
+    first, second = (ResumableLoader(DataLoader(GrowsEachEpoch(8), 2)) for _ in range(2))
+    list(first)
+    first.loader.dataset.set_epoch(1)
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    second.loader.dataset.set_epoch(second.epoch)
+    assert values(list(second)) == values(list(batches)) and "warning" not in capfd.readouterr().err
+
+
+class HasABadSample(Numbers):
+    def __getitem__(self, index):
+        if index == 2:
+            raise OSError("corrupt")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_loop_that_goes_on_after_the_loaders_error_is_told_that_it_may_repeat_a_batch(goes_on, capfd):
+    first, second = ResumableLoader(DataLoader(HasABadSample(), 2)), ResumableLoader(DataLoader(Numbers(), 2))
+    next(batches := iter(first))
+    with pytest.raises(OSError, match="corrupt"):
+        next(batches)
+    if goes_on:
+        next(batches)
+    second.load_state_dict(first.state_dict())
+    following = values(next(iter(second)))
+    assert ("a batch may be repeated" in capfd.readouterr().err) == goes_on
+    assert goes_on or following == [2, 3]
+
+
 def test_length_and_epoch():
     loader = ResumableLoader(DataLoader(Numbers(8), 4))
     assert len(loader) == 2

@@ -50,10 +50,10 @@ def fast_forward(
 
     Args:
         loader: Any iterable. One from ``fabric.setup_dataloaders`` moves only the batches that are not skipped.
-        batches: How many this rank has had in this epoch.
+        batches: How many to skip: those that this rank has already trained on in this epoch.
         epoch: Take this epoch's order, counted from 0. The loader's later epochs go on from it.
         replay: Load every skipped sample, so that random augmentation draws the same numbers too.
-        sync: End with a barrier that waits for as long as the other ranks' skips advance.
+        sync: Under a guard, wait until every rank has skipped. That does not time out while they make progress.
 
     Raises:
         ValueError: The epoch has fewer batches than that.

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume import rescale
 from lightning_collguard.resume.counters import Counters, NextAction
@@ -18,6 +20,11 @@ from lightning_collguard.resume.rng import RngStates, capture_global, current_de
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
+
+_AFTER_ERROR = (
+    "the loop went on after the loader had raised, so a batch may be repeated for each such error. "
+    "Catch the error inside the dataset"
+)
 
 
 class LoopPosition:
@@ -49,7 +56,10 @@ class LoopPosition:
         """The generators of a checkpoint from between two epochs wait here until the loop has begun."""
         self._left_at: Callable[[], ResumeState] | None = None
         """Gives where the loop was left early. What the process does after that is no part of the run."""
+        self._to_adapt: rescale.ChosenState | None = None
+        """This is set if the target has yet to be compared with the loader, which ``set_epoch`` may still change."""
         self._repeats_start = self._ends_epoch = self._leaves_generators = False
+        self._is_fetching = self._has_passed_over_error = False
 
     def state(self) -> ResumeState:
         """Return the present place."""
@@ -101,12 +111,12 @@ class LoopPosition:
         self._left_at = self._rng_at_loop_start = None
         _, self._to_device = lightning_wrappers.unwrap_fabric(self._outer, self.passes.number)
         self.length = torch_loader.length(self._outer)
-        self._in_pass = True
+        self._in_pass, self._is_fetching, self._has_passed_over_error = True, False, False
         if target is None:
             self.yielded = 0
             self._batches = iter(self._tracker)
         else:
-            self._go_to(target)
+            self._go_to(target if self._to_adapt is None else self._loaders.adapt(target, self._to_adapt))
             self._target = None
 
     def fetch(self) -> Any:
@@ -117,7 +127,10 @@ class LoopPosition:
                 "next(iter(loader)), and this run has trained in that pass. Make the same passes on every start."
             )
         self._tracker.expect_fetch(may_be_repeated=self.length is None or self.yielded + 1 >= self.length)
+        self._has_passed_over_error |= self._is_fetching
+        self._is_fetching = True
         batch = next(self._batches)
+        self._is_fetching = False
         self.yielded += 1
         return batch if self._to_device is None else self._to_device(batch)
 
@@ -140,7 +153,7 @@ class LoopPosition:
 
     def restore_generators_now(self) -> None:
         """Restore the global generators of a state that has been loaded, and not at the next fetch."""
-        restore_global(self.state().rng or {}, self._device or current_device())
+        restore_global(self.state().rng or {}, self._current_device())
         self.leave_generators_alone()
 
     def close(self) -> None:
@@ -163,7 +176,9 @@ class LoopPosition:
         if self._ends_epoch:
             self._ends_epoch, epoch = False, saved.counters.epoch + 1
             saved = replace(saved, counters=Counters(NextAction.EPOCH_START, epoch, 0, 0, 0, is_last_batch=False))
-        target = self._loaders.adapt(saved, chosen)
+        can_wait = saved.counters.in_epoch and chosen.saved_world_size == chosen.world_size
+        self._to_adapt = chosen if can_wait and not chosen.inexact_reason else None
+        target = saved if self._to_adapt else self._loaders.adapt(saved, chosen)
         self._leaves_generators = False
         if self._repeats_start and any(target.opening_passes):
             self.passes.expect_opening(target.counters.epoch - target.idle_passes, target.opening_passes)
@@ -198,14 +213,17 @@ class LoopPosition:
             finally:
                 self._loaders.end_resume()
         self.yielded = target.positions[0].trained if counters.in_epoch else 0
-        self._loaders.restore_generators(target, self._device or current_device())
+        self._loaders.restore_generators(target, self._current_device())
+
+    def _current_device(self) -> torch.device | None:
+        return self._device or current_device()
 
     def _generators(self) -> RngStates:
-        return capture_global(self._device or current_device())
+        return capture_global(self._current_device())
 
     def _restore_generators_at_loop_start(self) -> None:
         if self._rng_at_loop_start is not None:
-            restore_global(self._rng_at_loop_start, self._device or current_device())
+            restore_global(self._rng_at_loop_start, self._current_device())
             self._rng_at_loop_start = None
 
     def _mark(self) -> Callable[[], ResumeState]:
@@ -216,10 +234,10 @@ class LoopPosition:
         )
         counters = Counters(stage, passes.number, batch, total_batches=batch, logger_step=0, is_last_batch=False)
         get_position = self._tracker.mark(prefetched=bool(self.untrained), pass_ended=counters.pass_ended)
-        idle = passes.idle()
+        idle, has_passed_over_error = passes.idle(), self._has_passed_over_error and self._in_pass
 
         def to_state() -> ResumeState:
-            reasons = [self.inexact_reason] if self.inexact_reason else []
+            reasons = list(filter(None, [self.inexact_reason, _AFTER_ERROR if has_passed_over_error else None]))
             return ResumeState(
                 counters,
                 [get_position()],

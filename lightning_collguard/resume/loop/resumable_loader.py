@@ -72,8 +72,8 @@ class ResumableLoader(Generic[T]):
 
         Under ``recover``, a pass in which the loop makes no update is no epoch.
 
-        After a checkpoint from between two epochs is loaded, the first read of this marks where the training loop
-        begins: random numbers that were drawn since the load do not count.
+        Read it just before your epoch loop. After a checkpoint from between two epochs has been loaded, the first read
+        also restores the global random state.
         """
         return self.position.read_epoch()
 

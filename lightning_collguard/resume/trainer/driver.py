@@ -19,22 +19,20 @@ from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderState, Position, StateKind
-from lightning_collguard.resume.rng import capture_global, restore_global
+from lightning_collguard.resume.rng import RngSources, capture_global, restore_global
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop, logged_results
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.resume.trainer.recorder import PositionRecorder
-from lightning_collguard.resume.trainer.working_state import Saved, is_library_code
+from lightning_collguard.resume.trainer.working_state import Saved
 
 if TYPE_CHECKING:
     from lightning.pytorch import Trainer
 
 T = TypeVar("T")
 
-_STATELESS_AT_EPOCH_START = ("Callback", "ModelHooks", "LearningRateMonitor", "GradientAccumulationScheduler")
-"""The ``on_train_epoch_start`` of these classes, and of the progress bars, changes nothing in a checkpoint."""
 _MAX_NAMED = 6
 
 
@@ -79,8 +77,9 @@ class ResumeDriver:
         """Where the loop is being taken, from the making of the loaders until it is there."""
         self._unfinished: ResumeState | None = None
         """What the checkpoint held, until the loop has begun."""
-        self._is_running = self._is_repeating = self._opens_later = False
-        self._validation_workers_due = False
+        self._to_open_later: rescale.ChosenState | None = None
+        """What the checkpoint held, if the loaders are to be restored only after ``on_train_epoch_start``."""
+        self._is_running = self._is_repeating = False
         self._no_batch_since_resume = False
 
     def load(self, entry: object) -> None:
@@ -96,10 +95,11 @@ class ResumeDriver:
     # The loop's events, in their order
 
     def run_fit(self, proceed: Proceed) -> None:
-        # Loaders exist already if a finder has run, or configure_optimizers has read estimated_stepping_batches.
-        if self.loaders.trackers and self._loaded is not None:
+        # Loaders exist already if a finder has run, or a hook has read estimated_stepping_batches. If that hook came
+        # before this callback's setup, nothing follows them.
+        if self._loaded is not None or not self.loaders.trackers:
             self._loop.drop_loaders()
-        elif self.loaders.trackers:
+        else:
             self.on_loaders_made()
         self._is_running = True
         try:
@@ -132,19 +132,19 @@ class ResumeDriver:
             proceed()
             return
         # Not proceed(), which would load rank 0's loader states on every rank.
-        target = self._target = self.loaders.adapt(self._target, self._loaded, self._trainer.accumulate_grad_batches)
+        counters = self._target.counters
         # After the first epoch, a pass begins after on_train_epoch_start, which may change the dataset.
-        self._opens_later = target.counters.in_epoch and target.counters.epoch > 0 and self._has_epoch_start_hooks()
-        if self._opens_later:
+        if counters.in_epoch and counters.epoch > 0 and self._loop.has_epoch_start_hooks():
+            self._to_open_later = self._loaded
             self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.loaders.trackers])
         else:
-            self._restore_loaders(target)
+            self._restore_loaders(self._target, self._loaded)
 
     def start_epoch(self, proceed: Proceed) -> None:
         target, self._unfinished = self._target, None
         self.recorder.working.begin()
         if target is not None:
-            self._validation_workers_due = target.validation_workers_alive
+            self.recorder.resumed_validation = (target.validation_workers_alive, target.validation_setup_epoch)
             if target.counters.in_epoch:
                 self._enter_epoch(target)
                 return
@@ -181,9 +181,9 @@ class ResumeDriver:
         self.recorder.end_batch(proceed)
 
     def validate(self, proceed: Callable[[], T]) -> T:
-        if self._validation_workers_due:
-            self._validation_workers_due = False
-            self._start_validation_workers()
+        if (resumed := self.recorder.resumed_validation) is not None:
+            self.recorder.resumed_validation = None
+            self._restore_validation_loaders(*resumed)
         return self.recorder.validate(proceed)
 
     def end_validation(self, proceed: Proceed) -> None:
@@ -225,9 +225,10 @@ class ResumeDriver:
         self._loop.restart_at(self._target.counters, setup_epoch, self._target.cycled)
         self._prevent_repeated_saves(self._target)
 
-    def _restore_loaders(self, target: ResumeState) -> None:
-        """Bring each loader to its position."""
+    def _restore_loaders(self, saved: ResumeState, chosen: rescale.ChosenState) -> ResumeState:
+        """Fit the target to the loaders as they are now, bring each to its position, and return that target."""
         trackers = self.loaders.trackers
+        target = self._target = self.loaders.adapt(saved, chosen, self._trainer.accumulate_grad_batches)
         lightning_states = self._loop.take_loader_states()
         stateful = [tracker for tracker in trackers if is_stateful(tracker.loader)]
         fallbacks = dict(zip(stateful, lightning_states, strict=True)) if len(lightning_states) == len(stateful) else {}
@@ -240,6 +241,7 @@ class ResumeDriver:
                 position = self._without_own_state(tracker.adapter, position, fallbacks.get(tracker), target.counters)
             positions.append(position)
         self.loaders.resume(replace(target, positions=positions))
+        return target
 
     def _without_own_state(
         self, adapter: Adapter, position: Position, lightning_state: object, counters: Counters
@@ -269,15 +271,20 @@ class ResumeDriver:
 
     def _enter_epoch(self, target: ResumeState) -> None:
         """Go into the epoch that the interrupted run had begun."""
-        self._repeat_epoch_start(with_datamodule=self._opens_later)
+        chosen, self._to_open_later = self._to_open_later, None
+        self.recorder.rng_at_epoch_start = target.rng_at_epoch_start
+        if target.rng_at_epoch_start:
+            self.loaders.restore_all_generators(target.rng_at_epoch_start, self._trainer.strategy.root_device)
+        self._repeat_epoch_start(with_datamodule=chosen is not None)
         self._restore_working_state(target, target.working, follows_batch=target.counters.batch > 0)
-        if self._opens_later:
+        if chosen is not None:
             self._loop.iterate_over(self.loaders.trackers)
             try:
-                self._restore_loaders(target)
+                target = self._restore_loaders(target, chosen)
                 self._loop.open_loaders()
             finally:
                 self.loaders.end_resume()
+            self.recorder.freeze(target)
             self._loop.restart_at(target.counters, _setup_epoch(target), target.cycled)
 
     def _repeat_end(self, saved: ResumeState) -> None:
@@ -296,16 +303,6 @@ class ResumeDriver:
         restore_global(at_end["rng"] or {}, self._trainer.strategy.root_device)
         self._loop.end_training()
 
-    def _has_epoch_start_hooks(self) -> bool:
-        hooks = [
-            self._trainer.lightning_module.on_train_epoch_start,
-            *(each.on_train_epoch_start for each in self._loop.callbacks),
-        ]
-        owners = (
-            getattr(hook, "__qualname__", "").partition(".")[0] if is_library_code(hook) else "" for hook in hooks
-        )
-        return any(name not in _STATELESS_AT_EPOCH_START and not name.endswith("ProgressBar") for name in owners)
-
     def _repeat_epoch_start(self, *, with_datamodule: bool) -> None:
         """Call ``on_train_epoch_start`` again, and then put the checkpoint's state back over what it has done.
 
@@ -318,7 +315,7 @@ class ResumeDriver:
         }
         schedulers = [(each.scheduler, copy.copy(each.scheduler.state_dict())) for each in trainer.lr_scheduler_configs]
         self._loop.call_epoch_start_hooks()
-        if not self._has_epoch_start_hooks():
+        if not self._loop.has_epoch_start_hooks():
             return
         self._is_repeating = True
         try:
@@ -348,16 +345,23 @@ class ResumeDriver:
     def _arrive(self, target: ResumeState) -> None:
         """End the resume by restoring the generators. This comes last, since the steps before it draw from them."""
         self._target = None
-        self.recorder.unfreeze()
+        self.recorder.freeze(None)
         self.loaders.restore_generators(target, self._trainer.strategy.root_device)
 
-    def _start_validation_workers(self) -> None:
-        """Start persistent validation workers with no effect on the generators: they drew their seed long before."""
+    def _restore_validation_loaders(self, had_workers: bool, setup_epoch: int | None) -> None:
+        """Make the validation loaders as old as they were, and start any persistent workers that they had.
+
+        This has no effect on the generators, since the interrupted run drew from them for that long before.
+        """
+        if not had_workers and setup_epoch is None:
+            return
         rng = capture_global()
-        self._loop.make_validation_loaders()
-        for loader in self._loop.validation_loaders:
+        self._loop.make_validation_loaders(setup_epoch)
+        sources = RngSources(*self._loop.validation_loaders, counters=False)
+        own = sources.capture_own()
+        for loader in self._loop.validation_loaders if had_workers else ():
             torch_loader.start_workers(loader)
-        restore_global(rng)
+        sources.put_back({**rng, **own})
 
 
 def _setup_epoch(state: ResumeState) -> int:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 from lightning_collguard._internals.compat.patches import Undo, mix_into, wrap
 from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loaders import torch_loader
+from lightning_collguard.resume.trainer.working_state import is_library_code
 
 if TYPE_CHECKING:
     from lightning.pytorch import Callback, Trainer
@@ -29,6 +30,9 @@ T = TypeVar("T")
 
 Proceed = Callable[[], None]
 """Runs Lightning's own method for an event."""
+
+_STATELESS_AT_EPOCH_START = ("Callback", "ModelHooks", "LearningRateMonitor", "GradientAccumulationScheduler")
+"""The ``on_train_epoch_start`` of these classes, and of the progress bars, changes nothing in a checkpoint."""
 
 
 class StepState(Enum):
@@ -218,8 +222,25 @@ class FitLoopAdapter:
         callbacks = self._trainer.checkpoint_callbacks
         return [cast("ModelCheckpoint", callback) for callback in callbacks if hasattr(callback, "best_model_path")]
 
-    def make_validation_loaders(self) -> None:
+    @property
+    def validation_setup_epoch(self) -> int | None:
+        """The epoch from which Lightning counts until it reloads the validation loaders; ``None`` if it never will."""
+        epoch = self._epoch_loop.val_loop._last_val_dl_reload_epoch
+        reloads = self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]  # a connector sets it
+        return int(max(epoch, -reloads)) if reloads and self.validation_loaders else None
+
+    def make_validation_loaders(self, setup_epoch: int | None) -> None:
+        """Make the validation loaders, and have them count as made in ``setup_epoch``."""
         self._epoch_loop.val_loop.setup_data()
+        if setup_epoch is not None:
+            self._epoch_loop.val_loop._last_val_dl_reload_epoch = setup_epoch
+
+    def has_epoch_start_hooks(self) -> bool:
+        """Whether some ``on_train_epoch_start`` may change the state or the data."""
+        owners: list[Any] = [self._trainer.lightning_module, *self.callbacks]
+        hooks = [each.on_train_epoch_start for each in owners]
+        names = (getattr(hook, "__qualname__", "").partition(".")[0] if is_library_code(hook) else "" for hook in hooks)
+        return any(name not in _STATELESS_AT_EPOCH_START and not name.endswith("ProgressBar") for name in names)
 
     def iterate_over(self, stand_ins: Sequence[Iterable[Any]]) -> None:
         """Have each pass iterate over ``stand_ins`` in place of the training loaders."""

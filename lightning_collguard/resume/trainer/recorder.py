@@ -54,6 +54,9 @@ class PositionRecorder:
 
     def __init__(self, trainer: Trainer, loop: FitLoopAdapter, loaders: TrackedLoaders) -> None:
         self.working = WorkingState(trainer)
+        self.rng_at_epoch_start: list[RngStates] = []
+        self.resumed_validation: tuple[bool, int | None] | None = None
+        """What a checkpoint said of the validation loaders. It holds until the first validation after the resume."""
         self._trainer = trainer
         self._loop = loop
         self._loaders = loaders
@@ -91,12 +94,8 @@ class PositionRecorder:
         return self._to_state(self._before_step, reasons)
 
     def freeze(self, state: ResumeState | None) -> None:
-        """Give ``state`` to every checkpoint until :meth:`unfreeze`, or the next epoch's start."""
+        """Give ``state`` to every checkpoint until the next epoch's start. ``None`` gives the loop's own again."""
         self._frozen = state
-
-    def unfreeze(self) -> None:
-        """Give checkpoints the loop's own position again."""
-        self._frozen = None
 
     def stop(self) -> None:
         """Freeze at the present position. What the process does after training has stopped is no part of the run."""
@@ -113,6 +112,7 @@ class PositionRecorder:
         self._loader_setup_epoch = self._trainer.current_epoch
         self._rng_at_loader_setup = capture_global()
         proceed()
+        self._note_rng_before_hooks()  # a reload comes between the epoch's start and its hooks
 
     def start_epoch(self, proceed: Proceed) -> None:
         self._frozen = None
@@ -121,6 +121,7 @@ class PositionRecorder:
         self._data_exhausted = False
         self._before_stage = self._point(NextAction.EPOCH_START)
         self._stage = NextAction.EPOCH_START
+        self._note_rng_before_hooks()
         with self.working.starting_epoch():
             proceed()
 
@@ -188,6 +189,10 @@ class PositionRecorder:
             self._frozen = replace(self._frozen, at_end=at_end)
         proceed()
 
+    def _note_rng_before_hooks(self) -> None:
+        if self._loop.has_epoch_start_hooks():
+            self.rng_at_epoch_start = self._loaders.capture_all_generators(self._trainer.strategy.root_device)
+
     def _point(self, stage: NextAction) -> _ResumePoint:
         """Return the present moment, as one at which ``stage`` comes next."""
         counters, prefetched = self._loop.counters(stage), self._loop.has_prefetched
@@ -216,6 +221,10 @@ class PositionRecorder:
             for checkpointer in self._loop.model_checkpoints
             if not fit_loop.has_saved_at(checkpointer, self._trainer.global_step)
         ]
+        has_workers, validation_setup_epoch = self.resumed_validation or (
+            any(map(torch_loader.has_live_workers, self._loop.validation_loaders)),
+            self._loop.validation_setup_epoch,
+        )
         return ResumeState(
             counters=counters,
             positions=[get_position() for get_position in point.positions],
@@ -223,7 +232,9 @@ class PositionRecorder:
             loader_setup_epoch=point.loader_setup_epoch,
             rng_at_loader_setup=point.rng_at_loader_setup,
             cycled=point.cycled,
-            validation_workers_alive=any(map(torch_loader.has_live_workers, self._loop.validation_loaders)),
+            validation_workers_alive=has_workers,
+            validation_setup_epoch=validation_setup_epoch,
+            rng_at_epoch_start=self.rng_at_epoch_start if counters.in_epoch else [],
             working=self.working.capture(
                 is_settled=not (is_users_own_save or self._trainer.interrupted),
                 repeats_validation=counters.stage is NextAction.VALIDATION,
