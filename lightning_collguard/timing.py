@@ -85,6 +85,8 @@ class ExitBudget:
     """A rank stays this long after a clean end, while no other turns out to wait for it."""
     while_awaited: float = 6.0
     """It stays this long while some rank waits, and the leader has yet to find out for whom."""
+    for_nonfinite: float = 20.0
+    """It stays this long if its weights are NaN, since that verdict waits until every rank has ended its training."""
     before_kill: float = 3.5
     """It stays this long when its launcher is about to kill it because another rank died."""
     after_sigterm: float = 0.25

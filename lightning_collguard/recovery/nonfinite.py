@@ -20,8 +20,7 @@ from lightning_collguard.recovery.context import Context
 from lightning_collguard.report import console, files, incidents, webhook
 from lightning_collguard.runner import link
 from lightning_collguard.runner.notes import EndReason
-
-_FOR_THE_VERDICT = 20.0
+from lightning_collguard.timing import ExitBudget
 
 
 class NonFiniteCheck:
@@ -64,7 +63,7 @@ class NonFiniteCheck:
             if self._probe.conclude():
                 self._end()
         elif all_ranks_come and any(self._context.ranks.gather(self._probe.conclude())) and monitor.instance:
-            monitor.instance.exit_hooks.wait_for_verdict(_FOR_THE_VERDICT)
+            monitor.instance.exit_hooks.wait_for_verdict(ExitBudget().for_nonfinite)
 
     def _end(self) -> None:
         assert self._probe.report is not None

@@ -117,4 +117,5 @@ class Stopper:
         else:
             code = self._announce(cause, outcome)
             self.prepare_restart(cause)
+            self.agreement.wait_until_all_can_exit()
         endings.end_process(code, self._context.job.loggers)

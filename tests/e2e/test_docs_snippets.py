@@ -107,7 +107,7 @@ def test_the_readmes_fabric_is_guarded():
 
 
 def test_the_fabric_guide_trains_exports_and_rolls_back(tmp_path):
-    script = "".join(FABRIC_GUIDE).replace('"checkpoints")', '"checkpoints", every=3)')
+    script = "".join(FABRIC_GUIDE).replace('"checkpoints")', '"checkpoints", every=3, snapshot_every=1)')
     settings = {"snippets": [script], "epochs": 2, "env": ON_CPU, "folder": tmp_path}
     run(runs_fabrics, **settings).finished(quiet=True)
     weights = torch.load((tmp_path / "weights.pt").rename(tmp_path / "first.pt"))

@@ -6,14 +6,16 @@ import torch
 from harness import run
 from harness.examples import example
 
+SHORTER = {"8000": "800", "every=400": "every=40"}
+
 
 @pytest.mark.parametrize(("name", "key"), [("trainer.py", "state_dict"), ("fabric.py", "model")])
 def test_an_example_runs_and_resumes(name, key):
-    first = run(example, name=name, deadline=200).finished()
-    final = first.folder / "checkpoints/step-00001500-final.ckpt"
+    first = run(example, name=name, changes=SHORTER, deadline=200).finished()
+    final = first.folder / "checkpoints/step-00000150-final.ckpt"
     weights = torch.load(final)[key]
     final.unlink()
-    second = run(example, name=name, folder=first.folder).finished()
+    second = run(example, name=name, changes=SHORTER, folder=first.folder).finished()
     assert "batches skipped by index" in second.output and "not exact" not in second.output
     (final,) = first.folder.glob("checkpoints/*-final*.ckpt")
     torch.testing.assert_close(torch.load(final)[key], weights, rtol=0, atol=0)

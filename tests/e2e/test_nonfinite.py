@@ -1,6 +1,7 @@
 """Weights that turn NaN get a verdict, which under ``Recovery`` keeps the last good state and ends the job."""
 
 import os
+import time
 
 import pytest
 import torch
@@ -40,6 +41,17 @@ def test_the_job_is_ended_and_goes_on_from_the_last_good_state(api, tmp_path, se
     assert (found["step"], found["ranks"]) == (7, [last]) and found["tensor"].endswith("0.weight")
     assert found["batch"].startswith("batch 1 of epoch 1")
     attempts.goes_on_from(7)
+
+
+def is_late_at_the_end(run):
+    if (run.step, run.rank) == (12, 1):
+        time.sleep(3)
+
+
+def test_a_rank_stays_for_the_verdict_though_another_ends_late(tmp_path):
+    job = Attempts(tmp_path, api="fabric").run(hooks={"before": has_a_bad_batch, "after": is_late_at_the_end})
+    the_verdict(job, fatal=True)
+    assert job.codes == [86, 86], job.gist
 
 
 def lasts_a_second(run):

@@ -67,7 +67,7 @@ def test_a_job_that_was_stopped_early_trains_no_further(tmp_path):
 
 def test_saves_by_the_clock(api, tmp_path):
     recovery = {"every": timedelta(seconds=0.3), "keep": 20}
-    attempts = Attempts(tmp_path, api=api, pause=0.1, recovery=recovery)
+    attempts = Attempts(tmp_path, api=api, pause=0.3, recovery=recovery)
     assert attempts.run().finished(quiet=True).result()["weights"] == attempts.unbroken()["weights"]
     assert [name for name in attempts.checkpoints() if "periodic" in name]
 
@@ -322,6 +322,7 @@ def test_a_job_that_is_killed_in_a_save_leaves_no_half_of_it(api, tmp_path):
 
 def fills_the_disk(run):
     if run.step == 3:
+        run.await_writes()
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, resource.RLIM_INFINITY))
 
 

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from harness.recovering import Attempts, Fault
 from lightning_collguard.recovery.run.start import Start
+from lightning_collguard.recovery.stops import requeue
 from lightning_collguard.recovery.stops.agreement import Agreement
 
 STOPPED = 85
@@ -133,17 +134,21 @@ def test_without_recovery_a_signal_leaves_no_checkpoint(api, tmp_path):
     assert not list(tmp_path.rglob("*.ckpt"))
 
 
+def requeues_slowly(run):
+    requeue.after_stop = lambda *_, **__: time.sleep(2)
+
+
 @pytest.mark.sampled
 def test_a_step_that_outlasts_the_notice_is_given_up_for_the_one_before(api, tmp_path):
     attempts = Attempts(tmp_path, api=api, faults=[Fault("SIGTERM, then slow")])
-    assert stop(attempts) == 4
+    assert stop(attempts, hooks={"before": requeues_slowly}) == 4
     attempts.goes_on_from(4)
 
 
 @pytest.mark.sampled
 def test_stop_after_ends_the_job_in_order(api, tmp_path):
     attempts = Attempts(tmp_path, api=api)
-    attempts.goes_on_from(stop(attempts, pause=0.2, recovery={"stop_after": 1}))
+    attempts.goes_on_from(stop(attempts, pause=0.5, recovery={"stop_after": 1}))
 
 
 def under_slurm(run):
@@ -160,7 +165,7 @@ def test_slurm_is_asked_to_requeue_unless_it_has_cancelled_the_job(api, tmp_path
     (tmp_path / "scontrol").chmod(0o755)
     attempts = Attempts(tmp_path, api=api, hooks={"before": under_slurm})
     if cause == "the time limit":
-        saved = stop(attempts, pause=0.2, env={"SLURM_JOB_END_TIME": str(int(time.time()) + 1)})
+        saved = stop(attempts, pause=0.5, env={"SLURM_JOB_END_TIME": str(int(time.time()) + 1)})
     else:
         saved = stop(attempts, faults=[Fault(cause, rank=None)])
     requeued = [path.read_text() for path in tmp_path.glob("requeued")]

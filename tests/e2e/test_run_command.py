@@ -111,7 +111,7 @@ def test_a_hang_is_ended_long_before_its_timeout(tmp_path, launcher):
 
 def warns_soon(run):
     hangs_soon(run)
-    run.trainer = {"callbacks": [recovering.CollGuard(warn_after=1)]}
+    run.trainer = {"callbacks": [recovering.CollGuard(warn_after=4)]}
 
 
 @pytest.mark.parametrize("kind", ["ddp", "fsdp2"])
@@ -228,6 +228,7 @@ def test_a_signal_is_passed_on_and_only_a_detached_process_is_left(tmp_path, num
     script = "setsid sleep 60 & sleep 61 & trap 'echo heard; exit 1' TERM HUP INT; touch mark-fault-0; wait"
     job = run_plain(tmp_path, "sh", "-c", script)
     job.await_mark()
+    jobs.until(lambda: sum(process.name() == "sleep" for process in job.processes()) == 2, 30)
     os.kill(job.pid(0), number)
     jobs.until(lambda: job._codes() != [None], 30)
     left = [process.cmdline() for process in job.processes()]

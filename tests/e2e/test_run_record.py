@@ -20,6 +20,7 @@ from packaging.version import Version
 from torch.utils.data import DataLoader, IterableDataset
 
 from harness import run, train
+from harness.jobs import until
 from harness.recovering import Attempts, Fault
 from harness.training import hardware, line_up, make_model, make_strategy
 from lightning_collguard import cli, fast_forward, guard
@@ -130,7 +131,8 @@ def saves_and_fails(rank):
     if rank.rank == 0 and rank.step == 10 and rank.fault:
         rank.mark()
     if rank.step == 10 and rank.fault == "all are killed":
-        time.sleep(1.5)  # for the record to catch up
+        records = Path("logs").rglob
+        until(lambda: any(json.loads(each.read_text())["last_step"] == 10 for each in records("attempt-*.json")), 30)
         os.kill(os.getpid(), signal.SIGKILL)
     if rank.at(10, 0) and rank.fault == "rank 0 is killed":
         os.kill(os.getpid(), signal.SIGKILL)

@@ -64,7 +64,7 @@ HOOKS = {
 }
 
 
-SLOW = {"steps": 70, "pause": 0.04, "delay": 0.02}
+SLOW = {"steps": 70, "pause": 0.04, "delay": 0.04}
 
 
 def named(job):

@@ -68,7 +68,8 @@ def start(
     ``launcher``: ``None`` forks the ranks; ``"self"`` leaves it to Lightning; a list is torchrun's flags.
     ``new_interpreters``: a launcher's ranks import everything anew, which takes seconds. By default they are forked.
     ``hosts``: per rank, a network namespace and its settings.
-    ``full_exit``: after its exit hooks, a rank also frees every module, which is most of a short job's CPU time.
+    ``full_exit``: after its exit hooks, a rank also frees every module and runs C++ destructors, which is most of a
+    short job's CPU time.
     """
     if arguments.get("kind") == "fsdp2" and not gpu and not FSDP2_ON_CPU:
         pytest.skip("this torch has no FSDP2 on CPU")
@@ -81,7 +82,7 @@ def start(
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "GLOO_SOCKET_IFNAME": "lo"}
     shared.update({"JOB_WORLD": str(world), "JOB_DEVICE": "cuda" if gpu else "cpu", **(env or {})})
     if full_exit or gpu or launcher == "self":
-        shared["JOB_FULL_EXIT"] = "1"
+        shared["JOB_FULL_EXIT"] = "native" if full_exit or gpu else "python"
     if launcher is not None:
         flags = [f"--nproc-per-node={world}", "--master-addr=127.0.0.1", f"--master-port={shared['MASTER_PORT']}"]
         torchrun = None if launcher == "self" else [*flags, *launcher]

@@ -3,9 +3,11 @@
 import functools
 import os
 import pickle
+import shutil
 import signal
 import threading
 import time
+import zlib
 from pathlib import Path
 from typing import NamedTuple
 
@@ -92,8 +94,8 @@ class Run:
                 ):
                     with record.open("a") as file:
                         file.write("x")
-                    if fault.what == "SIGKILL" and fault.rank is None:
-                        self.await_writes()
+                    if fault.what == "SIGKILL":
+                        self.await_writes(together=fault.rank is None)
                     Path(f"mark-fault-{self.rank}").touch()
                     self.strike(fault.what)
 
@@ -391,7 +393,15 @@ _SHAPE_THE_RESULT = (
 
 @functools.cache
 def _unbroken(**settings):
-    return jobs.run(train, protected=False, **settings).finished().result()
+    """pytest's workers share the results, in the zygote's folder."""
+    shared = os.environ.get("ZYGOTE_FOLDER")
+    path = shared and Path(shared, f"unbroken-{zlib.crc32(repr(settings).encode())}")
+    if path and path.exists():
+        return pickle.loads(path.read_bytes())
+    job = jobs.run(train, protected=False, **settings).finished()
+    if path:
+        os.replace(shutil.copy(job.folder / "result-0", f"{path}-{os.getpid()}"), path)
+    return job.result()
 
 
 class Attempts:
@@ -424,7 +434,9 @@ class Attempts:
 
     def goes_on_from(self, step, **changes):
         """Assert that the next attempt trains the steps after ``step``, and ends as the unbroken run does."""
-        job = self.run(**changes).finished()
+        # Snapshots are most of a job's CPU time, and this attempt needs none.
+        recovery = {"snapshot_every": 1000, **self.settings.get("recovery", {})}
+        job = self.run(**{"recovery": recovery, **changes}).finished()
         result, expected = job.result(), self.unbroken()
         assert "Traceback" not in job.output, job.gist
         assert result["trained"] == expected["trained"][step:], job.gist

@@ -75,13 +75,18 @@ def run(request):
     sys.argv = [rank_main.__file__, request["folder"]]  # Lightning's launcher starts this again for the other ranks
     launched = request["forks_ranks"] and launched_ranks.fork_instead_of(rank_main.__file__)
     if launched:
-        os.environ["JOB_FULL_EXIT"] = "1"  # as the interpreter that it stands for would
+        os.environ.setdefault("JOB_FULL_EXIT", "python")  # as the interpreter that it stands for would
+    if os.environ.get("JOB_FULL_EXIT") != "native":
+        economy.skip_native_teardown()
     try:
         if launched or request["torchrun"] is None:
             rank_main.main(request["folder"])
         else:
             torch.distributed.run.main([*request["torchrun"], *sys.argv])
         exit_code = (os.getpid(), 0)
+    except SystemExit as stop:
+        exit_code = (os.getpid(), stop.code or 0) if isinstance(stop.code, int | None) else (None, None)
+        raise
     except Exception:
         exit_code = (os.getpid(), 1)
         raise
@@ -103,7 +108,8 @@ if __name__ == "__main__":
     sys.path[0] = str(Path(__file__).parents[1])
     import pytest  # noqa: F401
     import torch._dynamo
-    import torch.distributed.checkpoint
+    import torch.distributed.algorithms.ddp_comm_hooks
+    import torch.distributed.checkpoint.state_dict
     import torch.distributed.fsdp
     import torch.distributed.optim
     import torch.distributed.run

@@ -143,7 +143,8 @@ class _Csv(_InVersionFolder):
                 with suppress(ValueError, TypeError):
                     step, number = int(row["step"]), float(value)
                     # The rows have no times, so a key whose step goes back is what shows a rollback.
-                    if name not in ("step", "epoch") and step < latest.get(name, (step,))[0]:
+                    is_users = name not in ("step", "epoch") and not name.startswith("collguard")
+                    if is_users and step < latest.get(name, (step,))[0]:
                         latest = {key: last for key, last in latest.items() if last[0] < step}
                     latest[name] = (step, number)
         return latest

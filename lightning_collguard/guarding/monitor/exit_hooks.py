@@ -125,7 +125,9 @@ class ExitHooks:
         runtime.disconnecting = True
         if machine.state is not RankState.INTERRUPTED and not unawaited:
             after_error = 0.0 if machine.state is RankState.EXITED else runtime.intervals.grace
-            self.wait_for_verdict(_BUDGET.clean + after_error)
+            has_nan = (report := runtime.nonfinite.report) is not None and report.count > 0
+            is_nan_end = has_nan and machine.state is RankState.EXITED
+            self.wait_for_verdict(_BUDGET.for_nonfinite if is_nan_end else _BUDGET.clean + after_error)
 
     def wait_for_exit(self) -> None:
         """If the job is being ended, stay here until the watchdog exits. Going on could only bury the verdict."""

@@ -80,6 +80,7 @@ class Agreement:
         self.is_broken = False
         """The last round found a rank missing, or there will be no more rounds."""
         self.has_lost_store = False
+        self._attempt, self._size = attempt, size
         self._votes = Votes(f"{attempt}/rounds", size)
         # Without its prefix, which a second client lacks in older torch. The attempt's name keeps the keys apart.
         self._store = None if store is None else process_groups.base_store(store)
@@ -124,6 +125,18 @@ class Agreement:
                 if self.stop is None:
                     self._wait_for_round()
             return self.stop
+
+    def wait_until_all_can_exit(self) -> None:
+        """Wait a few seconds at most for every rank to call this. One that left sooner would break a collective."""
+        if (store := self._store) is None or self.is_broken:
+            return
+        votes, deadline = Votes(f"{self._attempt}/exit", self._size), time.monotonic() + 2 * self._timeout
+
+        def vote() -> None:
+            with suppress(RuntimeError):  # the store has gone with its host
+                votes.decide(store, "ready", Request(), combine, lambda: time.monotonic() >= deadline)
+
+        run_with_timeout(_WARNING, vote, 3 * self._timeout)
 
     def close(self) -> None:
         """End the rounds, on every rank: there can be no agreement without this one."""

@@ -25,6 +25,7 @@ class Loop:
             self.supervisor.at_safe_point(pause_follows=False, **point)
 
     def saved(self):
+        self.supervisor._saver.writer.wait(30)
         self.supervisor.close()
         return sorted(path.stem.removeprefix("step-000000") for path in self.folder.glob("*.ckpt"))
 

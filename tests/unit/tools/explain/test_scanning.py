@@ -29,7 +29,8 @@ def test_an_error_is_found_wherever_a_chunk_ends():
 
 def test_memory_is_bounded():
     tracemalloc.start()
-    scanning.Scanner(ScanResult(), "-").scan(b"Error " * (reading.CHUNK // 6) for _ in range(20))
+    words = [b"Error "] * 3 + [b"Error".ljust(60_000, b".")] * 17  # tracing makes each find slow
+    scanning.Scanner(ScanResult(), "-").scan(word * (reading.CHUNK // len(word)) for word in words)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 12 * reading.CHUNK
