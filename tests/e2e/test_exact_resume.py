@@ -32,12 +32,12 @@ def check_every_checkpoint(loader, folder, hooks=EVERYWHERE, every=1, **trainer)
 
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.sampled
-def test_every_loader_from_every_checkpoint(loader, tmp_path, capfd):
+def test_every_loader_from_every_checkpoint(loader, tmp_path, capfd, pytestconfig):
     needs(loader)
     slow = any(word in loader for word in ("workers", "persistent", "uneven"))
-    check_every_checkpoint(
-        loader, tmp_path, ("batch_end", "epoch_end"), every=2 if slow else 1, max_epochs=2 + (not slow)
-    )
+    # An epoch has an odd number of checkpoints, so every second one still covers each place in an epoch.
+    every = 2 if slow or not pytestconfig.option.all_cases else 1
+    check_every_checkpoint(loader, tmp_path, ("batch_end", "epoch_end"), every=every, max_epochs=2 + (not slow))
     assert "warning" not in capfd.readouterr().err
 
 

@@ -14,8 +14,8 @@ import threading
 import time
 from concurrent.futures import Future
 
-SHARES_DEPTH = (3, 11, 5) <= sys.version_info < (3, 11, 8)
-"""Whether this Python has the bug."""
+SHARES_DEPTH = (3, 11) <= sys.version_info < (3, 11, 8)
+"""Whether this Python may have the bug. Debian 12's has it, though it calls itself 3.11.2."""
 
 _ATTEMPTS = 100
 _PAUSE = 0.002

@@ -9,6 +9,7 @@ import functools
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Mapping
+from enum import EnumMeta
 from typing import IO, Any, NamedTuple
 
 import msgspec
@@ -149,10 +150,18 @@ class _IndexUnpickler(pickle.Unpickler):
     """Makes only the objects of which an index consists."""
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("builtins", "getattr"):  # Python 3.11.0 to 3.11.3 pickle an enum's member so
+            return _enum_member
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if not is_dtype and name not in _INDEX_NAMES.get(module, "").split():
             raise pickle.UnpicklingError(f"{module}.{name}")
         return super().find_class(module, name)
+
+
+def _enum_member(cls: object, name: str) -> object:
+    if not isinstance(cls, EnumMeta) or name not in cls.__members__:
+        raise pickle.UnpicklingError("builtins.getattr")
+    return cls[name]
 
 
 def pickled_items(index_file: IO[bytes]) -> list[tuple[str, int, int]]:

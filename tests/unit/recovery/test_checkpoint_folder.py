@@ -1,8 +1,11 @@
 """Finding and pruning checkpoints, on a disk and in an object store."""
 
 import errno
+import io
 import json
 import os
+import pickle
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_collguard._internals.utils import locations
-from lightning_collguard.recovery.checkpoints import checking, failures
+from lightning_collguard.recovery.checkpoints import checking, failures, sharded_format
 from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, SaveKind, outdated
 from lightning_collguard.report.files import NewerFormatError
 
@@ -133,3 +136,11 @@ def test_three_failures_at_one_step_give_a_warning_until_training_gets_past_it(f
     assert "3 times in a row" in failures.warning(folder)
     failures.forget(folder, 5)
     assert failures.warning(folder) is None
+
+
+@pytest.mark.parametrize(("name", "is_safe"), [("TORCH_CONTIGUOUS_FORMAT", True), ("__init__", False)])
+def test_an_index_may_fetch_an_enums_member_by_its_name_and_nothing_else(name, is_safe):
+    enum = b"ctorch.distributed.checkpoint.metadata\n_MEM_FORMAT_ENCODING\n"
+    unpickler = sharded_format._IndexUnpickler(io.BytesIO(b"cbuiltins\ngetattr\n(%bV%b\ntR." % (enum, name.encode())))
+    with nullcontext() if is_safe else pytest.raises(pickle.UnpicklingError, match="getattr"):
+        assert unpickler.load().name == name

@@ -2,6 +2,7 @@
 
 import ast
 import gc
+import sys
 import threading
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -58,7 +59,7 @@ def test_reading_the_source_does_not_break_a_parse_on_the_training_thread(script
     assert found == [AROUND_THE_BARRIER]
 
 
-@pytest.mark.skipif(not parsing.SHARES_DEPTH, reason="this Python does not have the bug")
+@pytest.mark.skipif(not (3, 11, 5) <= sys.version_info < (3, 11, 8), reason="this Python may not have the bug")
 def test_a_plain_parse_on_another_thread_does_break_it():
     with pytest.raises(SystemError, match="recursion depth mismatch"):
         parse_while_another_thread_does(lambda: ast.parse(SCRIPT))
