@@ -50,12 +50,14 @@ def walk(
     """
     queue = deque((str(index), root, 0) for index, root in enumerate(roots))
     visited: dict[int, object] = {}  # the values keep the ids from being reused
-    while queue and len(visited) < _MAX_OBJECTS:
-        path, value, depth = queue.popleft()
+    last: deque[tuple[str, object, int]] = deque()  # the datasets of a long list, which must not crowd out the rest
+    while (queue or last) and len(visited) < _MAX_OBJECTS:
+        path, value, depth = (queue or last).popleft()
         if id(value) in visited or is_a(value, *_NOT_PART_OF_A_LOADER):
             continue
         visited[id(value)] = value
         members, owner = _members_of(value)
+        later = last if type(members) is list and len(members) > _MAX_CONTAINER_LENGTH else queue
         for key in list(members) if isinstance(members, dict) else range(len(members)):
             member = members[key]
             if member is None or issubclass(type(member), str | bytes | float):
@@ -64,7 +66,7 @@ def walk(
                 continue
             yield FoundAttribute(f"{path}.{key}", members, key, owner)
             if depth < _MAX_DEPTH and not issubclass(type(member), int | torch.Tensor) and not is_leaf(member):
-                queue.append((f"{path}.{key}", member, depth + 1))
+                later.append((f"{path}.{key}", member, depth + 1))
         code = value if type(value) is types.FunctionType else type(value)
         if variables and (code is value or id(code) not in visited):
             visited[id(code)] = code

@@ -37,9 +37,11 @@ def size_of(value: Any, depth: int = 0) -> float:
 
 
 def summary(value: Any, depth: int = 0) -> str:
-    """Return a short text that most changes to a number, an array or a container change too; nothing for the rest."""
+    """Return a short text that most changes to a plain value change too; nothing for any other."""
     if isinstance(value, int | float):
         return repr(value)
+    if isinstance(value, str):
+        return f"{zlib.crc32(value.encode(errors='replace')):08x}"
     if isinstance(value, list | dict | set | deque):
         items = () if depth or len(value) > _MAX_SUMMARISED else value.values() if isinstance(value, dict) else value
         return f"{len(value)}: {zlib.crc32(repr(sorted(summary(item, 1) for item in items)).encode())}"

@@ -57,7 +57,7 @@ class RngSources:
     def search(self) -> bool:
         """Look through the roots again, and return whether there is a new source. ``__iter__`` often makes one."""
         slots, maybe_counters = {}, {}
-        for member in attributes.walk(self._roots, _is_generator):
+        for member in attributes.walk(self._roots, is_generator):
             if self._is_source(member):
                 slots[member.path] = member
             elif self._counters and epoch_counters.may_count_epochs(member):
@@ -77,7 +77,7 @@ class RngSources:
         self._passes += 1
 
     def _is_source(self, member: FoundAttribute) -> bool:
-        if _is_generator(member.value):
+        if is_generator(member.value):
             return True
         if not self._counters or not epoch_counters.is_integer(member, shared=self._shared):
             return False
@@ -234,7 +234,7 @@ def is_unused(generator: torch.Generator) -> bool:
     return torch.equal(seeded.get_state(), generator.get_state())
 
 
-def _is_generator(value: object) -> bool:
+def is_generator(value: object) -> bool:
     return issubclass(type(value), _GENERATOR_TYPES)
 
 

@@ -26,8 +26,11 @@ class ResumeState:
     """Which loaders of a ``max_size_cycle`` have come to their end once."""
     validation_workers_alive: bool = False
     """A validation loader's persistent workers have been started."""
-    validation_setup_epoch: int | None = None
-    """The epoch in which ``val_dataloader()`` was last called, if Lightning reloads the loaders."""
+    validation_setup: dict[str, Any] | None = None
+    """The ``epoch`` and the ``rng`` of the last call of ``val_dataloader()``, and Lightning's ``reloaded_in``.
+
+    It is empty if there has been no such call, and ``None`` if that is not known.
+    """
     rng_at_epoch_start: list[RngStates] = field(default_factory=list)
     """The global generators and then each loader's own, as ``on_train_epoch_start`` found them."""
     metrics: dict[str, float] = field(default_factory=dict)
@@ -52,4 +55,5 @@ class ResumeState:
         """
         positions = [position.for_another_rank() for position in self.positions]
         at_end = self.at_end and {**self.at_end, "rng": reseeded(self.at_end["rng"], rank)}
-        return replace(self, positions=positions, rng=reseeded(self.rng, rank), at_end=at_end)
+        working = {name: value for name, value in self.working.items() if name != "generators"}
+        return replace(self, positions=positions, rng=reseeded(self.rng, rank), at_end=at_end, working=working)

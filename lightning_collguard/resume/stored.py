@@ -35,10 +35,10 @@ STATE_KEYS = {
     "opening": "opening_passes",
     "working": "working",
     "ended": "at_end",
-    "validation_made_in": "validation_setup_epoch",
+    "validation_made": "validation_setup",
     "epoch_draws": "rng_at_epoch_start",
 }
-_LATER_KEYS = ("idle", "opening", "working", "ended", "validation_made_in", "epoch_draws")
+_LATER_KEYS = ("idle", "opening", "working", "ended", "validation_made", "epoch_draws")
 """The first release lacked these. They are stored only if they say something."""
 COUNTER_KEYS = {
     "stage": "stage",

@@ -1,6 +1,7 @@
 """A Trainer resumes exactly though its hooks, its validation or its dataset share in the random state."""
 
 import random
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -11,6 +12,7 @@ from torch.utils.data import BatchSampler, ConcatDataset, DataLoader, Dataset
 
 from harness import economy
 from lightning_collguard import ExactResume
+from lightning_collguard.resume.rng import RngSources
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -104,6 +106,38 @@ class HoldsFloat8(Plain):
         self.register_buffer("scales", torch.zeros(4).to(torch.float8_e4m3fn), persistent=False)
 
 
+class ValidatesOnASample(Plain):
+    def validation_step(self, batch, index):
+        self.trainer.seen[self.global_step + 0.5] = batch.tolist()
+
+    def val_dataloader(self):
+        return DataLoader(torch.randperm(100)[:2] + 100 * self.current_epoch, 2)
+
+
+class MixesByItsOwnGenerator(Plain):
+    def setup(self, stage):
+        self.rng = np.random.default_rng(0)
+
+    def training_step(self, batch, index):
+        return super().training_step(batch * self.rng.random(), index)
+
+
+class ReadsWhatItCollects(Plain):
+    def setup(self, stage):
+        self.sums, self.by_batch = [], {}
+
+    def on_train_epoch_start(self):
+        self.by_batch.clear()
+
+    def training_step(self, batch, index):
+        self.sums.append(batch.sum().item())
+        self.by_batch[index] = 1
+        return super().training_step(batch + (sum(self.sums) + len(self.by_batch)) * (self.current_epoch > 0), index)
+
+    def on_train_epoch_end(self):
+        self.sums.clear()
+
+
 def fit(module, folder, checkpoint=None, callbacks=(), **settings):
     economy.prepare()
     L.seed_everything(0, verbose=False)
@@ -124,6 +158,11 @@ CASES = {
     "validation workers": (KeepsValidationWorkers, {}),
     "validation workers, reloaded": (KeepsValidationWorkers, {"reload_dataloaders_every_n_epochs": 1}),
     "validation workers, reloaded rarely": (KeepsValidationWorkers, {"reload_dataloaders_every_n_epochs": 2}),
+    "a random validation set": (ValidatesOnASample, {}),
+    "one that is made late": (ValidatesOnASample, {"check_val_every_n_epoch": 2, "num_sanity_val_steps": 0}),
+    "one that is reloaded": (ValidatesOnASample, {"reload_dataloaders_every_n_epochs": 2}),
+    "the module's generator": (MixesByItsOwnGenerator, {}),
+    "containers that hooks empty": (ReadsWhatItCollects, {}),
     "a shared generator": (SharesAGenerator, {}),
     "resampled": (Resamples, {}),
     "resampled and reloaded": (Resamples, {"reload_dataloaders_every_n_epochs": 1}),
@@ -145,6 +184,14 @@ def test_a_run_that_is_resumed_again_and_again_sees_what_the_unbroken_one_does(n
         rest = fit(module, folder, checkpoint, max_epochs=4, **settings)
         assert rest == {each: seen for each, seen in whole.items() if each >= step}, step
     assert "collguard: warning" not in capfd.readouterr().err
+
+
+def test_a_long_list_of_datasets_hides_no_other_generator():
+    shards = [Samples(1) for _ in range(250)]
+    for shard in shards:
+        shard.files, shard.labels, shard.classes, shard.rng = [0], [0], [0], None
+    dataset = SimpleNamespace(shards=ConcatDataset(shards), transforms=[[[SimpleNamespace(rng=random.Random())]]])
+    assert "0.transforms.0.0.0.rng" in RngSources(dataset).capture_own()
 
 
 def test_late_generators_that_one_sample_does_not_bring_back_are_named(tmp_path, capfd):

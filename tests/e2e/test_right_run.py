@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import pytest
 import torch
 from lightning.pytorch.callbacks import LearningRateFinder, ModelCheckpoint
@@ -316,6 +317,81 @@ def test_steps_after_a_checkpoint_that_was_taken_away_are_logged_again():
     Path("ckpts/step-00000016-final.ckpt").unlink()
     logged_steps(breaks_at=14)
     assert logged_steps() == [*first, *(step for step in first if step >= 12)]
+
+
+@pytest.mark.parametrize("hook", ["on_fit_start", "on_train_start"])
+@pytest.mark.parametrize("step", [5, 8])
+def test_a_start_hook_that_sets_weights_does_not_undo_the_resume(hook, step):
+    def halves(model):
+        model.layers[0].weight.data.fill_(0.5)
+
+    module = type("Halves", (Net,), {hook: halves})
+    expected = fit(module(), recovery=None).lightning_module.weights()
+    with pytest.raises(Broken):
+        fit(module(breaks_at=step))
+    assert fit(module()).lightning_module.weights() == expected
+    assert fit(module()).lightning_module.weights() == expected
+
+
+def test_a_job_that_changes_its_optimizer_is_told_that_it_cannot_be_resumed(capfd):
+    class AddsAGroup(Net):
+        def on_train_epoch_end(self):
+            self.trainer.optimizers[0].add_param_group({"params": [torch.nn.Parameter(torch.ones(1))]})
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    fit(AddsAGroup())
+    assert capfd.readouterr().err.count("no longer those of configure_optimizers()") == 1
+
+
+def test_another_batch_size_is_refused_though_the_loader_was_made_early():
+    class CountsItsSteps(Net):
+        def configure_optimizers(self):
+            assert self.trainer.estimated_stepping_batches
+            return super().configure_optimizers()
+
+    fit(CountsItsSteps())
+    with pytest.raises(RuntimeError, match="batch size was 2, and is 4"):
+        fit(CountsItsSteps(), loader=DataLoader(DATA, 4))
+
+
+def test_data_of_any_kind_is_described_alike_each_time():
+    def describe():
+        dataset = Subset(range(16), range(16))
+        dataset.held = [DATA.to_sparse_csr(), torch.nested.nested_tensor(list(DATA)), np.array([object()] * 16)]
+        vars(dataset).update(zip("abc", dataset.held, strict=True))
+        return dataset, description.of_loaders([DataLoader(dataset, 2)])
+
+    (_, first), (_, second) = describe(), describe()
+    assert first == second and set(first) == {"loader batch size", "loader data length", "loader choice of samples"}
+
+
+def loop_with_nested_state(dirpath, breaks_at=None):
+    fabric, net = L.Fabric(accelerator="cpu"), Net().layers
+    model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters(), 0.05))
+    schedule, average = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.5), torch.zeros(())
+    loader = ResumableLoader(DataLoader(DATA, 2, shuffle=True))
+    state = {"models": {"net": model, "steps": 0}, "optimizers": [optimizer, (schedule,)], "loader": loader}
+    state.update(average=average, last=(data := DATA.clone())[:2])
+    handle = recover(fabric, state, dirpath, every=1)
+    for batch in loader:
+        if state["models"]["steps"] == breaks_at:
+            break
+        fabric.backward(loss := model(batch).pow(2).mean())
+        optimizer.step(), optimizer.zero_grad(), schedule.step()
+        average.lerp_(loss.detach(), 0.1)
+        state["last"] = batch
+        state["models"]["steps"] += 1
+    handle._supervisor._saver.writer.wait(30)
+    handle._supervisor.close()
+    return [each.tolist() for each in (*model.parameters(), average, data)], state["models"]["steps"]
+
+
+def test_recover_resumes_what_lies_in_lists_and_dicts_or_is_updated_in_place(capfd):
+    loop_with_nested_state("ckpts", breaks_at=5)
+    assert loop_with_nested_state("ckpts") == loop_with_nested_state("unbroken")
+    assert "resuming from ckpts/step-00000005" in (output := capfd.readouterr().err) and "warning" not in output
 
 
 def test_a_bad_resume_is_named():

@@ -126,6 +126,17 @@ def load_again(trainer: Trainer, *, with_datamodule: bool) -> None:
         connector._loaded_checkpoint = {}
 
 
+def load_model_again(trainer: Trainer) -> None:
+    """Put the checkpoint's weights back. Every rank must call this."""
+    connector, read_again = trainer._checkpoint_connector, follow_loading(trainer).read_again
+    if read_again is not None:
+        try:
+            read_again()
+            connector.restore_model()
+        finally:
+            connector._loaded_checkpoint = {}
+
+
 def mend_spike_detection(trainer: Any) -> None:
     """Let ``SpikeDetection`` load its state, for which Lightning 2.6 uses an attribute that it does not have."""
     for callback in trainer.callbacks:

@@ -15,6 +15,7 @@ from lightning_collguard._internals.compat import lightning_packages, strategies
 from lightning_collguard._internals.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard._internals.utils.log import log
+from lightning_collguard.recovery.fabric.flat_state import is_stateful
 from lightning_collguard.recovery.job import FORMAT, KEY, StateDict, WatchHook, read_entry
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
@@ -57,6 +58,8 @@ class FabricJob:
         self._unwrap = lightning_packages.in_use(lightning_packages.FABRICS, "wrappers")._unwrap_objects
         self._loaded: StateDict = {}
         self._saves = 0
+        self._first_tensors = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        """The tensors that ``state`` began with. The loop may update one in place, under a name of its own."""
 
     def describe(self) -> Description:
         """Describe the run, before a checkpoint is loaded."""
@@ -95,12 +98,9 @@ class FabricJob:
             if hasattr(current, "load_state_dict"):
                 current.load_state_dict(saved)  # type: ignore[union-attr]
             elif isinstance(current, torch.Tensor) and isinstance(saved, torch.Tensor):
-                if (
-                    (current.shape, current.dtype) == (saved.shape, saved.dtype)
-                    and current.is_leaf
-                    and current.requires_grad
-                ):
-                    current.detach().copy_(saved.detach())  # an optimizer holds this very object
+                is_in_place = name in entry.get("in_place", ()) or (current.is_leaf and current.requires_grad)
+                if is_in_place and (current.shape, current.dtype) == (saved.shape, saved.dtype):
+                    current.detach().copy_(saved.detach())  # the loop or an optimizer holds this very object
                 else:
                     self.state[name] = saved.to(current.device)
             elif name != KEY and (name in self.state or not strategies.writes_by_itself(self.strategy)):
@@ -126,13 +126,13 @@ class FabricJob:
         """
         others = [value for value in self.state.values() if not isinstance(value, Module | Optimizer | ResumableLoader)]
         if any(
-            _is_stateful(value) and not str(getattr(value.state_dict, "__module__", "")).startswith("torch.")
+            is_stateful(value) and not str(getattr(value.state_dict, "__module__", "")).startswith("torch.")
             for value in others
         ):
             return None
         tensors = [each for module in self.modules() for each in (*module.parameters(), *module.buffers())]
         groups = [{**group, "params": None} for optimizer in self.optimizers() for group in optimizer.param_groups]
-        packed = Packed([groups, [value.state_dict() if _is_stateful(value) else value for value in others]])
+        packed = Packed([groups, [value.state_dict() if is_stateful(value) else value for value in others]])
         return packed.layout.pickled, finite.digest([*tensors, *packed.tensors])
 
     def _restore_generators(self, by_rank: Mapping[int, torch.Tensor]) -> None:
@@ -189,6 +189,7 @@ class FabricJob:
             "scaler": scaler.state_dict() if scaler else {},
             "generators": {} if self.loaders else self._gather_generators(),
             "metrics": self._gather_metrics(),
+            "in_place": [name for name, first in self._first_tensors.items() if self.state.get(name) is first],
             "stepped_by_hand": self.is_stepped_by_hand,
             "draws_before_fetch": self.draws_before_fetch,
         }
@@ -197,7 +198,7 @@ class FabricJob:
             if isinstance(value, ResumableLoader):
                 state[name] = value.gather_state("recovery", str(self._saves))
         for name, value in state.items():
-            if _is_stateful(value) and not _is_trained(value):
+            if is_stateful(value) and not _is_trained(value):
                 with watch(f"state[{name!r}].state_dict"):
                     state[name] = value.state_dict()
         self.strategy.save_checkpoint(path=path, state={**self._unwrap(state), KEY: {**entry, **extras}}, filter=None)
@@ -205,7 +206,3 @@ class FabricJob:
 
 def _is_trained(value: object) -> bool:
     return isinstance(value, Module | Optimizer)
-
-
-def _is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")

@@ -17,6 +17,7 @@ from lightning_collguard.guarding.strategy import guard_launched
 from lightning_collguard.recovery.checkpoints.folder import SaveKind
 from lightning_collguard.recovery.fabric.fabric_job import FabricJob
 from lightning_collguard.recovery.fabric.fabric_loop import LoopWatcher
+from lightning_collguard.recovery.fabric.flat_state import flattened
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.settings import Settings
@@ -67,6 +68,7 @@ def recover(
     """
     if not is_a(fabric, "Fabric"):
         raise TypeError(f"recover() takes a Fabric first, got {fabric!r}. For a Trainer, use the Recovery callback.")
+    state = flattened(state) if isinstance(state, MutableMapping) else state
     if not isinstance(state, MutableMapping) or not any(isinstance(value, Module) for value in state.values()):
         raise TypeError(f"state must be a dict that holds the model, as for fabric.save, got {state!r:.200}.")
     settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after, resume)

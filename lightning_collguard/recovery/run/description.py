@@ -10,7 +10,7 @@ import numbers
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ import numpy as np
 import torch
 from torch.nn import Module
 from torch.optim import Optimizer
+from torch.utils.data import Subset, SubsetRandomSampler
 
 from lightning_collguard._internals.utils import locations
 from lightning_collguard.resume.loaders import lightning_wrappers
@@ -107,14 +108,13 @@ def of_loaders(loaders: Iterable[Any]) -> Description:
             getattr(loader, "batch_sampler", None), "batch_size", 0
         ):
             described[f"{label} batch size"] = str(size)
-        with suppress(TypeError, NotImplementedError):
+        with suppress(Exception):  # it may have no length, or hold anything
             described[f"{label} data length"] = str(len(dataset))
             sampler: Any = getattr(loader, "sampler", None)
             sampler = getattr(getattr(sampler, "dataset", None), "_sampler", sampler)  # inside Lightning's wrapper
-            indices = [each.indices for each in (dataset, sampler) if isinstance(vars_of(each).get("indices"), Sized)]
+            indices = [each.indices for each in (dataset, sampler) if isinstance(each, Subset | SubsetRandomSampler)]
             held = [dataset, *vars_of(dataset).get("tensors", ()), *vars_of(dataset).values()]
-            arrays = [each for each in held if isinstance(each, torch.Tensor | np.ndarray) and each.ndim]
-            arrays = [each for each in arrays if len(each) == len(dataset)]
+            arrays = [each for each in held if _is_plain_array(each) and len(each) == len(dataset)]
             described.update(
                 {f"{label} {name}": _digest(own) for name, own in ((ORDER, indices), (CONTENT, arrays)) if own}
             )
@@ -185,6 +185,12 @@ def _looks_like_path(text: str) -> bool:
 
 def _shortened(text: str) -> str:
     return text if len(text) <= 80 else f"{text[:60]}... ({zlib.crc32(text.encode(errors='replace')):08x})"
+
+
+def _is_plain_array(value: object) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.ndim > 0 and value.layout is torch.strided and not value.is_nested
+    return isinstance(value, np.ndarray) and value.ndim > 0 and not value.dtype.hasobject
 
 
 def _digest(arrays: Sequence[Any]) -> str:

@@ -29,6 +29,7 @@ from lightning_collguard.recovery.trainer import trainer_calls
 from lightning_collguard.recovery.trainer.trainer_job import TrainerJob
 from lightning_collguard.report import console
 from lightning_collguard.resume.trainer.callback import ExactResume, running_fit
+from lightning_collguard.resume.trainer.working_state import is_library_code
 from lightning_collguard.runner import link
 
 if TYPE_CHECKING:
@@ -128,15 +129,21 @@ class Recovery(AnyCallback):
             trainer_checkpoints.keep_saved_config(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit is not None:
-            # A fine-tuning callback has put the checkpoint's groups in place by now.
-            is_finetuned = any(is_a(each, "BaseFinetuning") for each in trainer.callbacks)  # type: ignore[attr-defined]
-            self._fit.job.optimizer_settings = description.of_optimizers(
-                trainer.optimizers, lambda each: [each.defaults] if is_finetuned else each.param_groups
-            )
-            if not any(is_a(each, "StochasticWeightAveraging") for each in trainer.callbacks):  # type: ignore[attr-defined]
-                schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-                self._fit.job.optimizer_settings.update(description.of_schedulers(schedulers))
+        if self._fit is None:
+            return
+        job, callbacks = self._fit.job, trainer.callbacks  # type: ignore[attr-defined]
+        if all(is_library_code(each.on_fit_start) for each in callbacks[: callbacks.index(self)]):
+            job.note_loaded_weights(only_again=True)
+        # A fine-tuning callback has put the checkpoint's groups in place by now.
+        is_finetuned = any(is_a(each, "BaseFinetuning") for each in callbacks)
+        job.optimizer_settings = description.of_optimizers(
+            trainer.optimizers, lambda each: [each.defaults] if is_finetuned else each.param_groups
+        )
+        if not is_finetuned:
+            job.watch_optimizers()
+        if not any(is_a(each, "StochasticWeightAveraging") for each in callbacks):
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            job.optimizer_settings.update(description.of_schedulers(schedulers))
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None and self._fit.job.extras:
@@ -147,6 +154,7 @@ class Recovery(AnyCallback):
             self._fit.job.loaded_entry = read_entry(checkpoint)
             if self._fit.supervisor.context.start.checkpoint is not None:
                 trainer_checkpoints.keep_best_scores(trainer, checkpoint)
+                self._fit.job.note_loaded_weights()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         fit, self._fit = self._fit, None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from torch.nn import Module
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from lightning_collguard._internals.compat import strategies, trainer_checkpoints, trainer_steps
@@ -13,11 +14,13 @@ from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.recovery.job import StateDict, WatchHook
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
+from lightning_collguard.recovery.snapshots import finite
 from lightning_collguard.recovery.snapshots.updates import UpdateWatcher
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer.model_checkpoints import ModelCheckpoints
 from lightning_collguard.resume.trainer.driver import ResumeDriver
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
+from lightning_collguard.resume.trainer.working_state import is_library_code
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
@@ -43,6 +46,9 @@ class TrainerJob:
         self.loaded_entry: StateDict = {}
         self.optimizer_settings: Description = {}
         """The optimizers' settings from before any checkpoint replaced them."""
+        self._loaded_weights: str | None = None
+        """A digest of the weights that were loaded from the run's checkpoint, if a start hook may change them."""
+        self._first_optimizers: list[tuple[type, int]] = []
         self._trainer = trainer
         self._has_begun = False
         self._uncounted_steps = 0
@@ -66,8 +72,33 @@ class TrainerJob:
         self._supervisor, self._loop = supervisor, loop
         self._checkpoints = ModelCheckpoints(self._trainer, loop, supervisor, driver.recorder.working)
         driver.repeats_end, driver.on_loaders_made = True, self._check_data
+        driver.after_start_hooks = self._undo_start_hooks
         events = {"run_batch": self._run_batch, "end_batch": self._end_part, "end_epoch": self._end_part}
         loop.listen_inside({**events, "end_fit": self._end_fit})
+
+    def note_loaded_weights(self, *, only_again: bool = False) -> None:
+        """Note the weights as the run's checkpoint has them. ``only_again``: they have moved to their device since."""
+        owners = [self._trainer.lightning_module, *self._trainer.callbacks]  # type: ignore[attr-defined]
+        hooks = [getattr(owner, name) for owner in owners for name in ("on_fit_start", "on_train_start")]
+        if not all(map(is_library_code, filter(None, hooks))) and not (only_again and self._loaded_weights is None):
+            self._loaded_weights = self._digest()
+
+    def watch_optimizers(self) -> None:
+        """Warn from now on if the program changes its optimizers so that their saved state could not be loaded."""
+        self._first_optimizers = self._optimizer_shapes()
+
+    def _optimizer_shapes(self) -> list[tuple[type, int]]:
+        return [(type(each), len(each.param_groups)) for each in self.optimizers()]
+
+    def _digest(self) -> str:
+        module = self._trainer.lightning_module
+        return finite.digest([each for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)])
+
+    def _undo_start_hooks(self) -> None:
+        """Load the weights again if a start hook has changed them, as one that initialises a teacher does."""
+        loaded, self._loaded_weights = self._loaded_weights, None
+        if loaded is not None and any(self._supervisor.context.ranks.gather(self._digest() != loaded)):
+            trainer_checkpoints.load_model_again(self._trainer)
 
     def _check_data(self) -> None:
         """Make the last checks of the job against the run's record, before any batch is fetched."""
@@ -102,6 +133,13 @@ class TrainerJob:
         self._checkpoints.after_event()
 
     def _end_part(self, proceed: Proceed) -> None:
+        if self._first_optimizers and self._first_optimizers != self._optimizer_shapes():
+            self._first_optimizers = []
+            self._supervisor.context.say(
+                "warning: the optimizers or their parameter groups are no longer those of configure_optimizers(), so "
+                "Lightning cannot resume from the checkpoints after this. Make every group there, or use a "
+                "BaseFinetuning callback."
+            )
         self._leave_stop_to_recovery()
         proceed()
         self._leave_stop_to_recovery()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable, Iterator, Sized
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -67,6 +67,8 @@ class ResumeDriver:
         self.repeats_end = False
         """With nothing left to train, still call ``on_train_start`` and ``on_train_end``. ``Recovery`` sets this."""
         self.on_loaders_made: Callable[[], None] = lambda: None
+        self.after_start_hooks: Callable[[], None] = lambda: None
+        """In a resume, this is called once ``on_fit_start`` and ``on_train_start`` have run."""
         self._trainer = trainer
         self._loop = loop
         self._gather = gather
@@ -79,6 +81,7 @@ class ResumeDriver:
         """What the checkpoint held, until the loop has begun."""
         self._to_open_later: rescale.ChosenState | None = None
         """What the checkpoint held, if the loaders are to be restored only after ``on_train_epoch_start``."""
+        self._validation_to_remake: dict[str, Any] | None = None
         self._is_running = self._is_repeating = False
         self._no_batch_since_resume = False
 
@@ -86,7 +89,8 @@ class ResumeDriver:
         """Resume from a checkpoint when the loop starts. ``entry`` is its ``collguard_resume``, or ``None``."""
         if not self._is_repeating and not trainer_checkpoints.is_finders_checkpoint(self._trainer):
             self._loaded = rescale.choose_state(entry, self._gather.rank, self._gather.world_size)
-            self._unfinished = self._loaded.state
+            self._unfinished = state = self._loaded.state
+            self._validation_to_remake = self.recorder.validation_setup = state.validation_setup if state else None
 
     def _epoch(self) -> int:
         """Return the epoch that the loaders are in. While they are restored, the Trainer's count is not yet set."""
@@ -144,7 +148,8 @@ class ResumeDriver:
         target, self._unfinished = self._target, None
         self.recorder.working.begin()
         if target is not None:
-            self.recorder.resumed_validation = (target.validation_workers_alive, target.validation_setup_epoch)
+            self.after_start_hooks()
+            self.recorder.validation_workers_are_due = target.validation_workers_alive
             if target.counters.in_epoch:
                 self._enter_epoch(target)
                 return
@@ -180,10 +185,23 @@ class ResumeDriver:
     def end_batch(self, proceed: Proceed) -> None:
         self.recorder.end_batch(proceed)
 
+    def make_validation_loaders(self, proceed: Proceed) -> None:
+        saved = self._validation_to_remake
+        if saved:  # val_dataloader() may depend on the epoch, or draw a random subset
+            self._validation_to_remake, rng = None, capture_global()
+            restore_global(saved["rng"])
+            with self._loop.remaking_validation_loaders(saved["epoch"], saved["reloaded_in"]):
+                proceed()
+            restore_global(rng)
+        elif saved is None or self._target is None:  # otherwise the interrupted run had none yet, so they wait
+            self.recorder.make_validation_loaders(proceed)
+
     def validate(self, proceed: Callable[[], T]) -> T:
-        if (resumed := self.recorder.resumed_validation) is not None:
-            self.recorder.resumed_validation = None
-            self._restore_validation_loaders(*resumed)
+        if self.recorder.validation_workers_are_due:
+            self.recorder.validation_workers_are_due = False
+            self._start_validation_workers()
+        elif self._validation_to_remake:  # first, since a reload may be due right after
+            self._loop.make_validation_loaders()
         return self.recorder.validate(proceed)
 
     def end_validation(self, proceed: Proceed) -> None:
@@ -292,6 +310,7 @@ class ResumeDriver:
         at_end = saved.at_end or {"epoch": self._trainer.current_epoch, "rng": saved.rng, "working": saved.working}
         self._unfinished = None
         self._loop.begin_training()
+        self.after_start_hooks()
         self.recorder.working.begin()
         self._loop.set_epoch(max(at_end["epoch"] - 1, 0), begun=True)
         self._repeat_epoch_start(with_datamodule=True)
@@ -348,18 +367,13 @@ class ResumeDriver:
         self.recorder.freeze(None)
         self.loaders.restore_generators(target, self._trainer.strategy.root_device)
 
-    def _restore_validation_loaders(self, had_workers: bool, setup_epoch: int | None) -> None:
-        """Make the validation loaders as old as they were, and start any persistent workers that they had.
-
-        This has no effect on the generators, since the interrupted run drew from them for that long before.
-        """
-        if not had_workers and setup_epoch is None:
-            return
+    def _start_validation_workers(self) -> None:
+        """Start persistent validation workers with no effect on the generators: they drew their seed long before."""
         rng = capture_global()
-        self._loop.make_validation_loaders(setup_epoch)
+        self._loop.make_validation_loaders()
         sources = RngSources(*self._loop.validation_loaders, counters=False)
         own = sources.capture_own()
-        for loader in self._loop.validation_loaders if had_workers else ():
+        for loader in () if self._loop.validation_reload_is_due else self._loop.validation_loaders:
             torch_loader.start_workers(loader)
         sources.put_back({**rng, **own})
 

@@ -71,6 +71,9 @@ class Listener(Protocol):
     def end_batch(self, proceed: Proceed) -> None:
         """Validate if that is due, and count the loggers' step."""
 
+    def make_validation_loaders(self, proceed: Proceed) -> None:
+        """Call ``val_dataloader()``."""
+
     def validate(self, proceed: Callable[[], T]) -> T:
         """Run a whole validation, or the sanity check."""
 
@@ -141,6 +144,11 @@ class _EpochLoopEvents:
 class _ValidationLoopEvents:
     run = _Routed("validate")
     _on_evaluation_end = _Routed("end_validation")
+    _collguard_setup_data = _Routed("make_validation_loaders", method="setup_data")
+
+    def setup_data(self: Any) -> None:
+        if self._combined_loader is None or self._should_reload_val_dl:
+            self._collguard_setup_data()
 
 
 class _IteratesOverStandIns(Iterable[Any]):
@@ -223,17 +231,29 @@ class FitLoopAdapter:
         return [cast("ModelCheckpoint", callback) for callback in callbacks if hasattr(callback, "best_model_path")]
 
     @property
-    def validation_setup_epoch(self) -> int | None:
-        """The epoch from which Lightning counts until it reloads the validation loaders; ``None`` if it never will."""
-        epoch = self._epoch_loop.val_loop._last_val_dl_reload_epoch
-        reloads = self._trainer.reload_dataloaders_every_n_epochs  # type: ignore[attr-defined]  # a connector sets it
-        return int(max(epoch, -reloads)) if reloads and self.validation_loaders else None
+    def validation_reloaded_in(self) -> float:
+        """The epoch from which Lightning counts until it reloads the validation loaders."""
+        return self._epoch_loop.val_loop._last_val_dl_reload_epoch
 
-    def make_validation_loaders(self, setup_epoch: int | None) -> None:
-        """Make the validation loaders, and have them count as made in ``setup_epoch``."""
-        self._epoch_loop.val_loop.setup_data()
-        if setup_epoch is not None:
-            self._epoch_loop.val_loop._last_val_dl_reload_epoch = setup_epoch
+    @property
+    def validation_reload_is_due(self) -> bool:
+        return self._epoch_loop.val_loop._should_reload_val_dl
+
+    def make_validation_loaders(self) -> None:
+        """Make the validation loaders, unless there are some."""
+        if not self.validation_loaders:
+            self._epoch_loop.val_loop.setup_data()
+
+    @contextmanager
+    def remaking_validation_loaders(self, epoch: int, reloaded_in: float) -> Iterator[None]:
+        """Have the block see ``epoch`` as the current one, and make its loaders count as loaded in ``reloaded_in``."""
+        progress = _current(self._fit_loop.epoch_progress)
+        now, progress.completed = progress.completed, epoch
+        try:
+            yield
+        finally:
+            progress.completed = now
+            self._epoch_loop.val_loop._last_val_dl_reload_epoch = reloaded_in
 
     def has_epoch_start_hooks(self) -> bool:
         """Whether some ``on_train_epoch_start`` may change the state or the data."""
@@ -255,7 +275,7 @@ class FitLoopAdapter:
         if self._fit_loop._combined_loader is not None:
             loaders = self.loaders
             self._fetcher.teardown()
-            self._fit_loop._combined_loader = None
+            self._fit_loop._combined_loader = self._fetcher._combined_loader = None
             for loader in loaders:
                 torch_loader.stop_workers(loader)
 

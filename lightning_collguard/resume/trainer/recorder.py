@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume.counters import Counters, NextAction
@@ -55,8 +55,9 @@ class PositionRecorder:
     def __init__(self, trainer: Trainer, loop: FitLoopAdapter, loaders: TrackedLoaders) -> None:
         self.working = WorkingState(trainer)
         self.rng_at_epoch_start: list[RngStates] = []
-        self.resumed_validation: tuple[bool, int | None] | None = None
-        """What a checkpoint said of the validation loaders. It holds until the first validation after the resume."""
+        self.validation_setup: dict[str, Any] | None = {}
+        self.validation_workers_are_due = False
+        """The interrupted run had persistent validation workers, which this one has yet to start."""
         self._trainer = trainer
         self._loop = loop
         self._loaders = loaders
@@ -156,6 +157,12 @@ class PositionRecorder:
             if self._before_stage is None:  # otherwise a validation was interrupted, and is still due
                 self._stage = NextAction.BATCH
 
+    def make_validation_loaders(self, proceed: Proceed) -> None:
+        before = {"epoch": self._trainer.current_epoch, "rng": capture_global()}
+        proceed()
+        if self._loop.validation_loaders:
+            self.validation_setup = {**before, "reloaded_in": self._loop.validation_reloaded_in}
+
     def validate(self, proceed: Callable[[], T]) -> T:
         if self._trainer.sanity_checking:
             return proceed()
@@ -221,10 +228,7 @@ class PositionRecorder:
             for checkpointer in self._loop.model_checkpoints
             if not fit_loop.has_saved_at(checkpointer, self._trainer.global_step)
         ]
-        has_workers, validation_setup_epoch = self.resumed_validation or (
-            any(map(torch_loader.has_live_workers, self._loop.validation_loaders)),
-            self._loop.validation_setup_epoch,
-        )
+        has_workers = any(map(torch_loader.has_live_workers, self._loop.validation_loaders))
         return ResumeState(
             counters=counters,
             positions=[get_position() for get_position in point.positions],
@@ -232,8 +236,8 @@ class PositionRecorder:
             loader_setup_epoch=point.loader_setup_epoch,
             rng_at_loader_setup=point.rng_at_loader_setup,
             cycled=point.cycled,
-            validation_workers_alive=has_workers,
-            validation_setup_epoch=validation_setup_epoch,
+            validation_workers_alive=has_workers or self.validation_workers_are_due,
+            validation_setup=self.validation_setup,
             rng_at_epoch_start=self.rng_at_epoch_start if counters.in_epoch else [],
             working=self.working.capture(
                 is_settled=not (is_users_own_save or self._trainer.interrupted),

@@ -11,6 +11,7 @@ from torch.nn import Module
 
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.resume import module_state, plain_values
+from lightning_collguard.resume.rng import RngSources, is_generator
 from lightning_collguard.resume.trainer import logged_results
 
 if TYPE_CHECKING:
@@ -25,7 +26,8 @@ _ABSENT = object()
 class WorkingState:
     """Covers logged values, metrics, the modules' switches, and the attributes that belong to one epoch.
 
-    Those are the ones that ``on_train_epoch_start`` assigns, and the lists that ``on_train_epoch_end`` empties.
+    Those are the ones that ``on_train_epoch_start`` assigns, the containers that an epoch's or a validation's hooks
+    empty, and random generators.
     It also notes which other attributes of the user's module and callbacks have changed, to say if they are lost.
     """
 
@@ -38,6 +40,9 @@ class WorkingState:
         self._assigned: set[str] = set()
         self._collecting: dict[str, list[object]] = {}
         """Maps each list that was empty as the epoch began to the items that it had got before the resume."""
+        self._emptied: set[str] = set()
+        """The containers that a hook has been seen to empty."""
+        self._is_ending_epoch = False
         self._before_validation: Saved | None = None
 
     def begin(self) -> None:
@@ -50,12 +55,14 @@ class WorkingState:
     def starting_epoch(self) -> Iterator[None]:
         """Note the attributes that the block assigns."""
         before = {key: vars(owner)[name] for key, owner, name in self._attributes()}
-        yield
+        with self._noting_emptied():
+            yield
         self._assigned |= {
             key for key, owner, name in self._attributes() if before.get(key, _ABSENT) is not vars(owner)[name]
         }
         self._settled_switches = module_state.switches(self._roots())
-        self._collecting = {key: [] for key, items in self._lists().items() if not items and key not in self._assigned}
+        known = self._assigned | self._emptied
+        self._collecting = {key: [] for key, items in self._lists().items() if not items and key not in known}
 
     @contextmanager
     def ending_epoch(self) -> Iterator[list[str]]:
@@ -67,7 +74,10 @@ class WorkingState:
         lent = {key: (own, len(collecting[key])) for key, own in self._lists().items() if collecting.get(key)}
         for key, (own, _) in lent.items():
             own[:0] = collecting[key]
-        yield lost
+        self._is_ending_epoch = True
+        with self._noting_emptied():
+            yield lost
+        self._is_ending_epoch = False
         for key, own in self._lists().items():
             if key in lent and own is lent[key][0] and own and own[0] is collecting[key][0]:
                 del own[: lent[key][1]]
@@ -78,8 +88,16 @@ class WorkingState:
         """Keep what a validation changes, for a checkpoint from inside it. That stays if it raises."""
         self._settled_switches = module_state.switches(self._roots())
         self._before_validation = self._counts()
-        yield
+        with self._noting_emptied():
+            yield
         self._before_validation = None
+
+    @contextmanager
+    def _noting_emptied(self) -> Iterator[None]:
+        filled = [key for key, container in self._containers().items() if container]
+        yield
+        containers = self._containers()
+        self._emptied.update(key for key in filled if key in containers and not containers[key])
 
     def capture(self, *, is_settled: bool, repeats_validation: bool = False, has_sums: bool = True) -> Saved:
         """Return a copy of the state.
@@ -94,6 +112,11 @@ class WorkingState:
         switches = module_state.switches(roots) if is_settled else self._settled_switches
         values = {key: vars(owner)[name] for key, owner, name in self._attributes() if key in self._assigned}
         lists = {key: self._collecting[key] + own for key, own in self._lists().items() if key in self._collecting}
+        refilled = {
+            key: type(own)() if self._is_ending_epoch else own  # a resume does not run the hook that would empty it
+            for key, own in self._containers().items()
+            if key in self._emptied - self._assigned - self._collecting.keys()
+        }
         summaries = self._summaries().items() if first else ()
         return {
             **((repeats_validation and self._before_validation) or self._counts()),
@@ -104,6 +127,8 @@ class WorkingState:
             "pruned": module_state.pruned_tensors(roots),
             "attributes": _copies(values),
             "collected": _copies(lists),
+            "refilled": _copies(refilled),
+            "generators": self._generators().capture_own(),
             "changed": {key: text for key, text in summaries if text != self._first_summaries.get(key)},
         }
 
@@ -127,6 +152,13 @@ class WorkingState:
             if owner in owners:
                 vars(owners[owner])[name] = value if is_on_cpu else plain_values.on_device(value, device)
                 self._assigned.add(key)
+        containers = self._containers()
+        for key, (items, is_on_cpu) in saved.get("refilled", {}).items():
+            if key in containers and not (own := containers[key]) and type(own) is type(items):
+                fill = own.extend if type(own) is list else own.update  # in place, since a hook may hold it too
+                fill(items if is_on_cpu else plain_values.on_device(items, device))
+            self._emptied.add(key)
+        self._generators().restore(saved.get("generators"))
         self._settled_switches = module_state.switches(roots)
         self._collecting = {
             key: items if is_on_cpu else plain_values.on_device(items, device)
@@ -136,8 +168,15 @@ class WorkingState:
         now, changed = self._summaries(), saved.get("changed", {})
         return lost + [key for key, text in changed.items() if now.get(key) != text and key not in self._collecting]
 
+    def _containers(self) -> dict[str, Any]:
+        values = {key: vars(owner)[name] for key, owner, name in self._attributes()}
+        return {key: value for key, value in values.items() if type(value) in (list, dict, set)}
+
     def _lists(self) -> dict[str, list[object]]:
-        return {key: vars(owner)[name] for key, owner, name in self._attributes() if type(vars(owner)[name]) is list}
+        return {key: value for key, value in self._containers().items() if type(value) is list}
+
+    def _generators(self) -> RngSources:
+        return RngSources({key: value for key, value in self._held().items() if is_generator(value)}, counters=False)
 
     def _counts(self) -> Saved:
         metrics = module_state.metric_states(self._roots())
@@ -169,7 +208,10 @@ class WorkingState:
                     yield f"{label}.{name}", owner, name
 
     def _summaries(self) -> dict[str, str]:
-        """Describe what the user's module, submodules and callbacks hold outside a checkpoint, in little time."""
+        return {key: text for key, value in self._held().items() if (text := plain_values.summary(value))}
+
+    def _held(self) -> dict[str, object]:
+        """Return what the user's module, submodules and callbacks hold outside a checkpoint."""
         values = {key: vars(owner)[name] for key, owner, name in self._attributes()}
         root = self._trainer.lightning_module
         for path, module in root.named_modules(prefix=type(root).__name__):
@@ -178,7 +220,7 @@ class WorkingState:
                 if module is not root and not type(module).__module__.startswith("torch."):
                     names += [name for name in vars(module) if name != "training" and not name.startswith("_")]
                 values.update({f"{path}.{name}": getattr(module, name, None) for name in names})
-        return {key: text for key, value in values.items() if (text := plain_values.summary(value))}
+        return values
 
 
 def _copies(values: dict[str, Any]) -> dict[str, tuple[Any, bool]]:

@@ -1,0 +1,67 @@
+"""Shows a Fabric loop's ``state`` without nesting, since Fabric pickles an optimizer in a list or a dict whole."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, MutableMapping
+from typing import Any
+
+_MAX_DEPTH = 4
+
+
+def flattened(state: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
+    """Return ``state``, or a view of it if one of its containers holds an object with a ``state_dict()``."""
+    return _FlatView(state) if any(map(_holds_stateful, state.values())) else state
+
+
+def is_stateful(value: object) -> bool:
+    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+
+
+class _FlatView(MutableMapping[str, Any]):
+    """Has ``state["optimizers"][0]`` under the name ``optimizers.0``."""
+
+    def __init__(self, state: MutableMapping[str, Any]) -> None:
+        self._state = state
+        self._nested = {name for name, value in state.items() if _holds_stateful(value)}
+
+    def _places(self) -> dict[str, tuple[Any, Any]]:
+        places: dict[str, tuple[Any, Any]] = {}
+        for name in self._state:
+            places.update(_members(name, self._state[name]) if name in self._nested else {name: (self._state, name)})
+        return places
+
+    def __getitem__(self, name: str) -> Any:
+        container, key = self._places()[name]
+        return container[key]
+
+    def __setitem__(self, name: str, value: object) -> None:
+        container, key = self._places().get(name, (self._state, name))
+        if type(container) is not tuple:  # whose members cannot have changed
+            container[key] = value
+
+    def __delitem__(self, name: str) -> None:
+        container, key = self._places()[name]
+        del container[key]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places())
+
+    def __len__(self) -> int:
+        return len(self._places())
+
+
+def _keys(value: Any) -> list[Any]:
+    return list(value) if type(value) is dict else [*range(len(value))] if type(value) in (list, tuple) else []
+
+
+def _holds_stateful(value: Any, depth: int = 0) -> bool:
+    members = (value[key] for key in _keys(value)) if depth < _MAX_DEPTH else ()
+    return any(is_stateful(member) or _holds_stateful(member, depth + 1) for member in members)
+
+
+def _members(name: str, container: Any) -> Iterator[tuple[str, tuple[Any, Any]]]:
+    for key in _keys(container):
+        if _holds_stateful(container[key]):
+            yield from _members(f"{name}.{key}", container[key])
+        else:
+            yield f"{name}.{key}", (container, key)
