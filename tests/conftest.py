@@ -25,6 +25,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="run every case of the tests that are marked `sampled`")
+    parser.addoption("--half", action="store_true", help="run only about half of those tests' usual cases")
 
 
 def pytest_configure(config):
@@ -82,7 +83,8 @@ def pytest_collection_modifyitems(config, items):
         is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
         if is_sampled and not (config.option.all_cases or config.option.keyword):
             by_test[item.function].append(item)
-    left_out = {case for cases in by_test.values() for case in set(cases) - set(covering(cases))}
+    stride = 2 if config.option.half else 1
+    left_out = {case for cases in by_test.values() for case in set(cases) - set(covering(cases)[::stride])}
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     for item in items:

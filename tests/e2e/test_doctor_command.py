@@ -92,6 +92,7 @@ TORCHRUN = ["torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "
 
 
 @pytest.mark.parametrize("launcher", [[], TORCHRUN], ids=["alone", "torchrun"])
+@pytest.mark.sampled
 def test_alone_and_under_torchrun(launcher):
     command = [*launcher, "lightning_collguard", "doctor", "--json", "--backend=gloo"]
     job = run(runs_module, world=1, command=command, deadline=200).finished()

@@ -81,6 +81,7 @@ def assert_complete(job):
 
 @pytest.mark.parametrize("failure", ["dies", "raises"])
 @pytest.mark.parametrize("writer", ["AsyncCheckpointIO", "a plain thread", "rank 1", "a thread of rank 1"])
+@pytest.mark.sampled
 def test_a_checkpoint_is_finished_when_a_peer_fails(writer, failure):
     with twins(train_and_save, writer=writer, failure=failure, deadline=35) as (guarded, unguarded):
         assert_complete(unguarded.wait())

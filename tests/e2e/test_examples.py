@@ -10,6 +10,7 @@ SHORTER = {"8000": "800", "every=400": "every=40"}
 
 
 @pytest.mark.parametrize(("name", "key"), [("trainer.py", "state_dict"), ("fabric.py", "model")])
+@pytest.mark.sampled
 def test_an_example_runs_and_resumes(name, key):
     first = run(example, name=name, changes=SHORTER, deadline=200).finished()
     final = first.folder / "checkpoints/step-00000150-final.ckpt"

@@ -32,6 +32,7 @@ def epochs(loader, count):
 
 
 @pytest.mark.parametrize("name", SINGLE)
+@pytest.mark.sampled
 def test_the_rest_of_the_epoch_and_the_next_are_unchanged(name, capfd):
     first, second = epochs(fresh(name), 2)
     for count in (0, 1, 4, len(first)):

@@ -40,12 +40,14 @@ def check_faulty(program):
 
 
 @pytest.mark.parametrize("seed", LEGAL_SEEDS)
+@pytest.mark.sampled
 def test_a_legal_program_finishes(seed):
     check_legal(programs.generate(seed))
 
 
 @needs_gloo_recorder
 @pytest.mark.parametrize("seed", FAULTY_SEEDS)
+@pytest.mark.sampled
 def test_a_faulty_program_ends_in_time(seed):
     check_faulty(programs.inject_fault(programs.generate(seed)))
 

@@ -99,6 +99,7 @@ def assert_kept(name, job):
 
 
 @pytest.mark.parametrize("name", LOGGERS)
+@pytest.mark.sampled
 def test_a_logger_keeps_its_values(name):
     if name in ("wandb", "mlflow") and not find_spec(name):  # only the ranks import it, with telemetry off
         pytest.skip(f"needs {name}")

@@ -401,6 +401,7 @@ NEED_STEP = [
 
 
 @pytest.mark.parametrize("loop", EXACT, ids=lambda loop: loop.__name__)
+@pytest.mark.sampled
 def test_a_loop_resumes_exactly(loop, tmp_path):
     check_exact(loop, tmp_path)
 
