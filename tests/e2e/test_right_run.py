@@ -394,6 +394,23 @@ def test_recover_resumes_what_lies_in_lists_and_dicts_or_is_updated_in_place(cap
     assert "resuming from ckpts/step-00000005" in (output := capfd.readouterr().err) and "warning" not in output
 
 
+def test_a_checkpoint_in_which_a_list_was_pickled_whole_is_resumed(monkeypatch):
+    def moments_after(steps):
+        fabric, net = L.Fabric(accelerator="cpu"), Net().layers
+        model, optimizer = fabric.setup(net, torch.optim.Adam(net.parameters(), 0.05))
+        handle = recover(fabric, {"model": model, "optimizers": [optimizer]}, "ckpts", resume="always")
+        for _ in range(steps):
+            fabric.backward(model(DATA).sum()), optimizer.step(), optimizer.zero_grad(), handle.step()
+        handle.save()
+        handle._supervisor.close()
+        return [each["exp_avg"].tolist() for each in optimizer.state.values()]
+
+    with monkeypatch.context() as patches:
+        patches.setattr(sys.modules[recover.__module__], "flattened", lambda state: state)
+        saved = moments_after(2)
+    assert saved and moments_after(0) == saved
+
+
 def test_a_bad_resume_is_named():
     with pytest.raises(ValueError, match='resume must be "auto", "always" or "never", got True'):
         Recovery("ckpts", resume=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, MutableMapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
@@ -15,7 +16,7 @@ from lightning_collguard._internals.compat import lightning_packages, strategies
 from lightning_collguard._internals.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard._internals.utils.log import log
-from lightning_collguard.recovery.fabric.flat_state import is_stateful
+from lightning_collguard.recovery.fabric.flat_state import from_whole_containers, inner_names, is_stateful
 from lightning_collguard.recovery.job import FORMAT, KEY, StateDict, WatchHook, read_entry
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
@@ -79,8 +80,17 @@ class FabricJob:
         """Load a checkpoint's modules and optimizers, and keep the rest. Every rank must call this."""
         # Only these: the sharding strategies would replace a scheduler with its saved dict.
         own = self._unwrap({name: value for name, value in self.state.items() if _is_trained(value)})
-        options = strategies.load_options(self._fabric.load, weights_only)
-        self._loaded = self.strategy.load_checkpoint(path=path, state=own, strict=True, **options)
+        options: dict[str, Any] = strategies.load_options(self._fabric.load, weights_only)
+        load = partial(self.strategy.load_checkpoint, path=path, strict=True, **options)
+        inner = inner_names(self.state) & own.keys()
+        try:
+            self._loaded = load(state=own)
+        except KeyError:
+            if not inner:
+                raise
+            self._loaded = from_whole_containers(load(state={name: own[name] for name in own.keys() - inner}))
+            if not inner <= self._loaded.keys():
+                raise
 
     def load_rest(self, path: str) -> StateDict:
         """Put the rest of the checkpoint that has been read into ``state``, and return its entry."""

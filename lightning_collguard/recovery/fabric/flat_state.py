@@ -13,6 +13,16 @@ def flattened(state: MutableMapping[str, Any]) -> MutableMapping[str, Any]:
     return _FlatView(state) if any(map(_holds_stateful, state.values())) else state
 
 
+def inner_names(state: MutableMapping[str, Any]) -> set[str]:
+    """Return the names in the result of :func:`flattened` that stand for members of containers."""
+    return set(state) - set(state.whole) if isinstance(state, _FlatView) else set()
+
+
+def from_whole_containers(saved: dict[str, Any]) -> dict[str, Any]:
+    """Flatten the checkpoint of an earlier release, which pickled each container with the objects in it."""
+    return {name: value.state_dict() if is_stateful(value) else value for name, value in _FlatView(saved).items()}
+
+
 def is_stateful(value: object) -> bool:
     return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
 
@@ -21,13 +31,13 @@ class _FlatView(MutableMapping[str, Any]):
     """Has ``state["optimizers"][0]`` under the name ``optimizers.0``."""
 
     def __init__(self, state: MutableMapping[str, Any]) -> None:
-        self._state = state
+        self.whole = state
         self._nested = {name for name, value in state.items() if _holds_stateful(value)}
 
     def _places(self) -> dict[str, tuple[Any, Any]]:
         places: dict[str, tuple[Any, Any]] = {}
-        for name in self._state:
-            places.update(_members(name, self._state[name]) if name in self._nested else {name: (self._state, name)})
+        for name in self.whole:
+            places.update(_members(name, self.whole[name]) if name in self._nested else {name: (self.whole, name)})
         return places
 
     def __getitem__(self, name: str) -> Any:
@@ -35,7 +45,7 @@ class _FlatView(MutableMapping[str, Any]):
         return container[key]
 
     def __setitem__(self, name: str, value: object) -> None:
-        container, key = self._places().get(name, (self._state, name))
+        container, key = self._places().get(name, (self.whole, name))
         if type(container) is not tuple:  # whose members cannot have changed
             container[key] = value
 

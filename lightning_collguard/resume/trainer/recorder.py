@@ -42,6 +42,7 @@ class _ResumePoint:
     cycled: list[bool]
     loader_setup_epoch: int
     rng_at_loader_setup: RngStates | None
+    validation_setup: dict[str, Any] | None
 
 
 class PositionRecorder:
@@ -213,6 +214,7 @@ class PositionRecorder:
             cycled=self._loop.cycled,
             loader_setup_epoch=self._loader_setup_epoch,
             rng_at_loader_setup=self._rng_at_loader_setup,
+            validation_setup=self.validation_setup,
         )
 
     def _to_state(self, point: _ResumePoint, inexact_reasons: list[str]) -> ResumeState:
@@ -237,7 +239,7 @@ class PositionRecorder:
             rng_at_loader_setup=point.rng_at_loader_setup,
             cycled=point.cycled,
             validation_workers_alive=has_workers or self.validation_workers_are_due,
-            validation_setup=self.validation_setup,
+            validation_setup=point.validation_setup,
             rng_at_epoch_start=self.rng_at_epoch_start if counters.in_epoch else [],
             working=self.working.capture(
                 is_settled=not (is_users_own_save or self._trainer.interrupted),
