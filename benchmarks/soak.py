@@ -105,6 +105,7 @@ def fabric(seconds):
             rough_step(step := step + 1, chance)
             job.backward(model(batch).pow(2).mean())
             optimizer.step()
+            optimizer.zero_grad()
             if step % 170 == 0:
                 job.save("state.ckpt", {"model": model, "step": step})
         with torch.no_grad():
@@ -141,4 +142,5 @@ if __name__ == "__main__":
     show(["job", "steps", "exit codes", "fatal verdicts", "warnings", *MEASURES], rows)
     for job in jobs.values():
         print(*(line for line in job.output.splitlines() if line.startswith("collguard: warning")), sep="\n")
+        print(*(incident["headline"] for incident in job.incidents), sep="\n")
         job.finished()

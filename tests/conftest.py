@@ -5,6 +5,7 @@ import gc
 import logging
 import os
 import shutil
+import signal
 import tempfile
 
 import pytest
@@ -30,6 +31,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Let all workers share one zygote, which lives as long as this process."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it, as would ours
     if not hasattr(config, "workerinput"):
         folder = tempfile.mkdtemp(prefix="zygote-")
         os.environ.update(ZYGOTE_FOLDER=folder, ZYGOTE_OWNER=str(os.getpid()))

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import run, train
+from harness.abilities import GLOO_RECORDER
 from harness.gallery import is_killed
 from harness.jobs import until
 from harness.network import two_hosts
@@ -52,6 +53,8 @@ def test_a_scaler_in_a_fabric_state_is_followed_too(tmp_path):
 
 
 def check_rescue(api, folder, fault, kind, settings):
+    if kind == "diverged" and not GLOO_RECORDER and not settings.get("gpu"):
+        pytest.skip("this torch has no flight recorder for gloo")
     attempts = Attempts(folder, api=api, faults=[fault], **settings)
     job = attempts.run()
     kept = job.verdict(kind, [] if fault.rank is None else [fault.rank])["kept"]

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader, Dataset
 
 from harness import Rank, run, train
+from harness.abilities import GLOO_TIMEOUTS
 from harness.training import line_up
 from lightning_collguard import RankSkew
 from lightning_collguard.stragglers.scoring import CAUSES
@@ -103,9 +104,8 @@ def test_a_healthy_job_names_nobody(api):
 
 def test_even_a_short_run_leaves_a_report(api):
     job = run(train, api=api, steps=2).finished(quiet=True)
-    assert (
-        named(job) == [] and job.output.count("collguard: ") == 2 and "collguard: reached step 2 in " in job.output
-    ), job.gist
+    assert named(job) == [] and "collguard: reached step 2 in " in job.output, job.gist
+    assert job.output.count("collguard: ") == 2 + (not GLOO_TIMEOUTS), job.gist  # an older torch gets a note
 
 
 def saves_and_dawdles(rank):

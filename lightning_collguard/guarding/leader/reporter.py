@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import copy
 import logging
+import shutil
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from lightning_collguard._internals.protocol.messages import RankTimings, RankView, Timing
@@ -99,6 +102,18 @@ class Reporter:
         """Follow another Trainer or Fabric of this process."""
         self.options = options
         self._once_closed(lambda: self._take_paths(paths))
+
+    def remove_version(self, report_dir: str) -> None:
+        """Remove a former ``report_dir`` and its empty ``version_N`` folder, after any write that is under way."""
+
+        def remove() -> None:
+            shutil.rmtree(report_dir, ignore_errors=True)
+            with suppress(OSError):
+                version = Path(report_dir).parent
+                (version / "hparams.yaml").unlink(missing_ok=True)  # Lightning 2.4 writes an empty one
+                version.rmdir()
+
+        result_within(self._write(remove), WRITE)
 
     def begin_attempt(self, ledger: TimeLedger, paths: ReportPaths) -> None:
         """Start a new record, for a Trainer call that follows a finished one."""

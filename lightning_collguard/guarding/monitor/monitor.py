@@ -269,11 +269,14 @@ class Monitor:
         paths = self.sessions[-1].paths
         return self._reporter.run.lead(), [paths.report_dir, os.path.dirname(paths.history)]
 
-    def follow_moved_loggers(self) -> None:
-        """Keep the reports in the first logger's folder, which has changed."""
+    def follow_moved_loggers(self, *, is_old_folder_unused: bool) -> None:
+        """Keep the reports in the first logger's folder, which has changed. Remove the old one if it is unused."""
         session = self.sessions[-1]
-        self.sessions[-1] = replace(session, paths=ReportPaths.find(session.options, session.paths.loggers))
-        self._reporter.move_to(session.options, self.sessions[-1].paths)
+        paths = ReportPaths.find(session.options, session.paths.loggers)
+        self.sessions[-1] = replace(session, paths=paths)
+        self._reporter.move_to(session.options, paths)
+        if is_old_folder_unused and paths.report_dir != session.paths.report_dir:
+            self._reporter.remove_version(session.paths.report_dir)
 
     def patch_torch(self) -> None:
         """Install the patches that show new groups, fetches and saves."""

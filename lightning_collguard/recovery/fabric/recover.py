@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import shutil
 from collections.abc import MutableMapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -87,12 +86,7 @@ def _adopt_loggers(fabric: Fabric, settings: Settings) -> None:
     guarded = (running.sessions[-1].paths.loggers or ()) if running else ()
     was_unread = bool(guarded) and getattr(guarded[0], "_version", 0) is None
     if loggers.adopt(fabric.loggers, settings, is_writer=fabric.is_global_zero) and running and guarded:
-        old = running.sessions[-1].paths.report_dir
-        running.follow_moved_loggers()
-        if was_unread and fabric.is_global_zero and old != running.sessions[-1].paths.report_dir:
-            with suppress(OSError):  # only the guard has used that version's folder
-                shutil.rmtree(old, ignore_errors=True)
-                os.rmdir(os.path.dirname(old))
+        running.follow_moved_loggers(is_old_folder_unused=was_unread and fabric.is_global_zero)
 
 
 class RecoveryHandle:
