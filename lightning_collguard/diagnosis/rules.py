@@ -274,6 +274,14 @@ def _has_raised(view: RankView) -> bool:
     return view.state is RankState.RAISED or caught
 
 
+def _handles_own_error(view: RankView) -> bool:
+    """Whether the rank is handling an error, other than a collective's timeout, which shows only that it has waited."""
+    failure = view.heartbeat.failure
+    if failure is None or view.state is RankState.FAILED:
+        return False
+    return not (failure.from_collective and errors.is_timeout(failure.summary))
+
+
 def _in_same_call(waiter: RankView, departed: Sequence[RankView]) -> bool:
     """Whether ``waiter`` is still inside the Trainer call that one of ``departed`` has left."""
     return waiter.heartbeat.in_trainer and any(view.heartbeat.run == waiter.heartbeat.run for view in departed)
@@ -296,7 +304,7 @@ def _stranded(waiters: Sequence[RankView], departed: Sequence[RankView]) -> list
 def _diverged(case: Case, pending: PendingCollective, certainty: Certainty) -> Finding:
     """Describe how the ranks parted. If some were handling an error, that error is given as the cause."""
     graph = case.graph
-    handling = [view for view in graph.waiters if view.heartbeat.failure and view.state is not RankState.FAILED]
+    handling = [view for view in graph.waiters if _handles_own_error(view)]
     handling += [view for view in pending.absent if view.finished and _has_raised(view)]
     ranks = {view.rank for view in handling}
     others = [view for view in graph.waiters if view.rank not in ranks]

@@ -37,7 +37,10 @@ def test_a_folder_resumes_from_its_newest_checkpoint_to_the_unbroken_weights(nam
         return  # Lightning calls no hook that would give a result
     assert job.result()["trained"] == list(range(int(step) + 1, 13))
     if Version(L.__version__) >= Version("2.5"):  # older ones step the schedulers otherwise
-        for ours, theirs in zip(job.result()["weights"], EXPECTED[name]["weights"], strict=True):
+        pairs = list(zip(job.result()["weights"], EXPECTED[name]["weights"], strict=True))
+        if "kind" not in EXPECTED[name]["settings"]:
+            del pairs[1]  # the gradient of a bias before BatchNorm is only rounding error, which Adam magnifies
+        for ours, theirs in pairs:
             torch.testing.assert_close(torch.tensor(ours), torch.tensor(theirs))  # another processor rounds otherwise
 
 

@@ -136,3 +136,11 @@ def test_the_step_of_a_divergence_is_not_that_of_a_rank_that_was_never_heard():
     unheard = RankView(Heartbeat(1, pid=7), fresh=False, heard=False, process=finished)
     verdicts = judge.judge(job_of(waiting(0, "a", step=24), unheard))
     assert {verdict.finding.headline for verdict in verdicts} == {"ranks diverged at step 24"}
+
+
+def test_a_rank_that_handles_a_collectives_timeout_is_not_said_to_have_raised():
+    def kind_with(failure):
+        return outcome(waiting(0, "a", failure=failure), waiting(1, "b"))[0][0]
+
+    assert kind_with(Failure("ValueError: bad batch")) == "raised"
+    assert kind_with(Failure("RuntimeError: Timed out waiting 5000ms", from_collective=True)) == "diverged"
