@@ -258,9 +258,8 @@ class LoaderTracker:
     def make_lazy_generators(self, saved: RngStates) -> None:
         """Load one sample if the dataset lacks generators that it had, since many make theirs at their first use."""
         loader: Any = self.loader
-        if not (
-            torch_loader.is_map_style(loader) and not loader.num_workers and (before := self._sources.lacks(saved))
-        ):
+        loads_here = torch_loader.is_map_style(loader) and not loader.num_workers
+        if not (loads_here and (before := self._sources.lacks(saved))):
             return
         with suppress(Exception):  # its keys may not be numbers
             loader.dataset[0]

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from lightning_collguard._internals.compat import strategies, trainer_checkpoints, trainer_steps
 from lightning_collguard._internals.utils.classes import is_a
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.recovery.job import StateDict, WatchHook
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
@@ -92,7 +93,9 @@ class TrainerJob:
 
     def _digest(self) -> str:
         module = self._trainer.lightning_module
-        return finite.digest([each for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)])
+        with warn_on_error("cannot tell whether on_fit_start or on_train_start changes the weights that were loaded"):
+            return finite.digest([each for each in (*module.parameters(), *module.buffers()) if not is_lazy(each)])
+        return ""
 
     def _undo_start_hooks(self) -> None:
         """Load the weights again if a start hook has changed them, as one that initialises a teacher does."""
