@@ -16,7 +16,7 @@ from lightning_collguard._internals.compat import lightning_packages, strategies
 from lightning_collguard._internals.store.gather import StoreGather, sole_member, this_member
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard._internals.utils.log import log
-from lightning_collguard.recovery.fabric.flat_state import from_whole_containers, inner_names, is_stateful
+from lightning_collguard.recovery.fabric.flat_state import from_whole_containers, inner_names
 from lightning_collguard.recovery.job import FORMAT, KEY, StateDict, WatchHook, read_entry
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
@@ -24,6 +24,7 @@ from lightning_collguard.recovery.snapshots import finite
 from lightning_collguard.recovery.snapshots.packing import Packed
 from lightning_collguard.recovery.snapshots.updates import UpdateWatcher
 from lightning_collguard.resume import even_loader, module_state, rng, serialization
+from lightning_collguard.resume.loaders.adapter import is_stateful
 from lightning_collguard.resume.loop.resumable_loader import ResumableLoader
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, MutableMapping
+from collections.abc import ItemsView, Iterator, MutableMapping, ValuesView
 from typing import Any
+
+from lightning_collguard.resume.loaders.adapter import is_stateful
 
 _MAX_DEPTH = 4
 
@@ -23,10 +25,6 @@ def from_whole_containers(saved: dict[str, Any]) -> dict[str, Any]:
     return {name: value.state_dict() if is_stateful(value) else value for name, value in _FlatView(saved).items()}
 
 
-def is_stateful(value: object) -> bool:
-    return hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
-
-
 class _FlatView(MutableMapping[str, Any]):
     """Has ``state["optimizers"][0]`` under the name ``optimizers.0``."""
 
@@ -39,6 +37,16 @@ class _FlatView(MutableMapping[str, Any]):
         for name in self.whole:
             places.update(_members(name, self.whole[name]) if name in self._nested else {name: (self.whole, name)})
         return places
+
+    def items(self) -> ItemsView[str, Any]:
+        """Walk the containers once. ``Mapping``'s own method would walk them for each name, in every step."""
+        return self._flat_copy().items()
+
+    def values(self) -> ValuesView[Any]:
+        return self._flat_copy().values()
+
+    def _flat_copy(self) -> dict[str, Any]:
+        return {name: container[key] for name, (container, key) in self._places().items()}
 
     def __getitem__(self, name: str) -> Any:
         container, key = self._places()[name]

@@ -49,7 +49,7 @@ class WorkingState:
         """Note how things stand after ``on_train_start``, which is how a resumed run will find them."""
         if self._first_switches is None:
             self._first_switches = self._settled_switches = module_state.switches(self._roots())
-            self._first_summaries = self._summaries()
+            self._first_summaries = _summaries(self._held())
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
@@ -112,12 +112,13 @@ class WorkingState:
         switches = module_state.switches(roots) if is_settled else self._settled_switches
         values = {key: vars(owner)[name] for key, owner, name in self._attributes() if key in self._assigned}
         lists = {key: self._collecting[key] + own for key, own in self._lists().items() if key in self._collecting}
+        to_refill, held = self._emptied - self._assigned - self._collecting.keys(), self._held()
         refilled = {
             key: type(own)() if self._is_ending_epoch else own  # a resume does not run the hook that would empty it
             for key, own in self._containers().items()
-            if key in self._emptied - self._assigned - self._collecting.keys()
+            if key in to_refill
         }
-        summaries = self._summaries().items() if first else ()
+        summaries = _summaries(held).items() if first else ()
         return {
             **((repeats_validation and self._before_validation) or self._counts()),
             "latest": logged_results.latest_values(self._trainer),
@@ -128,7 +129,7 @@ class WorkingState:
             "attributes": _copies(values),
             "collected": _copies(lists),
             "refilled": _copies(refilled),
-            "generators": self._generators().capture_own(),
+            "generators": _generators(held).capture_own(),
             "changed": {key: text for key, text in summaries if text != self._first_summaries.get(key)},
         }
 
@@ -158,14 +159,14 @@ class WorkingState:
                 fill = own.extend if type(own) is list else own.update  # in place, since a hook may hold it too
                 fill(items if is_on_cpu else plain_values.on_device(items, device))
             self._emptied.add(key)
-        self._generators().restore(saved.get("generators"))
+        _generators(self._held()).restore(saved.get("generators"))
         self._settled_switches = module_state.switches(roots)
         self._collecting = {
             key: items if is_on_cpu else plain_values.on_device(items, device)
             for key, (items, is_on_cpu) in saved.get("collected", {}).items()
             if self._lists().get(key) == []  # unless the user's own hook has loaded it
         }
-        now, changed = self._summaries(), saved.get("changed", {})
+        now, changed = _summaries(self._held()), saved.get("changed", {})
         return lost + [key for key, text in changed.items() if now.get(key) != text and key not in self._collecting]
 
     def _containers(self) -> dict[str, Any]:
@@ -174,9 +175,6 @@ class WorkingState:
 
     def _lists(self) -> dict[str, list[object]]:
         return {key: value for key, value in self._containers().items() if type(value) is list}
-
-    def _generators(self) -> RngSources:
-        return RngSources({key: value for key, value in self._held().items() if is_generator(value)}, counters=False)
 
     def _counts(self) -> Saved:
         metrics = module_state.metric_states(self._roots())
@@ -207,9 +205,6 @@ class WorkingState:
                 if name not in inherited and not name.startswith(("_hparams", "_collguard")):
                     yield f"{label}.{name}", owner, name
 
-    def _summaries(self) -> dict[str, str]:
-        return {key: text for key, value in self._held().items() if (text := plain_values.summary(value))}
-
     def _held(self) -> dict[str, object]:
         """Return what the user's module, submodules and callbacks hold outside a checkpoint."""
         values = {key: vars(owner)[name] for key, owner, name in self._attributes()}
@@ -221,6 +216,14 @@ class WorkingState:
                     names += [name for name in vars(module) if name != "training" and not name.startswith("_")]
                 values.update({f"{path}.{name}": getattr(module, name, None) for name in names})
         return values
+
+
+def _summaries(values: dict[str, object]) -> dict[str, str]:
+    return {key: text for key, value in values.items() if (text := plain_values.summary(value))}
+
+
+def _generators(values: dict[str, object]) -> RngSources:
+    return RngSources({key: value for key, value in values.items() if is_generator(value)}, counters=False)
 
 
 def _copies(values: dict[str, Any]) -> dict[str, tuple[Any, bool]]:
