@@ -26,7 +26,7 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--all-cases", action="store_true", help="run every case of the tests that are marked `sampled`")
-    parser.addoption("--half", action="store_true", help="run only about half of those tests' usual cases")
+    parser.addoption("--quick", action="store_true", help="run every second of their usual cases, or n-th if marked so")
 
 
 def pytest_configure(config):
@@ -59,14 +59,9 @@ def pytest_collection(session):
 
 
 def covering(cases):
-    """Return few of a test's cases, among which each value of each parameter occurs.
-
-    A long catalogue is marked ``sampled(n)``. Only every n-th value of its longest parameter is then wanted.
-    """
+    """Return few of a test's cases, among which each value of each parameter occurs."""
     values = {case: [(name, id(value)) for name, value in case.callspec.params.items()] for case in cases}
-    *others, longest = sorted((list(dict.fromkeys(each)) for each in zip(*values.values(), strict=True)), key=len)
-    (every,) = cases[0].get_closest_marker("sampled").args or (1,)
-    missing = {*longest[::every], *(value for each in others for value in each)}
+    missing = {value for each in values.values() for value in each}
     used, chosen = collections.Counter(), []
     while missing:
         best = max(cases, key=lambda case: (len(missing & {*values[case]}), -sum(map(used.__getitem__, values[case]))))
@@ -85,8 +80,10 @@ def pytest_collection_modifyitems(config, items):
         is_sampled = item.get_closest_marker("sampled") and not item.get_closest_marker("gpu")
         if is_sampled and not (config.option.all_cases or config.option.keyword):
             by_test[item.function].append(item)
-    stride = 2 if config.option.half else 1
-    left_out = {case for cases in by_test.values() for case in set(cases) - set(covering(cases)[::stride])}
+    left_out = set()
+    for cases in by_test.values():
+        (every,) = cases[0].get_closest_marker("sampled").args or (2,)
+        left_out |= set(cases) - set(covering(cases)[:: every if config.option.quick else 1])
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
     for item in items:

@@ -111,7 +111,7 @@ COMPILED = [*((what, "ddp") for what in ("module", "before", "after", "step", "g
         ),
     ],
 )
-@pytest.mark.sampled(7)
+@pytest.mark.sampled(6)
 def test_torch_compile_traces_the_same_code_to_the_same_graphs_and_weights(what, kind, gpu):
     jobs = [start(compiled, what=what, kind=kind, guarded=each, gpu=gpu, deadline=240) for each in (True, False)]
     guarded, plain = (job.wait().finished(quiet=True) for job in jobs)

@@ -7,7 +7,7 @@ from harness.legal_jobs import CASES
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_finishes_as_it_does_unguarded(case):
     settings = dict(CASES[case])
     how = settings.pop("guard", True)

@@ -13,7 +13,7 @@ from lightning_collguard.diagnosis import errors
 
 @needs_gloo_timeouts
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(4)
 def test_survives_guarded_and_dies_unguarded(case):
     api, settings = CASES[case]
     settings = {"api": api, "timeout": TIMEOUT, **settings}

@@ -39,7 +39,7 @@ def test_the_commonest(name):
 
 
 @needs_gloo_recorder
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("name", [name for name in FAULTS if name not in COMMONEST])
 def test_the_others(name):
     check(FAULTS[name])
