@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 from rich.console import Console
-from rich.text import Text
 
 from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.cli.errors import ExitCode, InputError
-from lightning_collguard.report.console import plain, wrap
+from lightning_collguard.report import console
+from lightning_collguard.report.document import Document, Heading, Paragraph, Verbatim
 from lightning_collguard.tools.explain import reading
 from lightning_collguard.tools.explain.events import ScanResult
 from lightning_collguard.tools.explain.explanation import Explanation, FailedAttempt, QuotedError, explain
@@ -39,7 +39,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
         print(json.dumps(explanation, indent=1))
     else:
         terminal = Console(highlight=False)
-        terminal.print(_render(explanation, terminal.width if terminal.is_terminal else None), soft_wrap=True)
+        terminal.print(console.render(_describe(explanation), console.width_of(terminal)), soft_wrap=True)
     return ExitCode.OK if explanation["known"] else ExitCode.CAUSE_UNKNOWN
 
 
@@ -70,46 +70,45 @@ def _scan(paths: Sequence[str]) -> tuple[ScanResult, list[str]]:
     return result, problems
 
 
-def _render(explanation: Explanation, width: int | None) -> Text:
-    lines: list[Text] = []
-
-    def add(text: str, style: str = "") -> None:
-        lines.append(Text(wrap(plain(text), width), style))
-
-    def add_error(title: str, error: QuotedError) -> None:
-        rank = "" if error["rank"] is None else f", rank {error['rank']}"
-        add(f"{title} ({error['path']}:{error['line']}{rank}):", "bold")
-        lines.append(Text(f"  | {plain(error['text'])}", "dim"))
-
-    def add_failure(failure: FailedAttempt) -> None:
-        if first := failure["first_error"]:
-            add_error("First error" if failure["only_symptoms"] else "First real error", first)
-        for title, ranks in (
-            ("Had this error", failure["culprits"]),
-            ("Only waited", failure["waited"]),
-            ("Never reported", failure["never_reported"]),
-        ):
-            if ranks:
-                add(f"{title}: {name_ranks(ranks, _MAX_RANK_RANGES)}")
-        add(f"Cause: {failure['cause']}" if failure["known"] else f"Cause unknown. {failure['cause']}")
-        add(f"Next: {failure['advice']}", "bold")
-        for error in failure["other_errors"]:
-            add_error("Also", error)
-
+def _describe(explanation: Explanation) -> Document:
     attempts, last = explanation["attempts"], explanation["last_failure"]
+    document = _describe_failure(explanation)
     has_heading = attempts > 1 and explanation["first_error"] is not None
     if has_heading:
-        add(f"Attempt {explanation['attempt']} of {attempts}{', the first to fail' if last else ''}:", "bold underline")
-    add_failure(explanation)
+        title = f"Attempt {explanation['attempt']} of {attempts}{', the first to fail' if last else ''}:"
+        document.insert(0, Heading(title, "bold underline"))
     if last:
-        add(f"\nAttempt {last['attempt']} of {attempts}, the last to fail:", "bold underline")
-        add_failure(last)
+        title = f"Attempt {last['attempt']} of {attempts}, the last to fail:"
+        document += [Paragraph(), Heading(title, "bold underline"), *_describe_failure(last)]
     if has_heading and (last or explanation)["attempt"] < attempts:
-        add(f"\nAttempt {attempts}, the last, shows no error: it finished, is still running, or hung without a word.")
+        text = f"Attempt {attempts}, the last, shows no error: it finished, is still running, or hung without a word."
+        document += [Paragraph(), Paragraph(text)]
     for path in explanation["logs_with_fewer_attempts"]:
-        add(
-            f"{path} does not show all {attempts} attempts, so its errors may be counted for too early a one.", "yellow"
-        )
-    for problem in explanation["problems"]:
-        add(f"Could not read all of {problem}", "yellow")
-    return Text("\n").join(lines)
+        text = f"{path} does not show all {attempts} attempts, so its errors may be counted for too early a one."
+        document.append(Paragraph(text, "yellow"))
+    return [*document, *(Paragraph(f"Could not read all of {each}", "yellow") for each in explanation["problems"])]
+
+
+def _describe_failure(failure: FailedAttempt) -> Document:
+    document: Document = []
+    if first := failure["first_error"]:
+        document += _quote("First error" if failure["only_symptoms"] else "First real error", first)
+    for title, ranks in (
+        ("Had this error", failure["culprits"]),
+        ("Only waited", failure["waited"]),
+        ("Never reported", failure["never_reported"]),
+    ):
+        if ranks:
+            document.append(Paragraph(f"{title}: {name_ranks(ranks, _MAX_RANK_RANGES)}"))
+    document.append(
+        Paragraph(f"Cause: {failure['cause']}" if failure["known"] else f"Cause unknown. {failure['cause']}")
+    )
+    document.append(Paragraph(f"Next: {failure['advice']}", "bold"))
+    for error in failure["other_errors"]:
+        document += _quote("Also", error)
+    return document
+
+
+def _quote(title: str, error: QuotedError) -> Document:
+    rank = "" if error["rank"] is None else f", rank {error['rank']}"
+    return [Paragraph(f"{title} ({error['path']}:{error['line']}{rank}):", "bold"), Verbatim(f"  | {error['text']}")]

@@ -7,7 +7,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -18,6 +18,7 @@ from lightning_collguard._internals.utils import locations
 from lightning_collguard._internals.utils.text import counted
 from lightning_collguard.cli.errors import ExitCode, InputError
 from lightning_collguard.report import console, files, folder, page, status
+from lightning_collguard.report.document import Block, Heading, Paragraph, Verbatim
 from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.record import PlainEnding
 from lightning_collguard.stragglers import tables
@@ -26,6 +27,7 @@ _REFRESH_SECONDS = 1.0
 _NO_STATUS_YET = "Waiting for a status file."
 _MAX_INCIDENTS = 3
 """Beside a list of attempts, only this many of the latest incidents are printed in full."""
+_MAX_RANKS_IN_PAGE = 16
 _DEFAULT_PAGE = "collguard.html"
 
 
@@ -117,44 +119,38 @@ def _noting_damage(reports: folder.Reports, report: files.Json) -> Iterator[None
 
 def _render(reports: folder.Reports, terminal: Console, *, live: bool = False, everything: bool = False) -> Text:
     """Render the reports; if ``live``, only the status and the last incident. Damaged ones join the ``problems``."""
-    width = terminal.width if terminal.is_terminal else None
     run = None if live else reports.run
-    parts = [run_tables.render(run, width, every_attempt=everything)] if run else []
+    parts: list[Text] = []
 
-    def add(report: files.Json, render: Callable[[files.Json], Text]) -> None:
-        with _noting_damage(reports, report):
-            parts.append(render(report))
+    def add(*blocks: Block) -> None:
+        parts.append(console.render(list(blocks), console.width_of(terminal)))
 
+    if run:
+        add(*run_tables.describe(run, every_attempt=everything))
     if run and reports.other_runs:
-        parts.append(Text(console.wrap(_describe_other_runs(reports), width), "dim"))
+        others = counted(len(reports.other_runs), "other run")
+        add(Paragraph(f"{others} used this folder too. Name a version_N folder to see its run.", "dim"))
     if reports.status and (live or _status_adds_something(reports)):
-        add(reports.status, lambda report: status.render(report, time.time()))
+        with _noting_damage(reports, reports.status):
+            add(*status.describe(reports.status, time.time()))
     incidents = reports.incidents
     if live:
         incidents = incidents[-1:]
     elif run and not everything:
         incidents = _incidents_of_run(reports)[-_MAX_INCIDENTS:]
         if hidden := len(reports.incidents) - len(incidents):
-            parts.append(Text(f"{counted(hidden, 'earlier incident')} left out; --all prints them.", "dim"))
+            add(Paragraph(f"{counted(hidden, 'earlier incident')} left out; --all prints them.", "dim"))
     for incident in incidents:
-        add(incident, lambda report: _render_incident(report, width))
+        with _noting_damage(reports, incident):
+            heading = Heading(f"{incident.get('time', '')}  {incident['kind']}", "dim")
+            add(heading, *console.describe_incident(incident, incident["path"]))
     if not live and (stragglers := _stragglers_of_run(reports)):
-        title = Text("Step times, from the latest attempt that has any\n", "bold") if run else Text()
-        add(stragglers, lambda report: Text.assemble(title, tables.render(report, width, with_chart=run is None)))
+        with _noting_damage(reports, stragglers):
+            title = [Heading("Step times, from the latest attempt that has any")] if run else []
+            add(*title, *tables.describe(stragglers, with_chart=run is None))
     if reports.status and not reports.incidents and not live:
-        parts.append(Text("No incidents."))
+        add(Paragraph("No incidents."))
     return Text("\n\n").join(parts)
-
-
-def _render_incident(incident: files.Json, width: int | None) -> Text:
-    heading = Text(f"{console.plain(incident.get('time', ''))}  {console.plain(incident['kind'])}\n", "dim")
-    return Text.assemble(heading, console.render_incident(incident, incident["path"], width))
-
-
-def _describe_other_runs(reports: folder.Reports) -> str:
-    return (
-        f"{counted(len(reports.other_runs), 'other run')} used this folder too. Name a version_N folder to see its run."
-    )
 
 
 def _status_adds_something(reports: folder.Reports) -> bool:
@@ -182,17 +178,19 @@ def _as_page(reports: folder.Reports) -> str:
     sections = [page.run_section(run)] if run else []
     if reports.status and _status_adds_something(reports):
         with _noting_damage(reports, reports.status):
-            sections.append(page.heading("Ranks") + page.preformatted(status.render(reports.status, time.time()).plain))
+            ranks = console.render(status.describe(reports.status, time.time()))
+            sections.append(page.render([Heading("Ranks"), Verbatim(ranks.plain)]))
     incidents = _incidents_of_run(reports)
     if incidents:
-        sections.append(page.heading("Incidents"))
+        sections.append(page.render([Heading("Incidents")]))
     for incident in incidents:
         with _noting_damage(reports, incident):
             sections.append(page.incident_section(incident, expanded=incident is incidents[-1]))
     if stragglers := _stragglers_of_run(reports):
         with _noting_damage(reports, stragglers):
-            sections.append(page.stragglers_section(stragglers))
-    return page.document(run_tables.headline(run) if run else "Reports, with no record of attempts", sections)
+            step_times = tables.describe(stragglers, with_chart=False, max_ranks=_MAX_RANKS_IN_PAGE)
+            sections.append(page.render([Heading("Step times"), *step_times]))
+    return page.whole_page(run_tables.headline(run) if run else "Reports, with no record of attempts", sections)
 
 
 def _write_page(text: str, path: str) -> None:

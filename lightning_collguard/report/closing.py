@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from rich.text import Text
-
 from lightning_collguard._internals.protocol.messages import TimeUse
-from lightning_collguard._internals.utils.text import counted, duration
+from lightning_collguard._internals.utils.text import duration
+from lightning_collguard.report.document import Document, Heading, Paragraph
 from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.summary import RunSummary
 from lightning_collguard.stragglers import tables
@@ -23,18 +22,19 @@ _AVOIDABLE = (
 )
 
 
-def render(report: tables.Report, run: RunSummary | None, width: int | None) -> Text:
-    """Render the summary, given the content of ``stragglers.json`` and the run, if there is a record of it."""
+def describe(report: tables.Report, run: RunSummary | None) -> Document:
+    """Lay out the summary, given the content of ``stragglers.json`` and the run, if there is a record of it."""
     wall = run.wall if run else sum(report["wall_clock"].values())
     lost_to_ranks = report["time_lost"] * sum(report["wall_clock"].values())
     least = max(WORTH_SAYING * wall, 1.0)
     costs = {use: run.seconds[use] for use in _AVOIDABLE} if run else {}
+    attempts = len(run.attempts) if run else 1
     if max([lost_to_ranks, *costs.values()]) < least:
-        attempts = f" and {counted(len(run.attempts), 'attempt')}" if run and len(run.attempts) > 1 else ""
-        return Text(f"collguard: reached step {report['step']:,} in {duration(wall)}{attempts}.")
-    parts = [run_tables.render_shares(run)] if run else []
+        restarts = f" and {attempts} attempts" if attempts > 1 else ""
+        return [Paragraph(f"collguard: reached step {report['step']:,} in {duration(wall)}{restarts}.", wraps=False)]
+    restarts = f", over {attempts} attempts" if attempts > 1 else ""
+    title = Heading(f"collguard: where the run's {duration(wall)} went{restarts}")
+    document: Document = [title, run_tables.time_chart(run)] if run else []
     if lost_to_ranks >= least:
-        parts.append(tables.render(report, width, brief=True, with_chart=run is None))
-    else:
-        parts += map(Text, tables.late_in_phases(report))
-    return Text("\n").join(parts)
+        return [*document, *tables.describe(report, brief=True, with_chart=run is None)]
+    return [*document, *map(Paragraph, tables.late_in_phases(report))]

@@ -1,4 +1,4 @@
-"""Render incidents and groups of ranks as text for a terminal or a log.
+"""Render a document as text for a terminal or a log, and lay out an incident as a document.
 
 Nothing that came from a peer or a file is read as markup or as terminal codes.
 """
@@ -12,17 +12,20 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rich.cells import cell_len
+from rich.console import Console
 from rich.text import Text
 
 from lightning_collguard._internals.utils.secrets import redact
 from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.report import tracebacks
+from lightning_collguard.report.document import Block, Document, Heading, Paragraph, Table, TimeChart, Verbatim
 
 _Fields = Mapping[str, Any]
 """An incident, or one of its groups, as JSON. docs/files.md lists the fields."""
 
 _CONTROL_CODES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _FRAME_PATH = re.compile(r"(?<![\w.])/(?:[^\s/]+/)+([^\s/]+:\d+ in )")
+_BAR_WIDTH = 30
 _MAX_GROUPS = 8
 _MAX_TRACEBACK_LINES = 30
 _MAX_RANK_RANGES = 3
@@ -41,57 +44,6 @@ def short(text: object) -> str:
     return _FRAME_PATH.sub(r"\1", plain(text))
 
 
-def render_incident(incident: _Fields, path: str | None, width: int | None = None) -> Text:
-    """Render an incident that is filed at ``path``.
-
-    Sentences are wrapped to ``width``, for a terminal. Without one each stays on one line, for grep.
-    """
-    outcome, style = ("ending the job", "bold red") if incident["fatal"] else ("the job goes on", "bold yellow")
-    lines = [Text(f"collguard: {plain(incident['headline'])}; {outcome}", style)]
-    if incident.get("traceback"):
-        traceback = tracebacks.fold(plain(incident["traceback"]))
-        if len(traceback) > _MAX_TRACEBACK_LINES:
-            traceback = [traceback[0], "  ...", *traceback[-(_MAX_TRACEBACK_LINES - 2) :]]
-        lines += [Text(f"  | {line}", "dim") for line in traceback]
-    lines += render_groups(incident["groups"])
-    lines.append(Text(wrap(short(incident["summary"]), width)))
-    lines.append(Text(wrap(f"Fix: {short(incident['advice'])}", width), "bold"))
-    if kept := incident.get("kept"):
-        lines.append(Text(wrap(f"Kept: {plain(kept['text'])}", width)))
-        if kept.get("rescue"):
-            lines.append(Text(wrap(f"Rescue: {plain(kept['rescue'])}", width)))
-    if incident.get("timeout"):
-        lines.append(Text(wrap(f"Timeout: {plain(incident['timeout'])}", width), "dim"))
-    if path:
-        lines.append(Text(f"Report: {plain(relative_to_cwd(path))}", "dim"))
-    return Text("\n").join(lines)
-
-
-def render_groups(groups: Sequence[_Fields], *, details: bool = False) -> list[Text]:
-    """Render one line for each group of ranks, up to a limit. ``details`` adds its step, and its wait or progress."""
-    shown, hidden = list(groups), []
-    if len(groups) > _MAX_GROUPS:
-        # The last group is the largest, and shows what the job as a whole is doing.
-        shown = [*groups[: _MAX_GROUPS - 1], groups[-1]]
-        hidden = list(groups[_MAX_GROUPS - 1 : -1])
-    rows = columns([_cells(group, details=details) for group in shown])
-    lines = [Text(row, "red" if group.get("culprit") else "") for row, group in zip(rows, shown, strict=True)]
-    if hidden:
-        count = sum(len(group["ranks"]) for group in hidden)
-        lines.append(Text(f"  and {count} ranks in {len(hidden)} other places; see the report", "dim"))
-    return lines
-
-
-def columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    """Align cells into lines that are never cut or wrapped, which a rich table cannot promise in a log."""
-    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
-    lines = []
-    for row in rows:
-        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
-        lines.append("  " + "   ".join(padded).rstrip())
-    return lines
-
-
 def wrap(text: str, width: int | None) -> str:
     """Wrap ``text`` to ``width``, if there is one, without breaking paths or flags."""
     return textwrap.fill(text, width, break_long_words=False, break_on_hyphens=False) if width else text
@@ -105,6 +57,91 @@ def relative_to_cwd(path: str) -> str:
     except OSError:  # the working directory has been deleted
         return path
     return path if prefix == os.sep else path.removeprefix(prefix)
+
+
+def width_of(terminal: Console) -> int | None:
+    """Return the width to which sentences are wrapped; ``None`` if the output is not a terminal."""
+    return terminal.width if terminal.is_terminal else None
+
+
+def render(document: Document, width: int | None = None) -> Text:
+    """Render ``document``. Sentences are wrapped to ``width``. Without one each stays on one line, for grep."""
+    return Text("\n").join(line for block in document for line in _lines(block, width))
+
+
+def cells_of(table: Table) -> list[list[str]]:
+    """Return the header, if there is one, and then each row, as plain text."""
+    return [[plain(cell) for cell in row] for row in (table.columns, *table.rows) if row]
+
+
+def render_incident(incident: _Fields, path: str | None, width: int | None = None) -> Text:
+    """Render an incident that is filed at ``path``, wrapped to ``width`` if there is one."""
+    return render(describe_incident(incident, path), width)
+
+
+def describe_incident(incident: _Fields, path: str | None) -> Document:
+    """Lay out an incident that is filed at ``path``."""
+    outcome, style = ("ending the job", "bold red") if incident["fatal"] else ("the job goes on", "bold yellow")
+    document: Document = [Heading(f"collguard: {incident['headline']}; {outcome}", style)]
+    if incident.get("traceback"):
+        traceback = tracebacks.fold(plain(incident["traceback"]))
+        if len(traceback) > _MAX_TRACEBACK_LINES:
+            traceback = [traceback[0], "  ...", *traceback[-(_MAX_TRACEBACK_LINES - 2) :]]
+        document.append(Verbatim("\n".join(f"  | {line}" for line in traceback)))
+    document += describe_groups(incident["groups"])
+    document += [Paragraph(short(incident["summary"])), Paragraph(f"Fix: {short(incident['advice'])}", "bold")]
+    if kept := incident.get("kept"):
+        document.append(Paragraph(f"Kept: {kept['text']}"))
+        if kept.get("rescue"):
+            document.append(Paragraph(f"Rescue: {kept['rescue']}"))
+    if incident.get("timeout"):
+        document.append(Paragraph(f"Timeout: {incident['timeout']}", "dim"))
+    if path:
+        document.append(Paragraph(f"Report: {relative_to_cwd(path)}", "dim", wraps=False))
+    return document
+
+
+def describe_groups(groups: Sequence[_Fields], *, details: bool = False) -> Document:
+    """Lay out one row for each group of ranks, up to a limit. ``details`` adds its step, and its wait or progress."""
+    # The last group is the largest, and shows what the job as a whole is doing.
+    hidden = groups[_MAX_GROUPS - 1 : -1]
+    shown = [*groups[: _MAX_GROUPS - 1], groups[-1]] if hidden else groups
+    culprits = {index for index, group in enumerate(shown) if group.get("culprit")}
+    document: Document = [Table((), [_cells(group, details=details) for group in shown], culprits)]
+    if hidden:
+        count = sum(len(group["ranks"]) for group in hidden)
+        document.append(Verbatim(f"  and {count} ranks in {len(hidden)} other places; see the report"))
+    return document
+
+
+def _lines(block: Block, width: int | None) -> list[Text]:
+    match block:
+        case Paragraph(text, style, wraps):
+            return [Text(wrap(plain(text), width if wraps else None), style)]
+        case Heading(text, style):
+            return [Text(plain(text), style)]
+        case Verbatim(text):
+            return [Text(plain(text), "dim")]
+        case Table():
+            return _table_lines(block)
+        case TimeChart(uses):
+            rows = [
+                [name, f"{duration(seconds):>7}", f"{share:6.1%}", "#" * round(_BAR_WIDTH * share)]
+                for name, seconds, share in uses
+            ]
+            return _table_lines(Table((), rows))
+
+
+def _table_lines(table: Table) -> list[Text]:
+    """Align cells into lines that are never cut or wrapped, which a rich table cannot promise in a log."""
+    rows = cells_of(table)
+    widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for index, row in enumerate(rows, start=-1 if table.columns else 0):
+        padded = [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        style = "dim" if index < 0 else "red" * (index in table.marked)
+        lines.append(Text("  " + "   ".join(padded).rstrip(), style))
+    return lines
 
 
 def _cells(group: _Fields, *, details: bool) -> list[str]:

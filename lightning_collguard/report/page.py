@@ -1,4 +1,4 @@
-"""Build the page of ``collguard show --html``. It is one file, which loads nothing and runs no script."""
+"""Render documents as HTML, for ``collguard show --html``. The page is one file, loads nothing and runs no script."""
 
 from __future__ import annotations
 
@@ -8,19 +8,20 @@ from collections.abc import Iterable, Sequence
 
 from lightning_collguard._internals.utils.text import duration
 from lightning_collguard.report import console
+from lightning_collguard.report.document import Block, Document, Heading, Paragraph, Table, TimeChart, Verbatim
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.run import advice, timeline
 from lightning_collguard.report.run import tables as run_tables
-from lightning_collguard.report.run.summary import LABELS, AttemptSummary, RunSummary
-from lightning_collguard.stragglers import tables
+from lightning_collguard.report.run.summary import AttemptSummary, RunSummary
 
-_MAX_RANKS = 16
+_COLOURS = {timeline.NAMES[key]: colour for key, colour in timeline.COLOURS.items()}
+"""The colour of each use of the time, by the name that people read."""
 _STYLE = """
 :root { color-scheme: light dark; --dim: light-dark(#666, #aaa); --line: light-dark(#ddd, #444); }
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 1080px; margin: 2em auto; padding: 0 1em; }
 h1 { font-size: 1.45em; margin-bottom: 0; } h2 { font-size: 1.15em; margin-top: 1.8em; }
 p, li { overflow-wrap: anywhere; } .dim { color: var(--dim); } .scroll { overflow-x: auto; }
-table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
+table { border-collapse: collapse; margin-bottom: 1em; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .2em 1.4em .2em 0; border-bottom: 1px solid var(--line); white-space: nowrap; }
 th { color: var(--dim); font-weight: normal; } .bad { color: light-dark(#b3200f, #ff8a7a); }
 .bar { display: flex; height: 30px; margin: .8em 0; }
@@ -35,7 +36,7 @@ code { user-select: all; border: 1px solid var(--line); padding: .1em .3em; } su
 """
 
 
-def document(title: str, sections: Iterable[str]) -> str:
+def whole_page(title: str, sections: Iterable[str]) -> str:
     """Return the whole page. ``sections`` are the HTML that the other functions here return."""
     policy = "default-src 'none'; style-src 'unsafe-inline'"
     return (
@@ -47,22 +48,17 @@ def document(title: str, sections: Iterable[str]) -> str:
     )
 
 
+def render(document: Document) -> str:
+    """Render ``document`` as a part of the page."""
+    return "".join(f"{_render_block(block)}\n" for block in document)
+
+
 def run_section(run: RunSummary) -> str:
     """Return the advice, the shares of the time, the timelines and the attempts."""
     started = time.strftime("%Y-%m-%d %H:%M:%S %Z", time.localtime(run.started))
-    uses = run_tables.shown_uses(run)
-    bar = "".join(
-        f'<div style="width:{share:.3%};background:{timeline.COLOURS[use]}" title="{LABELS[use]}"></div>'
-        for use, _, share in uses
-    )
-    shares = "".join(
-        f"<tr><td>{_key(use.value)}</td><td>{duration(seconds)}</td><td>{share:.1%}</td></tr>"
-        for use, seconds, share in uses
-    )
     parts = [
         f'<p class="dim">Started {_text(started)}</p>',
-        *map(_advice, advice.sentences(run)),
-        f'<h2>Where the {duration(run.wall)} went</h2><div class="bar">{bar}</div><table>{shares}</table>',
+        render([*map(Paragraph, advice.sentences(run)), *run_tables.describe_time(run)]),
         f"<h2>Timeline by rank</h2>{_timeline(run.attempts)}",
         '<p class="dim">A dot marks the rank that ended an attempt. Point at a bar for its length. A long attempt '
         "shows only its longest pauses, and a large job only some ranks, with the culprits among them.</p>",
@@ -70,7 +66,7 @@ def run_section(run: RunSummary) -> str:
     for attempt in run.attempts[-run_tables.MAX_ATTEMPTS :] if len(run.attempts) > 1 else ():
         title = f"Attempt {attempt.number} alone: {run_tables.describe_ending(attempt)}"
         parts.append(f"<details><summary>{_text(title)}</summary>{_timeline([attempt])}</details>")
-    return "\n".join([*parts, "<h2>Attempts</h2>", run_tables.attempt_table(run.attempts).as_html()])
+    return "\n".join([*parts, render([Heading("Attempts"), run_tables.attempt_table(run.attempts)])])
 
 
 def incident_section(incident: Json, *, expanded: bool) -> str:
@@ -80,38 +76,49 @@ def incident_section(incident: Json, *, expanded: bool) -> str:
     return f"<details{' open' * expanded}><summary>{_text(summary)}</summary><pre>{_text(text)}</pre></details>\n"
 
 
-def stragglers_section(report: Json) -> str:
-    """Return the findings and tables of ``stragglers.json``."""
-    parts = [f"<p>{_text(finding)}</p>" for finding in tables.findings(report)]
-    if report["ranks"]:
-        parts.append(f"<p>{_text(tables.describe_step(report))}</p>")
-        parts.append(tables.rank_table(report, _MAX_RANKS).as_html())
-    if report["phases"]:
-        parts.append(f"<p></p>{tables.phase_table(report).as_html()}")
-    return heading("Step times") + "\n".join(parts)
+def _render_block(block: Block) -> str:
+    match block:
+        case Paragraph(text):
+            before, flag, hosts = _text(text).partition(": --exclude=")
+            return f"<p>{before}: <code>--exclude={hosts}</code></p>" if flag else f"<p>{before}</p>"
+        case Heading(text):
+            return f"<h2>{_text(text)}</h2>"
+        case Verbatim(text):
+            return f"<pre>{_text(text)}</pre>"
+        case Table():
+            return _render_table(block)
+        case TimeChart(uses):
+            return _render_chart(uses)
 
 
-def heading(text: str) -> str:
-    return f"<h2>{_text(text)}</h2>\n"
+def _render_table(table: Table) -> str:
+    lines = []
+    for index, row in enumerate(console.cells_of(table), start=-1 if table.columns else 0):
+        tag, style = "th" if index < 0 else "td", ' class="bad"' * (index in table.marked)
+        lines.append(f"<tr{style}>{''.join(f'<{tag}>{html.escape(cell)}</{tag}>' for cell in row)}</tr>")
+    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
-def preformatted(text: str) -> str:
-    return f"<pre>{_text(text)}</pre>\n"
-
-
-def _advice(sentence: str) -> str:
-    before, flag, hosts = sentence.partition(": --exclude=")
-    return f"<p>{_text(before)}: <code>--exclude={_text(hosts)}</code></p>" if flag else f"<p>{_text(sentence)}</p>"
+def _render_chart(uses: Sequence[tuple[str, float, float]]) -> str:
+    bar = rows = ""
+    for name, seconds, share in uses:
+        bar += f'<div style="width:{share:.3%};background:{_colour(name)}" title="{_text(name)}"></div>'
+        rows += f"<tr><td>{_key(name)}</td><td>{duration(seconds)}</td><td>{share:.1%}</td></tr>"
+    return f'<div class="bar">{bar}</div><table>{rows}</table>'
 
 
 def _timeline(attempts: Sequence[AttemptSummary]) -> str:
     picture, used = timeline.draw(attempts)
-    legend = " ".join(f"<span>{_key(name)}</span>" for name in used)
+    legend = " ".join(f"<span>{_key(timeline.NAMES[name])}</span>" for name in used)
     return f'<div class="scroll">{picture}</div><p class="legend">{legend}</p>'
 
 
 def _key(name: str) -> str:
-    return f'<i class="key" style="background:{timeline.COLOURS[name]}"></i>{timeline.NAMES[name]}'
+    return f'<i class="key" style="background:{_colour(name)}"></i>{_text(name)}'
+
+
+def _colour(name: str) -> str:
+    return _COLOURS.get(name, "grey")
 
 
 def _text(text: object) -> str:

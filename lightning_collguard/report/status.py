@@ -7,13 +7,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from rich.text import Text
-
 from lightning_collguard._internals.protocol.messages import RankTimings, Timing
 from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.report import console, incidents
+from lightning_collguard.report.document import Document, Heading, Paragraph
 from lightning_collguard.report.files import FORMAT
 from lightning_collguard.stragglers import report_file
 
@@ -46,16 +45,17 @@ def is_running(status: Mapping[str, Any], now: float) -> bool:
     return bool(status.get("running")) and now - status["updated"] < max(_OUTDATED, status["world_size"] / 10)
 
 
-def render(status: Mapping[str, Any], now: float) -> Text:
-    """Return the status as ``collguard show`` prints it."""
+def describe(status: Mapping[str, Any], now: float) -> Document:
+    """Lay out the status for ``collguard show``."""
     age = duration(max(now - status["updated"], 1))
     state = "running" if is_running(status, now) else "silent" if status.get("running") else "ended"
-    lines = [Text(f"{console.plain(status['world_size'])} ranks, {state}; last update {age} ago", "bold")]
-    lines += console.render_groups(status["groups"], details=True)
-    lines.append(Text(f"Stall timeout: {console.plain(status['stall_timeout'])}", "dim"))
-    for limit in dict.fromkeys(status["torch_timeouts"].values()) if state == "running" else ():
-        lines.append(Text(f"torch's timeout: {console.plain(limit)}", "dim"))
-    return Text("\n").join(lines)
+    torch_limits = dict.fromkeys(status["torch_timeouts"].values()) if state == "running" else {}
+    return [
+        Heading(f"{status['world_size']} ranks, {state}; last update {age} ago"),
+        *console.describe_groups(status["groups"], details=True),
+        Paragraph(f"Stall timeout: {status['stall_timeout']}", "dim", wraps=False),
+        *(Paragraph(f"torch's timeout: {limit}", "dim", wraps=False) for limit in torch_limits),
+    ]
 
 
 def describe_limit(policy: Policy, unguarded: float, phase: str) -> str:

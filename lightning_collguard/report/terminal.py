@@ -19,7 +19,7 @@ from lightning_collguard._internals.utils.log import log_text, on_console, write
 from lightning_collguard._internals.utils.text import duration, name_ranks
 from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.wait_graph import wait_of
-from lightning_collguard.report.console import plain
+from lightning_collguard.report.console import plain, width_of
 
 _MAX_ROWS = 8
 _DOWN = "\x1bD"
@@ -76,8 +76,7 @@ class Terminal:
     @property
     def width(self) -> int | None:
         """The terminal's width; ``None`` when the output is not a terminal."""
-        console = _console()
-        return console.width if console.is_terminal else None
+        return width_of(_console())
 
     def print(self, text: Text, level: int, before: Callable[[], None] = lambda: None) -> None:
         """Log ``text`` in one piece, so that no other rank's output lands in the middle. Call ``before`` just ahead."""

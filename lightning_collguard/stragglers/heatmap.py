@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from lightning_collguard.report.table import Table
+from lightning_collguard.report.console import cells_of
+from lightning_collguard.report.document import Table
 from lightning_collguard.stragglers.scoring import Array
 
 _MAX_ROWS = 64
@@ -80,9 +81,10 @@ def draw(data: HeatmapData, named: Sequence[int], table: Table) -> Array:
 
     The ``named`` ranks get a pointer.
     """
-    image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _LINE_HEIGHT * len(table.cells) + _FONT_SIZE), "white")
+    rows = cells_of(table)
+    image = Image.new("RGB", (_LEFT + _WIDTH + _RIGHT, _LINE_HEIGHT * len(rows) + _FONT_SIZE), "white")
     pen, font = ImageDraw.Draw(image), ImageFont.load_default(_FONT_SIZE)
-    for index, cells in enumerate(table.cells):
+    for index, cells in enumerate(rows):
         colour = _POINTER_COLOUR if index - 1 in table.marked else _TEXT_COLOUR
         for x, cell in zip(_TABLE_COLUMNS, cells, strict=True):
             pen.text((x, 10 + _LINE_HEIGHT * index), " ".join(cell.split()), colour, font, _LEFT_ALIGNED)

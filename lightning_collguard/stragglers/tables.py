@@ -1,15 +1,13 @@
-"""Present the content of ``stragglers.json`` to people: as text for a terminal, and in the loggers' forms."""
+"""Present the content of ``stragglers.json`` to people: as a document, and in the loggers' forms."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.text import Text
-
 from lightning_collguard._internals.utils.text import duration, name_ranks, sentence
 from lightning_collguard.report import console, markdown
-from lightning_collguard.report.table import Table
+from lightning_collguard.report.document import Document, Heading, Paragraph, Table, TimeChart
 from lightning_collguard.stragglers.report_file import MAX_RANKS_PER_PHASE
 from lightning_collguard.stragglers.scoring import MIN_STEPS, SECTIONS, is_more_than_noise
 
@@ -23,7 +21,6 @@ _MAX_PHASES = 16
 _RANKS_SHOWN_PER_PHASE = 3
 _MAX_NAME_CHARS = 40
 _MAX_HOST_CHARS = 32
-_BAR_WIDTH = 30
 _MIN_BAR_SHARE = 0.005
 _MAX_RANKS_IN_LOGGERS = 64
 _MIN_MOVING_LOSS = 0.01
@@ -71,27 +68,26 @@ def findings(report: Report) -> list[str]:
     return [*late, "In the training steps, no rank is slow."] if late else ["No rank holds the job back."]
 
 
-def render(report: Report, width: int | None, *, brief: bool = False, with_chart: bool = True) -> Text:
-    """Render the report for a terminal.
+def describe(report: Report, *, brief: bool = False, with_chart: bool = True, max_ranks: int = _MAX_RANKS) -> Document:
+    """Lay out the report.
 
     Args:
         report: The content of ``stragglers.json``.
-        width: To which sentences are wrapped.
-        brief: Leave out the phases, and the ranks unless one is a straggler.
+        brief: Leave out the phases, and list only a few ranks, or none if no rank is a straggler.
         with_chart: Begin with where the time went. A run's record says that better, where there is one.
+        max_ranks: How many ranks to list otherwise.
     """
-    lines = _wall_clock_chart(report) if with_chart else []
+    document = _wall_clock_chart(report) if with_chart else []
     if report["ranks"]:
-        lines.append(Text(console.wrap(describe_step(report), width)))
+        document.append(Paragraph(_describe_step(report)))
     if report["ranks"] and (report["stragglers"] or not brief):
-        lines += rank_table(report, _MAX_RANKS_IN_BRIEF if brief else _MAX_RANKS).as_text()
+        document.append(rank_table(report, _MAX_RANKS_IN_BRIEF if brief else max_ranks))
     if report["phases"] and not brief:
-        lines += phase_table(report).as_text()
-    lines += [Text(console.wrap(console.plain(finding), width)) for finding in findings(report)]
-    return Text("\n").join(lines)
+        document.append(phase_table(report))
+    return [*document, *map(Paragraph, findings(report))]
 
 
-def describe_step(report: Report) -> str:
+def _describe_step(report: Report) -> str:
     """Say what the median rank's step consists of."""
     median = report["median"]
     total = sum(median[name] for name in SECTIONS)
@@ -102,9 +98,8 @@ def describe_step(report: Report) -> str:
 
 def ranks_markdown(report: Report) -> str:
     """Return the findings and the table of the worst ranks, as Markdown."""
-    table = rank_table(report, _MAX_RANKS).as_markdown()
     note = f"Milliseconds per step, over {report['steps_scored']} recent steps. Own time is everything but waiting."
-    return "\n\n".join([table, note, *map(markdown.escape, findings(report))])
+    return markdown.render([rank_table(report, _MAX_RANKS), Paragraph(note), *map(Paragraph, findings(report))])
 
 
 def rank_values(report: Report) -> dict[str, Table]:
@@ -160,7 +155,7 @@ def rank_table(report: Report, max_ranks: int) -> Table:
 def brief_rank_table(report: Report) -> Table:
     """Return the worst few ranks, in few enough columns for a small picture."""
     whole = rank_table(report, _MAX_RANKS_IN_BRIEF)
-    header, *rows = ([label, host[:12], ratio, cause] for label, host, ratio, *_, cause in whole.cells)
+    header, *rows = ([label, host[:12], ratio, cause] for label, host, ratio, *_, cause in console.cells_of(whole))
     return Table(header, rows[:_MAX_RANKS_IN_BRIEF], whole.marked)
 
 
@@ -230,7 +225,7 @@ def _short_duration(seconds: float) -> str:
     return f"{1000 * seconds:.1f} ms" if seconds < 0.00995 else duration(seconds)
 
 
-def _wall_clock_chart(report: Report) -> list[Text]:
+def _wall_clock_chart(report: Report) -> Document:
     """Chart the seconds by section and phase. The steps are the median rank's, which waits for any straggler."""
     wall_clock = dict(report["wall_clock"])
     total = sum(wall_clock.values())
@@ -240,17 +235,13 @@ def _wall_clock_chart(report: Report) -> list[Text]:
         in_steps = sum(wall_clock.get(name, 0.0) for name in SECTIONS)
         wall_clock |= {name: in_steps * median[name] / step for name in SECTIONS}
     title = f"collguard: where {duration(total)} went, on a typical rank of {report['world_size']:,}"
-    bars = [
-        [
-            console.plain(_SECTION_NAMES.get(name, name))[:_MAX_NAME_CHARS],
-            f"{duration(seconds):>7}",
-            f"{seconds / total:4.0%}",
-            "#" * round(_BAR_WIDTH * seconds / total),
-        ]
+    uses = [
+        (console.plain(_SECTION_NAMES.get(name, name))[:_MAX_NAME_CHARS], seconds, seconds / total)
         for name, seconds in sorted(wall_clock.items(), key=lambda item: -item[1])[:_MAX_BARS]
         if seconds >= _MIN_BAR_SHARE * total
     ]
-    lines = [Text(title, "bold"), *map(Text, console.columns(bars))]
+    document: Document = [Heading(title), TimeChart(uses)]
     if report["stragglers"]:
-        lines.append(Text(f"Equally fast ranks would have saved {duration(_seconds_lost(report))} of the waiting."))
-    return lines
+        saved = duration(_seconds_lost(report))
+        document.append(Paragraph(f"Equally fast ranks would have saved {saved} of the waiting."))
+    return document

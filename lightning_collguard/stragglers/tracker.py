@@ -11,7 +11,7 @@ from typing import Any
 from lightning_collguard._internals.protocol.messages import RankState, RankTimings, RankView
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background
-from lightning_collguard.report import closing
+from lightning_collguard.report import closing, console, markdown
 from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.loggers.writer import MetricsWriter
 from lightning_collguard.report.run.summary import RunSummary
@@ -80,7 +80,7 @@ class StragglerTracker:
         with warn_on_error(_WARNING):
             content = self._scores.content(ranks, timings)
             if all(view.state in (RankState.RUNNING, RankState.LEFT, RankState.EXITED) for view in ranks):
-                self._terminal.print(closing.render(content, run, self._terminal.width), logging.INFO)
+                self._terminal.print(console.render(closing.describe(content, run), self._terminal.width), logging.INFO)
             result_within(self._report(content, final=True), WRITE)
 
     def log_again(self) -> Future[None]:
@@ -117,6 +117,6 @@ class StragglerTracker:
                     )
         if due and content["phases"] not in ({}, self._shown_phases):
             self._shown_phases = content["phases"]
-            texts["time_by_phase"] = tables.phase_table(content).as_markdown()
+            texts["time_by_phase"] = markdown.render([tables.phase_table(content)])
             plain_tables["resume_and_save"] = tables.phase_values(content)
         metrics.write(LogEntry(content["step"], texts, tables.scalars(content), images, plain_tables))

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from lightning_collguard.report.table import Table
+from lightning_collguard.report.document import Table
 from lightning_collguard.stragglers.scoring import Array
 
 

@@ -6,9 +6,9 @@ from collections import deque
 
 from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard.report import console, markdown
+from lightning_collguard.report.document import Table
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.loggers.entry import LogEntry
-from lightning_collguard.report.table import Table
 
 _COLUMNS = ("time", "step", "kind", "fatal", "culprits", "hosts", "summary", "fix")
 _MAX_ROWS = 64
@@ -31,7 +31,7 @@ class VerdictLog:
         settled = {**incident, "kept": None} if (incident.get("kept") or {}).get("is_rescuing") else incident
         return LogEntry(
             incident["step"],
-            texts={"incidents": markdown.from_console(console.render_incident(settled, path).plain)},
+            texts={"incidents": markdown.render(console.describe_incident(settled, path))},
             tables={"incidents": Table(_COLUMNS, list(self._rows))},
             fatal=(console.plain(incident["headline"]), f"{summary} Fix: {advice}") if incident["fatal"] else None,
         )

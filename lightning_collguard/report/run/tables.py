@@ -1,4 +1,4 @@
-"""Present a run as text for a terminal, as JSON, and as tables and scalars for loggers."""
+"""Present a run as a document for people, as JSON, and as tables and scalars for loggers."""
 
 from __future__ import annotations
 
@@ -7,22 +7,20 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 import msgspec
-from rich.text import Text
 
 from lightning_collguard._internals.protocol.messages import TimeUse
 from lightning_collguard._internals.utils.text import counted, duration, name_ranks
 from lightning_collguard.report import console, markdown
+from lightning_collguard.report.document import Document, Heading, Paragraph, Table, TimeChart
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.run import advice
 from lightning_collguard.report.run.record import PlainEnding
 from lightning_collguard.report.run.summary import LABELS, AttemptSummary, RunSummary
-from lightning_collguard.report.table import Table
 
 MAX_ATTEMPTS = 12
 """How many of the latest attempts are listed, unless all are asked for."""
 
-_BAR_WIDTH = 30
 _MIN_SHARE = 0.0005
 _MAX_HOSTS = 2
 _MAX_HOST_CHARS = 32
@@ -31,27 +29,23 @@ _HEADER = ["attempt", "started", "ran", "steps", "redone", "ended", "host"]
 _VERBS = {"dead": "died", "transport": "stuck in transport", "stopped": "stopped in order"}
 
 
-def render(run: RunSummary, width: int | None, *, every_attempt: bool = False) -> Text:
-    """Render the attempts, the shares of the time, and the advice."""
+def describe(run: RunSummary, *, every_attempt: bool = False) -> Document:
+    """Lay out the attempts, the shares of the time, and the advice."""
     shown = run.attempts if every_attempt else run.attempts[-MAX_ATTEMPTS:]
-    header, *rows = attempt_table(shown).as_text()
-    lines = [Text(headline(run), "bold"), header]
+    document: Document = [Heading(headline(run)), attempt_table(shown)]
     if hidden := len(run.attempts) - len(shown):
-        lines.append(Text(f"  {counted(hidden, 'earlier attempt')}; --all lists them", "dim"))
-    lines += rows
-    lines += [Text(), Text(f"Where the {duration(run.wall)} went", "bold"), *_bars(run)]
+        document.append(
+            Paragraph(f"{counted(hidden, 'earlier attempt')} left out; `collguard show --all` lists them.", "dim")
+        )
+    document += [Paragraph(), *describe_time(run)]
     if sentences := advice.sentences(run):
-        # The flag stays on one line, to be pasted.
-        lines += [Text(), *(Text(console.wrap(each, None if "--exclude=" in each else width)) for each in sentences)]
-    return Text("\n").join(lines)
+        document += [Paragraph(), *(Paragraph(each, wraps="--exclude=" not in each) for each in sentences)]
+    return document
 
 
-def render_shares(run: RunSummary) -> Text:
-    """Render the shares alone, for the end of a job."""
-    attempts = f", over {len(run.attempts)} attempts" if len(run.attempts) > 1 else ""
-    return Text("\n").join(
-        [Text(f"collguard: where the run's {duration(run.wall)} went{attempts}", "bold"), *_bars(run)]
-    )
+def describe_time(run: RunSummary) -> Document:
+    """Lay out where the time went, under a heading."""
+    return [Heading(f"Where the {duration(run.wall)} went"), time_chart(run)]
 
 
 def headline(run: RunSummary) -> str:
@@ -93,12 +87,12 @@ def describe_ending(attempt: AttemptSummary) -> str:
     return _one_line(words, _MAX_DETAIL_CHARS)
 
 
-def shown_uses(run: RunSummary) -> list[tuple[TimeUse, float, float]]:
-    """Return the uses that took any time to speak of, with their seconds and shares: training, then the largest."""
+def time_chart(run: RunSummary) -> TimeChart:
+    """Return the uses that took any time to speak of: training, and then the largest first."""
     seconds, shares = run.seconds, run.shares
     uses = [use for use in LABELS if use is TimeUse.TRAINING or shares[use] >= _MIN_SHARE]
     uses.sort(key=lambda use: (use is not TimeUse.TRAINING, -seconds[use]))
-    return [(use, seconds[use], shares[use]) for use in uses]
+    return TimeChart([(LABELS[use], seconds[use], shares[use]) for use in uses])
 
 
 def as_json(run: RunSummary) -> Json:
@@ -123,22 +117,15 @@ def for_loggers(run: RunSummary, step: int, *, with_tables: bool) -> LogEntry:
     scalars = {"collguard/time/training": run.shares[TimeUse.TRAINING]}
     if not with_tables:
         return LogEntry(step, scalars=scalars)
-    uses, sentences = shown_uses(run), advice.sentences(run)
-    header, *attempts = attempt_table(run.attempts).cells
-    shares = Table(["time spent on", "time", "share"], [[LABELS[use], duration(s), f"{p:.1%}"] for use, s, p in uses])
-    paragraphs = [
-        f"**{markdown.escape(headline(run))}**",
-        attempt_table(run.attempts[-MAX_ATTEMPTS:]).as_markdown(),
-        shares.as_markdown(),
-        *map(markdown.escape, sentences),
-    ]
+    header, *attempts = console.cells_of(attempt_table(run.attempts))
+    uses = [(name, round(seconds, 1), round(share, 4)) for name, seconds, share in time_chart(run).uses]
     tables = {
-        "time": Table(["use", "seconds", "share"], [[LABELS[use], round(s, 1), round(p, 4)] for use, s, p in uses]),
+        "time": Table(["use", "seconds", "share"], uses),
         "attempts": Table(header, [[int(number), *cells] for number, *cells in attempts]),
     }
-    if sentences:
+    if sentences := advice.sentences(run):
         tables["advice"] = Table(["advice"], [[sentence] for sentence in sentences])
-    return LogEntry(step, {"time": "\n\n".join(paragraphs)}, scalars, tables=tables)
+    return LogEntry(step, {"time": markdown.render(describe(run))}, scalars, tables=tables)
 
 
 def _attempt_as_json(attempt: AttemptSummary) -> Json:
@@ -159,14 +146,6 @@ def _attempt_as_json(attempt: AttemptSummary) -> Json:
         "stragglers": msgspec.to_builtins(record.stragglers),
         "seconds": {use.value: round(seconds, 3) for use, seconds in attempt.seconds.items()},
     }
-
-
-def _bars(run: RunSummary) -> list[Text]:
-    rows = [
-        [LABELS[use], f"{duration(seconds):>7}", f"{share:6.1%}", "#" * round(_BAR_WIDTH * share)]
-        for use, seconds, share in shown_uses(run)
-    ]
-    return [Text(row) for row in console.columns(rows)]
 
 
 def _steps(attempt: AttemptSummary) -> str:

@@ -36,3 +36,10 @@ def test_input_that_cannot_be_used(tmp_path, capsys):
     (tmp_path / "logs.zip").write_bytes(b"PK\x03\x04....")
     for path, said in (("logs.zip", "unpack it"), ("gone.log", "does not exist")):
         assert cli.main(["explain", str(tmp_path / path)]) == 2 and said in capsys.readouterr().err
+
+
+def test_a_terminal_gets_a_blank_line_between_attempts(capsys, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    assert cli.main(["explain", str(LOGS / "torchrun-restarted.log")]) == 0
+    _, last = capsys.readouterr().out.split("\n\n")
+    assert "the last to fail" in last.splitlines()[0]

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 from lightning_collguard import cli
 from lightning_collguard._internals.protocol.messages import TimeUse
+from lightning_collguard.report import console
 from lightning_collguard.report.run import advice, record, summary, tables
 from lightning_collguard.report.run.record import AttemptRecord, Ending, RecordedStraggler, Row
 
@@ -52,7 +53,7 @@ def test_steps_beyond_a_later_start_are_redone():
 def test_a_resume_that_hides_its_step_goes_on_from_the_last_save():
     run = run_of(attempt(0, (0, 900), saved_step=800), attempt(1, (0, 100), resumed=True))
     assert run.attempts[1].steps == (800, 900) and run.attempts[0].redone_steps == 100
-    assert "about 800-900" in tables.render(run, 100).plain
+    assert "about 800-900" in console.render(tables.describe(run), 100).plain
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import numpy as np
 
 from harness.timings import report_for, simulate
 from lightning_collguard._internals.protocol.messages import Heartbeat, RankTimings, RankView, Timing
+from lightning_collguard.report import console
 from lightning_collguard.stragglers import heatmap, report_file, tables
 from lightning_collguard.stragglers.windows import StragglerScores
 
@@ -59,7 +60,7 @@ def test_a_rank_that_was_late_in_a_resume_is_named():
 
 def test_the_time_lost_is_given_as_a_part_of_the_waiting():
     report, _ = report_for([simulate(0, 4, slow=(0, "host"))])
-    text = tables.render(report, None).plain
+    text = console.render(tables.describe(report)).plain
     assert "of the waiting" in text and "Rank 0 prints and logs" in text
     median_rank_waited = report["median"]["wait"] * report["steps_scored"]
     assert 0 < report["time_lost"] * sum(report["wall_clock"].values()) < median_rank_waited
