@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> ExitCode:
     with console.status("Importing torch and Lightning"):
         from lightning_collguard._internals.compat import backends
         from lightning_collguard.cli import demo_launcher
-        from lightning_collguard.tools.demo import job, lost_rank
+        from lightning_collguard.tools.demo import job
 
     if not backends.Gloo.takes_timeouts():
         console.print("This torch cannot change timeouts on CPU, so the second job will die too. It takes torch 2.9.")
@@ -58,14 +58,16 @@ def run(arguments: argparse.Namespace) -> ExitCode:
         console,
         "4. A lost rank, with recover()",
         "The job keeps a snapshot of each step in memory, and has written no file. Rank 1 is killed in step "
-        f"{lost_rank.KILLED_IN}, and the job is started again.",
+        f"{job.KILLED_IN}, and the job is started again.",
     )
-    codes = demo_launcher.launch(folder / "recovered", partial(lost_rank.train, kill=True))
+    codes = demo_launcher.launch(folder / "recovered", partial(job.train_and_lose_a_rank, kill=True))
     console.print()
-    codes += demo_launcher.launch(folder / "recovered", lost_rank.train)
-    codes += demo_launcher.launch(folder / "unbroken", partial(lost_rank.train, protected=False), guarded=False)
+    codes += demo_launcher.launch(folder / "recovered", job.train_and_lose_a_rank)
+    codes += demo_launcher.launch(
+        folder / "unbroken", partial(job.train_and_lose_a_rank, protected=False), guarded=False
+    )
     recovered = all(codes[: job.RANKS]) and not any(codes[job.RANKS :])
-    recovered = recovered and lost_rank.lost_nothing(folder / "recovered", folder / "unbroken")
+    recovered = recovered and job.lost_nothing(folder / "recovered", folder / "unbroken")
     _conclude(
         console, recovered, codes, "No step was done twice, and the weights equal an unbroken run's, bit for bit."
     )

@@ -16,9 +16,9 @@ from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.text import to_spans
 from lightning_collguard.drift.fingerprints import BATCHES_COMPARED, Fingerprints, Moment, Series
+from lightning_collguard.drift.logged_values import KeyLog
 from lightning_collguard.drift.optimizer_series import OptimizerSeries
 from lightning_collguard.drift.replicas import Models
-from lightning_collguard.drift.synced_keys import KeyLog
 from lightning_collguard.guarding.probes import summaries
 from lightning_collguard.guarding.probes.activity import Activity
 

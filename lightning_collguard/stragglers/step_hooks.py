@@ -6,25 +6,46 @@ None of them changes what runs, or in which order. They run in every step, so ea
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 import torch
+import torch.distributed as dist
+from torch.autograd import Variable
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from lightning_collguard._internals.compat.patches import Undo, wrap
-from lightning_collguard.stragglers import patch_points
-from lightning_collguard.stragglers.patch_points import PatchPoint
 from lightning_collguard.stragglers.step_timer import Section, StepTimer
 
 if TYPE_CHECKING:
     from lightning.fabric.strategies import Strategy
+    from torch.utils.hooks import RemovableHandle
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_COLLECTIVE_METHODS = (
+    "allreduce",
+    "broadcast",
+    "barrier",
+    "allgather",
+    "_allgather_base",
+    "all_gather_single",
+    "reduce",
+    "reduce_scatter",
+    "_reduce_scatter_base",
+    "reduce_scatter_single",
+    "alltoall",
+    "alltoall_base",
+    "all_to_all_single",
+    "gather",
+    "scatter",
+)
+"""Methods of ``ProcessGroup``. No release of torch has all of them."""
 
 
 def install(timer: StepTimer, strategy: object) -> Undo:
@@ -40,16 +61,16 @@ def install(timer: StepTimer, strategy: object) -> Undo:
         def patch(point: PatchPoint, hook: Callable[..., object], *arguments: object) -> None:
             stack.callback(wrap(point.owner, point.name, partial(hook, timer, *arguments)))
 
-        for point in patch_points.waits(on_device=timer.device is not None):
+        for point in waits(on_device=timer.device is not None):
             patch(point, _wait)
         if timer.device is not None:
-            patch(patch_points.stream_wait(), _stream_wait)
+            patch(stream_wait(), _stream_wait)
         if hasattr(strategy, "lightning_module"):  # a Trainer's strategy, which times its own compute
-            for point in patch_points.fetches(strategy):
+            for point in fetches(strategy):
                 patch(point, during, Section.DATA)
         else:
-            patch(patch_points.fabric_forward(strategy), _fabric_forward)
-            patch(patch_points.fabric_backward(strategy), _fabric_backward)
+            patch(fabric_forward(strategy), _fabric_forward)
+            patch(fabric_backward(strategy), _fabric_backward)
         gc.callbacks.append(timer.on_gc)
         stack.callback(gc.callbacks.remove, timer.on_gc)
         timer.hooks_installed = True
@@ -84,7 +105,7 @@ def backward(
 
     It counts as compute until this rank's own gradients are done, and from there as waiting for the other ranks'.
     """
-    handle = patch_points.after_own_backward(loss, partial(timer.switch, Section.WAIT))
+    handle = after_own_backward(loss, partial(timer.switch, Section.WAIT))
     timer.switch(Section.COMPUTE)
     try:
         return work(*args, **kwargs)
@@ -121,7 +142,7 @@ def _stream_wait(
 
 def _on_step_thread(timer: StepTimer) -> bool:
     """Whether the caller is the training thread, or an autograd thread that the training thread waits for."""
-    return get_ident() == timer.thread or patch_points.in_backward()
+    return get_ident() == timer.thread or in_backward()
 
 
 def _fabric_forward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -142,3 +163,67 @@ def _fabric_backward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, *
         return work(*args, **kwargs)
     loss = args[1] if len(args) > 1 else kwargs.get("tensor")
     return backward(timer, loss, Section.HOST, work, *args, **kwargs)
+
+
+class PatchPoint(NamedTuple):
+    """A function, as the attribute ``name`` of a class or module."""
+
+    owner: object
+    name: str
+
+
+def waits(*, on_device: bool) -> Iterator[PatchPoint]:
+    """Yield the calls in which a thread, or ``on_device`` its current CUDA stream, waits for other ranks."""
+    yield PatchPoint(dist.Work, "wait")
+    yield PatchPoint(dist, "_broadcast_coalesced")  # DDP's buffers
+    if functional := sys.modules.get("torch.distributed._functional_collectives"):
+        yield PatchPoint(functional, "wait_tensor")
+    if on_device:  # a synchronous collective runs on the current stream
+        for name in _COLLECTIVE_METHODS:
+            if hasattr(dist.ProcessGroup, name):
+                yield PatchPoint(dist.ProcessGroup, name)
+
+
+def stream_wait() -> PatchPoint:
+    """Return the call with which FSDP makes the compute stream wait for a collective. ``wait_stream`` uses it too."""
+    return PatchPoint(torch.cuda.Stream, "wait_event")
+
+
+def fetches(strategy: object) -> Iterator[PatchPoint]:
+    """Yield the call with which the Trainer of this ``strategy`` fetches a batch from any kind of iterable."""
+    if fetchers := sys.modules.get(f"{_package_of(strategy)}.loops.fetchers"):
+        yield PatchPoint(fetchers._DataFetcher, "__next__")
+
+
+def fabric_forward(strategy: object) -> PatchPoint:
+    """Return the forward pass of every module that Fabric has set up."""
+    return PatchPoint(sys.modules[f"{_package_of(strategy)}.wrappers"]._FabricModule, "forward")
+
+
+def fabric_backward(strategy: object) -> PatchPoint:
+    """Return ``Fabric.backward``. The strategy's would not do: Fabric behaves differently when that is overridden."""
+    return PatchPoint(sys.modules[f"{_package_of(strategy)}.fabric"].Fabric, "backward")
+
+
+def after_own_backward(loss: object, callback: Callable[[], object]) -> RemovableHandle | None:
+    """Call ``callback`` when this rank's gradients are done, before DDP or FSDP wait for the other ranks'.
+
+    Returns the hook's handle, or ``None`` if ``loss`` has no graph or compiled autograd would trace the hook.
+    """
+    if not isinstance(loss, torch.Tensor) or loss.grad_fn is None:
+        return None
+    if getattr(sys.modules.get("torch._dynamo.compiled_autograd"), "compiled_autograd_enabled", False):
+        return None
+    # The engine runs final callbacks in the order in which they were queued, and the loss's node comes first.
+    return loss.grad_fn.register_prehook(lambda _: Variable._execution_engine.queue_callback(callback))  # type: ignore[arg-type]
+
+
+def in_backward() -> bool:
+    """Whether the calling thread is running a backward pass, as autograd's device threads do."""
+    return bool(torch._C._current_graph_task_id() != -1)
+
+
+def _package_of(strategy: object) -> str:
+    """Return the Lightning package that defines the strategy's base class, such as ``lightning.fabric``."""
+    base = next(cls for cls in type(strategy).__mro__ if cls.__module__.endswith(".strategies.strategy"))
+    return base.__module__.removesuffix(".strategies.strategy")

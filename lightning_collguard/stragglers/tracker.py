@@ -1,4 +1,4 @@
-"""Reporting stragglers: when the scores of ``straggler_scores.py`` are written, and to where."""
+"""Decide when the scores of ``windows.py`` are written and logged, and print the summary that ends a run."""
 
 from __future__ import annotations
 
@@ -8,12 +8,15 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
-from lightning_collguard._internals.protocol.messages import RankState, RankTimings, RankView
+from lightning_collguard._internals.protocol.messages import RankState, RankTimings, RankView, TimeUse
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
+from lightning_collguard._internals.utils.text import duration
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background
-from lightning_collguard.report import closing, console, markdown
+from lightning_collguard.report import console, markdown
+from lightning_collguard.report.document import Document, Heading, Paragraph
 from lightning_collguard.report.loggers.entry import LogEntry
 from lightning_collguard.report.loggers.writer import MetricsWriter
+from lightning_collguard.report.run import tables as run_tables
 from lightning_collguard.report.run.summary import RunSummary
 from lightning_collguard.report.terminal import Terminal
 from lightning_collguard.stragglers import heatmap, tables
@@ -24,6 +27,18 @@ _WARNING = "cannot report stragglers"
 _FIRST_GAP = 15.0
 _LONGEST_GAP = 600.0
 _WINDOWS_UNTIL_LOGGED = 4
+
+_WORTH_SAYING = 0.05
+"""A cost is mentioned if it takes this share of the run, and a second at least."""
+_AVOIDABLE = (
+    TimeUse.STRAGGLERS,
+    TimeUse.HANGS,
+    TimeUse.SAVES,
+    TimeUse.FAST_FORWARD,
+    TimeUse.PHASES,
+    TimeUse.REDONE,
+    TimeUse.DOWNTIME,
+)
 
 
 class StragglerTracker:
@@ -80,7 +95,7 @@ class StragglerTracker:
         with warn_on_error(_WARNING):
             content = self._scores.content(ranks, timings)
             if all(view.state in (RankState.RUNNING, RankState.LEFT, RankState.EXITED) for view in ranks):
-                self._terminal.print(console.render(closing.describe(content, run), self._terminal.width), logging.INFO)
+                self._terminal.print(console.render(_closing_summary(content, run), self._terminal.width), logging.INFO)
             result_within(self._report(content, final=True), WRITE)
 
     def log_again(self) -> Future[None]:
@@ -97,7 +112,7 @@ class StragglerTracker:
     def _render(self, content: Any, *, final: bool) -> None:
         named = [(each["rank"], each["cause"]) for each in content["stragglers"]]
         windows = {(each["rank"], each["cause"]): each["windows"] for each in content["named"]}
-        is_costly = content["time_lost"] >= closing.WORTH_SAYING
+        is_costly = content["time_lost"] >= _WORTH_SAYING
         if not final and is_costly and any(windows.get(straggler, 0) >= _WINDOWS_UNTIL_LOGGED for straggler in named):
             log_once(f"straggler {named[0]}", tables.findings(content)[0])
         metrics, now = self._metrics(), time.monotonic()
@@ -120,3 +135,21 @@ class StragglerTracker:
             texts["time_by_phase"] = markdown.render([tables.phase_table(content)])
             plain_tables["resume_and_save"] = tables.phase_values(content)
         metrics.write(LogEntry(content["step"], texts, tables.scalars(content), images, plain_tables))
+
+
+def _closing_summary(report: tables.Report, run: RunSummary | None) -> Document:
+    """Lay out the summary, given the content of ``stragglers.json`` and the run, if there is a record of it."""
+    wall = run.wall if run else sum(report["wall_clock"].values())
+    lost_to_ranks = report["time_lost"] * sum(report["wall_clock"].values())
+    least = max(_WORTH_SAYING * wall, 1.0)
+    costs = {use: run.seconds[use] for use in _AVOIDABLE} if run else {}
+    attempts = len(run.attempts) if run else 1
+    if max([lost_to_ranks, *costs.values()]) < least:
+        restarts = f" and {attempts} attempts" if attempts > 1 else ""
+        return [Paragraph(f"collguard: reached step {report['step']:,} in {duration(wall)}{restarts}.", wraps=False)]
+    restarts = f", over {attempts} attempts" if attempts > 1 else ""
+    title = Heading(f"collguard: where the run's {duration(wall)} went{restarts}")
+    document: Document = [title, run_tables.time_chart(run)] if run else []
+    if lost_to_ranks >= least:
+        return [*document, *tables.describe(report, brief=True, with_chart=run is None)]
+    return [*document, *map(Paragraph, tables.late_in_phases(report))]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 
-from lightning_collguard.diagnosis.known_errors import checkpoints, host, network, program, symptoms
+from lightning_collguard.diagnosis.known_errors import host, network, program, symptoms
 from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, ErrorRole, squeeze
 
 __all__ = ["PATTERNS", "ErrorPattern", "ErrorRole", "find", "find_by_traceback", "squeeze"]
@@ -15,7 +15,7 @@ __all__ = ["PATTERNS", "ErrorPattern", "ErrorRole", "find", "find_by_traceback",
 _MAX_SEARCHED_CHARS = 8000
 """Only the end of a long text is searched, since that is where a traceback has its message."""
 
-PATTERNS = (*program.PATTERNS, *checkpoints.PATTERNS, *network.PATTERNS, *host.PATTERNS, *symptoms.PATTERNS)
+PATTERNS = (*program.PATTERNS, *network.PATTERNS, *host.PATTERNS, *symptoms.PATTERNS)
 """The first that matches a line wins, so specific patterns come before general ones."""
 
 

@@ -17,10 +17,8 @@ from lightning_collguard._internals.utils.secrets import redact_all
 from lightning_collguard._internals.utils.threads import all_of, run_in_background
 from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.report.document import Table
-from lightning_collguard.report.loggers.entry import LogEntry, Sink
-from lightning_collguard.report.loggers.mlflow_run import MlflowSink
-from lightning_collguard.report.loggers.tensorboard import TensorBoardSink
-from lightning_collguard.report.loggers.wandb_run import WandbSink
+from lightning_collguard.report.loggers.entry import LogEntry
+from lightning_collguard.report.loggers.sinks import MlflowSink, Sink, TensorBoardSink, WandbSink
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger

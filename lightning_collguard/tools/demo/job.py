@@ -1,21 +1,25 @@
-"""The job that the demo runs: a small language model on Fabric, resumed far into its data."""
+"""The jobs that the demo runs: a small language model on Fabric, which is resumed, hangs, or loses a rank."""
 
 from __future__ import annotations
 
 import codecs
 import contextlib
 import io
+import os
+import signal
 import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
 import lightning as L
 import torch
 from lightning.fabric.strategies import DDPStrategy
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_collguard import fast_forward, guard
+from lightning_collguard import ResumableLoader, fast_forward, guard, recover
 
 RANKS = 2
 TIMEOUT = 4
@@ -26,6 +30,9 @@ BATCHES_DONE = 300
 STEPS = 40
 _CONTEXT = 32
 BATCH = 8
+
+KILLED_IN = 25
+_RESULT = "result.pt"
 
 
 class Text(IterableDataset[torch.Tensor]):
@@ -93,3 +100,36 @@ def train(*, guarded: bool, stuck: bool) -> None:
         optimizer.zero_grad()
         if step in (BATCHES_DONE + 1, BATCHES_DONE + STEPS) and not stuck:
             fabric.print(f"step {step}: loss {loss.item():.2f}", flush=True)
+
+
+def train_and_lose_a_rank(*, protected: bool = True, kill: bool = False) -> None:
+    """Train on every rank, and save the weights in the working directory. With ``kill``, rank 1 dies on the way."""
+    fabric = L.Fabric(accelerator="cpu", devices=RANKS, strategy="ddp")
+    fabric.launch()
+    model = LanguageModel()
+    network, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.01))
+    loader = DataLoader(Text(fabric.global_rank, delay=0), BATCH)
+    state: dict[str, Any] = {"model": network, "optimizer": optimizer, "loader": loader, "step": 0}
+    if protected:
+        state["loader"] = ResumableLoader(loader)
+        recover(fabric, state, "checkpoints", snapshot_every=1)  # by default every 10 s, and this job is over sooner
+
+    first_step = state["step"] + 1
+    for tokens in state["loader"]:
+        if state["step"] == STEPS:
+            break
+        loss = network(tokens)
+        if kill and state["step"] + 1 == KILLED_IN and fabric.global_rank == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        fabric.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        state["step"] += 1
+    if fabric.is_global_zero:
+        torch.save((first_step, model.state_dict()), _RESULT)
+
+
+def lost_nothing(recovered: Path, unbroken: Path) -> bool:
+    """Whether the job in one folder went on with the step that it died in, and ended with the other's weights."""
+    (first_step, weights), (_, expected) = torch.load(recovered / _RESULT), torch.load(unbroken / _RESULT)
+    return first_step == KILLED_IN and all(torch.equal(weights[name], expected[name]) for name in expected)

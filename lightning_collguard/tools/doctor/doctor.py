@@ -6,21 +6,29 @@ whether to go on. The rounds check the settings, the links between hosts, and th
 
 from __future__ import annotations
 
+import json
 import socket
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import wait
+from contextlib import suppress
 from datetime import timedelta
 from typing import NamedTuple, TypeVar
 
+import msgspec
 import torch
 import torch.distributed as dist
 
+from lightning_collguard._internals.compat import launchers
+from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.guarding.preflight import host_info
+from lightning_collguard.guarding.preflight.connection import StoreConnection
 from lightning_collguard.guarding.preflight.launch import Launch
+from lightning_collguard.guarding.preflight.sockets import connection_error
 from lightning_collguard.tools.doctor import doctor_steps, links
 from lightning_collguard.tools.doctor.collective_checks import CheckResult, CollectiveCheck
 from lightning_collguard.tools.doctor.doctor_steps import Step
-from lightning_collguard.tools.doctor.doctor_store import DoctorStore, call_with_deadline
 from lightning_collguard.tools.doctor.mesh import WORLD, groups_of
 
 T = TypeVar("T")
@@ -32,6 +40,15 @@ _EXIT_TIMEOUT = 2.0
 _MAX_LINK_TIMEOUT = 10.0
 _CUDA_INIT_TIMEOUT_FACTOR = 3
 _MAX_ERROR_CHARS = 600
+
+_PURPOSE = "doctor"
+_PROBE_TIMEOUT = 2.0
+_PROBE_INTERVAL = 0.25
+_POLL_INTERVAL = 0.02
+_CONNECT_MARGIN = 6.0
+"""Seconds beyond torch's own timeout, so that its error, which says more, comes first."""
+_GROUP_TIMEOUT_FACTOR = 3
+"""torch's timeout in the groups' store, in steps' timeouts. The step's own deadline should come first."""
 
 
 class _Arrival(NamedTuple):
@@ -73,14 +90,14 @@ class Doctor:
         self._layouts = groups_of(mesh, launch.world_size)
         self._sharded = bool(mesh)
         self._device = torch.device("cpu")
-        self._store: DoctorStore | None = None
+        self._store: _Store | None = None
         self._job: list[HostInfo] = []
         """Each rank's host and settings. Only rank 0 has them, from the end of the first round."""
 
     def run(self) -> bool:
         """Do all steps, up to the first that leaves the rest pointless. Return whether nothing serious was found."""
         try:
-            self._store = DoctorStore(self._launch, self._timeout)
+            self._store = _Store(self._launch, self._timeout)
             return self._run_steps(self._store)
         except (OSError, RuntimeError) as error:
             self._record(doctor_steps.store_lost(self._launch, socket.gethostname(), error))
@@ -96,11 +113,11 @@ class Doctor:
             awaited = range(self._launch.world_size) if self._launch.rank == 0 else [0]
             self._store.read("done", type(None), awaited, _EXIT_TIMEOUT)
 
-    def _run_steps(self, store: DoctorStore) -> bool:
+    def _run_steps(self, store: _Store) -> bool:
         launch = self._launch
         if self._backend == "nccl":
             self._device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
-            call_with_deadline(torch.cuda.init, _CUDA_INIT_TIMEOUT_FACTOR * self._timeout)
+            _call_with_deadline(torch.cuda.init, _CUDA_INIT_TIMEOUT_FACTOR * self._timeout)
         info = host_info.collect(launch.rank, self._backend, self._device, launch.address, sharded=self._sharded)
         arrival = _Arrival(info, links.listen(info.address) if info.address else 0)
         settings = self._round(store, "facts", _Arrival, arrival, self._report_settings)
@@ -113,7 +130,7 @@ class Doctor:
         return settings.ok and network.ok and all(self._check_groups(store, name) for name in self._layouts)
 
     def _round(
-        self, store: DoctorStore, name: str, kind: type[T], own: T, report: Callable[[dict[int, T]], _LinkPlan | None]
+        self, store: _Store, name: str, kind: type[T], own: T, report: Callable[[dict[int, T]], _LinkPlan | None]
     ) -> _Decision:
         """Post this rank's result, of type ``kind``, and return rank 0's decision. Only rank 0 calls ``report``."""
         store.post(name, own)
@@ -135,7 +152,7 @@ class Doctor:
             raise TimeoutError("rank 0 has not taken part")
         return decisions[0]
 
-    def _check_groups(self, store: DoctorStore, name: str) -> bool:
+    def _check_groups(self, store: _Store, name: str) -> bool:
         """Check the collectives along one dimension. For the world, that starts with ``init_process_group``."""
         launch, layout = self._launch, self._layouts[name]
 
@@ -153,7 +170,7 @@ class Doctor:
         check = CollectiveCheck(self._device, layout)
         message = None
         try:
-            call_with_deadline(lambda: check.run(torch_timeout, init_world if name == WORLD else None), self._timeout)
+            _call_with_deadline(lambda: check.run(torch_timeout, init_world if name == WORLD else None), self._timeout)
         except Exception as error:
             message = " ".join(str(error).split())[:_MAX_ERROR_CHARS]
         return self._round(store, f"drill/{name}", CheckResult, check.result(message), report).ok
@@ -180,3 +197,66 @@ class Doctor:
     def _record(self, step: Step) -> None:
         self.steps.append(step)
         self._on_step(step)
+
+
+def _call_with_deadline(work: Callable[[], T], timeout: float) -> T:
+    """Return ``work()``, or raise what it raises, or raise ``TimeoutError`` after ``timeout`` seconds.
+
+    Work that times out is left running on its thread, so the process must then end with ``os._exit``.
+    """
+    future = Worker("doctor").submit(work)
+    if not wait([future], timeout).done:
+        raise TimeoutError(f"no answer within {timeout:g} s")
+    return future.result()
+
+
+class _Store:
+    """One rank's connection. Every call raises ``OSError`` or ``RuntimeError`` if the store does not answer."""
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        self._launch = launch
+        self._timeout = timeout
+        is_host = launch.rank == 0 and not launchers.agent_holds_store()
+        if not is_host:
+            self._wait_for_port()
+        self._connection = _call_with_deadline(
+            lambda: StoreConnection(launch.address, launch.port, _PURPOSE, timeout, is_host=is_host),
+            timeout + _CONNECT_MARGIN,
+        )
+        _call_with_deadline(lambda: self._connection.begin_attempt(launch.rank), timeout)
+
+    def store_for_groups(self) -> dist.Store:
+        """Return a store for ``init_process_group``, on its own connection, since a group that hangs blocks it."""
+        return self._connection.as_torch_store("groups", _GROUP_TIMEOUT_FACTOR * self._timeout)
+
+    def post(self, step: str, value: object) -> None:
+        """Publish this rank's result for ``step``, as JSON."""
+        text = json.dumps(msgspec.to_builtins(value))
+        _call_with_deadline(lambda: self._connection.set(step, self._launch.rank, value=text), self._timeout)
+
+    def read(self, step: str, kind: type[T], ranks: Iterable[int], timeout: float) -> dict[int, T]:
+        """Wait up to ``timeout`` seconds for ``ranks`` to post a ``kind``. Return those that have, in rank order."""
+        missing = set(ranks)
+        deadline = time.monotonic() + timeout
+
+        def poll() -> dict[int, T]:
+            results: dict[int, T] = {}
+            while True:
+                for rank in sorted(missing):
+                    if (data := self._connection.get(step, rank)) is not None:
+                        missing.remove(rank)
+                        with suppress(ValueError, msgspec.ValidationError):  # a malformed result counts as none
+                            results[rank] = msgspec.convert(json.loads(data), kind, str_keys=True)
+                if not missing or time.monotonic() > deadline:
+                    return dict(sorted(results.items()))
+                time.sleep(_POLL_INTERVAL)
+
+        return _call_with_deadline(poll, timeout + self._timeout)
+
+    def _wait_for_port(self) -> None:
+        launch = self._launch
+        deadline = time.monotonic() + self._timeout
+        while error := connection_error(launch.address, launch.port, min(self._timeout, _PROBE_TIMEOUT)):
+            if time.monotonic() > deadline:
+                raise ConnectionError(error)
+            time.sleep(_PROBE_INTERVAL)

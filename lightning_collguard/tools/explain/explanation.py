@@ -9,8 +9,7 @@ from typing import NamedTuple, TypedDict
 
 from lightning_collguard._internals.utils.text import name_ranks, sentence
 from lightning_collguard.diagnosis.known_errors import PATTERNS, ErrorRole
-from lightning_collguard.tools.explain.attempts import LoggedAttempt, find_attempts
-from lightning_collguard.tools.explain.clashes import find_clash
+from lightning_collguard.tools.explain.attempts import LoggedAttempt, find_attempts, find_clash
 from lightning_collguard.tools.explain.events import Collective, Event, ScanResult
 
 _SAME_FAILURE_LINES = 200

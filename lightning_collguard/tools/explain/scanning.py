@@ -7,18 +7,27 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from lightning_collguard.diagnosis.known_errors import PATTERNS
-from lightning_collguard.tools.explain import lines
-from lightning_collguard.tools.explain.events import ScanResult
+from lightning_collguard.tools.explain.events import Marker, Milestone, ScanResult, find_markers
 from lightning_collguard.tools.explain.keywords import KeywordSearch, keywords_of
-from lightning_collguard.tools.explain.markers import Marker, Milestone, find_markers
-from lightning_collguard.tools.explain.parsing import LINE_BREAK, LINE_REACH, TRACEBACK_REACH, LineParser
-from lightning_collguard.tools.explain.pasted import restore_line_breaks
+from lightning_collguard.tools.explain.parsing import KEYWORDS, LINE_BREAK, LINE_REACH, TRACEBACK_REACH, LineParser
 
 _SMALL_LOG = 256 * 1024
 """A log of up to this many bytes may have been pasted, which can split a keyword, so its every line is parsed."""
 _HELD_BACK = 2 * LINE_REACH
 """This many bytes at the end of a buffer wait for the next chunk, in which their lines may go on."""
 _RANK_PREFIX = re.compile(rb"\[rank(\d{1,6})\]")
+
+_LONG_LINE = re.compile(rb"[^\r\n]{120,}")
+_ESCAPED_BREAK = re.compile(rb"(?:\\r)?\\n")
+_RECORD_PREFIX = rb"(?:\[default\d+\]:)?\[rank\d+\]:|\[default\d+\]:"
+_RECORD = (
+    rb'Traceback \(most recent|File "[^"]+", line \d'
+    rb"|(?<![\w.-])[\w.-]+:\d+:\d+ \[\d+\] "  # NCCL: host, process, thread and device
+    rb"|\[[EWIF]\d* |\b[EWI]\d{4} \d\d:\d\d"  # torch's C++ messages, and torchrun's
+    rb"|(?<![\w.])(?:ERROR|WARNING):torch|slurmstepd: |srun: "
+    rb"|(?<![\w.])(?:\w+\.)*\w*(?P<exception>Error|Exception): "
+)
+_START = re.compile(rb"(?:(?P<prefix>%b)\s*|(?<!\S)\d{1,6}: +)?(?:%b)|%b" % (_RECORD_PREFIX, _RECORD, _RECORD_PREFIX))
 
 
 class Scanner:
@@ -42,7 +51,7 @@ class Scanner:
                 buffer, start = buffer[dropped:], stop - dropped
             buffer += chunk
         if start == 0 and len(buffer) <= _SMALL_LOG:
-            self._scan_every_line(restore_line_breaks(buffer))
+            self._scan_every_line(_restore_line_breaks(buffer))
         else:
             self._scan_for_keywords(buffer, start, len(buffer), dropped_lines)
         self._result.lines += dropped_lines + buffer.count(b"\n")
@@ -80,7 +89,7 @@ class Scanner:
 def _keyword_search() -> KeywordSearch:
     """Return a search that finds every known error, exception, world size and marker."""
     patterns = [*(known.pattern for known in PATTERNS), *(milestone.value for milestone in Milestone)]
-    return KeywordSearch([*lines.KEYWORDS, *(keyword for pattern in patterns for keyword in keywords_of(pattern))])
+    return KeywordSearch([*KEYWORDS, *(keyword for pattern in patterns for keyword in keywords_of(pattern))])
 
 
 def _one_per_line(buffer: bytes, offsets: Iterable[int]) -> Iterator[int]:
@@ -91,3 +100,22 @@ def _one_per_line(buffer: bytes, offsets: Iterable[int]) -> Iterator[int]:
             yield offset
             line_end = LINE_BREAK.search(buffer, offset, offset + LINE_REACH // 2)
             covered_to = line_end.start() if line_end else offset + LINE_REACH // 2
+
+
+def _restore_line_breaks(text: bytes) -> bytes:
+    """Put back the line breaks of a log that was pasted on one line, or quoted as a string.
+
+    Each comes back as a carriage return. That ends a line for the parser, and leaves the lines' numbers as they were.
+    """
+    return _LONG_LINE.sub(lambda line: _split_into_records(line[0]), text)
+
+
+def _split_into_records(line: bytes) -> bytes:
+    if len(_ESCAPED_BREAK.findall(line)) > 1:
+        return _ESCAPED_BREAK.sub(b"\r", line).replace(b'\\"', b'"')
+    starts = list(_START.finditer(line))
+    # One error's message often quotes another's, so only a rank's prefix makes a second one a record of its own.
+    records = [start for start in starts if start["prefix"] or not start["exception"]]
+    if len(records) < 2 and not (len(starts) > 1 and b'File "' in line):
+        return line
+    return _START.sub(lambda start: b"\r" + start[0], line)
