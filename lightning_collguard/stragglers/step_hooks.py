@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from threading import get_ident
-from typing import TYPE_CHECKING, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
+from typing import TYPE_CHECKING, Concatenate, ParamSpec, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -58,19 +58,29 @@ def install(timer: StepTimer, strategy: object) -> Undo:
     timer.device = device if device.type == "cuda" else None
     with ExitStack() as stack:
 
-        def patch(point: PatchPoint, hook: Callable[..., object], *arguments: object) -> None:
-            stack.callback(wrap(point.owner, point.name, partial(hook, timer, *arguments)))
+        def patch(owner: object, name: str, hook: Callable[..., object], *arguments: object) -> None:
+            stack.callback(wrap(owner, name, partial(hook, timer, *arguments)))
 
-        for point in waits(on_device=timer.device is not None):
-            patch(point, _wait)
+        patch(dist.Work, "wait", _wait)
+        patch(dist, "_broadcast_coalesced", _wait)  # DDP's buffers
+        if functional := sys.modules.get("torch.distributed._functional_collectives"):
+            patch(functional, "wait_tensor", _wait)
         if timer.device is not None:
-            patch(stream_wait(), _stream_wait)
+            for name in _COLLECTIVE_METHODS:  # a synchronous collective runs on the current stream
+                if hasattr(dist.ProcessGroup, name):
+                    patch(dist.ProcessGroup, name, _wait)
+            # FSDP makes the compute stream wait for a collective with this call. `wait_stream` uses it too.
+            patch(torch.cuda.Stream, "wait_event", _stream_wait)
+        package = _package_of(strategy)
         if hasattr(strategy, "lightning_module"):  # a Trainer's strategy, which times its own compute
-            for point in fetches(strategy):
-                patch(point, during, Section.DATA)
+            # The profiler hears of each fetch too, but a Trainer has only one profiler, and that is the user's.
+            if fetchers := sys.modules.get(f"{package}.loops.fetchers"):
+                patch(fetchers._DataFetcher, "__next__", during, Section.DATA)
         else:
-            patch(fabric_forward(strategy), _fabric_forward)
-            patch(fabric_backward(strategy), _fabric_backward)
+            # A forward hook would be copied and pickled with the user's model, and a global one slows every module.
+            patch(sys.modules[f"{package}.wrappers"]._FabricModule, "forward", _fabric_forward)
+            # The strategy's `backward` would not do: Fabric behaves differently when that is overridden.
+            patch(sys.modules[f"{package}.fabric"].Fabric, "backward", _fabric_backward)
         gc.callbacks.append(timer.on_gc)
         stack.callback(gc.callbacks.remove, timer.on_gc)
         timer.hooks_installed = True
@@ -105,7 +115,7 @@ def backward(
 
     It counts as compute until this rank's own gradients are done, and from there as waiting for the other ranks'.
     """
-    handle = after_own_backward(loss, partial(timer.switch, Section.WAIT))
+    handle = _after_own_backward(loss, partial(timer.switch, Section.WAIT))
     timer.switch(Section.COMPUTE)
     try:
         return work(*args, **kwargs)
@@ -142,7 +152,7 @@ def _stream_wait(
 
 def _on_step_thread(timer: StepTimer) -> bool:
     """Whether the caller is the training thread, or an autograd thread that the training thread waits for."""
-    return get_ident() == timer.thread or in_backward()
+    return get_ident() == timer.thread or torch._C._current_graph_task_id() != -1
 
 
 def _fabric_forward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -165,47 +175,7 @@ def _fabric_backward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, *
     return backward(timer, loss, Section.HOST, work, *args, **kwargs)
 
 
-class PatchPoint(NamedTuple):
-    """A function, as the attribute ``name`` of a class or module."""
-
-    owner: object
-    name: str
-
-
-def waits(*, on_device: bool) -> Iterator[PatchPoint]:
-    """Yield the calls in which a thread, or ``on_device`` its current CUDA stream, waits for other ranks."""
-    yield PatchPoint(dist.Work, "wait")
-    yield PatchPoint(dist, "_broadcast_coalesced")  # DDP's buffers
-    if functional := sys.modules.get("torch.distributed._functional_collectives"):
-        yield PatchPoint(functional, "wait_tensor")
-    if on_device:  # a synchronous collective runs on the current stream
-        for name in _COLLECTIVE_METHODS:
-            if hasattr(dist.ProcessGroup, name):
-                yield PatchPoint(dist.ProcessGroup, name)
-
-
-def stream_wait() -> PatchPoint:
-    """Return the call with which FSDP makes the compute stream wait for a collective. ``wait_stream`` uses it too."""
-    return PatchPoint(torch.cuda.Stream, "wait_event")
-
-
-def fetches(strategy: object) -> Iterator[PatchPoint]:
-    """Yield the call with which the Trainer of this ``strategy`` fetches a batch from any kind of iterable."""
-    if fetchers := sys.modules.get(f"{_package_of(strategy)}.loops.fetchers"):
-        yield PatchPoint(fetchers._DataFetcher, "__next__")
-
-
-def fabric_forward(strategy: object) -> PatchPoint:
-    """Return the forward pass of every module that Fabric has set up."""
-    return PatchPoint(sys.modules[f"{_package_of(strategy)}.wrappers"]._FabricModule, "forward")
-
-
-def fabric_backward(strategy: object) -> PatchPoint:
-    """Return ``Fabric.backward``. The strategy's would not do: Fabric behaves differently when that is overridden."""
-    return PatchPoint(sys.modules[f"{_package_of(strategy)}.fabric"].Fabric, "backward")
-
-
-def after_own_backward(loss: object, callback: Callable[[], object]) -> RemovableHandle | None:
+def _after_own_backward(loss: object, callback: Callable[[], object]) -> RemovableHandle | None:
     """Call ``callback`` when this rank's gradients are done, before DDP or FSDP wait for the other ranks'.
 
     Returns the hook's handle, or ``None`` if ``loss`` has no graph or compiled autograd would trace the hook.
@@ -216,11 +186,6 @@ def after_own_backward(loss: object, callback: Callable[[], object]) -> Removabl
         return None
     # The engine runs final callbacks in the order in which they were queued, and the loss's node comes first.
     return loss.grad_fn.register_prehook(lambda _: Variable._execution_engine.queue_callback(callback))  # type: ignore[arg-type]
-
-
-def in_backward() -> bool:
-    """Whether the calling thread is running a backward pass, as autograd's device threads do."""
-    return bool(torch._C._current_graph_task_id() != -1)
 
 
 def _package_of(strategy: object) -> str:
