@@ -1,18 +1,15 @@
-"""Build the content of ``stragglers.json``: who is slow, why, and where the time went."""
+"""Build the parts of ``stragglers.json``: who is slow, why, and where the time went."""
 
 from __future__ import annotations
 
 import statistics
-import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from lightning_collguard._internals.protocol.messages import TRAINING, RankTimings, RankView, StepTimes, Timing
-from lightning_collguard.report.files import FORMAT, Json
+from lightning_collguard._internals.protocol.messages import TRAINING, RankTimings, StepTimes, Timing
+from lightning_collguard.report.files import Json
 from lightning_collguard.stragglers.scoring import SECTIONS, Score, Straggler
 
-MAX_NAMED = 64
-"""How many ranks are listed as having been named over the run."""
 _MAX_RANK_ROWS = 1024
 MAX_RANKS_PER_PHASE = 16
 _STEADY_ADVICE = {
@@ -30,51 +27,6 @@ _MOVING_ADVICE = {
     "gc": "Ranks collect at different steps. Call gc.disable(), and gc.collect() on all ranks at the same steps.",
     "host": "Run periodic hooks and logging at the same steps on all ranks, and give each rank its own CPU cores.",
 }
-
-
-def build(
-    job: Sequence[RankView],
-    timings_by_rank: Mapping[int, RankTimings],
-    all_step_times: Sequence[StepTimes],
-    score: Score | None,
-    windows_named: Mapping[tuple[int, str], int],
-    windows: int,
-    seconds_lost: float,
-) -> Json:
-    """Build the report.
-
-    Args:
-        job: Every rank, in order.
-        timings_by_rank: The ranks' phases.
-        all_step_times: Every rank's latest step times; empty if there are none yet.
-        score: The latest window's, if there has been one.
-        windows_named: In how many windows each rank was named, by rank and cause.
-        windows: How many windows have been scored.
-        seconds_lost: The time lost to slow ranks over the whole run.
-    """
-    wall = all_step_times[0].wall if all_step_times else 0.0
-    content: Json = {
-        "format": FORMAT,
-        "updated": time.time(),
-        "world_size": len(job),
-        "step": max(view.heartbeat.step for view in job),
-        "steps_scored": score.steps if score else 0,
-        "stragglers": [],
-        "slow_hosts": [],
-        "moving": None,
-        "ranks": [],
-        "phases": phases(timings_by_rank),
-        "wall_clock": _wall_clock(all_step_times, timings_by_rank),
-        "time_lost": round(min(seconds_lost / wall, 1.0), 4) if wall else 0.0,
-        "windows": windows,
-        "named": [
-            {"rank": rank, "cause": cause, "windows": count}
-            for (rank, cause), count in Counter(windows_named).most_common(MAX_NAMED)
-        ],
-    }
-    if score is not None:
-        content.update(_window_fields(score, [view.heartbeat.host for view in job]))
-    return content
 
 
 def phases(timings_by_rank: Mapping[int, RankTimings]) -> Json:
@@ -98,7 +50,7 @@ def phases(timings_by_rank: Mapping[int, RankTimings]) -> Json:
     return summaries
 
 
-def _window_fields(score: Score, hosts: Sequence[str]) -> Json:
+def window_fields(score: Score, hosts: Sequence[str]) -> Json:
     """Return the fields that describe the latest window. ``hosts`` has each rank's."""
     causes = {straggler.rank: straggler.cause for straggler in score.stragglers}
     worst_first = sorted(range(len(hosts)), key=lambda rank: (rank not in causes, -score.ratios[rank]))
@@ -155,7 +107,7 @@ def _by_phase(timings_by_rank: Mapping[int, RankTimings]) -> dict[str, dict[int,
     return timings
 
 
-def _wall_clock(all_step_times: Sequence[StepTimes], timings_by_rank: Mapping[int, RankTimings]) -> dict[str, float]:
+def wall_clock(all_step_times: Sequence[StepTimes], timings_by_rank: Mapping[int, RankTimings]) -> dict[str, float]:
     """Split the run's seconds, averaged over the ranks, into the steps' sections, the phases, and the rest."""
     if not all_step_times:
         return {}

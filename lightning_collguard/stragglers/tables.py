@@ -190,12 +190,13 @@ def _describe_stragglers(stragglers: Sequence[Report], report: Report) -> str:
 def _is_worth_advice(moving: Report, report: Report) -> bool:
     """Whether slowness that moves between ranks is large, and has been there for most of the run."""
     in_steps = sum(report["wall_clock"].get(name, 0.0) for name in SECTIONS)
-    lasting = _seconds_lost(report) >= moving["cost"] * in_steps / 2
-    beyond_noise = is_more_than_noise(moving["cost"], report["step_time"], _seconds_lost(report))
+    lasting = seconds_lost(report) >= moving["cost"] * in_steps / 2
+    beyond_noise = is_more_than_noise(moving["cost"], report["step_time"], seconds_lost(report))
     return lasting and beyond_noise and report["time_lost"] >= _MIN_MOVING_LOSS
 
 
-def _seconds_lost(report: Report) -> float:
+def seconds_lost(report: Report) -> float:
+    """Return the time that slow ranks have cost over the run."""
     return float(report["time_lost"] * sum(report["wall_clock"].values()))
 
 
@@ -242,6 +243,6 @@ def _wall_clock_chart(report: Report) -> Document:
     ]
     document: Document = [Heading(title), TimeChart(uses)]
     if report["stragglers"]:
-        saved = duration(_seconds_lost(report))
+        saved = duration(seconds_lost(report))
         document.append(Paragraph(f"Equally fast ranks would have saved {saved} of the waiting."))
     return document

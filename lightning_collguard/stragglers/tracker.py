@@ -140,7 +140,7 @@ class StragglerTracker:
 def _closing_summary(report: tables.Report, run: RunSummary | None) -> Document:
     """Lay out the summary, given the content of ``stragglers.json`` and the run, if there is a record of it."""
     wall = run.wall if run else sum(report["wall_clock"].values())
-    lost_to_ranks = report["time_lost"] * sum(report["wall_clock"].values())
+    lost_to_ranks = tables.seconds_lost(report)
     least = max(_WORTH_SAYING * wall, 1.0)
     costs = {use: run.seconds[use] for use in _AVOIDABLE} if run else {}
     attempts = len(run.attempts) if run else 1

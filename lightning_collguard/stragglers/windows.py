@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,14 +11,15 @@ from functools import reduce
 import numpy as np
 
 from lightning_collguard._internals.protocol.messages import RankTimings, RankView, StepTimes
-from lightning_collguard.report.files import Json
-from lightning_collguard.stragglers import report_file as report
-from lightning_collguard.stragglers import scoring, step_timer
+from lightning_collguard.report.files import FORMAT, Json
+from lightning_collguard.stragglers import report_file, scoring, step_timer
 from lightning_collguard.stragglers.heatmap import HeatmapData
 from lightning_collguard.stragglers.scoring import MIN_STEPS, Array, Score
 
 _MIN_NEW_STEPS = MIN_STEPS // 3
 """A new window is asked for only once every rank has done this many steps since the last."""
+_MAX_NAMED = 64
+"""How many ranks are listed as having been named over the run."""
 _FIRST_INTERVAL = 1.0
 _INTERVAL_GROWTH = 1.5
 _USUAL_INTERVAL = 10.0
@@ -49,7 +51,7 @@ class StragglerScores:
         self._interval = _FIRST_INTERVAL
         self._next_request_at = 0.0
         self._answered: int | None = None
-        """The last value of ``wanted`` for which all ranks have sent their times."""
+        """The last value of ``step_times_until`` for which all ranks have sent their times."""
         self._step_times: list[StepTimes] = []
         self._score: Score | None = None
         self._windows = 0
@@ -63,7 +65,7 @@ class StragglerScores:
         """The time in steps that those cover."""
 
     def request_window(self, job: Sequence[RankView], now: float) -> None:
-        """Move ``wanted`` on, if a new window is due: often at first, so that a short run gets one, and then less."""
+        """Ask for a new window if one is due: often at first, so that a short run gets one, and then less often."""
         steps_done = min(view.heartbeat.steps for view in job)
         # An answer takes a few heartbeats. A new request before that would discard the answers that are on their way.
         awaited = self.step_times_until and self._answered != self.step_times_until
@@ -105,15 +107,35 @@ class StragglerScores:
 
     def content(self, job: Sequence[RankView], timings_by_rank: Mapping[int, RankTimings]) -> Json:
         """Return the content of ``stragglers.json``."""
-        return report.build(
-            job, timings_by_rank, self._step_times, self._score, self._windows_named, self._windows, self._seconds_lost
-        )
+        wall = self._step_times[0].wall if self._step_times else 0.0
+        content: Json = {
+            "format": FORMAT,
+            "updated": time.time(),
+            "world_size": len(job),
+            "step": max(view.heartbeat.step for view in job),
+            "steps_scored": self._score.steps if self._score else 0,
+            "stragglers": [],
+            "slow_hosts": [],
+            "moving": None,
+            "ranks": [],
+            "phases": report_file.phases(timings_by_rank),
+            "wall_clock": report_file.wall_clock(self._step_times, timings_by_rank),
+            "time_lost": round(min(self._seconds_lost / wall, 1.0), 4) if wall else 0.0,
+            "windows": self._windows,
+            "named": [
+                {"rank": rank, "cause": cause, "windows": count}
+                for (rank, cause), count in self._windows_named.most_common(_MAX_NAMED)
+            ],
+        }
+        if self._score is not None:
+            content.update(report_file.window_fields(self._score, [view.heartbeat.host for view in job]))
+        return content
 
     def _add_to_totals(self, score: Score, times: Array, seconds_in_steps: float) -> None:
         if score.steps < MIN_STEPS:
             return
         self._windows += 1
-        self._windows_named.update((each.rank, each.cause) for each in score.stragglers[: report.MAX_NAMED])
+        self._windows_named.update((each.rank, each.cause) for each in score.stragglers[:_MAX_NAMED])
         # A stall is timed as it happens. Here it would be counted again, and in every window that holds its step.
         usual_times = scoring.without_stalls(times)
         usual = score if usual_times.shape == times.shape else scoring.score(usual_times)
@@ -125,7 +147,7 @@ class StragglerScores:
         moving_share = self._lost_to_moving / total if total else 0.0
         counts = scoring.is_more_than_noise(moving_share, usual.step_time, self._lost_to_moving)
         self._seconds_lost = self._lost_to_stragglers + (self._lost_to_moving if counts else 0.0)
-        most_named = self._windows_named.most_common(report.MAX_NAMED)
+        most_named = self._windows_named.most_common(_MAX_NAMED)
         self.slowness = Slowness(
             share_lost=min(self._seconds_lost / total, 1.0) if total else 0.0,
             now=[each.rank for each in score.stragglers],
