@@ -33,11 +33,11 @@ class ErrorPattern:
 
     name: str
     """The name is the ``kind`` that ``collguard explain --json`` prints."""
-    role: ErrorRole
     pattern: str
     """The pattern is a regular expression, in which spaces are ignored."""
     cause: str
     advice: str
+    role: ErrorRole = ErrorRole.CAUSE
     vague: bool = False
     """The message gives no reason, so any specific cause in the logs takes its place, even a later one."""
     may_be_remote: bool = False

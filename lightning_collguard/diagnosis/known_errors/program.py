@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern, ErrorRole
+from lightning_collguard.diagnosis.known_errors.pattern import ErrorPattern
 
 PATTERNS = (
     ErrorPattern(
         "guard",
-        ErrorRole.CAUSE,
         r"collguard: .{5,80}; ending the job",
         "The guard ended the job.",
         "Read its report: `collguard show` on the job's log folder.",
     ),
     ErrorPattern(
         "detail-debug",
-        ErrorRole.CAUSE,
         r"does not support allgather_into_tensor_coalesced|Backend nccl is missing implementation of split",
         "TORCH_DISTRIBUTED_DEBUG=DETAIL wraps NCCL in a backend that cannot do "
         "what sharded tensors need, such as full_tensor().",
@@ -22,14 +20,12 @@ PATTERNS = (
     ),
     ErrorPattern(
         "duplicate-gpu",
-        ErrorRole.CAUSE,
         r"Duplicate GPU detected",
         "Two ranks use the same GPU, which NCCL does not allow.",
         "Start one rank per GPU, and select the device by the local rank before the first collective.",
     ),
     ErrorPattern(
         "no-such-gpu",
-        ErrorRole.CAUSE,
         r"(CUDA error:|Cuda failure.{0,6}) invalid device ordinal|ProcessGroupNCCL is only supported with GPUs",
         "A rank asked for a GPU that it cannot see.",
         "Start no more ranks on a host than it has GPUs, select the device by the local rank, "
@@ -37,28 +33,24 @@ PATTERNS = (
     ),
     ErrorPattern(
         "no-nccl",
-        ErrorRole.CAUSE,
         r"Distributed package doesn't have NCCL built in",
         "This build of torch has no NCCL, as on Windows, macOS and in CPU builds.",
         "Use the gloo backend, or install a CUDA build on Linux.",
     ),
     ErrorPattern(
         "cpu-tensor",
-        ErrorRole.CAUSE,
         r"No backend type associated with device type cpu|Tensors must be CUDA and dense",
         "A tensor on the CPU was passed to a collective of NCCL, which works only on the GPU.",
         "Move it to the rank's device. A metric's state moves with the model only if the metric is a submodule.",
     ),
     ErrorPattern(
         "not-launched",
-        ErrorRole.CAUSE,
         r"Default process group has not been initialized|environment variable \w+ expected, but not set",
         "torch.distributed was used before the ranks had met, or the script was started without a launcher.",
         "Call collectives after fabric.launch(), or from setup() on in a Trainer. Start plain torch with torchrun.",
     ),
     ErrorPattern(
         "rank-clash",
-        ErrorRole.CAUSE,
         r"ranks has already checked in|mismatch in rank count from procs|"
         r"in Lightning, but the (number of|product)",
         "Two processes claim the same rank, or the ranks and their launcher disagree on how many there are.",
@@ -67,7 +59,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "extra-ranks",
-        ErrorRole.CAUSE,
         r"store_based_barrier_key:\d+ \(world_size=(\d+), (?:worker_count|num_workers_joined)=(\d+)",
         "More processes joined the job than its world size. Some ranks were started twice, "
         "or the store holds an earlier run's entries.",
@@ -77,21 +68,18 @@ PATTERNS = (
     ),
     ErrorPattern(
         "launch-failed",
-        ErrorRole.CAUSE,
         r"srun: error: (Task launch for [\w.=+]+ failed|Unable to create step)",
         "SLURM could not start the job's processes. Its reason ends that line.",
         "Check that srun asks for no more than the job was given. Report a fault of a node to the cluster's operators.",
     ),
     ErrorPattern(
         "cuda-after-fork",
-        ErrorRole.CAUSE,
         r"Cannot re-initialize CUDA in forked subprocess|create new processes if CUDA is already initialized",
         "A forked process, such as a loader worker or a notebook's rank, used CUDA after its parent had.",
         "Keep datasets on the CPU. In a notebook, leave CUDA alone until the ranks have started.",
     ),
     ErrorPattern(
         "different-models",
-        ErrorRole.CAUSE,
         r"DDP expects same model across all ranks|appears not to match (sizes|strides) of the same param",
         "DDP found other parameters on one rank than on another. A count of 0, or an absurd one, "
         "means instead that its check timed out or paired with another collective.",
@@ -99,7 +87,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "size-mismatch",
-        ErrorRole.CAUSE,
         r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|inconsistent \d+ params|"
         r"Message truncated : received \d+ bytes|message truncated : receiving \d+ bytes|collective mismatch error",
         "Ranks passed different shapes to one collective, or were in different collectives. "
@@ -108,7 +95,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "garbled",
-        ErrorRole.CAUSE,
         r"Tried to allocate more than 1EB",
         "An exchange of objects received garbage, so it had paired with another collective.",
         "Look for a save, gather or broadcast that only some ranks call.",
@@ -117,7 +103,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "unused-parameters",
-        ErrorRole.CAUSE,
         r"Expected to have finished reduction|parameters that were not used in producing the loss",
         "Some parameters got no gradient in a step, or its backward pass was skipped, and DDP was still waiting.",
         "Use them in the loss on every rank, freeze them, or pass find_unused_parameters=True. "
@@ -125,7 +110,6 @@ PATTERNS = (
     ),
     ErrorPattern(
         "reused-parameters",
-        ErrorRole.CAUSE,
         r"Expected to mark a variable ready only once",
         "DDP got a parameter's gradient twice in one step, as with reentrant activation checkpointing, "
         "or a parameter that is used outside forward().",
@@ -133,14 +117,12 @@ PATTERNS = (
     ),
     ErrorPattern(
         "skipped-step",
-        ErrorRole.CAUSE,
         r"Skipping the `training_step` by returning None in distributed training",
         "One rank cannot skip a step, since the others wait for its gradients.",
         "To drop a batch, multiply its loss by 0 and return that.",
     ),
     ErrorPattern(
         "monitor-missing",
-        ErrorRole.CAUSE,
         r"could not find the monitored key in the returned metrics|"
         r"Early stopping conditioned on metric `[^`]+` which is not",
         "ModelCheckpoint and EarlyStopping run on every rank, and this one has not logged the key that they monitor.",
@@ -148,21 +130,18 @@ PATTERNS = (
     ),
     ErrorPattern(
         "worker-timeout",
-        ErrorRole.CAUSE,
         r"DataLoader timed out after",
         "A loader worker gave no batch within the loader's own timeout.",
         "Look for a slow or hung read in the dataset. CollGuard or guard() would name the line inside the worker.",
     ),
     ErrorPattern(
         "ray-report",
-        ErrorRole.CAUSE,
         r"(ray\.train\.report|SynchronizationActor).{0,120}?has not been called by all",
         "Only some workers called ray.train.report, which waits for all.",
         "Call it on every worker, unconditionally.",
     ),
     ErrorPattern(
         "checkpoint-damaged",
-        ErrorRole.CAUSE,
         r"PytorchStreamReader failed reading (zip archive|file)|"
         r"(PytorchStreamReader failed locating file |file not found: \w+/)data/\d|"
         r"while deserializing header: (MetadataIncompleteBuffer|incomplete metadata|HeaderTooSmall|header too small)",
@@ -176,14 +155,12 @@ PATTERNS = (
     ),
     ErrorPattern(
         "checkpoint-mismatch",
-        ErrorRole.CAUSE,
         r"Error\(s\) in loading state_dict for|Missing key in checkpoint state_dict",
         "The checkpoint does not fit the model: their parameters have different names or shapes.",
         "Build the model with the settings of the run that saved it. The error lists the keys that differ.",
     ),
     ErrorPattern(
         "weights-only",
-        ErrorRole.CAUSE,
         r"Weights only load failed",
         "torch.load could not read a file with weights_only=True, which is its default from torch 2.6. "
         "Usually the file holds objects other than tensors.",
