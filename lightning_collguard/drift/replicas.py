@@ -6,8 +6,9 @@ import sys
 import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeGuard
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn import Module
@@ -17,6 +18,9 @@ from lightning_collguard._internals.compat import process_groups
 from lightning_collguard._internals.compat.patches import Undo, wrap
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.drift.fingerprints import LEARNING_RATE, STEP_COUNT, UpdateRole
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _SETTINGS = {"lr": LEARNING_RATE, "weight_decay": "the weight decay", "momentum": "the momentum"}
 _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "mixed_precision_hooks")
@@ -213,7 +217,9 @@ class Meshed(Replicas):
         roles = [
             UpdateRole.TRAINED if getattr(each, "requires_grad", False) else UpdateRole.UNTRAINED for each in chosen
         ]
-        return [(getattr(each, "_local_tensor", None), role) for each, role in zip(chosen, roles, strict=True)]
+        with torch.no_grad():  # otherwise `to_local` adds a node to the autograd graph
+            pieces = [each.to_local() if _is_dtensor(each) else None for each in chosen]
+        return list(zip(pieces, roles, strict=True))
 
     def _test_of_sharing(self) -> Callable[[Tensor], bool]:
         return _is_dtensor
@@ -230,7 +236,7 @@ def _spread(items: list[Any], most: int) -> list[Any]:
     return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
 
 
-def _is_dtensor(tensor: object) -> bool:
+def _is_dtensor(tensor: object) -> TypeGuard[DTensor]:
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
 
