@@ -9,6 +9,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Annotated
 
@@ -128,11 +129,6 @@ def remove(folder: str, attempt: AttemptRecord) -> None:
     files.remove(_path(folder, attempt))
 
 
-def read(path: str) -> AttemptRecord:
-    """Read one file. Raises ``OSError`` or ``ValueError``, with a message for the user."""
-    return parse(path, files.read_json(path))
-
-
 def parse(path: str, content: files.Json) -> AttemptRecord:
     """Check the content of the file at ``path``. Raises ``ValueError``."""
     try:
@@ -150,10 +146,9 @@ def read_folder(folder: str) -> list[AttemptRecord]:
         names = map(str, os.listdir(folder) if os.path.isdir(folder) else ())
     parts = []
     for name in sorted(fnmatch.filter(names, PATTERN))[-_MAX_FILES_READ_BY_A_JOB:]:
-        try:
-            parts.append(read(locations.join(folder, name)))
-        except (OSError, ValueError):
-            continue  # `collguard show` names it
+        path = locations.join(folder, name)
+        with suppress(OSError, ValueError):  # `collguard show` names it
+            parts.append(parse(path, files.read_json(path)))
     return merge(parts)
 
 

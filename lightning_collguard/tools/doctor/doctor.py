@@ -6,7 +6,6 @@ whether to go on. The rounds check the settings, the links between hosts, and th
 
 from __future__ import annotations
 
-import json
 import socket
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -20,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 from lightning_collguard._internals.compat import launchers
+from lightning_collguard._internals.protocol import codec
 from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.guarding.preflight import host_info
@@ -231,7 +231,7 @@ class _Store:
 
     def post(self, step: str, value: object) -> None:
         """Publish this rank's result for ``step``, as JSON."""
-        text = json.dumps(msgspec.to_builtins(value))
+        text = codec.encode(value).decode()
         _call_with_deadline(lambda: self._connection.set(step, self._launch.rank, value=text), self._timeout)
 
     def read(self, step: str, kind: type[T], ranks: Iterable[int], timeout: float) -> dict[int, T]:
@@ -245,8 +245,8 @@ class _Store:
                 for rank in sorted(missing):
                     if (data := self._connection.get(step, rank)) is not None:
                         missing.remove(rank)
-                        with suppress(ValueError, msgspec.ValidationError):  # a malformed result counts as none
-                            results[rank] = msgspec.convert(json.loads(data), kind, str_keys=True)
+                        with suppress(ValueError, msgspec.DecodeError):  # a malformed result counts as none
+                            results[rank] = msgspec.json.decode(data, type=kind)
                 if not missing or time.monotonic() > deadline:
                     return dict(sorted(results.items()))
                 time.sleep(_POLL_INTERVAL)

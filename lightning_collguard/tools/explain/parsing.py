@@ -45,12 +45,16 @@ _OTHER_RANK = re.compile(
     r"|^\[\d+,(\d{1,6})\]<std"  # mpirun --tag-output
 )
 _PATH_RANK = re.compile(r"rank[-_.]?(\d{1,6})(?!\d)[^/\\]*$|attempt_\d+[/\\](\d{1,3})[/\\]", re.IGNORECASE)
+"""This matches the rank in a file's name, such as ``rank3.log`` or torchrun's ``attempt_0/3/stderr.log``."""
 _SUMMARY_RANK = re.compile(r"rank\s*: (\d+) \(local_rank")
 _EXCEPTION = re.compile(r"(?:^[\s>`]*|[\]):] ?)((?:\w+\.)*(?:\w*(?:Error|Exception)|KeyboardInterrupt))(?::\s|\s*$)")
+"""This matches the last line of a traceback, and captures the name of the exception's class."""
 _UNCAUGHT = re.compile(r"\[rank\d+\]: (?:\w+\.)*\w*(?:Error|Exception): ")
+"""torch's exception hook prints such a line, which counts even with no traceback above it."""
 _LAUNCHER_EXCEPTION = re.compile(
     r"ChildFailedError|ProcessRaisedException|ProcessExitedException|SignalException|CalledProcessError"
 )
+"""A launcher's exception only repeats that a rank has failed."""
 _RAISE_STATEMENT = re.compile(r"^\W*raise |: +raise ")
 _RECORD_START = re.compile(
     r"\s*$|\[(default|[EWI][\d ]|\d{4}-\d\d-)|Traceback|\s+File |\S+:\d+:\d+ |[EWI]\d{4} |\d+: "
@@ -91,7 +95,7 @@ class LineParser:
         """This holds each error since the last marker: its kind, its rank, and whether it names a collective."""
         self._harmless_lines: set[str] = set()
         """These recent lines hold no error, and need not be parsed again."""
-        self._file_rank = _rank_of_path(path)
+        self._file_rank = _number(_PATH_RANK.search(path))
         if self._file_rank is not None:
             result.ranks.add(self._file_rank)
         self.load(b"", lines_before=0)
@@ -133,16 +137,12 @@ class LineParser:
         text = plain(line)
         rank = _rank_of(text)
         self.add_rank(rank)
-        self._result.world_size = max(self._result.world_size, _world_size(squeeze(text)))
-        raised = _exception_type(text)
+        if world_size := _number(_WORLD_SIZE.search(f" {squeeze(text)}")):
+            self._result.world_size = max(self._result.world_size, world_size)
+        raised = match[1] if (match := _EXCEPTION.search(text)) else None
         pattern = _known_error(text, rest, is_exception=raised is not None)
-        if (
-            pattern
-            and pattern.role is ErrorRole.HINT
-            and not pattern.vague
-            and raised
-            and not _is_launcher_exception(text)
-        ):
+        is_harmless = pattern is not None and pattern.role is ErrorRole.HINT and not pattern.vague
+        if is_harmless and raised and not _LAUNCHER_EXCEPTION.search(text):
             pattern = None  # an exception that quotes a retry is still an exception
         if pattern or raised:
             self._add_event(text, rest, pattern, raised, rank, begin, rewrapped=rewrapped)
@@ -174,7 +174,7 @@ class LineParser:
     ) -> None:
         """Record the error in ``line``, which starts at offset ``begin``, unless its rank has had one of that kind."""
         kind = pattern.name if pattern else raised
-        if kind is None or _is_source_code(line) or (pattern is None and _is_launcher_exception(line)):
+        if kind is None or _is_source_code(line) or (pattern is None and _LAUNCHER_EXCEPTION.search(line)):
             return
 
         own, record = squeeze(line), squeeze("".join([line, *rest]))
@@ -190,15 +190,18 @@ class LineParser:
             return
         may_have_traceback = raised and self._buffer.find(b"File ", max(begin - TRACEBACK_REACH, 0), begin) >= 0
         frames = _traceback_above(self._lines_above(begin), prefix_rank) if may_have_traceback else None
-        if pattern is None and frames is None and not _is_uncaught(line):
+        if pattern is None and frames is None and not _UNCAUGHT.search(line):
             return  # a message that only mentions an exception
         self._recorded.add(key)
 
         quoted = [line[max(line.find("[rank"), 0) :]]
         if pattern is not None and not pattern.regex.search(own):
             quoted += rest[:_MESSAGE_LINES]
+        known = pattern
+        if known is None and frames:  # some exceptions are known only by where they were raised
+            known = known_errors.find_by_traceback(frames[0].path, frames[0].function, line[line.find(kind) :])
         event = Event(
-            pattern or _error_known_by_traceback(line, kind, frames or []),
+            known,
             rank,
             self._log.path,
             line=self._line_number(begin),
@@ -252,36 +255,10 @@ def _rank_of(line: str) -> int | None:
     return int(prefixes[-1]) if prefixes else _number(_OTHER_RANK.search(line))
 
 
-def _rank_of_path(path: str) -> int | None:
-    """Return the rank in a file's name, such as ``rank3.log`` or torchrun's ``attempt_0/3/stderr.log``."""
-    return _number(_PATH_RANK.search(path))
-
-
 def _killed_rank(squeezed: str, earlier: Sequence[str]) -> int | None:
     """Return the rank whose death a launcher reports. It is named in that record, or in the lines just before."""
     matches = [_KILLED_RANK.search(squeezed), *map(_SUMMARY_RANK.search, reversed(earlier[-_LAUNCHER_SUMMARY_LINES:]))]
     return _number(next(filter(None, matches), None))
-
-
-def _world_size(squeezed: str) -> int:
-    """Return the number of ranks that a line states, or 0."""
-    return _number(_WORLD_SIZE.search(f" {squeezed}")) or 0
-
-
-def _exception_type(line: str) -> str | None:
-    """Return the class's name, if the line reads like the last line of a traceback."""
-    match = _EXCEPTION.search(line)
-    return match[1] if match else None
-
-
-def _is_uncaught(line: str) -> bool:
-    """Return whether torch's exception hook printed this error, which then counts with no traceback above it."""
-    return bool(_UNCAUGHT.search(line))
-
-
-def _is_launcher_exception(line: str) -> bool:
-    """Return whether the line is about a launcher's exception, which only repeats that a rank has failed."""
-    return bool(_LAUNCHER_EXCEPTION.search(line))
 
 
 def _is_source_code(line: str) -> bool:
@@ -312,13 +289,6 @@ def _known_error(line: str, rest: Sequence[str], *, is_exception: bool) -> Error
             ):
                 in_message = known
     return in_message
-
-
-def _error_known_by_traceback(line: str, raised: str, frames: Sequence[_Frame]) -> ErrorPattern | None:
-    """Return the known error that the exception ``raised`` in ``line`` stands for, given where it was raised."""
-    if not frames:
-        return None
-    return known_errors.find_by_traceback(frames[0].path, frames[0].function, line[line.find(raised) :])
 
 
 def _timed_out_collective(line: str, squeezed: str) -> tuple[Collective | None, str]:
