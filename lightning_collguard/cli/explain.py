@@ -81,10 +81,13 @@ def _describe(explanation: Explanation) -> Document:
         title = f"Attempt {last['attempt']} of {attempts}, the last to fail:"
         document += [Paragraph(), Heading(title, "bold underline"), *_describe_failure(last)]
     if has_heading and (last or explanation)["attempt"] < attempts:
-        text = f"Attempt {attempts}, the last, shows no error: it finished, is still running, or hung without a word."
+        text = f"Attempt {attempts}, the last, shows no error: it finished, is still running, or hung with no message."
         document += [Paragraph(), Paragraph(text)]
     for path in explanation["logs_with_fewer_attempts"]:
-        text = f"{path} does not show all {attempts} attempts, so its errors may be counted for too early a one."
+        text = (
+            f"{path} does not show all {attempts} attempts, "
+            "so its errors may be assigned to an earlier attempt than their own."
+        )
         document.append(Paragraph(text, "yellow"))
     return [*document, *(Paragraph(f"Could not read all of {each}", "yellow") for each in explanation["problems"])]
 

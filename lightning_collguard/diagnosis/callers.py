@@ -89,7 +89,8 @@ SHARDED_FORWARD = Caller(
 TRAINER_CALL = Caller(
     "the start of a Trainer call",
     (r"trainer/call\.py:_call_setup_hook|trainer/trainer\.py:__setup_profiler|checkpoint_connector\.py:resume_end",),
-    "Call fit(), validate(), test() and predict() on all ranks. For one rank alone, make a Trainer with devices=1.",
+    "Call fit(), validate(), test() and predict() on all ranks. "
+    "To run on one rank alone, make a separate Trainer with devices=1.",
     routine=True,
 )
 NEXT_BATCH = Caller(
@@ -126,7 +127,7 @@ def _logged_values(name: str) -> Caller:
     return Caller(
         f"trainer.{name}",
         (rf"trainer/trainer\.py:{name}",),
-        "Read it on all ranks, before the test of the rank.",
+        "Read it on all ranks, outside any check such as `if trainer.is_global_zero`.",
         "first reduces the epoch's values that were logged with sync_dist=True",
         direct=True,
     )
@@ -148,7 +149,7 @@ CALLERS = (
     METRIC,
     _callback("ModelCheckpoint", "callbacks/model_checkpoint", _SAME_VALUE),
     _callback("EarlyStopping", "callbacks/early_stopping", _SAME_VALUE),
-    _callback("Timer", "callbacks/timer", "Trainer(max_time=...) adds that one."),
+    _callback("Timer", "callbacks/timer", "Trainer(max_time=...) adds a Timer by itself."),
     _callback("SpikeDetection", "utilities/spike"),
     _callback("LearningRateFinder", "tuner/lr_finder"),
     _callback("BatchSizeFinder", "tuner/batch_size_scaling"),
@@ -168,7 +169,7 @@ CALLERS = (
     Caller(
         "trainer.log_dir",
         (r"trainer/trainer\.py:log_dir",),
-        "It broadcasts. Read it on all ranks, or use trainer.logger.log_dir.",
+        "trainer.log_dir broadcasts the path from rank 0. Read it on all ranks, or use trainer.logger.log_dir.",
     ),
     NEXT_BATCH,
     Caller("the set-up of a loader", (r"loops/\w+_loop\.py:setup_data",), routine=True),
@@ -179,7 +180,9 @@ CALLERS = (
         "Call it on all ranks; Fabric writes the file from rank 0 by itself.",
     ),
     Caller(
-        "fabric.load()", (r"fabric/fabric\.py:load",), "Call it on all ranks. For one rank alone, use torch.load()."
+        "fabric.load()",
+        (r"fabric/fabric\.py:load",),
+        "Call it on all ranks. To load on one rank alone, use torch.load().",
     ),
     RANK_ZERO_FIRST,
     Caller(
@@ -200,7 +203,7 @@ CALLERS = (
     Caller(
         "a forward of SyncBatchNorm",
         (r"nn/modules/_functions\.py:forward",),
-        "Run that module equally often on all ranks. In eval() mode it does not sync.",
+        "Run that module equally often on all ranks. In eval() mode it does not wait for other ranks.",
         "gathers every rank's statistics",
         routine=True,
     ),
@@ -246,5 +249,5 @@ def named(name: str) -> Caller:
     if "full_" in name:
         return Caller(name, (), "Gather on all ranks, and use the result only where you need it.")
     if "state_dict" in name:
-        return Caller(name, (), f"A sharded state_dict() gathers. {_GATHER}")
+        return Caller(name, (), f"The state_dict() of a sharded model gathers from every rank. {_GATHER}")
     return Caller(name, ())

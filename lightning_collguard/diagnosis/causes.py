@@ -38,7 +38,7 @@ _USE_ALL_PARAMETERS = (
     "Use every parameter in every rank's loss, if need be multiplied by 0, or pass find_unused_parameters=True to DDP."
 )
 _NEUTRAL_VALUE = (
-    "Make that call on every rank or on none. Pass a neutral value where a rank has none, "
+    "Make that call on every rank or on none. Pass a neutral value, such as zero, on a rank that has no value, "
     "or agree on the decision first (strategy.reduce_boolean_decision)."
 )
 
@@ -90,7 +90,7 @@ def told_to_stop(divergence: Divergence) -> Cause | None:
         return None
     summary = f"trainer.should_stop is set on {_who(stopping)} only, while {_who(rest)} went on to {rest[0].doing}."
     advice = (
-        "Lightning does not share that flag. On every rank, set "
+        "Lightning does not pass that flag to the other ranks. On every rank, set "
         "trainer.should_stop = trainer.strategy.reduce_boolean_decision(stop, all=False)."
     )
     return Cause(stopping, summary, advice)
@@ -144,7 +144,10 @@ def different_setup(divergence: Divergence) -> Cause | None:
         return None
     settings = "; ".join(list(differences.values())[:MAX_NAMED])
     calls = "; ".join(f"{branch.who}: {branch.doing}" for branch in divergence.branches[:MAX_NAMED])
-    advice = "Make that the same on every rank, and derive none of these settings from the rank or from its own data."
+    advice = (
+        "Make that the same on every rank, "
+        "and do not compute these settings from the rank's number or from its own data."
+    )
     # Nothing says which value was meant, so ranks are named only if they both left the path and are the odd ones out.
     guilty = divergence.guilty if list(divergence.guilty) == divergence.outliers() else ()
     return Cause(guilty, f"The ranks' set-up differs: {settings}. {sentence(calls)}.", advice)
@@ -172,7 +175,8 @@ def uneven_closure_calls(divergence: Divergence) -> Cause | None:
         f"the closure again, from {_short(ours)}, and got to {again[0].call}. On {other.who} {theirs}."
     )
     advice = (
-        f"An optimizer such as LBFGS decides how often by the loss and by its settings. {callers.SAME_LOSS} "
+        "An optimizer such as LBFGS decides from the loss and its settings how often to call the closure. "
+        f"{callers.SAME_LOSS} "
         "Give the optimizer the same settings on every rank."
     )
     if "lbfgs" not in ours:  # this optimizer may always call its closure twice
@@ -214,7 +218,8 @@ def cut_epoch_short(divergence: Divergence) -> Cause | None:
         f"went on to {behind.doing}."
     )
     advice = (
-        "A loader that yields less than its len() does that, and so does returning -1 from on_train_batch_start. "
+        "An epoch ends early if the loader yields fewer batches than its len(), "
+        "or by returning -1 from on_train_batch_start. "
         f"{_AGREE_TO_STOP}"
     )
     return Cause([ahead], summary, advice)
@@ -282,7 +287,10 @@ def different_shapes(divergence: Divergence) -> Cause | None:
     elif label(sites[0].op) == "all_gather":
         advice = "Pad the tensors to one shape, or exchange them with torch.distributed.all_gather_object."
     else:
-        advice = "Pass a tensor of one shape on every rank, also on those that only receive. Send the shape first."
+        advice = (
+            "Pass a tensor of one shape on every rank, also on those that only receive. "
+            "If those do not know the shape, broadcast it first."
+        )
     if first.from_own_line and _takes_several_shapes(divergence):
         summary += " That line has passed each of these sizes before, so some ranks may instead have left out a call."
         advice = f"If a call was left out: {_NEUTRAL_VALUE} If the sizes differ: {advice}"
@@ -355,7 +363,7 @@ def logged_on_some(divergence: Divergence) -> Cause | None:
         return None
     more = f" and {len(keys) - MAX_NAMED} more" if len(keys) > MAX_NAMED else ""
     logged = f"{', '.join(keys[:MAX_NAMED])}{more}{branch.where}"
-    summary = f"Only {branch.who} logged {logged}. Reducing that waits for every rank."
+    summary = f"Only {branch.who} logged {logged}. Lightning waits for every rank to reduce that value."
     return Cause(logging, summary, branch.caller.fix)
 
 
@@ -372,7 +380,7 @@ def left_a_loop(divergence: Divergence) -> Cause | None:
                 f"while {inside.who} stayed in it, and went on to {inside.doing}."
             )
             advice = (
-                "Go round that loop equally often on every rank: agree on when to leave it "
+                "Run that loop the same number of times on every rank: agree on when to leave it "
                 "(strategy.reduce_boolean_decision), or let the ranks that are done go on with a dummy input."
             )
             return Cause([out], summary, advice)
@@ -459,7 +467,7 @@ def lone_call(divergence: Divergence) -> Cause | None:
     summary = f"Only {branch.who} {verb} {branch.name}{_key(branch)}{branch.where}, which {branch.caller.effect}."
     advice = branch.caller.fix
     if not chosen and not branch.exhausted and innocent.site and set(innocent.site.blocks) - set(branch.site.blocks):
-        advice += " If all ranks were meant to get here, these left the loop early."
+        advice += " If all ranks were meant to get here, then the named ranks left the loop early."
     return Cause([branch], summary, advice)
 
 

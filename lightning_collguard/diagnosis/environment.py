@@ -130,7 +130,7 @@ def loopback_finding(job: Sequence[HostInfo], ranks: Sequence[HostInfo]) -> Setu
     elif first.backend == "gloo":
         reason = "the host's name resolves to it"
     else:
-        reason = "there is no other"
+        reason = "the host has no other interface"
     problem = (
         f"{first.backend} would use the loopback interface {first.interface} ({reason}) "
         f"for {ranks_and_hosts(ranks)}, which other hosts cannot reach."
@@ -150,10 +150,10 @@ def _detail_debugging(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
             "Under TORCH_DISTRIBUTED_DEBUG=DETAIL torch keeps each group's first "
             "timeout, so the guard cannot wait for a slow rank."
         )
-        fix = "Unset it."
+        fix = "Unset TORCH_DISTRIBUTED_DEBUG."
         if any(info.sharded for info in ranks):
             problem += " With sharded weights on NCCL, full_tensor() fails under it, and so will the first full save."
-            fix = "Unset it, or gather with lightning_collguard.full_state_dict."
+            fix = "Unset TORCH_DISTRIBUTED_DEBUG, or gather with lightning_collguard.full_state_dict."
         yield _finding("detail", ranks, problem, fix, serious=False)
 
 
@@ -172,7 +172,7 @@ def _differences(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
                 f"differs: {name}",
                 by_value[values[0]],
                 f"{sentence(name) if ' ' in name else name} differs between ranks: {'; '.join(parts)}.",
-                "Make it the same everywhere.",
+                "Make that setting the same on every rank.",
                 serious=name in _MUST_MATCH,
             )
 
@@ -182,7 +182,7 @@ def _locked_memory(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
     if ranks:
         problem = (
             f"Locked memory is limited to {(ranks[0].memlock or 0) // 1024:,} KiB for {ranks_and_hosts(ranks)}. "
-            "InfiniBand needs more, or fails in ibv_create_cq or ibv_reg_mr."
+            "InfiniBand needs more, and otherwise fails in ibv_create_cq or ibv_reg_mr."
         )
         yield _finding("memlock", ranks, problem, "Set `ulimit -l unlimited` (Docker: --ulimit memlock=-1).")
 
@@ -193,7 +193,7 @@ def _shared_memory(job: Sequence[HostInfo]) -> Iterator[SetupFault]:
             f"/dev/shm has only {(ranks[0].shm or 0) // 2**20} MiB free for {ranks_and_hosts(ranks)}. "
             "NCCL and loader workers fail when it fills."
         )
-        yield _finding("shm", ranks, problem, "Enlarge it (Docker: --shm-size=8g or --ipc=host).", serious=False)
+        yield _finding("shm", ranks, problem, "Enlarge /dev/shm (Docker: --shm-size=8g or --ipc=host).", serious=False)
 
 
 def _shared_gpu(job: Sequence[HostInfo]) -> Iterator[SetupFault]:

@@ -14,7 +14,7 @@ from lightning_collguard.diagnosis.operations import label
 
 _SAME_BRANCH = (
     "Make every rank take the same branch. Where it depends on a value, such as a loss or a monitored metric, "
-    "reduce that first (sync_dist=True, or strategy.reduce_boolean_decision)."
+    "reduce that value across the ranks first (sync_dist=True, or strategy.reduce_boolean_decision)."
 )
 
 
@@ -23,7 +23,10 @@ def describe(divergence: Divergence) -> Finding:
     guilty, summary, advice, earlier_call = causes.find(divergence) or _describe_branches(divergence)
     if divergence.earlier:
         count = counted(divergence.earlier, "collective")
-        summary += f" That was {count} before the hang: it paired with another call, and the ranks ran on out of step."
+        summary += (
+            f" That was {count} before the hang: it paired with another call, "
+            "and from then on the ranks' collectives did not match."
+        )
     if differences := [each for name, each in divergence.different_settings().items() if name not in summary]:
         summary += f" The ranks' set-up differs: {'; '.join(differences[:MAX_NAMED])}."
     if SAME_LOSS not in advice and (searching := _in_lbfgs_unseen(divergence)):
@@ -53,7 +56,7 @@ def describe_resumed_apart(starts: Mapping[str, Sequence[int]]) -> Finding:
         kind=VerdictKind.DIVERGED,
         culprits=(),
         headline="ranks resumed from different steps",
-        summary=f"The ranks started from different places: {places}. They will not train in step.",
+        summary=f"The ranks resumed training from different points: {places}. Their step counts will not match.",
         advice="Choose the checkpoint on rank 0 and broadcast its path, and check that every host can read it.",
     )
 
@@ -80,5 +83,5 @@ def _describe_branches(divergence: Divergence) -> Cause:
         summary = f"The ranks took different branches, and nothing shows which is the wrong one. {sentence(parts)}."
         return Cause((), summary, _SAME_BRANCH)
     who = name_ranks(view.rank for branch in divergence.guilty for view in branch.ranks)
-    summary = f"{sentence(who)} left the path that {innocent.who} kept to. {sentence(parts)}."
+    summary = f"{sentence(who)} took a different path through the code from {innocent.who}. {sentence(parts)}."
     return Cause(divergence.guilty, summary, _SAME_BRANCH)

@@ -24,7 +24,7 @@ def describe_raised(guilty: Sequence[RankView], victims: Sequence[RankView]) -> 
         summary += " The program caught that error."
     advice = errors.advice_for(failure.traceback) or "Fix that error; the other ranks' errors only follow from it."
     if any(view.wait for view in guilty):
-        advice += " Its clean-up then called a collective, which the other ranks never reach."
+        advice += " The code that handles the error then called a collective, which the other ranks never reach."
     headline = f"{who} raised at step {_step(guilty)}"
     return Finding(VerdictKind.RAISED, _ranks(guilty), headline, summary, advice, traceback=failure.traceback)
 
@@ -41,7 +41,7 @@ def describe_death(job: JobView, gone: Sequence[RankView], waiters: Sequence[Ran
     wait = next((wait for view in waiters if (wait := wait_of(view)).shape and not wait.on_device), None)
     if first.process and first.process.oom_kills:
         summary += " The kernel has killed a process there for lack of memory since the job began."
-        advice = "Give the job more host memory, or use less: fewer loader workers, sharded checkpoints."
+        advice = "Give the job more host memory, or save memory with fewer loader workers or sharded checkpoints."
     elif wait and code == -signal.SIGABRT:
         same_shape = [view for view in waiters if wait_of(view).shape == wait.shape]
         summary += f" {sentence(_who(same_shape))} had passed {wait.shape} to {label(wait.op)}."
@@ -78,7 +78,7 @@ def describe_transport(case: Case) -> Finding:
     wait = pending.wait
     operation = label(wait.op)
     group = f"group {wait.group!r} ({name_ranks(from_spans(wait.members))})" if wait.members else "its group"
-    summary = f"Every rank that {operation} on {group} needs is in it, and it has not completed."
+    summary = f"Every rank has entered {operation} on {group}, and it has not completed."
     advice = "If the call takes a source or destination rank, check that all ranks pass the same one."
     if wait.op == "new_group":
         summary = (
@@ -95,7 +95,7 @@ def describe_transport(case: Case) -> Finding:
         summary = f"{operation} on {group} failed on {who}, and no rank is known to be down: {failure.summary}"
         advice = errors.advice_for(failure.traceback) or advice
     if case.job.without_store:
-        summary += " The job's store has stopped answering too, and with it all word of the ranks on other hosts."
+        summary += " The job's store has stopped answering too, so nothing is known of the ranks on other hosts."
         advice = f"Check the host of rank 0 (MASTER_ADDR), which holds the store, and the links to it. {advice}"
     headline = f"{operation} {'failed' if case.failed else 'does not complete'} at step {_step(pending.waiters)}"
     return Finding(VerdictKind.TRANSPORT, (), headline, summary, advice)

@@ -29,7 +29,11 @@ def describe_stall(graph: WaitGraph, *, without_store: bool) -> Finding:
     waited = f"{sentence(waiting)} for {duration(graph.standstill)}."
     step = max(view.heartbeat.step for view in graph.waiters)
     if not named:
-        cause = "the guard's channel is lost" if without_store else "the late ranks cannot be told apart"
+        cause = (
+            "the guard has lost its connection to the job's store"
+            if without_store
+            else "the guard cannot tell which ranks are late"
+        )
         advice = "Check that every host is up and can reach the one that holds the job's store (MASTER_ADDR)."
         return _nobody_named(step, f"{waited} No rank is named, because {cause}.", advice)
     ages = [view.age for view in named]
@@ -49,16 +53,21 @@ def reword_as_slow(finding: Finding, graph: WaitGraph, *, max_wait_used: bool) -
     late = graph.roots[0].heartbeat
     who, waiters = (name_ranks(view.rank for view in views) for views in (graph.roots, graph.waiters))
     waited = duration(max(wait_of(view).age for view in graph.waiters))
-    summary = f"{sentence(who)} kept {waiters} waiting for {waited}, in {late.phase}{_at(late)}. There is progress, but"
+    summary = (
+        f"{sentence(who)} kept {waiters} waiting for {waited}, in {late.phase}{_at(late)}. The work is advancing, but"
+    )
     if max_wait_used:
         advice = "Raise max_wait, or make that work shorter."
-        return replace(finding, summary=f"{summary} max_wait is used up.", advice=advice)
-    summary += " the others began to wait in a steady step, where torch cannot extend a timeout."
+        return replace(finding, summary=f"{summary} the wait has reached max_wait.", advice=advice)
+    summary += (
+        " the others began to wait in an ordinary training step, "
+        "and torch cannot extend the timeout of a collective that has begun."
+    )
     advice = "Wrap that work in phase(), and enter it on all ranks."
     if late.progress and late.progress.between_steps:
         advice = (
-            f"Enter phase({late.progress.name!r}) on all ranks, and do the work inside it on whichever you like. "
-            "The phase is now in the history, so a restart will allow for it."
+            f"Enter phase({late.progress.name!r}) on all ranks, even if only some of them do the work inside it. "
+            "The guard has recorded this phase's length, so a restarted job will wait long enough."
         )
     return replace(finding, summary=summary, advice=advice)
 
@@ -92,18 +101,22 @@ def _describe_rank(view: RankView) -> tuple[str, str]:
     """Return what a late rank is doing, and the advice for that."""
     heartbeat, name = view.heartbeat, f"Rank {view.rank}"
     if view.frozen:
-        return f"{name}'s process is stopped.", f"Find what stopped it; `kill -CONT {heartbeat.pid}` lets it go on."
+        return (
+            f"{name}'s process is stopped.",
+            f"Find what stopped the process; `kill -CONT {heartbeat.pid}` resumes it.",
+        )
     if not view.fresh and view.running:
         return (
             f"{name} has sent no heartbeat for {duration(view.age)}, and was last in {heartbeat.phase}"
             f"{_at(heartbeat)}.",
-            f"It is frozen, cut off, or in a long call that holds the GIL. On {heartbeat.host}, "
+            f"The rank is frozen, cut off from the network, or in a long call that holds the GIL. On {heartbeat.host}, "
             f"`py-spy dump --pid {heartbeat.pid}` shows which.",
         )
     if view.evidence and view.evidence.worker_frames:
         return (
             f"{name} waits for loader worker {view.evidence.worker}, which is at {view.evidence.worker_frames[0]}.",
-            "Give that call a timeout, or skip the sample. Locks and clients made before a fork often hang in workers.",
+            "Give that call a timeout, or skip the sample. "
+            "A lock or a network client that was made before the workers were forked often hangs in them.",
         )
     doing = f"{name} is in {heartbeat.phase}{_at(heartbeat)}"
     if progress := heartbeat.progress:
@@ -114,7 +127,10 @@ def _describe_rank(view: RankView) -> tuple[str, str]:
     if heartbeat.occupation in (Occupation.LOADING, Occupation.SAVING):
         storage = f"the storage that {heartbeat.host} is {heartbeat.occupation.value} the checkpoint on"
         return f"{doing}.", f"No new data is moving. Check {storage}."
-    return f"{doing}.", f"See what that line waits for; if for other ranks, all must reach it. {_REPORT_PROGRESS}"
+    return (
+        f"{doing}.",
+        f"Find out what that line waits for. If it waits for other ranks, every rank must reach it. {_REPORT_PROGRESS}",
+    )
 
 
 def _at(heartbeat: Heartbeat) -> str:

@@ -120,6 +120,12 @@ class Policy:
             return None
         longest = max(seconds for seconds in known if seconds is not None)
         if AUTO_MULTIPLE * longest < AUTO_FLOOR:
-            return Limit(AUTO_FLOOR, f'stall_timeout="auto": the floor; the longest run so far is {duration(longest)}')
-        why = f'stall_timeout="auto": {AUTO_MULTIPLE:.0f} times the longest run so far, {duration(longest)}'
+            return Limit(
+                AUTO_FLOOR,
+                f'stall_timeout="auto": the minimum; the longest that this phase has taken is {duration(longest)}',
+            )
+        why = (
+            f'stall_timeout="auto": {AUTO_MULTIPLE:.0f} times the longest that this phase has taken, '
+            f"{duration(longest)}"
+        )
         return Limit(AUTO_MULTIPLE * longest, why)

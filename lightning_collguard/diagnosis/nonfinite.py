@@ -44,7 +44,9 @@ def describe(reports: dict[int, NonFinite], world_size: int) -> Finding:
     else:
         where = " on all ranks at once" if world_size > 1 else ""
         summary += f" The loss first went bad at step {step:,}{where}, in {batch}."
-        advice = f"Look at that batch. If it is sound, the update before it is the cause. {_IN_THE_UPDATE}"
+        advice = (
+            f"Look at that batch. If its data is valid, the optimizer step before it is the cause. {_IN_THE_UPDATE}"
+        )
     certainty = Certainty.PROVED if any(report.is_fatal for report in reports.values()) else Certainty.LIKELY
     details = {"tensor": first.tensor, "step": step, "ranks": ranks, "batch": batch}
     headline = f"the weights are not finite since step {step}"

@@ -48,7 +48,7 @@ def raised(case: Case) -> Finding | None:
     certainty = Certainty.PROVED if case.confirmed(victims) else Certainty.SUSPECTED
     if all(view.heartbeat.failure and errors.is_garbled(view.heartbeat.failure.traceback) for view in guilty):
         finding = _diverged(case, case.graph.collectives[0], certainty)
-        cause = f" {sentence(name_ranks(ranks))} received garbage from that, and raised."
+        cause = f" {sentence(name_ranks(ranks))} received invalid data from the mismatched call, and raised an error."
         return replace(finding, summary=finding.summary + cause)
     return replace(explain_failure.describe_raised(guilty, victims), certainty=certainty)
 

@@ -15,7 +15,7 @@ PATTERNS = (
         r"Call to posix_fallocate failed|(/dev/shm/|nccl-shm-).{0,80}?No space left on device|"
         r"out of shared memory|unable to (write to file|allocate shared memory).{0,30}torch_",
         "/dev/shm is full or too small, as a container's is by default. NCCL and loader workers both need it.",
-        "Enlarge it (Docker: --shm-size=8g or --ipc=host), or use fewer loader workers.",
+        "Enlarge /dev/shm (Docker: --shm-size=8g or --ipc=host), or use fewer loader workers.",
     ),
     ErrorPattern(
         "nccl-memory",
@@ -52,7 +52,8 @@ PATTERNS = (
     ErrorPattern(
         "gpu-architecture",
         r"no kernel image is available for execution|(Cuda failure.{0,6}|CUDA error:) named symbol not found",
-        "CUDA found no code for this GPU in torch, NCCL or an extension. Most often it was built for other models.",
+        "CUDA found no code for this GPU in torch, NCCL or an extension. "
+        "Most often that library was built for other GPU models.",
         "Compare torch.cuda.get_arch_list() with the GPU's compute capability, and install a build that covers it.",
     ),
     ErrorPattern(
@@ -90,13 +91,13 @@ PATTERNS = (
         "disk-full",
         r"No space left on device|Disk quota exceeded|PytorchStreamWriter failed writing",
         "A disk is full.",
-        "Free space where checkpoints and temporary files (TMPDIR) go.",
+        "Free some space on the disks that hold the checkpoints and the temporary files (TMPDIR).",
     ),
     ErrorPattern(
         "open-files",
         r"Too many open files|received 0 items of ancdata",
         "A process reached its limit on open files. Sockets and the tensors that loader workers share count too.",
-        "Raise `ulimit -n`, use fewer loader workers, or keep no batches beyond their step.",
+        "Raise `ulimit -n`, use fewer loader workers, or stop keeping batches after their step has ended.",
     ),
     ErrorPattern(
         "host-allocation",
@@ -109,13 +110,13 @@ PATTERNS = (
         "host-memory",
         r"oom[-_]kill|Out of memory: Kill|OOMKilled|task \d+: Out Of Memory",
         "The kernel killed a process for lack of host memory.",
-        "Give the job more memory, or use less: fewer loader workers, sharded checkpoints.",
+        "Give the job more memory, or save memory with fewer loader workers or sharded checkpoints.",
     ),
     ErrorPattern(
         "time-limit",
         r"DUE TO (TIME LIMIT|PREEMPTION|NODE FAILURE)",
         "The scheduler ended the job.",
-        "Requeue it, and resume from the last checkpoint.",
+        "Requeue the job, and resume from the last checkpoint.",
     ),
     ErrorPattern(
         "hangup",
@@ -127,7 +128,7 @@ PATTERNS = (
         "worker-died",
         r"DataLoader worker \(pid.{1,40}?(is killed by signal|exited unexpectedly)",
         "A loader worker died.",
-        "Check host memory and /dev/shm. With num_workers=0 an error of its own would show in full.",
+        "Check host memory and /dev/shm. Rerun with num_workers=0 to see any error of the dataset in full.",
     ),
     ErrorPattern(
         "killed",
@@ -147,7 +148,7 @@ PATTERNS = (
         "watchdog-stuck",
         r"watchdog got stuck for \d+ seconds|Heartbeat monitor timed out",
         "Torch's heartbeat monitor ended a rank whose NCCL watchdog was stuck in a CUDA or NCCL call, "
-        "or was waiting for the GIL. The collective timeout has no say in that.",
+        "or was waiting for the GIL. Raising the collective timeout does not prevent that.",
         "Find what the rank was doing, with `py-spy dump --native`, and check dmesg on its host. "
         "If one long call is expected there, raise TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC.",
         may_be_remote=True,

@@ -16,7 +16,7 @@ PATTERNS = (
         r"ibv_(create_cq|create_qp|reg_mr\w*?) failed",
         "NCCL could not set up InfiniBand, most often because the limit on locked memory is too low.",
         "Set `ulimit -l unlimited` on every host (Docker: --ulimit memlock=-1). "
-        "NCCL_IB_DISABLE=1 confirms it, at a cost in speed.",
+        "To confirm the cause, rerun with NCCL_IB_DISABLE=1, which is slower.",
     ),
     ErrorPattern(
         "infiniband-retries",
@@ -32,8 +32,8 @@ PATTERNS = (
         rf"{_COMPLETION}(\d|IBV_WC_)",
         "A transfer over InfiniBand or RoCE failed. Status 4 is a protection error, often of GPUDirect RDMA; "
         "status 5 only follows an earlier failure.",
-        "Find the first such line on any host. NCCL_NET_GDR_LEVEL=0 rules out GPUDirect, "
-        "and NCCL_IB_DISABLE=1 the adapter.",
+        "Find the first such line on any host. Rerun with NCCL_NET_GDR_LEVEL=0 to rule out GPUDirect, "
+        "or with NCCL_IB_DISABLE=1 to rule out the adapter.",
         vague=True,
         detail="The peer is {peer}.",
     ),

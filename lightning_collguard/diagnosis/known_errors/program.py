@@ -41,13 +41,16 @@ PATTERNS = (
         "cpu-tensor",
         r"No backend type associated with device type cpu|Tensors must be CUDA and dense",
         "A tensor on the CPU was passed to a collective of NCCL, which works only on the GPU.",
-        "Move it to the rank's device. A metric's state moves with the model only if the metric is a submodule.",
+        "Move the tensor to the rank's device. "
+        "A metric's state moves with the model only if the metric is a submodule.",
     ),
     ErrorPattern(
         "not-launched",
         r"Default process group has not been initialized|environment variable \w+ expected, but not set",
-        "torch.distributed was used before the ranks had met, or the script was started without a launcher.",
-        "Call collectives after fabric.launch(), or from setup() on in a Trainer. Start plain torch with torchrun.",
+        "torch.distributed was used before the process group was initialized, "
+        "or the script was started without a launcher.",
+        "Call collectives after fabric.launch(), or, in a Trainer, no earlier than setup(). "
+        "Start plain torch with torchrun.",
     ),
     ErrorPattern(
         "rank-clash",
@@ -69,19 +72,20 @@ PATTERNS = (
     ErrorPattern(
         "launch-failed",
         r"srun: error: (Task launch for [\w.=+]+ failed|Unable to create step)",
-        "SLURM could not start the job's processes. Its reason ends that line.",
+        "SLURM could not start the job's processes. The reason is at the end of the error's line.",
         "Check that srun asks for no more than the job was given. Report a fault of a node to the cluster's operators.",
     ),
     ErrorPattern(
         "cuda-after-fork",
         r"Cannot re-initialize CUDA in forked subprocess|create new processes if CUDA is already initialized",
-        "A forked process, such as a loader worker or a notebook's rank, used CUDA after its parent had.",
+        "A forked process, such as a loader worker or a notebook's rank, "
+        "used CUDA after its parent had initialized CUDA.",
         "Keep datasets on the CPU. In a notebook, leave CUDA alone until the ranks have started.",
     ),
     ErrorPattern(
         "different-models",
         r"DDP expects same model across all ranks|appears not to match (sizes|strides) of the same param",
-        "DDP found other parameters on one rank than on another. A count of 0, or an absurd one, "
+        "DDP found that the ranks' models have different parameters. A count of 0, or an absurd one, "
         "means instead that its check timed out or paired with another collective.",
         "Build the same model on every rank, with no size taken from a rank's own data, and wrap it on all at once.",
     ),
@@ -90,7 +94,7 @@ PATTERNS = (
         r"op\.preamble\.length <= op\.nbytes|Detected mismatch between collectives|inconsistent \d+ params|"
         r"Message truncated : received \d+ bytes|message truncated : receiving \d+ bytes|collective mismatch error",
         "Ranks passed different shapes to one collective, or were in different collectives. "
-        "While NCCL starts, it means that their versions or settings differ.",
+        "If this happens while NCCL starts, the ranks' NCCL versions or settings differ.",
         "Make every rank call the same collectives in the same order, with the same shapes.",
     ),
     ErrorPattern(
@@ -105,7 +109,7 @@ PATTERNS = (
         "unused-parameters",
         r"Expected to have finished reduction|parameters that were not used in producing the loss",
         "Some parameters got no gradient in a step, or its backward pass was skipped, and DDP was still waiting.",
-        "Use them in the loss on every rank, freeze them, or pass find_unused_parameters=True. "
+        "Use those parameters in the loss on every rank, freeze them, or pass find_unused_parameters=True. "
         "To drop a batch, multiply its loss by 0 and still run backward.",
     ),
     ErrorPattern(
@@ -125,7 +129,7 @@ PATTERNS = (
         "monitor-missing",
         r"could not find the monitored key in the returned metrics|"
         r"Early stopping conditioned on metric `[^`]+` which is not",
-        "ModelCheckpoint and EarlyStopping run on every rank, and this one has not logged the key that they monitor.",
+        "ModelCheckpoint and EarlyStopping run on every rank, and this rank has not logged the key that they monitor.",
         "Log that key on every rank, with sync_dist=True and without rank_zero_only.",
     ),
     ErrorPattern(
@@ -137,7 +141,7 @@ PATTERNS = (
     ErrorPattern(
         "ray-report",
         r"(ray\.train\.report|SynchronizationActor).{0,120}?has not been called by all",
-        "Only some workers called ray.train.report, which waits for all.",
+        "Only some workers called ray.train.report, which waits for every worker.",
         "Call it on every worker, unconditionally.",
     ),
     ErrorPattern(
@@ -146,8 +150,9 @@ PATTERNS = (
         r"(PytorchStreamReader failed locating file |file not found: \w+/)data/\d|"
         r"while deserializing header: (MetadataIncompleteBuffer|incomplete metadata|HeaderTooSmall|header too small)",
         "A checkpoint, or another file of saved tensors, is truncated or damaged, as after a kill during its write. "
-        "It reads the same while another process is still writing it.",
-        "Use an older checkpoint, or copy the file again. If a rank writes it as others read, put a barrier between.",
+        "The same error appears while another process is still writing the file.",
+        "Use an older checkpoint, or copy the file again. "
+        "If one rank writes the file and others read it, put a barrier between the write and the reads.",
         in_traceback=(
             r"torch[/\\]serialization\.py in \w*load\w* raised (EOFError|.*(invalid load key|data was truncated))|"
             r"checkpoint[/\\]state_dict_loader\.py in local_step raised AssertionError(: metadata is None)?$"

@@ -7,7 +7,7 @@ from lightning_collguard.diagnosis.known_errors.pattern import RUN_DOCTOR, Error
 
 _FIND_LATE_RANK = (
     "Look at the ranks that did not report: one is slow (a resume, a save, its data), stuck, or in another collective. "
-    "A longer timeout helps only a slow one. CollGuard or guard() would name the rank and its line."
+    "A longer timeout helps only if it is slow. CollGuard or guard() would name the rank and its line."
 )
 _FIND_PEER = "Find the rank that ended first, and read its own output and its host's system log (dmesg)."
 _NCCL2_CALLS = (
@@ -53,7 +53,7 @@ PATTERNS = (
         r"waiting for clients\. \d+/\d+ clients joined|client socket has (timed out|"
         r"failed to connect to any)|in store based barrier|Rendezvous(Timeout|Connection)Error|"
         r"Error: connect\(\) timed out|failed to connect/validate to host.{0,100}?- timed out",
-        "The ranks never all met: some did not start, or cannot reach the host that holds the store.",
+        "The ranks did not all connect at start-up: some did not start, or cannot reach the host that holds the store.",
         f"Check that every node started, with the same MASTER_ADDR, MASTER_PORT and world size. {RUN_DOCTOR}.",
         role=ErrorRole.WAIT,
     ),
@@ -62,7 +62,7 @@ PATTERNS = (
         r"wait timeout after|Socket Timeout|"
         r"store->get\(.{1,40}?got error(?!: (Connection|Broken pipe|[Ff]ailed to recv))",
         "Ranks waited in the job's store for a peer that did not come, as when a "
-        "group's first collective is not called by all.",
+        "group's first collective is not called by all of its ranks.",
         _FIND_LATE_RANK,
         role=ErrorRole.WAIT,
     ),
@@ -73,7 +73,7 @@ PATTERNS = (
         # Every rank gets the dump signal. Only one with work in flight was waiting.
         r"due to a collective timeout.{0,120}?enqueued NCCL work: (\d+), last completed NCCL work: (?!\1\D)-?\d",
         "NCCL's watchdog ended ranks that had waited too long in a collective. "
-        "It fires on those that waited, not on the one at fault.",
+        "The error appears on the ranks that waited, not on the rank at fault.",
         _FIND_LATE_RANK,
         role=ErrorRole.WAIT,
     ),
@@ -82,7 +82,8 @@ PATTERNS = (
         r"Timed out waiting \d+ms for (send|recv)|"
         r"failed to pass monitoredBarrier|successfully reached monitoredBarrier|"
         r"Application timeout caused pair closure",
-        "gloo timed out on ranks that waited in a collective. It fires on those that waited, not on the one at fault.",
+        "gloo timed out on ranks that waited in a collective. "
+        "The error appears on the ranks that waited, not on the rank at fault.",
         _FIND_LATE_RANK,
         role=ErrorRole.WAIT,
     ),
@@ -124,7 +125,8 @@ PATTERNS = (
         "terminated",
         r"Received SIGTERM|got signal: 15|Received (Signals\.SIGTERM|15) death signal|CANCELLED AT",
         "The job was sent SIGTERM.",
-        "Launchers do that when one rank has failed, and schedulers when they cancel a job. Look there.",
+        "Launchers do that when one rank has failed, and schedulers when they cancel a job. "
+        "Read the other ranks' logs, and the scheduler's record of the job.",
         role=ErrorRole.CONSEQUENCE,
     ),
     ErrorPattern(
@@ -155,13 +157,14 @@ PATTERNS = (
         "interrupted",
         r"Received (Signals\.SIGINT|2) death signal|got signal: 2(?!\d)",
         "The launcher got SIGINT, as from Ctrl-C.",
-        "If you pressed it because the job hung, add CollGuard or guard() and run it again.",
+        "If you pressed Ctrl-C because the job hung, add CollGuard or guard() and run it again.",
         role=ErrorRole.HINT,
     ),
     ErrorPattern(
         "aborted",
         rf"{EXIT_CODE} -6(?!\d)|{SIGNAL}SIGABRT|Signal 6 \(SIGABRT\)|task \d+: Aborted",
-        "A rank aborted, as NCCL's watchdog and errors in C++ make it do. Its reason is not in this part of the log.",
+        "A rank ended with SIGABRT, which NCCL's watchdog or an error in C++ can cause. "
+        "The reason is not in this part of the log.",
         "Pass the whole log of every rank. The reason comes before the launcher's summary.",
         vague=True,
         role=ErrorRole.HINT,
@@ -178,7 +181,7 @@ PATTERNS = (
     ErrorPattern(
         "unresolved-host",
         r"network addresses of \((?P<host>[^,]{1,80}),\d+\) cannot be retrieved",
-        "A rank could not resolve the name of the store's host. That is harmless if it concerns only IPv6, "
+        "A rank could not resolve the name of the store's host. That is harmless if only the IPv6 lookup failed, "
         "and the job got further.",
         f"Set MASTER_ADDR to an address, or to a name that every host resolves. {RUN_DOCTOR}.",
         detail="The name is {host}.",

@@ -120,13 +120,13 @@ class Doctor:
             _call_with_deadline(torch.cuda.init, _CUDA_INIT_TIMEOUT_FACTOR * self._timeout)
         info = host_info.collect(launch.rank, self._backend, self._device, launch.address, sharded=self._sharded)
         arrival = _Arrival(info, links.listen(info.address) if info.address else 0)
-        settings = self._round(store, "facts", _Arrival, arrival, self._report_settings)
+        settings = self._round(store, "settings", _Arrival, arrival, self._report_settings)
         if settings.link_plan is None:
             return False
 
         peers = settings.link_plan.get(launch.rank, [])
         failures = links.try_peers(peers, min(self._timeout / 2, _MAX_LINK_TIMEOUT))
-        network = self._round(store, "links", list[links.LinkFailure], failures, self._report_network)
+        network = self._round(store, "network", list[links.LinkFailure], failures, self._report_network)
         return settings.ok and network.ok and all(self._check_groups(store, name) for name in self._layouts)
 
     def _round(
@@ -173,7 +173,7 @@ class Doctor:
             _call_with_deadline(lambda: check.run(torch_timeout, init_world if name == WORLD else None), self._timeout)
         except Exception as error:
             message = " ".join(str(error).split())[:_MAX_ERROR_CHARS]
-        return self._round(store, f"drill/{name}", CheckResult, check.result(message), report).ok
+        return self._round(store, f"{name} group", CheckResult, check.result(message), report).ok
 
     def _report_missing(self, name: str, missing: list[int]) -> None:
         if self._job:

@@ -58,7 +58,9 @@ def store_lost(launch: Launch, host: str, error: Exception) -> Step:
 
 def never_arrived(missing: Sequence[int], world_size: int, timeout: float) -> Step:
     """Report the ranks that posted nothing for the first step."""
-    problem = f"{sentence(name_ranks(missing))} of {world_size} did not arrive within {duration(timeout)}."
+    problem = (
+        f"{sentence(name_ranks(missing))} of {world_size} did not connect to rank 0's store within {duration(timeout)}."
+    )
     fix = (
         "Check that every node has started, with the same MASTER_ADDR, MASTER_PORT and world size, or raise --timeout."
     )
@@ -67,7 +69,10 @@ def never_arrived(missing: Sequence[int], world_size: int, timeout: float) -> St
 
 def fell_silent(missing: Sequence[int], job: Sequence[HostInfo], step: str) -> Step:
     """Report the ranks that arrived, and then posted nothing for ``step``."""
-    problem = f"{sentence(ranks_and_hosts([job[rank] for rank in missing]))} fell silent during the step {step!r}."
+    problem = (
+        f"{sentence(ranks_and_hosts([job[rank] for rank in missing]))} stopped "
+        f"answering while the doctor checked the {step}."
+    )
     fix = "Read that rank's own output, and its host's system log."
     return Step("rendezvous", findings=[SetupFault("missing", tuple(missing), problem, fix)])
 
@@ -151,6 +156,6 @@ def _slow_group(
     ranks = layout[totals.index(longest)]
     problem = (
         f"The {name} group of {ranks_and_hosts([job[rank] for rank in ranks])} is "
-        f"{longest / median:.0f} times slower than the median."
+        f"{longest / median:.0f} times slower than the median group."
     )
-    return SetupFault("slow", tuple(ranks), problem, "Check those hosts' links.", serious=False)
+    return SetupFault("slow", tuple(ranks), problem, "Check the network links of those hosts.", serious=False)

@@ -68,7 +68,7 @@ def try_peers(peers: Sequence[Peer], timeout: float) -> list[LinkFailure]:
     def attempt(peer: Peer) -> str | None:
         if peer.address in own or is_loopback(peer.address):
             # Connecting would reach some other program's port on this host.
-            return "that address is also this host's own"
+            return "the connecting host has that address too"
         return connection_error(peer.address, peer.port, timeout)
 
     with ThreadPoolExecutor(_MAX_PEERS) as pool:

@@ -185,8 +185,8 @@ def find_clash(attempt: LoggedAttempt) -> Clash | None:
         return None
     missing = [rank for rank in range(first.world_size) if rank not in starts]
     detail = (
-        f"{sentence(name_ranks(repeated))} started more than once, and {name_ranks(missing)} never. "
-        "Unless these lines are of separate runs, two hosts have the same node rank."
+        f"{sentence(name_ranks(repeated))} started more than once, and {name_ranks(missing)} never started. "
+        "Unless these lines come from separate runs, two hosts have the same node rank."
     )
     events = [
         Event(_RANK_CLASH, rank, path, start.line, start.text, detail=detail)

@@ -70,7 +70,7 @@ _NOTHING_FOUND = _Conclusion(
     "unknown",
     "These logs hold no error that collguard knows, and no Python traceback.",
     "Pass the logs of all ranks, with standard error. "
-    "If the job hung without a word, add CollGuard or guard() and run it again.",
+    "If the job hung with no error message, add CollGuard or guard() and run it again.",
 )
 
 
@@ -235,25 +235,28 @@ def _conclude(first: Event, waits: Sequence[Event], silent: list[int], culprits:
         )
         return _Conclusion(
             "diverged",
-            f"{cause} They were not in the same collective: {parts}. "
-            "Unless those are of different groups, they had diverged.",
+            f"{cause} The ranks were not in the same collective: {parts}. "
+            "Unless those calls were on different process groups, the ranks had diverged.",
             "Make every rank call the same collectives in the same order: "
-            "look for a save, a synced log or an early exit on only some.",
+            "look for a save, a synced log or an early exit on only some ranks.",
         )
     sizes = {size: ranks for (collective, size), ranks in stuck_in.items() if size and collective.op in _SAME_SIZE}
     if len(sizes) > 1:
         parts = "; ".join(f"{size} on {name_ranks(ranks)}" for size, ranks in list(sizes.items())[:_MAX_COLLECTIVES])
         return _Conclusion(
             "size-mismatch",
-            f"{cause} They had passed different numbers of elements to it: {parts}. "
-            "Unless those are of different groups, they had diverged.",
+            f"{cause} The ranks had passed different numbers of elements to the collective: {parts}. "
+            "Unless those calls were on different process groups, the ranks had diverged.",
             "Make every rank call the same collectives in the same order, with the same shapes.",
         )
     if silent:
         suspects = "is the suspect" if len(silent) == 1 else "are the suspects"
         cause += f" {sentence(name_ranks(silent))} never reported, and so {suspects}."
     elif stuck_in:
-        cause += " No rank is known to be missing from it: if these logs are complete, the network or a GPU stopped it."
+        cause += (
+            " No rank is known to be missing from the collective. "
+            "If these logs are complete, the network or a GPU stopped it."
+        )
         advice = (
             "Test the links between the hosts with `collguard doctor`, and their GPUs with dmesg and nvidia-smi. "
             "If some ranks' logs are missing, look at those first."
