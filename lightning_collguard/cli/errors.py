@@ -1,4 +1,4 @@
-"""The exit codes of ``collguard``, and the error for input that it cannot use."""
+"""Define the exit codes of ``collguard``, and the error for input that it cannot use."""
 
 from enum import IntEnum
 

@@ -154,7 +154,7 @@ def _render(reports: folder.Reports, terminal: Console, *, live: bool = False, e
 
 
 def _status_adds_something(reports: folder.Reports) -> bool:
-    """Whether the ranks' last known places say more than a verdict or the list of attempts does."""
+    """Return whether the ranks' last known places say more than a verdict or the list of attempts does."""
     if reports.run:
         return reports.run.attempts[-1].ending.how in (PlainEnding.RUNNING, PlainEnding.KILLED, PlainEnding.INTERRUPTED)
     return not (reports.incidents and reports.incidents[-1]["fatal"])

@@ -1,1 +1,1 @@
-"""Pure functions that say what is wrong: from heartbeats, step times, hosts' settings or an error's text."""
+"""Work out what is wrong, in pure functions, from heartbeats, hosts' settings or an error's text."""

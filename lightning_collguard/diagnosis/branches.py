@@ -1,4 +1,4 @@
-"""The ways that the ranks took where their histories part, and what the evidence says about each."""
+"""Describe the branches that the ranks took where their histories part, and the evidence on each."""
 
 from __future__ import annotations
 
@@ -25,9 +25,9 @@ class Branch:
 
     ranks: tuple[RankView, ...]
     site: Site | None
-    """``None``: they have stopped calling collectives."""
+    """The collective that these ranks called there; ``None`` if they have stopped calling collectives."""
     before: tuple[Site, ...] = ()
-    """What one of them called up to there."""
+    """The collectives that one of these ranks called before that point."""
     detail: str = ""
     """These words set the call apart from another branch's that has the same name and line."""
 
@@ -45,17 +45,17 @@ class Branch:
 
     @property
     def exhausted(self) -> bool:
-        """Whether all these ranks are at the end of their data."""
+        """Return whether all these ranks are at the end of their data."""
         return all(view.heartbeat.data_exhausted for view in self.ranks)
 
     @property
     def called_by_user(self) -> bool:
-        """Whether the user's code asked for this collective, which is then not part of a step's routine."""
+        """Return whether the user's code asked for this collective, which is then not part of a step's routine."""
         return self.site is not None and bool(self.site.via)
 
     @property
     def from_own_line(self) -> bool:
-        """Whether a line of the user's made the call, and not the Trainer on the user's behalf."""
+        """Return whether a line of the user's made the call, and not the Trainer on the user's behalf."""
         return self.called_by_user and self.site is not None and not self.site.by_trainer
 
     @property
@@ -64,17 +64,17 @@ class Branch:
 
     @property
     def is_first_of_its_kind(self) -> bool:
-        """Whether these ranks have made such a call before, but never from this place."""
+        """Return whether these ranks have made such a call before, but never from this place."""
         alike = [site for site in self.before if site.name == self.name]
         return self.site is not None and bool(alike) and all(site.key != self.site.key for site in alike)
 
     @property
     def is_repeat(self) -> bool:
-        """Whether these ranks have made this call before, from the same place."""
+        """Return whether these ranks have made this call before, from the same place."""
         return self.site is not None and any(site.key and site.key == self.site.key for site in self.before)
 
     def has_followed(self, other: Branch) -> bool:
-        """Whether these ranks have made their call before, straight after that of ``other``."""
+        """Return whether these ranks have made their call before, straight after that of ``other``."""
         if self.site is None or other.site is None or not self.site.key:
             return False
         call = (other.site.via, other.site.frames)

@@ -1,4 +1,4 @@
-"""The places where Lightning, torchmetrics and torch call a collective for the user: each one's name and usual fix.
+"""List the places where Lightning, torchmetrics and torch call a collective for the user, each with its usual fix.
 
 A rank names its own calls with :func:`identify`. The leader gets only the name, and finds the rest with :func:`named`.
 """
@@ -14,16 +14,16 @@ from lightning_collguard._internals.protocol.messages import SIGNAL
 
 @dataclass(frozen=True)
 class Caller:
-    """One such place."""
+    """A caller is a place in a library that calls a collective on the user's behalf."""
 
     name: str
-    """What users know it as. It follows "called", or "is in"."""
+    """The name by which users know the place. In a message it follows "called", or "is in"."""
     frames: tuple[str, ...]
     """Regular expressions for the end of ``path:function``. Each must match a frame of the stack."""
     fix: str = "Call it on all ranks, or on none."
     """What to do when only some ranks get there."""
     effect: str = "waits for every rank"
-    """Why it needs the others. It follows "which"."""
+    """The reason why the call needs the other ranks. In a message it follows "which"."""
     routine: bool = False
     """The call is part of every rank's training loop, even where the user's own line starts it."""
     deferred: bool = False

@@ -1,4 +1,4 @@
-"""What a rule is given: one wait graph, and the job around it."""
+"""Define what a rule is given: one wait graph, and the job around it."""
 
 from __future__ import annotations
 
@@ -77,5 +77,5 @@ class Case:
 
 
 def is_probe(waiters: Sequence[RankView]) -> bool:
-    """Whether one of these waits has so short a timeout of its own that the program must expect it to fail."""
+    """Return whether one of these waits has so short a timeout of its own that the program must expect it to fail."""
     return any((wait_of(view).error_after or math.inf) <= _LONGEST_PROBE for view in waiters)

@@ -1,4 +1,4 @@
-"""The causes of a divergence that the evidence can show outright. Each function returns one, or ``None``.
+"""Find the cause of a divergence where the evidence shows it outright. Each function returns one, or ``None``.
 
 ``find`` tries them in turn. Where none applies, ``explain_divergence`` says only what each rank did.
 """
@@ -532,7 +532,7 @@ def find(divergence: Divergence) -> Cause | None:
 
 
 def _has_more_batches(branch: Branch, exhausted: Branch) -> bool:
-    """Whether ``branch`` has batches left in the pass over the data that ``exhausted`` has got to the end of."""
+    """Return whether ``branch`` has batches left in the pass over the data that ``exhausted`` has got to the end of."""
     if branch.epoch > exhausted.epoch:
         return False
     if not branch.exhausted:
@@ -546,7 +546,7 @@ def _has_more_batches(branch: Branch, exhausted: Branch) -> bool:
 
 
 def _is_past(branch: Branch, other: Branch) -> bool:
-    """Whether ``branch`` has surely gone beyond the point of the loop at which ``other`` is."""
+    """Return whether ``branch`` has surely gone beyond the point of the loop at which ``other`` is."""
     here, there = ((each.epoch, each.steps, each.batches) for each in (branch, other))
     in_same_step = branch.caller is callers.BACKWARD and other.ranks[0].heartbeat.phase in (TRAINING, FIRST_STEP)
     return here > there or (here == there and (in_same_step or branch.site is None))
@@ -581,7 +581,7 @@ def _takes_several_shapes(divergence: Divergence) -> bool:
 
 
 def _has_second_thread(branch: Branch) -> bool:
-    """Whether these ranks have a thread that has called a collective, or that still could."""
+    """Return whether these ranks have a thread that has called a collective, or that still could."""
     return any(
         view.heartbeat.other_threads or (view.evidence and any(site.second_thread for site in view.evidence.sites))
         for view in branch.ranks

@@ -1,4 +1,4 @@
-"""Finding where the ranks' histories of collectives part, and which ranks left the common path.
+"""Find where the ranks' histories of collectives part, and which ranks left the common path.
 
 The size of a branch is never evidence: the guilty ranks are as often the majority.
 """
@@ -185,7 +185,7 @@ def _guilty(branches: tuple[Branch, ...], *, no_earlier_stray: bool) -> tuple[Br
 
 
 def _has_precedent(branch: Branch, *, by_shape: bool) -> bool:
-    """Whether the branch's call has followed its previous call before."""
+    """Return whether the branch's call has followed its previous call before."""
     if branch.site is None or not branch.before:
         return False
     return any(

@@ -1,4 +1,4 @@
-"""The start-up checks: compare what the ranks say of their hosts and settings, and find faults in the set-up.
+"""Make the start-up checks: compare what the ranks say of their hosts and settings, and find faults in the set-up.
 
 A check is a function from all ranks' :class:`HostInfo` to findings. To add one, list it in ``_CHECKS``.
 """
@@ -104,7 +104,7 @@ def interface_fix(job: Sequence[HostInfo], info: HostInfo) -> str:
 
 
 def is_loopback(address: str) -> bool:
-    """Whether ``address`` is an IP address that only its own host can reach."""
+    """Return whether ``address`` is an IP address that only its own host can reach."""
     try:
         return ipaddress.ip_address(address.partition("%")[0]).is_loopback
     except ValueError:

@@ -1,4 +1,4 @@
-"""Telling from an error's text what kind of error it is."""
+"""Tell from an error's text what kind of error it is."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ def is_garbled(traceback: str) -> bool:
 
 
 def is_disconnect(text: str) -> bool:
-    """Whether the error says that the other end of a connection has gone."""
+    """Return whether the error says that the other end of a connection has gone."""
     return bool(_DISCONNECT.search(text))
 
 
 def is_timeout(text: str) -> bool:
-    """Whether the error says that a wait ran out of time."""
+    """Return whether the error says that a wait ran out of time."""
     return bool(_TIMEOUT.search(text))
 
 

@@ -1,4 +1,4 @@
-"""The wording for ranks that diverged: what happened, and the fix."""
+"""Put a divergence of the ranks into words: what happened, and the fix."""
 
 from __future__ import annotations
 

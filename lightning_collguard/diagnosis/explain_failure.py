@@ -1,4 +1,4 @@
-"""The wording for a rank that raised or died, and for an operation that fails with no rank at fault."""
+"""Describe a rank that raised or died, and an operation that fails with no rank at fault."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The wording for a standstill: who is late, where, and what to do about it."""
+"""Put a standstill into words: who is late, where, and what to do about it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What a rule finds, and the verdict that the judge makes of it."""
+"""Define what a rule finds, and the verdict that the judge makes of it."""
 
 from __future__ import annotations
 

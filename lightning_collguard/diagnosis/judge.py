@@ -1,4 +1,4 @@
-"""The judge: a pure function from every rank's latest heartbeat to verdicts.
+"""Turn every rank's latest heartbeat into verdicts. The judge is a pure function.
 
 The rules say what is wrong. This module adds the time limits, and decides whether to stay silent, warn or end the job.
 """
@@ -59,7 +59,7 @@ def waits_to_time_out(job: JobView) -> list[int]:
 
 
 def needs_histories(job: JobView) -> bool:
-    """Whether ranks wait only for each other, in a way that their heartbeats alone may not explain."""
+    """Return whether ranks wait only for each other, in a way that their heartbeats alone may not explain."""
     return any(not graph.roots and overlap(graph.waiters) >= job.policy.proof / 2 for graph in job.graphs)
 
 

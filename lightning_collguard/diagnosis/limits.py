@@ -1,4 +1,4 @@
-"""Working out which timeout is in force, and why."""
+"""Work out which timeout is in force, and why."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ class Policy:
 
     @property
     def may_end_early(self) -> bool:
-        """Whether the guard may end the job sooner than torch would have."""
+        """Return whether the guard may end the job sooner than torch would have."""
         return self.options.on_stall == "abort"
 
     @property

@@ -1,4 +1,4 @@
-"""The rule and the wording for weights that have turned NaN."""
+"""Find weights that have turned NaN, and put that into words."""
 
 from __future__ import annotations
 

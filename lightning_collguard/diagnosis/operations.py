@@ -1,4 +1,4 @@
-"""The names of collectives, and which can pair with which."""
+"""Name collectives as the user knows them, and tell which can pair with which."""
 
 from __future__ import annotations
 
@@ -16,12 +16,12 @@ def label(op: str) -> str:
 
 
 def is_point_to_point(op: str) -> bool:
-    """Whether ``op`` is, or may be, a send or a receive."""
+    """Return whether ``op`` is, or may be, a send or a receive."""
     return op.startswith(("send", "recv", "coalesced", "wait"))
 
 
 def can_pair(operations: Iterable[Wait | Site], *, even_gathers: bool = False) -> bool:
-    """Whether these calls can be one collective. ``False`` is certain: an unknown name pairs with anything.
+    """Return whether these calls can be one collective. ``False`` is certain: an unknown name pairs with anything.
 
     ``even_gathers`` is for gloo, whose ``all_gather`` takes one size only. NCCL's takes any.
     """

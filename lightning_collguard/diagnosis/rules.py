@@ -1,4 +1,4 @@
-"""The rules that say what is wrong with a job. Each is a pure function that returns a finding, or ``None``.
+"""Say what is wrong with a job. Each rule is a pure function that returns a finding, or ``None``.
 
 ``WAIT_RULES`` explain one wait graph, and the first that applies wins. ``JOB_RULES`` look at the whole job.
 """
@@ -233,12 +233,12 @@ JOB_RULES: tuple[Callable[[JobView], Finding | None], ...] = (
 
 
 def has_died(view: RankView) -> bool:
-    """Whether the rank's process went without an error or an orderly end."""
+    """Return whether the rank's process went without an error or an orderly end."""
     return view.gone and (view.running or view.state is RankState.LEFT) and not view.gave_up and not view.finished
 
 
 def is_cleaning_up(ranks: Sequence[RankView]) -> bool:
-    """Whether a rank is writing an emergency checkpoint, or has only just raised and may be about to."""
+    """Return whether a rank is writing an emergency checkpoint, or has only just raised and may be about to."""
     for view in ranks:
         heartbeat = view.heartbeat
         if heartbeat.failure and heartbeat.failure.fate is not ErrorFate.CAUGHT and view.fresh and view.process is None:
@@ -250,7 +250,7 @@ def is_cleaning_up(ranks: Sequence[RankView]) -> bool:
 
 
 def _is_held_up(view: RankView) -> bool:
-    """Whether the rank surely cannot go on before its operation completes.
+    """Return whether the rank surely cannot go on before its operation completes.
 
     A thread that is asleep inside torch does not wait for an operation that an earlier line has left running.
     """
@@ -283,7 +283,7 @@ def _handles_own_error(view: RankView) -> bool:
 
 
 def _in_same_call(waiter: RankView, departed: Sequence[RankView]) -> bool:
-    """Whether ``waiter`` is still inside the Trainer call that one of ``departed`` has left."""
+    """Return whether ``waiter`` is still inside the Trainer call that one of ``departed`` has left."""
     return waiter.heartbeat.in_trainer and any(view.heartbeat.run == waiter.heartbeat.run for view in departed)
 
 

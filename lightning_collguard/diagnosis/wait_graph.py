@@ -1,4 +1,4 @@
-"""Who waits for whom: following waits across process groups to the ranks at their root."""
+"""Find who waits for whom, by following waits across process groups to the ranks that wait for nobody."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class PendingCollective:
 
     @property
     def is_mismatched(self) -> bool:
-        """Whether the ranks that are in it have made calls that cannot pair."""
+        """Return whether the ranks that are in it have made calls that cannot pair."""
         return self.wait.seq is not None and not can_pair(
             map(wait_of, self.waiters), even_gathers=not self.wait.on_device
         )

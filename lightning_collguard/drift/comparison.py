@@ -1,4 +1,4 @@
-"""Comparing the ranks' fingerprints. Only those that were taken at the same point of training are compared.
+"""Compare the ranks' fingerprints. Only those that were taken at the same point of training are compared.
 
 A program may give each rank its own weights for part of a step, as weight noise and SAM do, and the guard cannot know
 which part. So a parameter has drifted only if it differs at every moment at which it was seen between two updates.
@@ -34,7 +34,7 @@ _ROUNDING = 1e-7
 """The relative error of one operation in float32."""
 _SMALLEST_SCALE = 1.0
 """A parameter near zero gets the allowance of one this large. Noise leaves rounding errors of its own size."""
-_MAX_CAMPS = 8
+_MAX_GROUPS = 8
 """A rank's value is compared with this many others at most, so that the time is linear in the number of ranks."""
 
 
@@ -44,7 +44,7 @@ class Drift:
 
     series: Series
     checks: Checks
-    camps: Sequence[Sequence[int]]
+    groups: Sequence[Sequence[int]]
     """The sets of ranks that agree with each other."""
     last_equal: Check | None
     setting: str = ""
@@ -117,12 +117,12 @@ def _compare_settings(by_rank: Mapping[int, Series], checks: Checks, earlier: Se
     first = min(checks)
     for name in checks[first].settings:
         values = {rank: check.settings[name] for rank, check in checks.items() if name in check.settings}
-        camps = _camps(values, lambda one, other: math.isclose(one, other, rel_tol=10 * _ROUNDING))
-        if len(camps) > 1:
+        groups = _group_by_agreement(values, lambda one, other: math.isclose(one, other, rel_tol=10 * _ROUNDING))
+        if len(groups) > 1:
             return Drift(
                 series=by_rank[first],
                 checks=checks,
-                camps=camps,
+                groups=groups,
                 last_equal=earlier[-1][first] if earlier else None,
                 setting=name,
                 from_the_start=not checks[first].updates,
@@ -187,7 +187,9 @@ def _compare_part(
     return Drift(
         series=series,
         checks={rank: checks[rank] for rank in ranks},
-        camps=_camps({rank: now[rank][first] for rank in ranks}, lambda one, other: _agree(one, other, tolerance)),
+        groups=_group_by_agreement(
+            {rank: now[rank][first] for rank in ranks}, lambda one, other: _agree(one, other, tolerance)
+        ),
         last_equal=last_equal,
         parameters=[series.parameters[index] for index in differing],
         role=UpdateRole(min(max(now[rank][first].role for rank in ranks), UpdateRole.UNREDUCED)),
@@ -218,16 +220,16 @@ def _agree(one: Summary, other: Summary, tolerance: float) -> bool:
     return abs(one.total - other.total) <= allowed and abs(one.half_total - other.half_total) <= allowed
 
 
-def _camps(values: Mapping[int, T], agree: Callable[[T, T], bool]) -> list[list[int]]:
+def _group_by_agreement(values: Mapping[int, T], agree: Callable[[T, T], bool]) -> list[list[int]]:
     """Split the ranks into sets whose values agree, the largest first."""
-    camps: list[list[int]] = []
+    groups: list[list[int]] = []
     for rank, value in values.items():
-        camp = next((camp for camp in camps[:_MAX_CAMPS] if agree(values[camp[0]], value)), None)
-        if camp is None:
-            camps.append([rank])
+        group = next((group for group in groups[:_MAX_GROUPS] if agree(values[group[0]], value)), None)
+        if group is None:
+            groups.append([rank])
         else:
-            camp.append(rank)
-    return sorted(camps, key=len, reverse=True)
+            group.append(rank)
+    return sorted(groups, key=len, reverse=True)
 
 
 def _compare_keys(by_rank: Mapping[int, SyncedKeys]) -> KeyMismatch | None:

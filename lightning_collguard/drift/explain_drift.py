@@ -1,4 +1,4 @@
-"""The wording for faults that never hang: replicas that differ, keys that do not match, and unsharded data."""
+"""Describe the faults that never hang: replicas that differ, keys that do not match, and unsharded data."""
 
 from __future__ import annotations
 
@@ -17,16 +17,16 @@ _UPDATE_ON_ALL = "Decide to skip an update from a reduced value, so that all ran
 
 def describe_drift(drift: Drift) -> Finding:
     """Say what differs, on which ranks, since when, and the likely cause. Culprits differ from a majority."""
-    camps, step = drift.camps, step_of(drift)
-    has_majority = 2 * len(camps[0]) > sum(map(len, camps))
-    culprits = tuple(sorted(rank for camp in camps[1:] for rank in camp)) if has_majority else ()
+    groups, step = drift.groups, step_of(drift)
+    has_majority = 2 * len(groups[0]) > sum(map(len, groups))
+    culprits = tuple(sorted(rank for group in groups[1:] for rank in group)) if has_majority else ()
     if drift.setting:
-        values = (f"{drift.checks[camp[0]].settings[drift.setting]:.7g} on {name_ranks(camp)}" for camp in camps)
+        values = (f"{drift.checks[group[0]].settings[drift.setting]:.7g} on {name_ranks(group)}" for group in groups)
         what = f"{sentence(drift.setting)} differs at step {step}: {_listed(list(values))}."
         cause, advice = _why_settings_differ(drift)
     else:
-        everyone = name_ranks(rank for camp in camps for rank in camp)
-        who = f"{name_ranks(culprits)} and {name_ranks(camps[0])}" if culprits else everyone
+        everyone = name_ranks(rank for group in groups for rank in group)
+        who = f"{name_ranks(culprits)} and {name_ranks(groups[0])}" if culprits else everyone
         others = len(drift.parameters) - 1
         more = f", as {'does' if others == 1 else 'do'} {counted(others, 'other parameter')}" if others else ""
         what = f"Parameter {drift.parameters[0]} differs between {who} at step {step}{more}."
@@ -75,7 +75,7 @@ def _skipped_updates(drift: Drift) -> str:
     batches = {rank: check.batches for rank, check in drift.checks.items()}
     fewest = min(batches.values())
     behind = [rank for rank, count in batches.items() if count > fewest]
-    if not behind or not fewest or not any(set(camp) <= set(behind) for camp in drift.camps):
+    if not behind or not fewest or not any(set(group) <= set(behind) for group in drift.groups):
         return ""
     return f"Likely cause: {name_ranks(behind)} skipped optimizer.step(), and so took more batches to get this far."
 

@@ -1,4 +1,4 @@
-"""What each rank tells the leader about the things that should be equal on all ranks."""
+"""Define what each rank tells the leader about the things that should be equal on all ranks."""
 
 from __future__ import annotations
 

@@ -51,23 +51,23 @@ class KeyLog:
     """One Trainer call's reductions of one sort: those for steps, or those for epochs. The training thread uses it.
 
     Args:
-        name: The same on every rank.
+        name: The name of this log, which is the same on every rank.
         world_size: The number of ranks.
-        most: How many keys to remember.
+        max_entries: How many keys to remember.
         step: Returns the step as the user counts it.
     """
 
-    def __init__(self, name: str, world_size: int, most: int, step: Callable[[], int]) -> None:
+    def __init__(self, name: str, world_size: int, max_entries: int, step: Callable[[], int]) -> None:
         self.records: deque[SyncedKeys] = deque(maxlen=_KEPT)
         self._name = name
-        self._most = most
+        self._max_entries = max_entries
         self._step = step
         self._schedule = Schedule(world_size)
         self._backends = backends.of_group(process_groups.world())
         self._count = 0
         self._collectives = 0
         """How many collectives the default group had seen before the last reduction."""
-        self._recent: deque[str] = deque(maxlen=min(most, 64))
+        self._recent: deque[str] = deque(maxlen=min(max_entries, 64))
         self._totals: dict[str, int] = {}
 
     def add(self, key: str) -> bool:
@@ -76,7 +76,7 @@ class KeyLog:
         self._count += 1
         self._collectives = sum(backend.entry_count() or 0 for backend in self._backends)
         self._recent.append(key)
-        if key in self._totals or len(self._totals) < self._most:
+        if key in self._totals or len(self._totals) < self._max_entries:
             self._totals[key] = self._totals.get(key, 0) + 1
         if self._count % self._schedule.stride:
             return False

@@ -1,4 +1,4 @@
-"""Taking the fingerprints of one optimizer: its replicated weights, its settings, and the first batches."""
+"""Take the fingerprints of one optimizer: its replicated weights, its settings, and the first batches."""
 
 from __future__ import annotations
 

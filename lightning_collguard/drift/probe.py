@@ -1,4 +1,4 @@
-"""Fingerprints of what should be equal on all ranks. Taking one calls no collective, and waits for no device."""
+"""Take fingerprints of what should be equal on all ranks. That calls no collective, and waits for no device."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ class DriftProbe:
         """This counts the backward passes of a Trainer's strategy. It does not see a plain ``loss.backward()``."""
         self._activity = activity
         self._world_size = world_size
-        self._most = min(max(8192 // world_size, 16), 512)
+        self._max_entries = min(max(8192 // world_size, 16), 512)
         """How many parameters and keys a message may hold. The leader has to read one from each rank."""
         self._version = time.time_ns() // 1000  # differs from that of an earlier monitor
         self._run = 0
@@ -133,7 +133,7 @@ class DriftProbe:
             self._sampled.discard(series)
             is_due = series.is_due or not series.updates % series.schedule.stride
             if (is_due or series.unread or self._wants_batches) and not summaries.is_capturing():
-                self._look(series, is_due=is_due)
+                self._check_and_read(series, is_due=is_due)
             for wrapper in series.replicas.wrappers:
                 wrapper.note_update(forward_is_done=forward_is_done)
             series.updates += 1
@@ -176,7 +176,8 @@ class DriftProbe:
             self._key_logs = {}
         if (log := self._key_logs.get(for_epoch)) is None:
             name, activity = f"{self._run}/{'epoch' if for_epoch else 'step'}", self._activity
-            log = self._key_logs[for_epoch] = KeyLog(name, self._world_size, self._most, lambda: activity.global_step())
+            log = KeyLog(name, self._world_size, self._max_entries, lambda: activity.global_step())
+            self._key_logs[for_epoch] = log
         if log.add(key):
             self._publish()
 
@@ -211,7 +212,7 @@ class DriftProbe:
         for series in () if summaries.is_capturing() else sampled:
             series.sample(Moment.BETWEEN_BATCHES)
 
-    def _look(self, series: OptimizerSeries, *, is_due: bool) -> None:
+    def _check_and_read(self, series: OptimizerSeries, *, is_due: bool) -> None:
         if is_due:
             series.check_before_update(self._activity.global_step())
         if self._wants_batches:
@@ -223,7 +224,7 @@ class DriftProbe:
         self._read()
 
     def _new_series(self, optimizer: object, strategy: Any) -> OptimizerSeries | None:
-        replicas = self.models.replicas_of(optimizer, strategy, self._most)
+        replicas = self.models.replicas_of(optimizer, strategy, self._max_entries)
         if replicas is None or len(replicas.members) < 2:
             return None
         identity = zlib.crc32(replicas.identity.encode(errors="replace"))

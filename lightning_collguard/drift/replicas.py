@@ -1,4 +1,4 @@
-"""Finding what an optimizer trains in common with other ranks, and what differs between them by design."""
+"""Find what an optimizer trains in common with other ranks, and what differs between them by design."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _AVERAGING_HOOKS = ("default_hooks", "powerSGD_hook", "quantization_hooks", "mix
 """The modules of torch's communication hooks that leave every rank with the same gradients."""
 
 
-class Wrapper:
+class WatchedDdp:
     """A module's ``DistributedDataParallel``, and the parameters that it was made with. It keeps none of them alive."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
@@ -89,7 +89,7 @@ class Models:
     """The models that the strategies of this process have set up."""
 
     def __init__(self) -> None:
-        self._wrappers: weakref.WeakKeyDictionary[Module, Wrapper] = weakref.WeakKeyDictionary()
+        self._wrappers: weakref.WeakKeyDictionary[Module, WatchedDdp] = weakref.WeakKeyDictionary()
         """Each DDP wrapper, by the module inside it."""
         self._names: dict[int, str] = {}
         """The names of the sharded parameters, by id. ``swap_tensors`` refuses a tensor that has a weak reference."""
@@ -99,7 +99,7 @@ class Models:
         for module in model.modules():
             if isinstance(module, DistributedDataParallel):
                 if (wrapper := self._wrappers.get(module.module)) is None:
-                    self._wrappers[module.module] = Wrapper(module)
+                    self._wrappers[module.module] = WatchedDdp(module)
                 elif wrapper.ddp() is not module:
                     wrapper.follow(module)
         self._names.update({id(each): name for name, each in model.named_parameters() if _is_dtensor(each)})
@@ -114,8 +114,8 @@ class Models:
 
         return wrap(DistributedDataParallel, "no_sync", around)
 
-    def replicas_of(self, optimizer: Any, strategy: object, most: int) -> Replicas | None:
-        """Return what ``optimizer`` shares with other ranks, with ``most`` parameters or fewer; ``None`` if nothing."""
+    def replicas_of(self, optimizer: Any, strategy: object, max_entries: int) -> Replicas | None:
+        """Return what ``optimizer`` shares with other ranks, in up to ``max_entries`` parameters, or ``None``."""
         if not isinstance(getattr(optimizer, "param_groups", None), list):
             return None
         if is_a(optimizer, "PostLocalSGDOptimizer") or getattr(strategy, "_model_averager", None) is not None:
@@ -123,9 +123,9 @@ class Models:
         own = {id(each): each for each in _parameters_of(optimizer)}
         wrappers = [each for each in self._wrappers.values() if own.keys() & map(id, each.parameters().values())]
         if wrappers:
-            return Wrapped([each for each in wrappers if each.members == wrappers[0].members], own, most)
+            return DdpReplicas([each for each in wrappers if each.members == wrappers[0].members], own, max_entries)
         if any(map(_is_dtensor, own.values())):
-            return Meshed(optimizer, self._names, most)
+            return MeshReplicas(optimizer, self._names, max_entries)
         return Replicas() if is_a(strategy, "FSDPStrategy", "DeepSpeedStrategy") else None
 
 
@@ -139,7 +139,7 @@ class Replicas:
         self.part = 0
         """Members that hold the same values have the same number here."""
         self.names: list[str] = []
-        self.wrappers: Sequence[Wrapper] = ()
+        self.wrappers: Sequence[WatchedDdp] = ()
 
     def weights(self, optimizer: Any) -> list[tuple[Tensor | None, UpdateRole]]:
         """Return this rank's tensor for each of ``names``; ``None`` for one that has gone."""
@@ -167,15 +167,15 @@ class Replicas:
         return lambda _: True
 
 
-class Wrapped(Replicas):
+class DdpReplicas(Replicas):
     """The parameters that DDP keeps equal, other than those that it was told to ignore."""
 
-    def __init__(self, wrappers: Sequence[Wrapper], own: dict[int, Tensor], most: int) -> None:
+    def __init__(self, wrappers: Sequence[WatchedDdp], own: dict[int, Tensor], max_entries: int) -> None:
         super().__init__()
         self.wrappers = wrappers
         self.members = wrappers[0].members
         self.identity = ",".join(name for name, each in self._parameters().items() if id(each) in own)
-        self.names = _spread(list(self._parameters()), most)
+        self.names = _spread(list(self._parameters()), max_entries)
 
     def weights(self, optimizer: Any) -> list[tuple[Tensor | None, UpdateRole]]:
         present = self._parameters()
@@ -197,17 +197,17 @@ class Wrapped(Replicas):
         }
 
 
-class Meshed(Replicas):
+class MeshReplicas(Replicas):
     """The ``DTensor`` parameters that are replicated along some dimension of their mesh, as under HSDP."""
 
-    def __init__(self, optimizer: Any, names: dict[int, str], most: int) -> None:
+    def __init__(self, optimizer: Any, names: dict[int, str], max_entries: int) -> None:
         super().__init__()
         sharded = {index: each for index, each in enumerate(_parameters_of(optimizer)) if _is_dtensor(each)}
         named = {index: names.get(id(each), f"parameter {index}") for index, each in sharded.items()}
         meshes = {id(each.device_mesh): each.device_mesh for each in sharded.values()}
         self.identity = ",".join(named.values())
         self.members = sorted(max(meshes.values(), key=lambda mesh: mesh.size()).mesh.flatten().tolist())
-        self._indices = _spread([index for index, each in sharded.items() if _is_replicated(each)], most)
+        self._indices = _spread([index for index, each in sharded.items() if _is_replicated(each)], max_entries)
         self.names = [named[index] for index in self._indices]
         self.part = zlib.crc32(repr([_first_replica(sharded[index]) for index in self._indices]).encode())
 
@@ -229,11 +229,11 @@ def _parameters_of(optimizer: Any) -> Iterator[Any]:
     return (each for group in optimizer.param_groups for each in group["params"])
 
 
-def _spread(items: list[Any], most: int) -> list[Any]:
-    """Return ``most`` of ``items`` or fewer, evenly spaced, with the first and the last among them."""
-    if len(items) <= most:
+def _spread(items: list[Any], max_entries: int) -> list[Any]:
+    """Return ``max_entries`` of ``items`` or fewer, evenly spaced, with the first and the last among them."""
+    if len(items) <= max_entries:
         return items
-    return [items[index * (len(items) - 1) // (most - 1)] for index in range(most)]
+    return [items[index * (len(items) - 1) // (max_entries - 1)] for index in range(max_entries)]
 
 
 def _is_dtensor(tensor: object) -> TypeGuard[DTensor]:

@@ -1,4 +1,4 @@
-"""Choosing when to take a fingerprint, so that the ranks choose the same points without a word between them."""
+"""Choose when to take a fingerprint, so that the ranks choose the same points without communicating."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reporting what the ranks' fingerprints show: each sort of fault once for the job, and never fatally."""
+"""Report what the ranks' fingerprints show: each sort of fault once for the job, and never fatally."""
 
 from __future__ import annotations
 

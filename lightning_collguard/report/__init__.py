@@ -1,1 +1,1 @@
-"""Pure renderers, and the writers for files, the terminal and TensorBoard."""
+"""Render reports, and write them to files, the terminal, the loggers and the webhook."""

@@ -1,4 +1,4 @@
-"""The blocks that a report is made of. A report says what it holds, and a renderer decides how that looks.
+"""Define the blocks that a report is made of. A report says what it holds, and a renderer decides how it looks.
 
 ``console.render`` draws a document for a terminal or a log, ``markdown.render`` for the loggers, and ``page.render``
 as HTML. None of them reads a block's text as markup or as terminal codes.

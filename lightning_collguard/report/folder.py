@@ -20,18 +20,18 @@ from lightning_collguard.report.run import record, summary
 from lightning_collguard.report.run.summary import RunSummary
 
 
-class _Kind(Enum):
+class _ReportKind(Enum):
     INCIDENT = auto()
     STATUS = auto()
     STRAGGLERS = auto()
     ATTEMPT = auto()
 
 
-_REQUIRED_FIELDS: dict[_Kind, dict[str, type | tuple[type, ...]]] = {
-    _Kind.INCIDENT: {"kind": str, "culprits": list, "fatal": bool, "summary": str, "advice": str, "groups": list},
-    _Kind.STATUS: {"updated": (int, float), "groups": list},
-    _Kind.ATTEMPT: {"id": str, "met": (int, float)},
-    _Kind.STRAGGLERS: {"stragglers": list},
+_REQUIRED_FIELDS: dict[_ReportKind, dict[str, type | tuple[type, ...]]] = {
+    _ReportKind.INCIDENT: {"kind": str, "culprits": list, "fatal": bool, "summary": str, "advice": str, "groups": list},
+    _ReportKind.STATUS: {"updated": (int, float), "groups": list},
+    _ReportKind.ATTEMPT: {"id": str, "met": (int, float)},
+    _ReportKind.STRAGGLERS: {"stragglers": list},
 }
 """A report's kind is told by its fields, since the user may have renamed the file."""
 
@@ -74,16 +74,16 @@ def gather(places: Sequence[str]) -> Reports:
         try:
             content = files.read_json(path)
             kind = _kind_of(path, content)
-            if kind is _Kind.ATTEMPT:
+            if kind is _ReportKind.ATTEMPT:
                 attempts.append(record.parse(path, content))
                 continue
         except (OSError, ValueError) as error:
             reports.problems.append(str(error))
             continue
         content["path"] = path
-        if kind is _Kind.INCIDENT:  # each host keeps a copy of the one that ended the job
+        if kind is _ReportKind.INCIDENT:  # each host keeps a copy of the one that ended the job
             incidents.setdefault((os.path.basename(path), content["summary"]), content)
-        elif kind is _Kind.STATUS:
+        elif kind is _ReportKind.STATUS:
             reports.status = _newer(reports.status, content)
         else:
             reports.stragglers = _newer(reports.stragglers, content)
@@ -151,7 +151,7 @@ def _is_report(path: str, root: str, *, remote: bool) -> bool:
     return not remote and any(map(os.path.exists, siblings))
 
 
-def _kind_of(path: str, content: Json) -> _Kind:
+def _kind_of(path: str, content: Json) -> _ReportKind:
     for kind, fields in _REQUIRED_FIELDS.items():
         if all(isinstance(content.get(name), types) for name, types in fields.items()):
             return kind

@@ -1,4 +1,4 @@
-"""Turning a verdict and its evidence into the dict that an incident file holds and ``on_incident`` receives."""
+"""Turn a verdict and its evidence into the dict that an incident file holds and ``on_incident`` receives."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The part of a fatal incident that says what work was kept: the last checkpoint, and what came of a rescue."""
+"""Say in a fatal incident what work was kept: the last checkpoint, and what came of a rescue."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Kept:
 
     checkpoint: str | None
     step: int
-    """The checkpoint's."""
+    """The step at which the checkpoint was saved."""
     steps_lost: int
     seconds_lost: float
 

@@ -1,4 +1,4 @@
-"""Choosing where a job's reports go."""
+"""Choose where a job's reports go."""
 
 from __future__ import annotations
 

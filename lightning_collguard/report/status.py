@@ -1,4 +1,4 @@
-"""``status.json``: what each rank of a running job is doing, how long its phases took, and the timeouts in force."""
+"""Build and show ``status.json``: what each rank is doing, how long its phases took, and the timeouts in force."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def build(
 
 
 def is_running(status: Mapping[str, Any], now: float) -> bool:
-    """Whether the job is still running. The leader of a large job writes the file only every few minutes."""
+    """Return whether the job is still running. The leader of a large job writes the file only every few minutes."""
     return bool(status.get("running")) and now - status["updated"] < max(_OUTDATED, status["world_size"] / 10)
 
 

@@ -1,4 +1,4 @@
-"""Printing verdicts and the live table of progress. In a log, the table gives way to plain lines."""
+"""Print verdicts and the live table of progress. In a log, the table gives way to plain lines."""
 
 from __future__ import annotations
 

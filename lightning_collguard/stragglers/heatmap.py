@@ -40,9 +40,9 @@ class Column(NamedTuple):
     """The mean of one or more consecutive windows."""
 
     step: int
-    """The step at which the last of them ended."""
+    """The step at which the last of those windows ended."""
     ratios: Array
-    """One for each row."""
+    """Each row's own time over the median rank's."""
 
 
 class HeatmapData:

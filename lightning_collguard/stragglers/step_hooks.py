@@ -1,4 +1,4 @@
-"""Wrappers that tell the :class:`StepTimer` when a step moves from one section to another.
+"""Wrap torch and Lightning, to tell the :class:`StepTimer` when a step moves from one section to another.
 
 None of them changes what runs, or in which order. They run in every step, so each first checks whether it is sampled.
 """
@@ -151,7 +151,7 @@ def _stream_wait(
 
 
 def _on_step_thread(timer: StepTimer) -> bool:
-    """Whether the caller is the training thread, or an autograd thread that the training thread waits for."""
+    """Return whether the caller is the training thread, or an autograd thread that the training thread waits for."""
     return get_ident() == timer.thread or torch._C._current_graph_task_id() != -1
 
 

@@ -188,7 +188,7 @@ def _describe_stragglers(stragglers: Sequence[Report], report: Report) -> str:
 
 
 def _is_worth_advice(moving: Report, report: Report) -> bool:
-    """Whether slowness that moves between ranks is large, and has been there for most of the run."""
+    """Return whether slowness that moves between ranks is large, and has been there for most of the run."""
     in_steps = sum(report["wall_clock"].get(name, 0.0) for name in SECTIONS)
     lasting = seconds_lost(report) >= moving["cost"] * in_steps / 2
     beyond_noise = is_more_than_noise(moving["cost"], report["step_time"], seconds_lost(report))

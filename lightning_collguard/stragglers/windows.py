@@ -60,9 +60,9 @@ class StragglerScores:
         self._lost_to_stragglers = 0.0
         self._lost_to_moving = 0.0
         self._seconds_lost = 0.0
-        """The sum of the two, without the second while that may be noise."""
+        """The time lost in all. It leaves out slowness that moves between ranks while that may be noise."""
         self._seconds_accounted = 0.0
-        """The time in steps that those cover."""
+        """The time in steps that the scored windows stand for."""
 
     def request_window(self, job: Sequence[RankView], now: float) -> None:
         """Ask for a new window if one is due: often at first, so that a short run gets one, and then less often."""

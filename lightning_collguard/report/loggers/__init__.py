@@ -1,1 +1,1 @@
-"""Writing to the job's own loggers, each in the forms that it shows natively."""
+"""Write to the job's own loggers, each in the forms that it shows natively."""

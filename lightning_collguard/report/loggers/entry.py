@@ -1,4 +1,4 @@
-"""What the guard has to log at one step."""
+"""Define what the guard logs at one step."""
 
 from __future__ import annotations
 

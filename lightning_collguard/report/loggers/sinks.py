@@ -32,7 +32,7 @@ class Sink(ABC):
 
     @property
     def is_ready(self) -> bool:
-        """Whether the logger has started its run. The guard's threads never start one."""
+        """Return whether the logger has started its run. The guard's threads never start one."""
         return True
 
     @abstractmethod

@@ -44,7 +44,7 @@ class MetricsWriter:
 
     @property
     def takes_tables(self) -> bool:
-        """Whether tables and images have anywhere to go."""
+        """Return whether tables and images have anywhere to go."""
         return any(map(_is_ready, self._workers))
 
     def write(self, entry: LogEntry) -> Future[None]:
@@ -96,7 +96,7 @@ def import_writers(loggers: Sequence[Logger] | None) -> None:
 
 
 def is_tensorboard(logger: object) -> bool:
-    """Whether ``logger`` is a ``TensorBoardLogger``, of any of Lightning's packages."""
+    """Return whether ``logger`` is a ``TensorBoardLogger``, of any of Lightning's packages."""
     return is_a(logger, "TensorBoardLogger")
 
 

@@ -1,1 +1,1 @@
-"""A run across its restarts: the record of each attempt, what follows from those records, and how that is shown."""
+"""Follow a run across its restarts: record each attempt, add the records up, and present the result."""

@@ -1,4 +1,4 @@
-"""What a run's attempts suggest: which hosts to exclude, and how often to save."""
+"""Work out from a run's attempts which hosts to exclude, and how often to save."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The record of one attempt, as it is stored in ``attempts/``. docs/files.md describes the fields.
+"""Define the record of one attempt, as it is stored in ``attempts/``. docs/files.md describes the fields.
 
 Each rank that leads an attempt, or gives its verdict, keeps a file of its own current. No file has two writers, and
 none is read in order to be written, so a kill at any instant costs only the last update.
@@ -55,7 +55,7 @@ class Ending(msgspec.Struct, frozen=True):
     detail: str = ""
     culprits: tuple[Count, ...] = ()
     hosts: tuple[str, ...] = ()
-    """The culprits'."""
+    """The hosts on which the culprits ran."""
     incident: str | None = None
     """The file name of the verdict."""
 

@@ -31,7 +31,7 @@ _CLOCK_SKEW = 60.0
 
 @dataclass(frozen=True)
 class AttemptSummary:
-    """An attempt, with what only the rest of its run can tell."""
+    """This adds to an attempt's record what only the rest of its run can tell, such as its redone steps."""
 
     number: int
     record: AttemptRecord
@@ -55,13 +55,13 @@ class AttemptSummary:
 
     @property
     def failed(self) -> bool:
-        """Whether it ended with no warning that a checkpoint could have followed."""
+        """Return whether it ended with no warning that a checkpoint could have followed."""
         return self.ending.how not in (PlainEnding.FINISHED, PlainEnding.STOPPED, PlainEnding.RUNNING)
 
 
 @dataclass(frozen=True)
 class RunSummary:
-    """Attempts of which each went on from the one before."""
+    """A run is a series of attempts, each of which resumed the one before."""
 
     attempts: Sequence[AttemptSummary]
 
@@ -105,7 +105,7 @@ def _has_finished(attempt: AttemptRecord) -> bool:
 
 
 def _continues(attempt: AttemptRecord, previous: AttemptRecord) -> bool:
-    """Whether ``attempt`` may be a restart of ``previous``. Unrelated jobs often share one log folder."""
+    """Return whether ``attempt`` may be a restart of ``previous``. Unrelated jobs often share one log folder."""
     same_clock = attempt.hosts[:1] == previous.hosts[:1]
     if attempt.met < previous.updated - min(1.0 if same_clock else _CLOCK_SKEW, previous.seconds / 2):
         return False
@@ -121,6 +121,7 @@ def _likeness(attempt: AttemptRecord, previous: AttemptRecord) -> tuple[bool, bo
 
 
 def summarise(chain: Sequence[AttemptRecord], now: float) -> RunSummary:
+    """Return the summary of one run, given its attempts from the oldest to the newest."""
     numbered = _number_steps(chain)
     redone = _count_redone([steps for steps, _ in numbered])
     summaries: list[AttemptSummary] = []

@@ -1,4 +1,4 @@
-"""The jobs that the demo runs: a small language model on Fabric, which is resumed, hangs, or loses a rank."""
+"""Train a small language model on Fabric for the demo, in jobs that resume, hang, or lose a rank."""
 
 from __future__ import annotations
 

@@ -51,7 +51,7 @@ _GROUP_TIMEOUT_FACTOR = 3
 """torch's timeout in the groups' store, in steps' timeouts. The step's own deadline should come first."""
 
 
-class _Arrival(NamedTuple):
+class _RankDetails(NamedTuple):
     """What each rank posts in the first round."""
 
     info: HostInfo
@@ -90,14 +90,14 @@ class Doctor:
         self._layouts = groups_of(mesh, launch.world_size)
         self._sharded = bool(mesh)
         self._device = torch.device("cpu")
-        self._store: _Store | None = None
+        self._store: _DoctorStore | None = None
         self._job: list[HostInfo] = []
         """Each rank's host and settings. Only rank 0 has them, from the end of the first round."""
 
     def run(self) -> bool:
         """Do all steps, up to the first that leaves the rest pointless. Return whether nothing serious was found."""
         try:
-            self._store = _Store(self._launch, self._timeout)
+            self._store = _DoctorStore(self._launch, self._timeout)
             return self._run_steps(self._store)
         except (OSError, RuntimeError) as error:
             self._record(doctor_steps.store_lost(self._launch, socket.gethostname(), error))
@@ -113,14 +113,14 @@ class Doctor:
             awaited = range(self._launch.world_size) if self._launch.rank == 0 else [0]
             self._store.read("done", type(None), awaited, _EXIT_TIMEOUT)
 
-    def _run_steps(self, store: _Store) -> bool:
+    def _run_steps(self, store: _DoctorStore) -> bool:
         launch = self._launch
         if self._backend == "nccl":
             self._device = torch.device("cuda", launch.local_rank % torch.cuda.device_count())
             _call_with_deadline(torch.cuda.init, _CUDA_INIT_TIMEOUT_FACTOR * self._timeout)
         info = host_info.collect(launch.rank, self._backend, self._device, launch.address, sharded=self._sharded)
-        arrival = _Arrival(info, links.listen(info.address) if info.address else 0)
-        settings = self._round(store, "settings", _Arrival, arrival, self._report_settings)
+        arrival = _RankDetails(info, links.listen(info.address) if info.address else 0)
+        settings = self._round(store, "settings", _RankDetails, arrival, self._report_settings)
         if settings.link_plan is None:
             return False
 
@@ -130,7 +130,7 @@ class Doctor:
         return settings.ok and network.ok and all(self._check_groups(store, name) for name in self._layouts)
 
     def _round(
-        self, store: _Store, name: str, kind: type[T], own: T, report: Callable[[dict[int, T]], _LinkPlan | None]
+        self, store: _DoctorStore, name: str, kind: type[T], own: T, report: Callable[[dict[int, T]], _LinkPlan | None]
     ) -> _Decision:
         """Post this rank's result, of type ``kind``, and return rank 0's decision. Only rank 0 calls ``report``."""
         store.post(name, own)
@@ -152,7 +152,7 @@ class Doctor:
             raise TimeoutError("rank 0 has not taken part")
         return decisions[0]
 
-    def _check_groups(self, store: _Store, name: str) -> bool:
+    def _check_groups(self, store: _DoctorStore, name: str) -> bool:
         """Check the collectives along one dimension. For the world, that starts with ``init_process_group``."""
         launch, layout = self._launch, self._layouts[name]
 
@@ -181,7 +181,7 @@ class Doctor:
         else:
             self._record(doctor_steps.never_arrived(missing, self._launch.world_size, self._timeout))
 
-    def _report_settings(self, arrivals: dict[int, _Arrival]) -> _LinkPlan:
+    def _report_settings(self, arrivals: dict[int, _RankDetails]) -> _LinkPlan:
         self._job = [arrival.info for arrival in arrivals.values()]
         self._record(doctor_steps.rendezvous(self._job, self._backend))
         self._record(doctor_steps.settings(self._job))
@@ -210,8 +210,12 @@ def _call_with_deadline(work: Callable[[], T], timeout: float) -> T:
     return future.result()
 
 
-class _Store:
-    """One rank's connection. Every call raises ``OSError`` or ``RuntimeError`` if the store does not answer."""
+class _DoctorStore:
+    """Posts this rank's results to the job's store, and reads other ranks', with a deadline on every call.
+
+    Every call raises ``OSError`` or ``RuntimeError`` if the store does not answer. ``StoreGather`` would not do here:
+    it needs a barrier first, and hides the store's errors, which are what the doctor has to report.
+    """
 
     def __init__(self, launch: Launch, timeout: float) -> None:
         self._launch = launch

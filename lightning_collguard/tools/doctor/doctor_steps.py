@@ -35,7 +35,7 @@ class Step:
 
     @property
     def ok(self) -> bool:
-        """Whether it found nothing serious."""
+        """Return whether it found nothing serious."""
         return not any(finding.serious for finding in self.findings)
 
     def as_dict(self) -> dict[str, object]:
