@@ -38,7 +38,7 @@ _USE_ALL_PARAMETERS = (
     "Use every parameter in every rank's loss, if need be multiplied by 0, or pass find_unused_parameters=True to DDP."
 )
 _NEUTRAL_VALUE = (
-    "Make that call on every rank or on none. Pass a neutral value, such as zero, on a rank that has no value, "
+    "Make that call on every rank or on none. Pass a neutral value, such as 0 in a sum, on a rank that has no value, "
     "or agree on the decision first (strategy.reduce_boolean_decision)."
 )
 
@@ -363,7 +363,7 @@ def logged_on_some(divergence: Divergence) -> Cause | None:
         return None
     more = f" and {len(keys) - MAX_NAMED} more" if len(keys) > MAX_NAMED else ""
     logged = f"{', '.join(keys[:MAX_NAMED])}{more}{branch.where}"
-    summary = f"Only {branch.who} logged {logged}. Lightning waits for every rank to reduce that value."
+    summary = f"Only {branch.who} logged {logged}. Reducing a logged value waits for every rank."
     return Cause(logging, summary, branch.caller.fix)
 
 
@@ -467,7 +467,7 @@ def lone_call(divergence: Divergence) -> Cause | None:
     summary = f"Only {branch.who} {verb} {branch.name}{_key(branch)}{branch.where}, which {branch.caller.effect}."
     advice = branch.caller.fix
     if not chosen and not branch.exhausted and innocent.site and set(innocent.site.blocks) - set(branch.site.blocks):
-        advice += " If all ranks were meant to get here, then the named ranks left the loop early."
+        advice += f" If all ranks were meant to get here, then {branch.who} left the loop early."
     return Cause([branch], summary, advice)
 
 

@@ -83,5 +83,5 @@ def _describe_branches(divergence: Divergence) -> Cause:
         summary = f"The ranks took different branches, and nothing shows which is the wrong one. {sentence(parts)}."
         return Cause((), summary, _SAME_BRANCH)
     who = name_ranks(view.rank for branch in divergence.guilty for view in branch.ranks)
-    summary = f"{sentence(who)} took a different path through the code from {innocent.who}. {sentence(parts)}."
+    summary = f"{sentence(who)} took a different branch than {innocent.who}. {sentence(parts)}."
     return Cause(divergence.guilty, summary, _SAME_BRANCH)

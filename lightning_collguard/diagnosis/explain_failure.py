@@ -78,7 +78,7 @@ def describe_transport(case: Case) -> Finding:
     wait = pending.wait
     operation = label(wait.op)
     group = f"group {wait.group!r} ({name_ranks(from_spans(wait.members))})" if wait.members else "its group"
-    summary = f"Every rank has entered {operation} on {group}, and it has not completed."
+    summary = f"The {operation} on {group} has not completed, although every rank that it needs has entered it."
     advice = "If the call takes a source or destination rank, check that all ranks pass the same one."
     if wait.op == "new_group":
         summary = (

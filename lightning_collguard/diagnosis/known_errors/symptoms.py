@@ -82,8 +82,7 @@ PATTERNS = (
         r"Timed out waiting \d+ms for (send|recv)|"
         r"failed to pass monitoredBarrier|successfully reached monitoredBarrier|"
         r"Application timeout caused pair closure",
-        "gloo timed out on ranks that waited in a collective. "
-        "The error appears on the ranks that waited, not on the rank at fault.",
+        "gloo timed out in a collective. The error appears on the ranks that waited, not on the rank at fault.",
         _FIND_LATE_RANK,
         role=ErrorRole.WAIT,
     ),

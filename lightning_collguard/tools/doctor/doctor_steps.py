@@ -58,9 +58,7 @@ def store_lost(launch: Launch, host: str, error: Exception) -> Step:
 
 def never_arrived(missing: Sequence[int], world_size: int, timeout: float) -> Step:
     """Report the ranks that posted nothing for the first step."""
-    problem = (
-        f"{sentence(name_ranks(missing))} of {world_size} did not connect to rank 0's store within {duration(timeout)}."
-    )
+    problem = f"{sentence(name_ranks(missing))} of {world_size} did not report to rank 0 within {duration(timeout)}."
     fix = (
         "Check that every node has started, with the same MASTER_ADDR, MASTER_PORT and world size, or raise --timeout."
     )
