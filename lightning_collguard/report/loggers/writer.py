@@ -16,11 +16,9 @@ from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.secrets import redact_all
 from lightning_collguard._internals.utils.threads import all_of, run_in_background
 from lightning_collguard._internals.utils.worker import Worker
-from lightning_collguard.report.loggers.entry import LogEntry, Sink
-from lightning_collguard.report.loggers.mlflow_run import MlflowSink
-from lightning_collguard.report.loggers.tensorboard import TensorBoardSink
-from lightning_collguard.report.loggers.wandb_run import WandbSink
-from lightning_collguard.report.table import Table
+from lightning_collguard.report.document import Table
+from lightning_collguard.report.loggers.entry import LogEntry
+from lightning_collguard.report.loggers.sinks import MlflowSink, Sink, TensorBoardSink, WandbSink
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
@@ -46,7 +44,7 @@ class MetricsWriter:
 
     @property
     def takes_tables(self) -> bool:
-        """Whether tables and images have anywhere to go."""
+        """Return whether tables and images have anywhere to go."""
         return any(map(_is_ready, self._workers))
 
     def write(self, entry: LogEntry) -> Future[None]:
@@ -98,7 +96,7 @@ def import_writers(loggers: Sequence[Logger] | None) -> None:
 
 
 def is_tensorboard(logger: object) -> bool:
-    """Whether ``logger`` is a ``TensorBoardLogger``, of any of Lightning's packages."""
+    """Return whether ``logger`` is a ``TensorBoardLogger``, of any of Lightning's packages."""
     return is_a(logger, "TensorBoardLogger")
 
 

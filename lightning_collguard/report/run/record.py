@@ -1,4 +1,4 @@
-"""The record of one attempt, as it is stored in ``attempts/``. docs/files.md describes the fields.
+"""Define the record of one attempt, as it is stored in ``attempts/``. docs/files.md describes the fields.
 
 Each rank that leads an attempt, or gives its verdict, keeps a file of its own current. No file has two writers, and
 none is read in order to be written, so a kill at any instant costs only the last update.
@@ -9,6 +9,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from enum import Enum
 from typing import Annotated
 
@@ -54,7 +55,7 @@ class Ending(msgspec.Struct, frozen=True):
     detail: str = ""
     culprits: tuple[Count, ...] = ()
     hosts: tuple[str, ...] = ()
-    """The culprits'."""
+    """The hosts on which the culprits ran."""
     incident: str | None = None
     """The file name of the verdict."""
 
@@ -128,11 +129,6 @@ def remove(folder: str, attempt: AttemptRecord) -> None:
     files.remove(_path(folder, attempt))
 
 
-def read(path: str) -> AttemptRecord:
-    """Read one file. Raises ``OSError`` or ``ValueError``, with a message for the user."""
-    return parse(path, files.read_json(path))
-
-
 def parse(path: str, content: files.Json) -> AttemptRecord:
     """Check the content of the file at ``path``. Raises ``ValueError``."""
     try:
@@ -150,10 +146,9 @@ def read_folder(folder: str) -> list[AttemptRecord]:
         names = map(str, os.listdir(folder) if os.path.isdir(folder) else ())
     parts = []
     for name in sorted(fnmatch.filter(names, PATTERN))[-_MAX_FILES_READ_BY_A_JOB:]:
-        try:
-            parts.append(read(locations.join(folder, name)))
-        except (OSError, ValueError):
-            continue  # `collguard show` names it
+        path = locations.join(folder, name)
+        with suppress(OSError, ValueError):  # `collguard show` names it
+            parts.append(parse(path, files.read_json(path)))
     return merge(parts)
 
 
