@@ -1,15 +1,20 @@
-"""What the text of the user's source files says about a line. This reads those files, so it may block."""
+"""Finds out what the text of the user's source files says about a line. This reads those files, so it may block.
+
+It uses ``tokenize``, and must never use ``ast``. Before Python 3.11.8, an ``ast.parse`` on one thread can make one on
+another raise ``SystemError`` (CPython issue 106905), and a healthy training thread parses as it imports parts of torch.
+"""
 
 from __future__ import annotations
 
-import ast
 import functools
 import linecache
 import re
+import symtable
+import tokenize
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
-from lightning_collguard._internals.compat import parsing
 from lightning_collguard._internals.compat.flight_recorder import Frame
 
 _RANK_TEST = re.compile(
@@ -17,8 +22,11 @@ _RANK_TEST = re.compile(
     r"is_(local_)?(main|master|chief|primary)\w*|(main|master)_process)\b(?!\.)",
     re.IGNORECASE,
 )
-_LOOPS = (ast.For, ast.While)
-_FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_COMPARISONS = {"==", "!=", "<", "<=", ">", ">=", "in", "is"}
+_LOOSER_THAN_A_COMPARISON = {"and", "or", "if", "lambda", ","}
+_LOOPS = ("for", "while")
+_JUMPS = {"return", "continue"}
+_LATER_CLAUSES = ("elif", "else", "except", "finally")
 
 
 @dataclass(frozen=True)
@@ -35,77 +43,122 @@ class Surroundings:
     """The first line of each loop before it that leads to it with no test in between, the nearest first."""
 
 
+@dataclass
+class _Statement:
+    """A simple statement, or the header of a block. Either may take up several lines."""
+
+    first_line: int
+    last_line: int
+    depth: int
+    words: list[str] = field(default_factory=list)
+    bare_words: list[str] = field(default_factory=list)
+    """The words that are not in brackets. The parentheses around an assigned value do not count as brackets."""
+    ends_in_jump: bool = False
+    """Its block ends with ``return`` or ``continue``."""
+
+
 @functools.lru_cache(maxsize=1024)
 def surroundings(path: str, line: int) -> Surroundings:
     """Describe what surrounds a line. A file that cannot be read has nothing around its lines."""
-    tests: list[ast.expr] = []
+    tests: list[_Statement] = []
     blocks: list[int] = []
     passed: list[int] = []
-    for earlier, statement in _way_to(_parse(path), line):
-        for each in earlier:
-            if isinstance(each, _LOOPS):
-                passed.insert(0, each.lineno)
-            elif isinstance(each, ast.If) and isinstance(each.body[-1], (ast.Return, ast.Continue)):
-                tests.append(each.test)  # what follows is as good as its `else`
-                passed.clear()
-        if isinstance(statement, _FUNCTIONS):
-            tests, blocks, passed = [], [], []
-        elif isinstance(statement, ast.If) and line > (statement.test.end_lineno or 0):
-            tests.append(statement.test)
-            passed.clear()
-        elif isinstance(statement, (*_LOOPS, ast.With)):
-            blocks.insert(0, statement.lineno)
-    by_rank = any(_depends_on_rank(test, _rank_flags(path)) for test in tests)
+    for statement, holds_line in _way_back(path, line):
+        keyword = statement.words[0]
+        if not holds_line:
+            if keyword in _LOOPS and not tests:
+                passed.append(statement.first_line)
+            elif keyword == "if" and statement.ends_in_jump:  # what follows is as good as its `else`
+                tests.append(statement)
+        elif "def" in statement.words:
+            break
+        elif keyword in ("if", "elif") and line > statement.last_line:
+            tests.append(statement)
+        elif keyword in (*_LOOPS, "with"):
+            blocks.append(statement.first_line)
+    conditions = [list(takewhile(lambda word: word not in _JUMPS, test.words)) for test in tests]
+    by_rank = any(_names_rank(words) or not _rank_flags(path).isdisjoint(words) for words in conditions)
     return Surroundings(by_rank, bool(tests), tuple(blocks), tuple(passed))
 
 
 def only_call_of(name: str, paths: Sequence[str]) -> Frame | None:
     """Return the place where these files call a function of that name, if there is exactly one."""
-    found = {
-        (path, node.lineno): (path, node.lineno, getattr(scope, "name", "<module>"))  # an inner scope comes later
+    found = [
+        (path, statement.first_line)
         for path in dict.fromkeys(paths)
-        for scope in ast.walk(_parse(path))
-        if isinstance(scope, (ast.Module, *_FUNCTIONS))
-        for node in ast.walk(scope)
-        if isinstance(node, ast.Call) and _name(node.func) == name
-    }
-    return next(iter(found.values())) if len(found) == 1 else None
+        for statement in _statements(path)
+        if f" {name} (" in f" {' '.join(statement.words)}" and "def" not in statement.words
+    ]
+    if len(found) != 1:
+        return None
+    headers = (statement.words for statement, holds_line in _way_back(*found[0]) if holds_line)
+    return (*found[0], next((words[words.index("def") + 1] for words in headers if "def" in words), "<module>"))
 
 
-def _way_to(node: ast.AST, line: int) -> Iterator[tuple[Sequence[ast.AST], ast.AST]]:
-    """Yield each statement that holds ``line``, outermost first, with those that come before it in its block."""
-    for field in ("body", "orelse", "handlers", "finalbody"):
-        block = getattr(node, field, [])
-        for index, statement in enumerate(block):
-            if statement.lineno <= line <= statement.end_lineno:
-                yield block[:index], statement
-                yield from _way_to(statement, line)
-                return
+def _way_back(path: str, line: int) -> Iterator[tuple[_Statement, bool]]:
+    """Go from ``line`` to the top of its file, and pass over the insides of the blocks that it is not in.
+
+    Yield each statement on the way, with whether it holds the line. An ``if`` or a loop also holds its ``else``.
+    """
+    depth, in_later_clause = None, False
+    for statement in reversed(_statements(path)):
+        if statement.first_line <= line and (depth is None or statement.depth <= depth):
+            holds_line = statement.depth != depth or in_later_clause
+            depth, in_later_clause = statement.depth, holds_line and statement.words[0] in _LATER_CLAUSES
+            yield statement, holds_line
 
 
 @functools.lru_cache(maxsize=64)
 def _rank_flags(path: str) -> frozenset[str]:
     """Return the names to which the file assigns a comparison of the rank, as in ``verbose = rank == 0``."""
-    return frozenset(
-        _name(target)
-        for node in ast.walk(_parse(path))
-        if isinstance(node, ast.Assign) and isinstance(node.value, ast.Compare) and _depends_on_rank(node.value)
-        for target in node.targets
-    ) - {""}
+    flags = set()
+    for statement in _statements(path):
+        if "=" in (bare := statement.bare_words):
+            name, value = bare[bare.index("=") - 1], bare[bare.index("=") + 1 :]
+            is_comparison = not _COMPARISONS.isdisjoint(value) and _LOOSER_THAN_A_COMPARISON.isdisjoint(value)
+            if is_comparison and name.isidentifier() and _names_rank(statement.words[statement.words.index("=") :]):
+                flags.add(name)
+    return frozenset(flags)
 
 
-def _depends_on_rank(test: ast.expr, flags: frozenset[str] = frozenset()) -> bool:
-    return bool(_RANK_TEST.search(ast.unparse(test))) or any(_name(node) in flags for node in ast.walk(test))
-
-
-def _name(node: ast.AST) -> str:
-    """Return the name of a variable or an attribute, or ``""``."""
-    return node.id if isinstance(node, ast.Name) else node.attr if isinstance(node, ast.Attribute) else ""
+def _names_rank(words: Sequence[str]) -> bool:
+    return bool(_RANK_TEST.search(" ".join(words).replace(" .", ".")))
 
 
 @functools.lru_cache(maxsize=16)
-def _parse(path: str) -> ast.Module:
+def _statements(path: str) -> list[_Statement]:
+    """Return the statements of a file; none if it is not Python."""
+    lines = linecache.getlines(path)
     try:
-        return parsing.parse("".join(linecache.getlines(path)))
-    except (SyntaxError, ValueError, TimeoutError):
-        return ast.Module([], [])
+        symtable.symtable("".join(lines), path, "exec")  # checks the syntax, and makes no objects of `ast`
+        return list(_split(lines))
+    except (SyntaxError, ValueError, tokenize.TokenError):
+        return []
+
+
+def _split(lines: Sequence[str]) -> Iterator[_Statement]:
+    headers: list[_Statement] = []
+    brackets: list[bool] = []  # for each open bracket, whether it hides its words from `bare_words`
+    statement: _Statement | None = None
+    previous: _Statement | None = None
+    for kind, word, (line, _), _, _ in tokenize.generate_tokens(iter(lines).__next__):
+        if kind == tokenize.INDENT and previous:
+            headers.append(previous)
+        elif kind == tokenize.DEDENT:
+            headers.pop()
+        elif kind == tokenize.NEWLINE and statement:
+            statement.last_line = line
+            statement.ends_in_jump = not _JUMPS.isdisjoint(statement.words)  # as in `if rank: return`
+            if headers:
+                headers[-1].ends_in_jump = statement.words[0] in _JUMPS
+            yield statement
+            statement, previous = None, statement
+        elif word.strip() and kind != tokenize.COMMENT:
+            statement = statement or _Statement(line, line, len(headers))
+            if kind == tokenize.OP and word in "([{":
+                brackets.append(word != "(" or statement.words[-1:] != ["="])
+            if not any(brackets):
+                statement.bare_words.append(word)
+            if kind == tokenize.OP and word in ")]}":
+                brackets.pop()
+            statement.words.append(word)

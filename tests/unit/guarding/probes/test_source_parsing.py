@@ -5,11 +5,9 @@ import gc
 import sys
 import threading
 from contextlib import contextmanager
-from types import SimpleNamespace
 
 import pytest
 
-from lightning_collguard._internals.compat import parsing
 from lightning_collguard.guarding.probes import source
 
 SCRIPT = "for batch in loader:\n    if rank == 0:\n        barrier()\n"
@@ -51,8 +49,7 @@ def parse_while_another_thread_does(work):
         other.join()
 
 
-def test_reading_the_source_does_not_break_a_parse_on_the_training_thread(script, monkeypatch):
-    monkeypatch.setattr(parsing, "_ATTEMPTS", 10_000)  # however slowly this machine runs the training thread
+def test_reading_the_source_does_not_break_a_parse_on_the_training_thread(script):
     found = []
     tree = parse_while_another_thread_does(lambda: found.append(source.surroundings(script, 3)))
     assert len(tree.body) == 5000
@@ -71,42 +68,3 @@ def test_a_stuck_finalizer_does_not_keep_the_source_from_being_read(script):
     with in_next_collection(lambda: (other.start(), other.join(60), found.append("collection over"))):
         gc.collect()
     assert found == [AROUND_THE_BARRIER, "collection over"]
-
-
-def test_the_source_is_given_up_if_other_threads_never_stop_collecting(script, monkeypatch):
-    monkeypatch.setattr(parsing, "SHARES_DEPTH", True)
-    found, attempted, in_collection = [], threading.Semaphore(0), threading.Semaphore(0)
-
-    def pause(seconds):  # between two attempts, the training thread goes on to its next collection
-        attempted.release()
-        in_collection.acquire()
-
-    def read():
-        in_collection.acquire()
-        found.append(source.surroundings(script, 3))
-        attempted.release()
-
-    monkeypatch.setattr(parsing, "time", SimpleNamespace(sleep=pause))
-    monkeypatch.setattr(parsing, "_ATTEMPTS", 3)
-    threading.Thread(target=read, daemon=True).start()
-    for _ in range(4):
-        with in_next_collection(lambda: (in_collection.release(), attempted.acquire(timeout=60))):
-            gc.collect(0)
-    assert found == [source.Surroundings()]
-
-
-def test_a_syntax_error_reaches_the_caller_and_leaves_no_callback():
-    callbacks = list(gc.callbacks)
-    with pytest.raises(SyntaxError):
-        parsing.parse("def (")
-    assert gc.callbacks == callbacks
-
-
-def test_nothing_is_collected_for_a_user_who_has_switched_collection_off():
-    gc.disable()
-    try:
-        before = gc.get_stats()
-        assert len(parsing.parse(SCRIPT).body) == 1
-        assert gc.get_stats() == before
-    finally:
-        gc.enable()
