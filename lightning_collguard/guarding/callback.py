@@ -20,7 +20,6 @@ from lightning_collguard.guarding.monitor import monitor, startup
 from lightning_collguard.guarding.monitor.monitor import Monitor
 from lightning_collguard.guarding.monitor.session import Session, is_parallel
 from lightning_collguard.guarding.monitor.strategy_hooks import SAVE, MarksTrainerSteps, checkpoint_path
-from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
 from lightning_collguard.guarding.probes.nonfinite import StepAndBatch
 from lightning_collguard.guarding.probes.short_epochs import ShortEpochProbe
@@ -285,10 +284,8 @@ class _GuardedSave:
             try:
                 with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))) as task:
                     save(*args, **kwargs)
-                # Under Recovery, only it knows which file a restart will use.
-                if (marks := activity.current()) and not (monitor.instance and monitor.instance.runtime.rescuer):
-                    marks.note_checkpoint(task.path)
-                    link.tell(has_saved=True)
+                if guarding := monitor.current():
+                    guarding.note_saved(task.path)
             except Exception as error:
                 if running is not None and backends.is_backend_error(error):
                     with warn_on_error("cannot tell the other ranks of this error"):

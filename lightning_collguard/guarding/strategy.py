@@ -159,9 +159,8 @@ class _GuardedForFabric(MarksWaits, FabricStrategy):  # type: ignore[misc]
 
     def barrier(self, *args: Any, **kwargs: Any) -> None:
         super().barrier(*args, **kwargs)
-        if self._collguard_saving and (running := monitor.current()) and not running.runtime.rescuer:
-            running.activity.note_checkpoint(self._collguard_saving)
-            link.tell(has_saved=True)
+        if self._collguard_saving and (running := monitor.current()):
+            running.note_saved(self._collguard_saving)
         self._collguard_saving = None
 
     def load_checkpoint(self, *args: Any, **kwargs: Any) -> dict[str, Any]:

@@ -50,12 +50,13 @@ class Timeouts:
         self.strategy_timeout = 0.0
         self.left_alone: set[str] = set()
         """One sentence for each reason why some group's timeout is not extended."""
+        self.tight = False
+        """The timeouts are those of steady steps."""
         self._list_backends = list_backends
         self._lock = threading.RLock()
         self._policy: Policy | None = None
         self._watched = False
         self._waits_are_seen = True
-        self._tight = False
         self._explicit_on_host = True
         """Explicit timeouts are extended on backends whose operations block the thread."""
         self._explicit_on_device = True
@@ -65,11 +66,6 @@ class Timeouts:
         """
         self._groups: dict[str, GroupTimeout] = {}
         self._asked_for: dict[str, float] = {}
-
-    @property
-    def tight(self) -> bool:
-        """Whether the timeouts are those of steady steps."""
-        return self._tight
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -106,9 +102,9 @@ class Timeouts:
             # is_steady() is read under the lock. Otherwise the training thread could call extend() between that
             # reading and the change below, and the timeouts would be tightened just as a save begins.
             wanted = (policy if self._policy else None, waits_are_seen, self._policy is not None and is_steady())
-            if force or wanted != (self._policy, self._waits_are_seen, self._tight):
-                self._policy, self._waits_are_seen, self._tight = wanted
-                if self._tight:
+            if force or wanted != (self._policy, self._waits_are_seen, self.tight):
+                self._policy, self._waits_are_seen, self.tight = wanted
+                if self.tight:
                     self._explicit_on_host = self._explicit_on_device = False
                 self.apply()
         finally:
@@ -117,8 +113,8 @@ class Timeouts:
     def extend(self, *, explicit: bool = False) -> None:
         """Extend the timeouts to ``max_wait``. With ``explicit``, also those that were given to ``new_group``."""
         with self._lock:
-            if self._tight or (explicit and not self._explicit_on_host):
-                self._tight = False
+            if self.tight or (explicit and not self._explicit_on_host):
+                self.tight = False
                 if explicit:
                     self._explicit_on_host = self._explicit_on_device = True
                 self.apply()
@@ -180,10 +176,10 @@ class Timeouts:
             return None
         unguarded = self.unguarded(backend.key)
         if not group.explicit:
-            return self._policy.steady(unguarded) if self._tight else self._policy.extended(unguarded)
+            return self._policy.steady(unguarded) if self.tight else self._policy.extended(unguarded)
         if self._explicit_on_device if backend.on_device else self._explicit_on_host:
             return self._policy.extended(unguarded)
-        return self._policy.steady_explicit(group.own) if self._tight else None
+        return self._policy.steady_explicit(group.own) if self.tight else None
 
     @staticmethod
     def _write(backend: Backend, group: GroupTimeout, limit: Limit | None) -> None:

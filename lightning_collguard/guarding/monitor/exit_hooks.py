@@ -83,12 +83,6 @@ class ExitHooks:
             machine.move(Status(state, stacks.failure_of(cause, fate), printed))
         runtime.wake(HURRY)
 
-    def wait_if_peer_failed(self) -> None:
-        """If a collective has failed on this rank, stay for the verdict. One that ends the job ends it in here."""
-        if self._runtime.machine.state is RankState.FAILED:
-            self.wait_for_verdict(_BUDGET.clean + self._runtime.intervals.grace)
-        self.wait_for_exit()
-
     def before_kill(self, exit_codes: dict[int, int] | None = None) -> None:
         """The launcher is about to kill this rank. If that is because another rank died, let the verdict out first."""
         runtime = self._runtime

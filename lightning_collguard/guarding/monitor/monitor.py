@@ -35,6 +35,7 @@ from lightning_collguard.guarding.monitor.watchdog import Watchdog
 from lightning_collguard.guarding.probes import activity, open_files, workers
 from lightning_collguard.guarding.probes.fetches import FetchHook
 from lightning_collguard.report.paths import ReportPaths
+from lightning_collguard.runner import link
 from lightning_collguard.stragglers import step_hooks
 from lightning_collguard.timing import FIRST_HEARTBEAT, HURRY, LOCAL_POLL, ExitBudget
 
@@ -119,7 +120,6 @@ class Monitor:
         )
         self.exit_hooks = ExitHooks(runtime, self.is_watched, self._watchdog.thread.is_alive)
         runtime.shutdown.steps = ShutdownSteps(runtime, self._reporter, fallback, self._loggers)
-        self.activity.request_heartbeat = runtime.wake
         self.activity.clear_display = self._reporter.terminal.clear_display
 
     @classmethod
@@ -127,7 +127,8 @@ class Monitor:
         """Make a monitor with ``session`` attached and its threads running. If any part fails, all is undone."""
         monitor = cls(session)
         with ExitStack() as on_failure:
-            on_failure.callback(monitor._abandon)
+            on_failure.callback(monitor.dispose)
+            on_failure.callback(monitor.runtime.timeouts.follow, None)
             monitor._watchdog.thread.start()
             monitor._watchdog.watching.wait(FIRST_HEARTBEAT)
             monitor._spare_threads.start()
@@ -166,7 +167,8 @@ class Monitor:
             self.nonfinite.begin_run()
             self.activity.resumed = None
             self.activity.enter(START_UP)
-        self._mark_attached(True)
+        self.activity.strategy = session.strategy
+        self.activity.in_session = True
         self.follow(session)
         runtime.wake()
 
@@ -184,8 +186,7 @@ class Monitor:
                 self.activity.enter("between runs")
                 return
             self.while_timing.undo()
-            self._mark_attached(False)
-            self.fetches.feeds_fabric = False
+            self.activity.in_session = runtime.in_trainer = self.fetches.feeds_fabric = False
             runtime.timeouts.follow(None)
             if runtime.machine.state is RankState.RUNNING:
                 self._read_last_steps()
@@ -207,13 +208,20 @@ class Monitor:
     def stepped(self) -> None:
         """Mark the end of a step, on the training thread. If the job is being ended, the thread stops here."""
         self.activity.stepped()
-        self.activity.ledger.stepped()
+        if self.activity.steps == 1:
+            self.runtime.wake()
         self.nonfinite.after_step()
         self.drift.after_step()
         if self._reporter.metrics.undelivered:
             self._reporter.metrics.deliver()
         if self.runtime.connection.control.fatal_incident or self.runtime.shutdown.stage:
             self.exit_hooks.wait_for_exit()
+
+    def note_saved(self, path: str | None) -> None:
+        """Note the program's own checkpoint as its last. Under ``Recovery``, only that knows what a restart uses."""
+        if not self.runtime.rescuer:
+            self.activity.note_checkpoint(path)
+            link.tell(has_saved=True)
 
     def hold_sigterm(self) -> None:
         """Hold SIGTERM back for a moment.
@@ -237,6 +245,7 @@ class Monitor:
         with _lock:
             self.retired = True
             self.sessions.clear()
+            self.activity.in_session = False
             self.unpatch_torch()
             self.while_alive.undo()
         self._sampling.stop()
@@ -281,7 +290,7 @@ class Monitor:
     def patch_torch(self) -> None:
         """Install the patches that show new groups, fetches and saves."""
         add, timeouts = self.in_torch.add, self.runtime.timeouts
-        self._mark_attached(bool(self.sessions))
+        activity.set_watched(self.activity)
         warning = "cannot notice new process groups at once, so their first operation keeps its own timeout"
         add("_register_process_group", warning, lambda: process_groups.on_new_group(timeouts.apply))
         add(
@@ -303,14 +312,9 @@ class Monitor:
         """Undo :meth:`patch_torch`, and the patches that time steps."""
         self.while_timing.undo()
         self.in_torch.undo()
-        self.runtime.attached = self.runtime.in_trainer = False
+        self.runtime.in_trainer = False
         if activity.watched() is self.activity:
             activity.set_watched(None)
-
-    def _mark_attached(self, attached: bool) -> None:
-        self.runtime.attached = attached
-        self.runtime.in_trainer &= attached
-        activity.set_watched(self.activity, in_session=attached)
 
     def _patch_exits(self) -> None:
         add, hooks = self.while_alive.add, self.exit_hooks
@@ -400,11 +404,6 @@ class Monitor:
         self._reporter.close()
         self._spare_threads.stop()
         self._reports_written.set()
-
-    def _abandon(self) -> None:
-        """Undo a start that has failed."""
-        self.runtime.timeouts.follow(None)
-        self.dispose()
 
 
 def _forget_in_child() -> None:

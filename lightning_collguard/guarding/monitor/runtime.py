@@ -15,10 +15,10 @@ from lightning_collguard.drift.fingerprints import Fingerprints
 from lightning_collguard.drift.probe import DriftProbe
 from lightning_collguard.guarding.monitor.shutdown import Rescuer, Shutdown
 from lightning_collguard.guarding.monitor.state import StateMachine
+from lightning_collguard.guarding.probes.activity import Activity
 from lightning_collguard.guarding.probes.collectives import Counts
 from lightning_collguard.guarding.probes.nonfinite import NonFiniteProbe, StepAndBatch
 from lightning_collguard.guarding.probes.processes import LocalRanks
-from lightning_collguard.guarding.probes.time_ledger import BookedActivity
 from lightning_collguard.guarding.timeouts import Timeouts
 from lightning_collguard.options import Options
 from lightning_collguard.timing import Intervals, ShutdownBudget
@@ -82,7 +82,7 @@ class Runtime:
         self.clock = clock
         self.intervals = Intervals(world_size)
         self.timeouts = timeouts or Timeouts()
-        self.activity = BookedActivity(self.timeouts)
+        self.activity = Activity(self.timeouts)
         self.drift = DriftProbe(self.activity, world_size)
         self.nonfinite = NonFiniteProbe(self._place)
         self.machine = StateMachine()
@@ -93,11 +93,9 @@ class Runtime:
         self.sample: Sample | None = None
         """The sampling thread writes this; ``None`` once that has failed."""
         self.options = Options()
-        """The training thread writes this, and ``identity``, ``in_trainer``, ``attached`` and ``disconnecting``."""
+        """The training thread writes this, and ``identity``, ``in_trainer`` and ``disconnecting``."""
         self.identity = StoreIdentity()
         self.in_trainer = False
-        self.attached = False
-        """Some Trainer call or Fabric is guarded."""
         self.disconnecting = False
         self.kill_pending = False
         """The launcher is about to kill this rank. Whichever thread hears of that writes this."""

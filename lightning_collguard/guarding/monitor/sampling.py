@@ -87,7 +87,7 @@ class SamplingThread:
                     self._rest()
             except BaseException:
                 runtime.sample = None
-                runtime.shutdown.wake()
+                runtime.shutdown.wake.set()
                 raise
             with warn_on_error("the guard could not write its last reports"):
                 self._on_end()
@@ -203,7 +203,7 @@ class SamplingThread:
         if self._error_seen is None or self._error_seen[0] is not status:
             self._error_seen = (status, now, activity.steps, now)
         _, handled_at, steps, since = self._error_seen
-        going_on = RankState.RUNNING if runtime.attached else RankState.LEFT
+        going_on = RankState.RUNNING if activity.in_session else RankState.LEFT
         if status.failure.fate is ErrorFate.CAUGHT:
             if self._sampler.progress_at > since:
                 runtime.machine.move(Status(status.state), only_from=status)

@@ -89,8 +89,10 @@ class Shutdown:
         self.stage = ShutdownStage.RUNNING
         """The current stage, which only :meth:`poll` changes."""
         self.steps: Steps | None = None
-        self.wake: Callable[[], None] = lambda: None
-        """Makes the watchdog poll now."""
+        self.wake = threading.Event()
+        """The watchdog waits on this between two rounds."""
+        self.reporting = False
+        """This rank prints the verdict."""
         self.quiet = False
         """This rank has printed its last line."""
         self.printing_error = threading.RLock()
@@ -105,7 +107,6 @@ class Shutdown:
         self._start = start
         self._exit_process = exit_process
         self._decided_at: float | None = None
-        self._reporting = False
         self._report: tuple[Collection[int], bool] | None = None
         self._entered_at = 0.0
         self._hooks: list[tuple[SavingHook, Future[object]]] = []
@@ -123,9 +124,9 @@ class Shutdown:
     def decide(self, *, reporting: bool) -> None:
         """Begin to end the rank. With ``reporting``, this rank prints the verdict. A second call does nothing."""
         if self._decided_at is None:
-            self._reporting = reporting
+            self.reporting = reporting
             self._decided_at = self._clock()
-            self.wake()
+            self.wake.set()
 
     def stop_without_verdict(self, code: int) -> None:
         """End the rank with ``code``, unless a verdict is already ending it. Every rank decides that for itself."""
@@ -135,16 +136,6 @@ class Shutdown:
             self.mark_reported()
             self.decide(reporting=False)
 
-    @property
-    def silent_ranks(self) -> Collection[int]:
-        """The ranks that have not heard of the verdict."""
-        return self._report[0] if self._report else ()
-
-    @property
-    def reporting(self) -> bool:
-        """Whether this rank prints the verdict."""
-        return self._reporting
-
     def mark_reported(self, silent: Collection[int] = (), *, kills_others: bool = False) -> None:
         """Say that the verdict is out.
 
@@ -153,7 +144,7 @@ class Shutdown:
             kills_others: This rank stays until its host's other ranks have gone, and kills those that do not go.
         """
         self._report = self._report or (silent, kills_others)
-        self.wake()
+        self.wake.set()
 
     def peer_is_saving(self, patience: float) -> None:
         """Say that another rank is still saving, and will say so again within ``patience``."""
@@ -193,7 +184,7 @@ class Shutdown:
         if (steps := self.steps) is None:
             return
         if stage is ShutdownStage.DECIDED:
-            self._start("cannot print this rank's error", lambda: steps.after_decision(reporting=self._reporting))
+            self._start("cannot print this rank's error", lambda: steps.after_decision(reporting=self.reporting))
         elif stage is ShutdownStage.SAVING:
             for index, hook in enumerate(steps.saving_hooks()):
                 self._start_hook(index, hook)
@@ -201,7 +192,7 @@ class Shutdown:
             silent, kills_others = self._report or ((), True)
             warning = "cannot end this rank's workers"
             self._last_step = self._start(warning, lambda: steps.before_exit(silent, kills_others=kills_others))
-            self._last_step.add_done_callback(lambda _: self.wake())  # or NCCL could set its error flag again
+            self._last_step.add_done_callback(lambda _: self.wake.set())  # or NCCL could set its error flag again
 
     def _start_hook(self, index: int, hook: SavingHook) -> None:
         def made_progress() -> None:

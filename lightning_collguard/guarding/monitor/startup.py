@@ -10,14 +10,12 @@ from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.guarding.monitor import monitor, size_mismatch
 from lightning_collguard.guarding.monitor.monitor import Monitor
 from lightning_collguard.guarding.monitor.session import Session
-from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.report import console, status
 from lightning_collguard.report.loggers import writer
 
 
 def begin(session: Session) -> Monitor | None:
     """Attach ``session`` to the monitor, on the training thread. Return ``None`` if the rank stays unguarded."""
-    evidence.follow(session.strategy)
     running = monitor.attach(session)
     if running is not None:
         size_mismatch.delay_abort(running)

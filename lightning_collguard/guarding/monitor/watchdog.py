@@ -37,7 +37,7 @@ class Watchdog:
     ) -> None:
         self.thread = threading.Thread(target=self._run, name="collguard-watchdog", daemon=True)
         self.watching = threading.Event()
-        self.wake = threading.Event()
+        self.wake = runtime.shutdown.wake
         self._runtime = runtime
         self._on_timeout = on_timeout
         self._find_wait = find_wait or self._look_at_training_thread
@@ -51,7 +51,6 @@ class Watchdog:
         self._recheck_at = 0.0
         self._settling: tuple[int, int, Counts] | None = None
         """When this rank became steady: its ``extended_at``, the leader's readings, and the device's counts."""
-        runtime.shutdown.wake = self.wake.set
 
     def stop(self) -> None:
         """Restore the user's timeouts and end the thread, unless the job is being ended."""

@@ -9,8 +9,9 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum
 
-from lightning_collguard._internals.protocol.messages import FIRST_STEP, START_UP, TRAINING, Timing
+from lightning_collguard._internals.protocol.messages import FIRST_STEP, START_UP, TRAINING, TimeUse, Timing
 from lightning_collguard._internals.utils.log import warn_on_error
+from lightning_collguard.guarding.probes.time_ledger import TimeLedger
 from lightning_collguard.guarding.timeouts import Timeouts
 from lightning_collguard.stragglers.step_timer import Section, StepTimer
 
@@ -19,7 +20,6 @@ STEPS_UNTIL_STEADY = 2
 """The step that was under way when the timeouts were extended does not show that the ranks are together again."""
 
 _watched: Activity | None = None
-_current: Activity | None = None
 
 
 class TaskKind(Enum):
@@ -70,6 +70,13 @@ class Task:
     def is_wait(self) -> bool:
         return self.kind in (TaskKind.WAIT, TaskKind.BARRIER)
 
+    @property
+    def time_use(self) -> TimeUse:
+        """What the ledger books the task's time to."""
+        if self.kind is TaskKind.PHASE:
+            return TimeUse.FAST_FORWARD if self.name.startswith("fast_forward") else TimeUse.PHASES
+        return {TaskKind.SAVING: TimeUse.SAVES, TaskKind.LOADING: TimeUse.START_UP}.get(self.kind, TimeUse.WAITING)
+
 
 @dataclass(frozen=True)
 class LastCheckpoint:
@@ -87,7 +94,8 @@ class LastCheckpoint:
 
 def current() -> Activity | None:
     """Return this process's marks, or ``None`` while no Trainer or Fabric is guarded."""
-    return _current
+    marks = _watched
+    return marks if marks is not None and marks.in_session else None
 
 
 def watched() -> Activity | None:
@@ -95,11 +103,10 @@ def watched() -> Activity | None:
     return _watched
 
 
-def set_watched(activity: Activity | None, *, in_session: bool = False) -> None:
-    """Set what :func:`watched` returns, and ``in_session`` also :func:`current`. Only the monitor calls this."""
-    global _watched, _current
+def set_watched(activity: Activity | None) -> None:
+    """Set what :func:`watched` returns. Only the monitor calls this."""
+    global _watched
     _watched = activity
-    _current = activity if in_session else None
 
 
 def track(task: Task) -> AbstractContextManager[Task]:
@@ -109,7 +116,7 @@ def track(task: Task) -> AbstractContextManager[Task]:
 
 
 class Activity:
-    """One rank's stage, counters and open tasks.
+    """Holds one rank's stage, counters and open tasks, and books its time to them.
 
     The training thread writes every field. ``tasks`` and ``timings`` take writes from any thread, under the lock.
     """
@@ -117,10 +124,32 @@ class Activity:
     def __init__(self, timeouts: Timeouts) -> None:
         self.thread = threading.get_ident()
         """The training thread."""
-        self.step_timer = StepTimer()
+        self.in_session = False
+        """Some Trainer call or Fabric is guarded."""
+        self.strategy: Callable[[], object] = lambda: None
+        """A weak reference to the latest session's strategy. It stays after that session has ended."""
         self.stage = START_UP
         self.ticks = 0
         """This count rises with every kind of progress that is marked."""
+        self.longest_step = 0.0
+        """The longest time between two steps that nothing has interrupted."""
+        self._stepped_at = 0.0
+        self.resumed: str | None = None
+        """Where this run started from, in words."""
+        self.last_checkpoint = LastCheckpoint()
+        self.fetching: object = None
+        """The loader iterator that the training thread is in."""
+        self.tasks: tuple[Task, ...] = ()
+        self.timings: dict[str, Timing] = {}
+        self.clear_display: Callable[[], None] = lambda: None
+        """Takes the live progress table off the screen."""
+        self._timeouts = timeouts
+        self._lock = threading.RLock()  # Lightning saves from inside a signal handler when SLURM requeues
+        self.restart_counts()
+
+    def restart_counts(self) -> None:
+        """Count steps, batches and time from zero: at first, and again after a run that every rank has left."""
+        self.step_timer = StepTimer()
         self.steps = 0
         """Steps that this process has completed."""
         self.global_step: Callable[[], int] = lambda: self.steps
@@ -134,23 +163,12 @@ class Activity:
         """The value of ``steps`` when the ranks could last have drifted apart."""
         self.interrupted_at = 0
         """The value of ``steps`` when training was last interrupted by anything but a routine task."""
-        self.longest_step = 0.0
-        """The longest time between two steps that nothing has interrupted."""
-        self._stepped_at = 0.0
-        self.resumed: str | None = None
-        """Where this run started from, in words."""
-        self.last_checkpoint = LastCheckpoint()
-        self.fetching: object = None
-        """The loader iterator that the training thread is in."""
-        self.tasks: tuple[Task, ...] = ()
-        self.timings: dict[str, Timing] = {}
-        self.request_heartbeat: Callable[[], None] = lambda: None
-        self.clear_display: Callable[[], None] = lambda: None
-        """Takes the live progress table off the screen."""
-        self._timeouts = timeouts
         self._explicit_until = STEPS_UNTIL_STEADY
         self._checkpoints_since_step: tuple[int, set[tuple[TaskKind, str | None]]] = (0, set())
-        self._lock = threading.RLock()  # Lightning saves from inside a signal handler when SLURM requeues
+        self._step_offset = 0
+        """What ``global_step`` lacks, where only ``Recovery`` knows from which step a loop has resumed."""
+        self.ledger = TimeLedger()
+        self.ledger.current_step = lambda: self.global_step() + self._step_offset
 
     @property
     def steady(self) -> bool:
@@ -178,6 +196,7 @@ class Activity:
         self.stage = stage
         self.step_timer.pause()
         self.expect_skew(explicit=stage == START_UP)
+        self.ledger.enter(stage)
 
     def begin_step(self) -> None:
         """Mark the start of a Trainer's step."""
@@ -190,17 +209,6 @@ class Activity:
         """Say that the user's step count stands at ``step``, and rises with each further step."""
         offset = step - self.steps
         self.global_step = lambda: self.steps + offset
-
-    def restart_counts(self) -> None:
-        """Forget the steps and batches of a run that every rank has left."""
-        self.step_timer = StepTimer()
-        self.steps = self.batches = self.earlier_steps = self.earlier_batches = self.extended_at = (
-            self.interrupted_at
-        ) = 0
-        self.data_exhausted_at = -1
-        self._explicit_until = STEPS_UNTIL_STEADY
-        self._checkpoints_since_step = (0, set())
-        self.count_from(0)
 
     def begin_call(self) -> None:
         """Mark a point that all ranks of a Trainer call pass together, from which their counts can be compared.
@@ -216,6 +224,11 @@ class Activity:
         """
         counted = self.global_step() - max(behind, 0)
         self.last_checkpoint = LastCheckpoint(path, counted if step is None else step, counted, time.monotonic() - age)
+        if self.steps or self.ledger.spent.saves:
+            self.ledger.saved_step = counted + self._step_offset if step is None else step
+        else:
+            self.ledger.first_step = self.last_checkpoint.step
+            self._step_offset = self.last_checkpoint.step - self.global_step()
 
     def stepped(self) -> None:
         """Mark the end of a step."""
@@ -234,8 +247,7 @@ class Activity:
                 raise
         if self.steps == self._explicit_until and not self.tasks:
             self._timeouts.restore_explicit()
-        if self.steps == 1:
-            self.request_heartbeat()
+        self.ledger.stepped()
 
     def ran_out(self) -> None:
         """Mark the end of a loader's data, after which ranks may drift apart."""
@@ -257,7 +269,8 @@ class Activity:
         if outside_step:
             self.step_timer.suspend()
         try:
-            yield task
+            with self.ledger.doing(task.time_use) if task.thread == self.thread else nullcontext():
+                yield task
             if not task.is_wait:
                 self.record(task.name, time.monotonic() - task.started, task.between_steps, task.note)
             if task.is_checkpoint and self._is_new_checkpoint(task):

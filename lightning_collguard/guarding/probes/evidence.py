@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -16,14 +16,6 @@ from lightning_collguard.guarding.probes import call_sites, collectives, source,
 from lightning_collguard.guarding.probes.activity import Activity
 
 _MAX_STACK = 40
-
-_strategies: list[Callable[[], object]] = []
-"""A weak reference to the latest session's strategy, once there is one. The training thread replaces it."""
-
-
-def follow(strategy: Callable[[], object]) -> None:
-    """Take the Trainer's state from this weakly referenced strategy from now on, even after its run has returned."""
-    _strategies[:] = [strategy]
 
 
 def gather(
@@ -47,7 +39,7 @@ def gather(
         if level >= EvidenceLevel.HISTORIES:
             evidence = _with_histories(evidence, activity.thread, stack, all_sites=level >= EvidenceLevel.CALL_SITES)
             with warn_on_error("cannot read the Trainer's state, so verdicts will not name keys or settings"):
-                evidence = _with_lightning_state(evidence, activity.thread)
+                evidence = _with_lightning_state(evidence, activity.thread, activity.strategy())
     return evidence
 
 
@@ -89,10 +81,9 @@ def _site_of(entry: RecordedCall, thread: int, stack: Sequence[Frame]) -> Site:
     return replace(site, second_thread=is_pythons and entry.thread not in (thread, 0))
 
 
-def _with_lightning_state(evidence: Evidence, thread: int) -> Evidence:
+def _with_lightning_state(evidence: Evidence, thread: int, strategy: object) -> Evidence:
     """Add how this rank was set up, how far its Trainer has got, and what the training ``thread`` is reducing."""
     stack = list(stacks.outwards(calls.innermost_frame(thread)))
-    strategy = next((reference() for reference in _strategies), None)
     setup, state = lightning_state.setup(strategy), None
     if (trainer := lightning_state.trainer_of(strategy)) is not None:
         setup.update(lightning_state.loader_lengths(trainer))

@@ -7,13 +7,11 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from msgspec.structs import replace
 
 from lightning_collguard._internals.protocol.messages import START_UP, Span, TimeSpent, TimeUse
-from lightning_collguard.guarding.probes.activity import Activity, Task, TaskKind
-from lightning_collguard.guarding.timeouts import Timeouts
 
 MAX_SPANS = 48
 _SHORTEST_WAIT = 0.25
@@ -119,50 +117,3 @@ class TimeLedger:
         if len(spans) > MAX_SPANS:
             spans.remove(min(spans, key=lambda span: span.end - span.start))
         return tuple(spans)
-
-
-class BookedActivity(Activity):
-    """Marks that also go into a ledger. The monitor tells the ledger of each step itself, which saves a call."""
-
-    def __init__(self, timeouts: Timeouts) -> None:
-        super().__init__(timeouts)
-        self._open_ledger()
-
-    def _open_ledger(self) -> None:
-        self.ledger = TimeLedger()
-        self.ledger.current_step = lambda: self.global_step() + self._step_offset
-        self._step_offset = 0
-        """What ``global_step`` lacks, where only ``Recovery`` knows from which step a loop has resumed."""
-
-    def enter(self, stage: str) -> None:
-        super().enter(stage)
-        self.ledger.enter(stage)
-
-    def restart_counts(self) -> None:
-        super().restart_counts()
-        self._open_ledger()
-
-    def note_checkpoint(self, path: str | None, step: int | None = None, *, behind: int = 0, age: float = 0.0) -> None:
-        super().note_checkpoint(path, step, behind=behind, age=age)
-        ledger, noted = self.ledger, self.last_checkpoint.step
-        if self.steps or ledger.spent.saves:
-            ledger.saved_step = ledger.current_step() - max(behind, 0) if step is None else step
-        else:
-            ledger.first_step = noted
-            self._step_offset = noted - self.global_step()
-
-    @contextmanager
-    def doing(self, task: Task) -> Iterator[Task]:
-        booking = self.ledger.doing(_use_of(task)) if task.thread == self.thread else nullcontext()
-        with booking, super().doing(task):
-            yield task
-
-
-def _use_of(task: Task) -> TimeUse:
-    if task.kind is TaskKind.SAVING:
-        return TimeUse.SAVES
-    if task.kind is TaskKind.LOADING:
-        return TimeUse.START_UP
-    if task.is_wait:
-        return TimeUse.WAITING
-    return TimeUse.FAST_FORWARD if task.name.startswith("fast_forward") else TimeUse.PHASES
