@@ -10,6 +10,7 @@ from types import FrameType
 from typing import Any
 
 from lightning_collguard._internals.compat.frames import variables
+from lightning_collguard._internals.utils.classes import is_a
 
 _TRAINER_ARGUMENTS = (
     "max_epochs",
@@ -52,7 +53,7 @@ def setup(strategy: object) -> dict[str, str]:
     if (trainer := trainer_of(strategy)) is not None:
         found.update({name: getattr(trainer, name, None) for name in _TRAINER_ARGUMENTS})
         for name, arguments in _CALLBACK_ARGUMENTS.items():
-            own = [each for each in trainer.callbacks if any(cls.__name__ == name for cls in type(each).__mro__)]
+            own = [each for each in trainer.callbacks if is_a(each, name)]
             if own:
                 found[f"the {name} callback"] = " and ".join(_describe(each, arguments) for each in own)
     return {name: str(value)[:_MAX_CHARS] for name, value in found.items()}

@@ -36,7 +36,7 @@ def writes_by_itself(strategy: object) -> bool:
 
 def custom_plugin(strategy: Any) -> Any:
     """Return the user's ``CheckpointIO``, less any ``AsyncCheckpointIO``; ``None`` if it only calls ``torch.save``."""
-    plugin = strategy._checkpoint_io
+    plugin = strategy._checkpoint_io  # the public property makes a plugin where there is none, and FSDP's raises
     while is_a(plugin, "AsyncCheckpointIO"):
         plugin = plugin.checkpoint_io
     save = getattr(plugin, "save_checkpoint", None)

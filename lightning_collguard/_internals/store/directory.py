@@ -35,7 +35,7 @@ class DirectoryStore:
         store = cls(Path(f"{path}.collguard-{suffix}").absolute())
         if store._folder not in _in_use:
             _in_use.add(store._folder)
-            # Unlike an atexit hook, this also runs in a spawned rank, and never in a forked worker.
+            # Not `at_exit`, which may run twice, or in a forked child. Each rank must be counted exactly once.
             multiprocessing.util.Finalize(None, store._leave, (world_size,), exitpriority=0)
         return store
 
@@ -47,27 +47,27 @@ class DirectoryStore:
     def append(self, key: str, value: bytes) -> None:
         with self._locked():
             if value or not self.check([key]):
-                self.set(key, self._get(key) + value)
+                self.set(key, self.get(key) + value)
 
     def add(self, key: str, amount: int) -> int:
         with self._locked():
-            total = int(self._get(key) or 0) + amount
+            total = int(self.get(key) or 0) + amount
             self.set(key, str(total).encode())
         return total
 
     def compare_set(self, key: str, expected: bytes, desired: bytes) -> bytes:
         with self._locked():
-            if self._get(key) == expected:
+            if self.get(key) == expected:
                 self.set(key, desired)
-            return self._get(key)
+            return self.get(key)
 
     def check(self, keys: list[str]) -> bool:
         return all(self._path(key).exists() for key in keys)
 
     def multi_get(self, keys: list[str]) -> list[bytes]:
-        return [self._get(key) for key in keys]
+        return [self.get(key) for key in keys]
 
-    def _get(self, key: str) -> bytes:
+    def get(self, key: str) -> bytes:
         for _ in range(3):  # on NFS, a file that another host replaces during the read is "stale"
             with suppress(OSError):
                 return self._path(key).read_bytes()

@@ -17,12 +17,12 @@ import zlib
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar, cast
+from typing import TypeVar, cast
 
 import torch.distributed as dist
 
 from lightning_collguard._internals.compat import process_groups
-from lightning_collguard._internals.store.client import key
+from lightning_collguard._internals.store.client import Store, key
 from lightning_collguard._internals.utils import threads
 from lightning_collguard._internals.utils.log import log
 
@@ -40,22 +40,13 @@ _SLOWEST_POLL = 0.1
 _WARNING = "cannot pass loader state between ranks, so checkpoints will resume inexactly"
 
 
-class GatherStore(Protocol):
-    """Lists the part of ``torch.distributed.Store`` that a gather uses."""
-
-    def set(self, key: str, value: bytes, /) -> None: ...
-    def get(self, key: str, /) -> bytes: ...
-    def check(self, keys: list[str], /) -> bool: ...
-    def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes: ...
-
-
 @dataclass
 class GroupMember:
     """Describes this process as a rank of one default process group."""
 
     rank: int
     world_size: int
-    get_store: Callable[[], GatherStore | None]
+    get_store: Callable[[], Store | None]
     """Returns ``None`` once the group is destroyed. Keeping the store itself would keep its port open."""
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     """Does not come from the generators that the user has seeded, and does not advance them."""
@@ -78,8 +69,8 @@ def sole_member() -> GroupMember:
     return GroupMember(rank=0, world_size=1, get_store=lambda: None)
 
 
-def _job_store() -> GatherStore | None:
-    return cast(GatherStore, process_groups.default_store()) if process_groups.initialized() else None
+def _job_store() -> Store | None:
+    return cast(Store, process_groups.default_store()) if process_groups.initialized() else None
 
 
 class StoreGather:
@@ -135,7 +126,7 @@ class StoreGather:
         if self._with_store(lambda store: self._claim(store, topic), STORE_TIMEOUT) is not False:
             log(message)
 
-    def _with_store(self, work: Callable[[GatherStore], T], timeout: float) -> T | None:
+    def _with_store(self, work: Callable[[Store], T], timeout: float) -> T | None:
         """Return ``work(store)``; ``None`` if there are no other ranks, or it fails or takes too long."""
 
         def run() -> T | None:
@@ -144,7 +135,7 @@ class StoreGather:
 
         return threads.run_with_timeout(_WARNING, run, timeout) if self.world_size > 1 else None
 
-    def _claim(self, store: GatherStore, topic: str) -> bool:
+    def _claim(self, store: Store, topic: str) -> bool:
         """Whether this rank is the first of this attempt to claim ``topic``."""
         name = key("gather", "logged", self._name, topic)
         own_claim = json.dumps([self.rank, self._member.id]).encode()
@@ -153,18 +144,18 @@ class StoreGather:
             claim = store.compare_set(name, claim, own_claim)
         return claim == own_claim
 
-    def _is_current(self, store: GatherStore, rank: int, member_id: str) -> bool:
+    def _is_current(self, store: Store, rank: int, member_id: str) -> bool:
         """Whether ``member_id`` is that of the process that is now ``rank``."""
         return rank < self.world_size and _get(store, _id_key(rank)) == member_id.encode()
 
-    def _send(self, store: GatherStore, slot: str, tag: str, data: bytes) -> None:
+    def _send(self, store: Store, slot: str, tag: str, data: bytes) -> None:
         starts = range(0, len(data), PART_BYTES)
         for number, start in enumerate(starts):
             store.set(_data_key(self.rank, slot, number), data[start : start + PART_BYTES])
         header = [tag, self._member.id, len(starts), zlib.crc32(data)]
         store.set(_data_key(self.rank, slot, "header"), json.dumps(header).encode())
 
-    def _receive(self, store: GatherStore, slot: str, tag: str, received: dict[int, bytes], deadline: float) -> None:
+    def _receive(self, store: Store, slot: str, tag: str, received: dict[int, bytes], deadline: float) -> None:
         pause = _FIRST_POLL
         while True:
             for rank in range(self.world_size):
@@ -175,7 +166,7 @@ class StoreGather:
             time.sleep(pause)
             pause = min(2 * pause, _SLOWEST_POLL)
 
-    def _read(self, store: GatherStore, rank: int, slot: str, tag: str) -> bytes | None:
+    def _read(self, store: Store, rank: int, slot: str, tag: str) -> bytes | None:
         """Return what ``rank`` has sent under ``tag`` in this attempt, if it is there."""
         header = _get(store, _data_key(rank, slot, "header"))
         if header is None:
@@ -187,7 +178,7 @@ class StoreGather:
         return data if zlib.crc32(data) == checksum else None  # the sender may have begun to overwrite it
 
 
-def _get(store: GatherStore, name: str) -> bytes | None:
+def _get(store: Store, name: str) -> bytes | None:
     """Return a key's value, or ``None``. ``store.get`` would wait for a missing key."""
     return store.get(name) if store.check([name]) else None
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import islice
 
@@ -28,8 +29,6 @@ class _Row:
     data: bytes = b""
     heartbeat: Heartbeat | None = None
     arrived_at: float = 0.0
-    timings_version: int = -1
-    fingerprints_version: int = 0
     evidence: Evidence | None = None
 
 
@@ -44,6 +43,8 @@ class RankTable:
         self._attempt = attempt
         self._stale = Intervals(world_size).stale
         self._rows = [_Row() for _ in range(world_size)]
+        self._versions: dict[Topic, dict[int, int]] = defaultdict(dict)
+        """The version of each rank's latest message on each topic that has been read."""
 
     def refresh(
         self, now: float, local_processes: Iterable[ProcessStatus] = (), *, hurried: bool = False
@@ -58,8 +59,7 @@ class RankTable:
         for rank, (age, data) in self._channel.read_heartbeats().items():
             if 0 <= rank < len(self._rows):
                 self._take(rank, data, now, age)
-        self._read_timings_and_evidence(_TIMINGS_IN_A_HURRY if hurried else len(self._rows))
-        self._read_fingerprints()
+        self._read_larger_messages(most_timings=_TIMINGS_IN_A_HURRY if hurried else None)
         recent = [row.heartbeat for row in self._rows if row.heartbeat and now - row.arrived_at < self._stale]
         reported = [*(status for heartbeat in recent for status in heartbeat.local_processes), *local_processes]
         reported.sort(key=lambda status: status.exit_code is not None)  # a report with an exit code wins
@@ -93,31 +93,27 @@ class RankTable:
             row.arrived_at = now - (age or 0.0)
         row.data = data
 
-    def _read_fingerprints(self) -> None:
-        versions = {
-            rank: row.heartbeat.fingerprints_version
-            for rank, row in enumerate(self._rows)
-            if row.heartbeat and row.heartbeat.fingerprints_version not in (0, row.fingerprints_version)
-        }
-        if sent := self._channel.read(Topic.FINGERPRINTS, versions):
-            self.fingerprints = dict(self.fingerprints)
-            for rank, data in sent.items():
-                self._rows[rank].fingerprints_version = versions[rank]
-                self.fingerprints[rank] = codec.decode(Fingerprints, data) or Fingerprints()
-
-    def _read_timings_and_evidence(self, most_timings: int) -> None:
-        """Fetch the larger messages of those ranks whose heartbeat says that there is a new one."""
-        versions: dict[int, int] = {}
-        answers: dict[int, int] = {}
-        for rank, row in enumerate(self._rows):
-            if (heartbeat := row.heartbeat) is None:
-                continue
-            if heartbeat.timings_version and heartbeat.timings_version != row.timings_version:
-                versions[rank] = heartbeat.timings_version
-            if heartbeat.answered and heartbeat.answered != (row.evidence and row.evidence.request):
-                answers[rank] = heartbeat.answered
-        for rank, data in self._channel.read(Topic.TIMINGS, islice(versions, most_timings)).items():
-            self._rows[rank].timings_version = versions[rank]
+    def _read_larger_messages(self, most_timings: int | None) -> None:
+        for rank, data in self._read_new(Topic.TIMINGS, lambda each: each.timings_version, most_timings).items():
             self.timings[rank] = codec.decode(RankTimings, data) or RankTimings()
-        for rank, data in self._channel.read(Topic.EVIDENCE, answers).items():
-            self._rows[rank].evidence = codec.decode(Evidence, data) or Evidence(answers[rank])
+        answers = self._versions[Topic.EVIDENCE]
+        for rank, data in self._read_new(Topic.EVIDENCE, lambda each: each.answered).items():
+            evidence = self._rows[rank].evidence = codec.decode(Evidence, data) or Evidence(answers[rank])
+            answers[rank] = evidence.request  # the answer to another request has to be read again
+        if sent := self._read_new(Topic.FINGERPRINTS, lambda each: each.fingerprints_version):
+            new = {rank: codec.decode(Fingerprints, data) or Fingerprints() for rank, data in sent.items()}
+            self.fingerprints = self.fingerprints | new
+
+    def _read_new(
+        self, topic: Topic, version_of: Callable[[Heartbeat], int], most: int | None = None
+    ) -> dict[int, bytes]:
+        """Fetch the messages on ``topic`` of those ranks whose heartbeat says that there is a new one."""
+        known = self._versions[topic]
+        versions = {
+            rank: version
+            for rank, row in enumerate(self._rows)
+            if row.heartbeat and (version := version_of(row.heartbeat)) and version != known.get(rank)
+        }
+        sent = self._channel.read(topic, islice(versions, most))
+        known.update({rank: versions[rank] for rank in sent})
+        return sent

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -41,6 +42,17 @@ T = TypeVar("T")
 _STATUS_EVERY = 2.0
 _AFTER_WARNING = 0.5
 """How long a warning waits for ``on_incident`` and the loggers, before the leader goes on without them."""
+
+
+class _RunStage(Enum):
+    """Says how far the reports of the current run are."""
+
+    OPEN = auto()
+    """Routine reports are due."""
+    CLOSING = auto()
+    """The last reports are being written. What the next run asks for in the meantime has to wait."""
+    CLOSED = auto()
+    """Only incidents are written, since the script may move or delete the reports' folder."""
 
 
 class Reporter:
@@ -88,15 +100,14 @@ class Reporter:
         self._latest: JobView | None = None
         self._timings: Mapping[int, RankTimings] = {}
         self._notes_printed: dict[str, int] = {}
-        self._in_run = True
-        """Routine reports are due. After a run none is written, since the script may move or delete their folder."""
         self._closed_run = -1
         """The last run whose reports were closed. A rank's heartbeats may describe it for a moment into the next."""
-        self._closing = threading.Lock()
+        self._updating = threading.Lock()
+        """A reading holds this while it updates the routine reports, and so does the writing of the last ones."""
         self._warnings: list[Future[None]] = []
-        self._after_close: list[Callable[[], None]] | None = None
-        """What the next run has asked for while the last one's reports are being written; ``None`` at other times."""
-        self._after_close_lock = threading.RLock()
+        self._stage = _RunStage.OPEN
+        self._after_close: list[Callable[[], None]] = []
+        self._stage_lock = threading.RLock()
 
     def move_to(self, options: Options, paths: ReportPaths) -> None:
         """Follow another Trainer or Fabric of this process."""
@@ -121,11 +132,11 @@ class Reporter:
 
     def _once_closed(self, change: Callable[[], None]) -> None:
         """Make ``change`` now, or leave it to a :meth:`close` that has begun. Training must not wait for a disk."""
-        with self._after_close_lock:
-            if self._after_close is None:
-                change()
-            else:
+        with self._stage_lock:
+            if self._stage is _RunStage.CLOSING:
                 self._after_close.append(change)
+            else:
+                change()
 
     def _take_paths(self, paths: ReportPaths) -> None:
         if paths != self._paths:
@@ -133,7 +144,7 @@ class Reporter:
             self.metrics = MetricsWriter(paths.loggers, paths.report_dir)
         self.report_dir = paths.report_dir
         self._paths = paths
-        self._in_run = True
+        self._stage = _RunStage.OPEN
 
     def _start_record(self, ledger: TimeLedger, paths: ReportPaths) -> None:
         self._timings = {}
@@ -153,11 +164,11 @@ class Reporter:
 
     def display(self, job: JobView, *, quiet: bool) -> None:
         """Bring the live table and the routine files up to date. With ``quiet``, take the table off the screen."""
-        if self._in_run and self._after_close is None and self._closing.acquire(blocking=False):
+        if self._stage is _RunStage.OPEN and self._updating.acquire(blocking=False):
             try:
                 self._display(job, quiet=quiet)
             finally:
-                self._closing.release()
+                self._updating.release()
 
     def _display(self, job: JobView, *, quiet: bool) -> None:
         now = time.monotonic()
@@ -181,40 +192,42 @@ class Reporter:
 
     def begin_closing(self) -> None:
         """Keep this run's folder, loggers and record until :meth:`close` ends, even if another run starts sooner."""
-        with self._after_close_lock:
-            self._after_close = []
+        with self._stage_lock:
+            if self._stage is _RunStage.OPEN:
+                self._stage = _RunStage.CLOSING
 
     def close(self) -> None:
         """Bring the files up to date, and write nothing but incidents until the next :meth:`move_to`."""
+        with_stragglers = self.options.stragglers  # the next run may change the options at any moment
+        self.begin_closing()
         try:
-            self._write_last_reports(with_stragglers=self.options.stragglers)
+            for warning in tuple(self._warnings):
+                result_within(warning, WRITE)
+            if self._stage is _RunStage.CLOSING and (job := self._latest) is not None:
+                self._write_last_reports(job, with_stragglers=with_stragglers)
+            result_within(self.metrics.close(), WRITE)
         finally:
-            with self._after_close_lock:
-                changes, self._after_close = self._after_close, None
-                for change in changes or ():
-                    change()
+            with self._stage_lock:
+                self._stage = _RunStage.CLOSED
+                while self._after_close:
+                    self._after_close.pop(0)()
 
-    def _write_last_reports(self, *, with_stragglers: bool) -> None:
-        for warning in tuple(self._warnings):
-            result_within(warning, WRITE)
-        was_in_run, self._in_run = self._in_run, False
-        if was_in_run and (job := self._latest) is not None:
-            with self._closing:
-                self.terminal.show(None, 0.0)
-                self._print_notes(job.ranks, final=True)
-                timings = dict(self._timings)
-                if with_stragglers:
-                    self.stragglers.score_last_window(job.ranks, timings)
-                    self.run.follow(job, timings, self.stragglers.slowness)
-                self.run.close()
-                # A later test() or save must not replace the training's report. Other ranks may still count its steps.
-                if with_stragglers and job.ranks[self._rank].heartbeat.steps:
-                    self.stragglers.close(job.ranks, timings, self.run.current_run())
-                self._closed_run = min(view.heartbeat.run for view in job.ranks)
-                self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
-            result_within(self.run.log(), WRITE)
-            result_within(self._write(self._write_status), WRITE)
-        result_within(self.metrics.close(), WRITE)
+    def _write_last_reports(self, job: JobView, *, with_stragglers: bool) -> None:
+        with self._updating:
+            self.terminal.show(None, 0.0)
+            self._print_notes(job.ranks, final=True)
+            timings = dict(self._timings)
+            if with_stragglers:
+                self.stragglers.score_last_window(job.ranks, timings)
+                self.run.follow(job, timings, self.stragglers.slowness)
+            self.run.close()
+            # A later test() or save must not replace the training's report. Other ranks may still count its steps.
+            if with_stragglers and job.ranks[self._rank].heartbeat.steps:
+                self.stragglers.close(job.ranks, timings, self.run.current_run())
+            self._closed_run = min(view.heartbeat.run for view in job.ranks)
+            self.stragglers = StragglerTracker(self.terminal, lambda: self.metrics, self._write_stragglers)
+        result_within(self.run.log(), WRITE)
+        result_within(self._write(self._write_status), WRITE)
 
     def build_incident(self, verdict: Verdict, ranks: Sequence[RankView]) -> dict[str, Any]:
         """Return the incident. A fatal one says what was kept."""

@@ -74,44 +74,38 @@ class HostLock:
         self._local_ranks = local_ranks
 
     @property
-    def _path(self) -> Path | None:
+    def _path(self) -> Path:
         processes = self._local_ranks.by_rank
         if len(processes) < 2:
-            return None
+            raise FileNotFoundError("a rank that is alone on its host needs no lock")
         first = processes[min(processes)]
         return Path(tempfile.gettempdir(), f"collguard-{first.pid}-{first.started:.0f}.verdict")
 
     def take(self) -> bool:
         """Return whether this rank is the first to reach a fatal verdict, or cannot tell."""
         try:
-            if path := self._path:
-                path.touch(0o600, exist_ok=False)
-        except FileExistsError:
-            return False
-        except OSError:
-            pass  # twice is better than never
+            self._path.touch(0o600, exist_ok=False)
+        except OSError as error:
+            return not isinstance(error, FileExistsError)  # twice is better than never
         return True
 
     def look(self) -> os.stat_result | None:
         """Return the file's size and times; ``None`` if no rank has taken the lock."""
         with suppress(OSError):
-            return path.stat() if (path := self._path) else None
+            return self._path.stat()
         return None
 
     def mark_reported(self) -> None:
         with suppress(OSError):
-            if path := self._path:
-                path.write_text("reported")
+            self._path.write_text("reported")
 
     def mark_saving(self) -> None:
         with suppress(OSError):
-            if path := self._path:
-                path.touch(0o600)
+            self._path.touch(0o600)
 
     def release(self) -> None:
         with suppress(OSError):
-            if path := self._path:
-                path.unlink()
+            self._path.unlink()
 
 
 class FallbackJudge:

@@ -33,6 +33,11 @@ if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
 
 _MAX_LATE_OUTPUT = 64 * 1024
+_END_REASONS = {
+    VerdictKind.NONFINITE.value: EndReason.NONFINITE,
+    VerdictKind.RAISED.value: EndReason.ERROR,
+    VerdictKind.DIVERGED.value: EndReason.ERROR,
+}
 
 
 class ShutdownSteps:
@@ -129,14 +134,7 @@ class ShutdownSteps:
 
     def _tell_runner(self) -> None:
         kind, headline = self._verdict()
-        endings = {
-            VerdictKind.NONFINITE: EndReason.NONFINITE,
-            VerdictKind.RAISED: EndReason.ERROR,
-            VerdictKind.DIVERGED: EndReason.ERROR,
-        }
-        link.tell_ending(
-            endings.get(VerdictKind(kind), EndReason.FAULT) if kind else EndReason.FAULT, headline, EXIT_CODE
-        )
+        link.tell_ending(_END_REASONS.get(kind, EndReason.FAULT), headline, EXIT_CODE)
 
     def _kept(self) -> kept.Kept:
         activity = self._runtime.activity

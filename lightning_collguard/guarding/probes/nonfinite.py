@@ -41,6 +41,7 @@ class StepAndBatch(NamedTuple):
 def local_values(value: object) -> Tensor | None:
     """Return the floating-point values that this rank holds of a tensor; ``None`` if it holds none."""
     if type(value) not in (Tensor, torch.nn.Parameter):  # a lazy parameter or a quantised one is left out
+        # Not to_local(), which makes a view of a parameter's shard. A tensor subclass in there need not allow that.
         value = value._local_tensor if shards.is_dtensor(value) else None
     if not isinstance(value, Tensor) or not value.is_floating_point() or value.layout is not torch.strided:
         return None
