@@ -109,8 +109,7 @@ class CollGuard(AnyCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         link.tell_error(exception)
         if self._run is not None:
-            with warn_on_error("cannot tell the other ranks of this error"):
-                self._run.monitor.exit_hooks.on_error(exception)
+            self._run.monitor.exit_hooks.on_error(exception)
         self.teardown(trainer, pl_module, "")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -288,6 +287,5 @@ class _GuardedSave:
                     guarding.note_saved(task.path)
             except Exception as error:
                 if running is not None and backends.is_backend_error(error):
-                    with warn_on_error("cannot tell the other ranks of this error"):
-                        running.exit_hooks.on_error(error)
+                    running.exit_hooks.on_error(error)
                 raise

@@ -44,19 +44,20 @@ class ExitHooks:
         self._will_exit = will_exit
 
     def on_error(self, error: BaseException, fate: ErrorFate = ErrorFate.PENDING, *, printed: bool = False) -> None:
-        """Tell the other ranks that ``error`` has ended this rank's training.
+        """Tell the other ranks that ``error`` has ended this rank's training. This raises no error of its own.
 
         Args:
             error: The exception.
             fate: ``UNCAUGHT`` if it is known that the process will exit because of it.
             printed: Python has printed its traceback.
         """
-        if self._runtime.shutdown.begun:
-            if self._is_first_backend_error(error):
-                failure = stacks.failure_of(backends.first_cause(error))
-                self._runtime.machine.move(Status(RankState.RUNNING, failure, printed))
-            self.wait_for_exit()
-        self._record_error(error, fate, printed=printed)
+        with warn_on_error("cannot tell the other ranks of this error"):
+            if self._runtime.shutdown.begun:
+                if self._is_first_backend_error(error):
+                    failure = stacks.failure_of(backends.first_cause(error))
+                    self._runtime.machine.move(Status(RankState.RUNNING, failure, printed))
+                self.wait_for_exit()
+            self._record_error(error, fate, printed=printed)
 
     def _is_first_backend_error(self, error: BaseException) -> bool:
         """Whether ``error`` comes from a collective, on a rank that had been running until then."""
@@ -135,8 +136,7 @@ class ExitHooks:
         if code is not None and threading.get_ident() == activity.thread:
             activity.ledger.note_exit(code)
         if (error := launchers.error_of_spawned_rank()) is not None:
-            with warn_on_error("cannot tell the other ranks of this error"):
-                self.on_error(error, ErrorFate.UNCAUGHT)
+            self.on_error(error, ErrorFate.UNCAUGHT)
 
     def install_excepthook(self) -> Undo:
         """Hear of an error that reaches the top of the main thread."""

@@ -12,6 +12,7 @@ from harness.fakes import runtime_of
 from lightning_collguard.guarding.monitor import shutdown_steps
 from lightning_collguard.guarding.monitor.exit_hooks import ExitHooks
 from lightning_collguard.guarding.monitor.shutdown_steps import ShutdownSteps
+from lightning_collguard.guarding.probes import stacks
 
 RESET = RuntimeError("[gloo/transport/tcp/pair.cc:534] Connection closed by peer")
 
@@ -98,3 +99,8 @@ def test_a_traceback_that_is_being_printed_is_waited_for_but_not_for_ever(rank, 
     rank.fails_with(RESET)
     step.join(30)
     assert silent_meanwhile == [falls_silent] and rank.shutdown.quiet
+
+
+def test_the_guards_own_failure_never_replaces_the_scripts_error(rank, monkeypatch):
+    monkeypatch.setattr(stacks, "failure_of", None)
+    rank.hooks.on_error(ValueError("the script's own"))
