@@ -145,10 +145,15 @@ class Activity:
         """Takes the live progress table off the screen."""
         self._timeouts = timeouts
         self._lock = threading.RLock()  # Lightning saves from inside a signal handler when SLURM requeues
-        self.restart_counts()
+        self._start_counts()
 
     def restart_counts(self) -> None:
-        """Count steps, batches and time from zero: at first, and again after a run that every rank has left."""
+        """Forget the steps and batches of a run that every rank has left, and open a new ledger."""
+        last_step = self.ledger.current_step()
+        self.ledger.current_step = lambda: last_step  # that run's record may have yet to be written
+        self._start_counts()
+
+    def _start_counts(self) -> None:
         self.step_timer = StepTimer()
         self.steps = 0
         """Steps that this process has completed."""

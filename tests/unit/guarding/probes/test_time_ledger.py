@@ -8,7 +8,9 @@ from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.diagnosis.limits import Policy
 from lightning_collguard.diagnosis.wait_graph import find_wait_graphs
 from lightning_collguard.guarding.leader.attempt import AttemptTracker
+from lightning_collguard.guarding.probes.activity import Activity
 from lightning_collguard.guarding.probes.time_ledger import MAX_SPANS, TimeLedger
+from lightning_collguard.guarding.timeouts import Timeouts
 from lightning_collguard.options import Options
 from lightning_collguard.stragglers.windows import Slowness
 
@@ -40,6 +42,17 @@ def test_an_exit_that_was_caught_is_forgotten():
     assert ledger.exit_code == 2
     ledger.stepped()
     assert ledger.exit_code is None
+
+
+def test_a_record_that_is_closed_late_keeps_its_last_step_when_the_next_call_begins():
+    activity = Activity(Timeouts(dict))
+    tracker = AttemptTracker(activity.ledger, 0, 0.0)
+    activity.count_from(100)
+    for _ in range(30):
+        activity.stepped()
+    activity.restart_counts()
+    activity.stepped()
+    assert tracker.record("id", "", 0).last_step == 130
 
 
 @pytest.mark.parametrize(("pause", "use"), [(10, "stragglers"), (100, "hangs")])
