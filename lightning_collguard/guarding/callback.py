@@ -21,8 +21,8 @@ from lightning_collguard.guarding.monitor.monitor import Monitor
 from lightning_collguard.guarding.monitor.session import Session, is_parallel
 from lightning_collguard.guarding.monitor.strategy_hooks import SAVE, MarksTrainerSteps, checkpoint_path
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
+from lightning_collguard.guarding.probes.epochs import ShortEpochProbe
 from lightning_collguard.guarding.probes.nonfinite import StepAndBatch
-from lightning_collguard.guarding.probes.short_epochs import ShortEpochProbe
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.runner import link

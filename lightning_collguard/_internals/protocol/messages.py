@@ -26,7 +26,7 @@ class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
 
 
 class RankState(str, Enum):
-    """Where a rank stands in its run. Reports show the values. ``guarding/monitor/state.py`` has the legal moves."""
+    """Where a rank stands in its run. Reports show the values. ``guarding/monitor/runtime.py`` has the legal moves."""
 
     RUNNING = "running"
     LEFT = "left"

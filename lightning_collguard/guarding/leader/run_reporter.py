@@ -8,12 +8,13 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 
+import psutil
+
 from lightning_collguard._internals.protocol.messages import RankTimings, RankView
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.threads import all_of, result_within, run_in_background
 from lightning_collguard.diagnosis.case import JobView
 from lightning_collguard.guarding.leader.attempt import AttemptTracker
-from lightning_collguard.guarding.probes import process_age
 from lightning_collguard.guarding.probes.time_ledger import TimeLedger
 from lightning_collguard.report.files import Json
 from lightning_collguard.report.loggers.writer import MetricsWriter
@@ -32,6 +33,10 @@ _MIN_SILENCE = 15.0
 _SCALARS_EVERY = 60.0
 _FIRST_TABLES_GAP = 60.0
 _LONGEST_TABLES_GAP = 1800.0
+_MAX_DISAGREEMENT = 2.0
+"""Two readings of the process's age may differ by this much."""
+
+_age_claimed_by: int | None = None
 
 
 class RunReporter:
@@ -57,7 +62,7 @@ class RunReporter:
     ) -> None:
         self.attempt_id = ""
         """The first leader makes it up, and every other rank gets it from the control message."""
-        self._tracker = AttemptTracker(ledger, rank, process_age.claim())
+        self._tracker = AttemptTracker(ledger, rank, _claim_process_age())
         self._ledger = ledger
         self._rank = rank
         self._folder = record.folder_beside(history)
@@ -155,3 +160,21 @@ class RunReporter:
         if self._earlier is None:
             warning = f"cannot read the earlier attempts in {self._folder}"
             self._earlier = run_in_background(warning, lambda: record.read_folder(self._folder))
+
+
+def _claim_process_age() -> float:
+    """Return the age of this process. A later call returns 0, since that time belongs to the first attempt."""
+    global _age_claimed_by
+    if _age_claimed_by == os.getpid():
+        return 0.0
+    _age_claimed_by = os.getpid()
+    try:
+        created = psutil.Process().create_time()
+        age = time.time() - created
+        if hasattr(time, "CLOCK_BOOTTIME"):
+            # Linux gives the time of its boot in whole seconds, and psutil adds the process's start to that.
+            exact = time.clock_gettime(time.CLOCK_BOOTTIME) - (created - psutil.boot_time())
+            age = exact if abs(exact - age) < _MAX_DISAGREEMENT else age  # a container may shift one of the clocks
+    except (psutil.Error, OSError, RuntimeError):
+        return 0.0
+    return max(age, 0.0)

@@ -20,8 +20,7 @@ from lightning_collguard._internals.protocol.messages import ErrorFate, RankStat
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.exit_codes import STOPPED_CODE
-from lightning_collguard.guarding.monitor.runtime import Runtime
-from lightning_collguard.guarding.monitor.state import Status
+from lightning_collguard.guarding.monitor.runtime import Runtime, Status
 from lightning_collguard.guarding.probes import stacks
 from lightning_collguard.report import error_notes
 from lightning_collguard.timing import HURRY, LOCAL_POLL, ExitBudget

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 
 from lightning_collguard._internals.compat import launchers
 from lightning_collguard._internals.protocol import codec
-from lightning_collguard._internals.protocol.control import NO_LEADER, ControlMessage, ShutdownCommand
-from lightning_collguard._internals.protocol.messages import Heartbeat, ProcessId
+from lightning_collguard._internals.protocol.control import NO_LEADER, ControlMessage, EvidenceLevel, ShutdownCommand
+from lightning_collguard._internals.protocol.messages import Heartbeat, ProcessId, RankState
 from lightning_collguard._internals.store.channel import Channel, Inbound, ShutdownCounter, Topic
 from lightning_collguard._internals.store.client import Store, address_of, count_attempt, is_refused
 from lightning_collguard._internals.store.relay import open_channel
@@ -24,16 +24,17 @@ from lightning_collguard._internals.utils.threads import result_within
 from lightning_collguard.diagnosis.environment import HostInfo
 from lightning_collguard.guarding.leader.coordinator import Coordinator
 from lightning_collguard.guarding.leader.reporter import Reporter
-from lightning_collguard.guarding.monitor import election
 from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
 from lightning_collguard.guarding.monitor.shutdown import ShutdownStage
 from lightning_collguard.guarding.probes import processes
+from lightning_collguard.timing import CALL_SITE_DUMP, LEADER_COMEBACK, Intervals
 
 _URGENT_FIELDS = ("request", "idle", "others_disconnected", "time_out", "fatal_incident")
 """When one of these changes in the control message, the sampling thread is woken."""
 _QUICK_START = 1.0
 """A rank can watch another's process only once it has read its id, so a small job begins at the quickest pace."""
 _SMALL_JOB = 64
+_MAX_STAGGERED_RANKS = 8
 
 
 class HeartbeatThread:
@@ -224,7 +225,7 @@ class HeartbeatThread:
             if control is None:
                 raise RuntimeError("the leader failed")
             control = replace(control, leader=NO_LEADER) if last else control
-        elif not last and election.should_stand(
+        elif not last and should_stand(
             sample,
             connection.control,
             runtime.intervals,
@@ -288,3 +289,34 @@ class HeartbeatThread:
     def _pause(self) -> None:
         self._runtime.connection.exchanged_at = self._runtime.clock()
         time.sleep(self._runtime.intervals.quick)
+
+
+def should_stand(
+    own: Sample, control: ControlMessage, intervals: Intervals, *, silent_for: float, replaced_ago: float
+) -> bool:
+    """Whether the rank with the sample ``own`` should stand for leader. The store then lets only one succeed.
+
+    Args:
+        own: This rank's latest sample.
+        control: The latest control message.
+        intervals: The job's pace.
+        silent_for: The time since that message changed.
+        replaced_ago: The time since this rank last lost the leadership.
+    """
+    heartbeat = own.heartbeat
+    just_failed = heartbeat.state is RankState.FAILED and heartbeat.idle_seconds < intervals.grace
+    waits_between_runs = heartbeat.state is RankState.LEFT and heartbeat.wait is not None
+    needs_leader = heartbeat.state is RankState.RUNNING or just_failed or waits_between_runs
+    if control.fatal_incident or (control.idle and not needs_leader):
+        return False
+    if heartbeat.rank == 0 and own.awake and not control.incident_pending and replaced_ago > LEADER_COMEBACK:
+        return True  # rank 0 has the console and the loggers
+    if any(process.rank == control.leader for process in heartbeat.local_processes):
+        return True  # the leader is dead or frozen
+    if control.leader == NO_LEADER and control.nonce:
+        return True  # the leader has stepped down
+    # Stagger the takeover by rank, so that the ranks do not all race for the leadership at once.
+    takeover_after = intervals.stale + min(heartbeat.rank, _MAX_STAGGERED_RANKS) * intervals.heartbeat / 4
+    if control.evidence_level is EvidenceLevel.CALL_SITES:
+        takeover_after += CALL_SITE_DUMP  # dumping NCCL's stacks holds the GIL: the leader is silent, not dead
+    return silent_for > takeover_after

@@ -26,11 +26,10 @@ from lightning_collguard.guarding.monitor import signals
 from lightning_collguard.guarding.monitor.exit_hooks import ExitHooks
 from lightning_collguard.guarding.monitor.fallback import FallbackJudge
 from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread
-from lightning_collguard.guarding.monitor.runtime import Runtime, StoreIdentity
+from lightning_collguard.guarding.monitor.runtime import Runtime, Status, StoreIdentity
 from lightning_collguard.guarding.monitor.sampling import SamplingThread
 from lightning_collguard.guarding.monitor.session import Session
 from lightning_collguard.guarding.monitor.shutdown_steps import ShutdownSteps
-from lightning_collguard.guarding.monitor.state import Status
 from lightning_collguard.guarding.monitor.watchdog import Watchdog
 from lightning_collguard.guarding.probes import activity, open_files, workers
 from lightning_collguard.guarding.probes.fetches import FetchHook

@@ -21,8 +21,7 @@ from lightning_collguard._internals.protocol.messages import (
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard._internals.utils.text import from_spans
 from lightning_collguard.guarding.monitor.fallback import FallbackJudge
-from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
-from lightning_collguard.guarding.monitor.state import Status
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample, Status
 from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.guarding.probes.sampler import Sampler
 from lightning_collguard.timing import CAUGHT_AFTER, PROGRESS_CHECK, SETTLING

@@ -2,23 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import os
+import sys
+import time
 
+import torch.distributed as dist
+
+from lightning_collguard._internals.compat import terminate
 from lightning_collguard._internals.protocol.messages import START_UP
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard.diagnosis.limits import Policy
-from lightning_collguard.guarding.monitor import monitor, size_mismatch
+from lightning_collguard.guarding.monitor import monitor
 from lightning_collguard.guarding.monitor.monitor import Monitor
+from lightning_collguard.guarding.monitor.runtime import Runtime
 from lightning_collguard.guarding.monitor.session import Session
 from lightning_collguard.report import console, status
 from lightning_collguard.report.loggers import writer
+from lightning_collguard.timing import LOCAL_POLL
+
+_PATCH = "std::set_terminate"
+_UNTIL_NOTICED = 3.0
+"""How long gloo's abort waits for the leader to find the mismatch. A ``dead`` verdict then still comes within 5 s."""
+_UNTIL_ENDED = 15.0
+"""How long it waits in all, once a verdict is on its way."""
 
 
 def begin(session: Session) -> Monitor | None:
     """Attach ``session`` to the monitor, on the training thread. Return ``None`` if the rank stays unguarded."""
     running = monitor.attach(session)
     if running is not None:
-        size_mismatch.delay_abort(running)
+        _delay_gloo_abort(running)
     if running is None or running.runtime.rank != 0:
         return running
     with warn_on_error("cannot write to the loggers"):
@@ -39,3 +53,24 @@ def begin(session: Session) -> Monitor | None:
         for cause in tuple(runtime.timeouts.left_alone):
             log_once(cause, f"note: {cause}")
     return running
+
+
+def _delay_gloo_abort(running: Monitor) -> None:
+    """Keep a rank alive for a few seconds, for its verdict, when gloo aborts it for a size mismatch.
+
+    gloo aborts the rank that receives too much, which is as often as not an innocent one. Dead, it could not say what
+    it had called, and rank 0 would take the store with it.
+    """
+    runtime, patches = running.runtime, running.while_alive
+    # Not on NCCL, whose watchdog must be able to abort a rank without waiting for the GIL.
+    applies = sys.platform == "linux" and dist.get_backend() in ("gloo", "cpu:gloo")
+    if runtime.world_size > 1 and _PATCH not in patches.names and applies:
+        warning = "cannot delay gloo's abort, so a size mismatch will be reported as a dead rank"
+        wait = functools.partial(_await_verdict, runtime)
+        patches.add(_PATCH, warning, lambda: terminate.before_abort(wait, terminate.GLOO_MISMATCH))
+
+
+def _await_verdict(runtime: Runtime) -> None:
+    began = runtime.clock()
+    while runtime.clock() - began < (_UNTIL_ENDED if runtime.connection.control.incident_pending else _UNTIL_NOTICED):
+        time.sleep(LOCAL_POLL)

@@ -7,15 +7,16 @@ import platform
 import shutil
 import socket
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias, cast
 
 import torch
 
 from lightning_collguard._internals.compat import lightning_state
 from lightning_collguard.diagnosis.environment import HostInfo
-from lightning_collguard.guarding.preflight import interfaces, nccl_conf
+from lightning_collguard.guarding.preflight import interfaces
 from lightning_collguard.guarding.probes.processes import host_key
 
 if TYPE_CHECKING:
@@ -41,6 +42,8 @@ SETTINGS = (
 
 _MAX_VALUE_CHARS = 60
 _MAX_INTERFACES = 32
+NCCL_SYSTEM_FILE = "/etc/nccl.conf"
+_MAX_FILE_CHARS = 64 * 1024
 
 
 def of_strategy(strategy: object) -> HostInfo:
@@ -59,8 +62,8 @@ def of_strategy(strategy: object) -> HostInfo:
 def collect(rank: int, backend: str, device: torch.device, store_host: str, *, sharded: bool = False) -> HostInfo:
     """Describe this process as ``rank`` of a job. This may block while it resolves host names."""
     addresses = interfaces.addresses_by_interface()
-    settings = nccl_conf.settings(with_files=backend == "nccl")
-    unset = nccl_conf.Setting("")
+    settings = _nccl_settings(with_files=backend == "nccl")
+    unset = Setting("")
     wanted = settings.get(f"{backend.upper()}_SOCKET_IFNAME", unset)
     pick = interfaces.pick_for_nccl if backend == "nccl" else interfaces.pick_for_gloo
     interface = pick(addresses, wanted.value)
@@ -127,3 +130,31 @@ def _gpu_id(device: torch.device, host_id: str) -> str:
     if device.type != "cuda" or not torch.cuda.is_initialized():
         return ""
     return f"{host_id}/{torch.cuda.get_device_properties(device).uuid}"
+
+
+class Setting(NamedTuple):
+    """A variable's value, and the file that it comes from; no file if it is set in the environment."""
+
+    value: str
+    file: str = ""
+
+
+def _nccl_settings(*, with_files: bool) -> dict[str, Setting]:
+    """Find settings as NCCL does: in the environment and, ``with_files``, in the user's file and then the system's."""
+    found = {name: Setting(value) for name, value in os.environ.items()}
+    if with_files:
+        for path in (os.environ.get("NCCL_CONF_FILE") or os.path.expanduser("~/.nccl.conf"), NCCL_SYSTEM_FILE):
+            for name, value in _read_nccl_file(path):
+                found.setdefault(name, Setting(value, path))
+    return found
+
+
+def _read_nccl_file(path: str) -> Iterator[tuple[str, str]]:
+    """Yield a file's ``NAME=value`` lines. Like NCCL, this strips neither spaces nor quotes."""
+    text = ""
+    with suppress(OSError), open(path, errors="replace", newline="") as file:
+        text = file.read(_MAX_FILE_CHARS)
+    for line in text.split("\n"):
+        name, equals, value = line.partition("=")
+        if equals and name.startswith("NCCL_"):
+            yield name, value

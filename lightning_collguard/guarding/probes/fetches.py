@@ -9,7 +9,7 @@ from collections.abc import Callable
 from lightning_collguard._internals.compat import dataloader
 from lightning_collguard.drift.probe import DriftProbe
 from lightning_collguard.guarding.probes.activity import Activity
-from lightning_collguard.guarding.probes.repeated_order import RepeatedOrderProbe
+from lightning_collguard.guarding.probes.epochs import RepeatedOrderProbe
 from lightning_collguard.stragglers.step_timer import Section
 
 

@@ -12,8 +12,7 @@ from lightning_collguard._internals.protocol.control import ControlMessage, Evid
 from lightning_collguard._internals.protocol.messages import Heartbeat, ProcessState, ProcessStatus
 from lightning_collguard._internals.store.directory import DirectoryStore
 from lightning_collguard.guarding.leader.reporter import Reporter
-from lightning_collguard.guarding.monitor import election
-from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread
+from lightning_collguard.guarding.monitor.heartbeat import HeartbeatThread, should_stand
 from lightning_collguard.guarding.monitor.runtime import Sample
 from lightning_collguard.options import Options
 from lightning_collguard.report.paths import ReportPaths
@@ -132,4 +131,4 @@ def test_a_command_left_by_an_earlier_attempt_ends_nothing(job, store, tmp_path)
 )
 def test_a_leader_with_a_verdict_under_way_keeps_its_place(rank, control, silent_for, stands):
     own = Sample(Heartbeat(rank))
-    assert election.should_stand(own, control, Intervals(3), silent_for=silent_for, replaced_ago=1000.0) == stands
+    assert should_stand(own, control, Intervals(3), silent_for=silent_for, replaced_ago=1000.0) == stands

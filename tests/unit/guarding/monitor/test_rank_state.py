@@ -3,7 +3,7 @@
 import pytest
 
 from lightning_collguard._internals.protocol.messages import ErrorFate, Failure, RankState
-from lightning_collguard.guarding.monitor.state import LEGAL_MOVES, StateMachine, Status
+from lightning_collguard.guarding.monitor.runtime import LEGAL_MOVES, StateMachine, Status
 
 
 def raised(fate):

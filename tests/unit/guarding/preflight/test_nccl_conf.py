@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from lightning_collguard.diagnosis import environment
-from lightning_collguard.guarding.preflight import host_info, nccl_conf
+from lightning_collguard.guarding.preflight import host_info
 
 
 @pytest.fixture
 def system_file(tmp_path, monkeypatch):
     path = tmp_path / "nccl.conf"
-    monkeypatch.setattr(nccl_conf, "SYSTEM_FILE", str(path))
+    monkeypatch.setattr(host_info, "NCCL_SYSTEM_FILE", str(path))
     monkeypatch.setenv("HOME", str(tmp_path))
     for name in ("NCCL_CONF_FILE", "NCCL_SOCKET_IFNAME", "NCCL_ALGO", "NCCL_PROTO", "NCCL_NET"):
         monkeypatch.delenv(name, raising=False)

@@ -8,8 +8,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from harness.data import HidesItsSampler, Numbers
-from lightning_collguard.guarding.probes.repeated_order import RepeatedOrderProbe
-from lightning_collguard.guarding.probes.short_epochs import ShortEpochProbe
+from lightning_collguard.guarding.probes.epochs import RepeatedOrderProbe, ShortEpochProbe
 
 DATASET = Numbers(64)
 

@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from lightning_collguard.guarding.probes import call_sites, source
+from lightning_collguard.guarding.probes import evidence, source
 
 
 @pytest.fixture
@@ -66,7 +66,7 @@ def test_the_loops_around_a_line_and_before_it(script, text, blocks, passed):
 @pytest.mark.parametrize(("guard", "leads_there"), [("with lock", True), ("if best", False)])
 def test_a_callers_loop_leads_to_a_call_only_if_no_test_lies_between(script, guard, leads_there):
     path, line = script(f"def save():\n  {guard}:\n    here()\nfor batch in loader:\n  pass\nsave()")
-    site = call_sites.site("barrier", [(path, line, "save"), (path, 6, "<module>")])
+    site = evidence.describe_call("barrier", [(path, line, "save"), (path, 6, "<module>")])
     assert site.passed_loops == ((f"{path}:4 in <module>",) if leads_there else ())
 
 
