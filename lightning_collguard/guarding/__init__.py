@@ -1,1 +1,1 @@
-"""The guard: ``CollGuard`` and ``guard``, and what they run on each rank."""
+"""Holds ``CollGuard`` and ``guard``, and what they run on each rank."""

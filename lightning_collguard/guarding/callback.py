@@ -1,4 +1,4 @@
-"""``CollGuard``, the callback that guards a Trainer. Its hooks mark what the rank is doing."""
+"""Defines ``CollGuard``, the callback that guards a Trainer. Its hooks mark what the rank is doing."""
 
 from __future__ import annotations
 
@@ -185,7 +185,7 @@ def _guards_of(trainer: Trainer) -> list[CollGuard]:
 
 
 class _Run:
-    """One call of ``fit``, ``validate``, ``test`` or ``predict``, with the patches that last as long as it does."""
+    """Guards one call of ``fit``, ``validate``, ``test`` or ``predict``, with patches that last as long as it does."""
 
     def __init__(self, callback: CollGuard, trainer: Trainer, running: Monitor, session: Session) -> None:
         self.monitor = running

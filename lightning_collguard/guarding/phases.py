@@ -1,4 +1,4 @@
-"""``phase``, with which users name their own slow work and report its progress."""
+"""Defines ``phase``, with which users name their own slow work and report its progress."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from lightning_collguard.guarding.probes.activity import Task, track
 
 
 class Phase:
-    """What ``with phase(...)`` yields."""
+    """Reports the progress of your own work. ``with phase(...)`` yields one."""
 
     def __init__(self, task: Task) -> None:
         self._task = task

@@ -1,4 +1,4 @@
-"""``guard``, which adds the guard to any Fabric or Trainer strategy."""
+"""Defines ``guard``, which adds the guard to any Fabric or Trainer strategy."""
 
 from __future__ import annotations
 

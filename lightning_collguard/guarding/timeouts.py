@@ -1,4 +1,4 @@
-"""Setting torch's timeout on every process group: long while ranks may be far apart, tight in steady steps."""
+"""Sets torch's timeout on every process group: long while ranks may be far apart, tight in steady steps."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _LOCK_TIMEOUT = 0.1
 
 @dataclass
 class GroupTimeout:
-    """What the guard knows of the timeout of one backend of one group."""
+    """Holds what the guard knows of the timeout of one backend of one group."""
 
     own: float
     """The user's value."""

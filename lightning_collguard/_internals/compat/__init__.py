@@ -1,1 +1,1 @@
-"""What depends on the internals of torch, Lightning or CPython, so that a new release has one place to break."""
+"""Holds what depends on the internals of torch, Lightning or CPython, so that a release has one place to break."""

@@ -1,4 +1,4 @@
-"""One class for each backend: how its timeout is read and set, what can be seen of it, and which errors are its own."""
+"""Says for each backend how its timeout is read and set, what can be seen of it, and which errors are its own."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _UNUSED_TAG = 0x7FFFC011
 
 
 class Backend:
-    """One backend of one process group. This base class stands for a backend that the guard does not know.
+    """Handles one backend of one process group. This base class stands for a backend that the guard does not know.
 
     Do not keep instances: that would keep a destroyed group alive.
 
@@ -113,7 +113,7 @@ class Backend:
 
 
 class Gloo(Backend):
-    """gloo. A thread waits for its operation, unless it asked for an asynchronous one."""
+    """Handles gloo, on which a thread waits for its operation, unless it asked for an asynchronous one."""
 
     recorders: ClassVar = {"gloo": Recorder("gloo", "_dump_fr_trace")}
     error_text = r"gloo[/\\]|\[Rank \d+\]: Rank|monitoredBarrier|Application timeout"
@@ -140,7 +140,7 @@ class Gloo(Backend):
 
 
 class Nccl(Backend):
-    """Classic NCCL, whose watchdog thread retires the recorder's entries and ends the process on a timeout."""
+    """Handles classic NCCL, whose watchdog thread retires the recorder's entries and ends the process on a timeout."""
 
     recorders: ClassVar = dict.fromkeys(["nccl", "nccl-legacy"], NcclRecorder("nccl", "_dump_nccl_trace"))
     error_text = r"NCCL (error|communicator)|Watchdog caught collective operation timeout"
@@ -160,7 +160,7 @@ class Nccl(Backend):
 
 
 class Nccl2(Nccl):
-    """torch's second implementation of NCCL, which is recorded through a hook and raises plain ``RuntimeError``."""
+    """Handles torch's second implementation of NCCL, which is recorded through a hook and raises ``RuntimeError``."""
 
     recorders: ClassVar = {name: Recorder(name, "_dump_fr_trace", backend=name) for name in ("nccl2", "nccl-lazy")}
     error_text = r"NCCL (operation timed out|Async Error|[A-Za-z]+ failed)"

@@ -1,4 +1,4 @@
-"""The base class of this package's callbacks, which works with both ``lightning`` and ``pytorch_lightning``.
+"""Defines the base class of this package's callbacks, which works with both ``lightning`` and ``pytorch_lightning``.
 
 Each has its own ``Callback`` class, and its Trainer rejects the other's. So when the second one is imported, its
 ``Callback`` is added to the bases of :class:`AnyCallback`.
@@ -23,7 +23,7 @@ else:
 
 
 class AnyCallback(Callback):
-    """A subclass of the ``Callback`` of each Lightning package that is imported, now or later."""
+    """Derives from the ``Callback`` of each Lightning package that is imported, now or later."""
 
 
 def _add_base(callbacks: ModuleType) -> None:

@@ -1,4 +1,4 @@
-"""Recognising, from a thread's Python stack, the call into torch.distributed that it waits in. This reads no file."""
+"""Recognises, from a thread's Python stack, the call into torch.distributed that it waits in. This reads no file."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ NEW_GROUP = "new_group"
 
 @dataclass(frozen=True)
 class Call:
-    """A call into torch.distributed that has not returned."""
+    """Describes a call into torch.distributed that has not returned."""
 
     op: str
     group: dist.ProcessGroup | None = None

@@ -1,4 +1,4 @@
-"""Keep ``torch.compile`` from tracing the guard's own code.
+"""Keeps ``torch.compile`` from tracing the guard's own code.
 
 Inside a compiled call, Dynamo compiles each frame that is entered from code that it skips, such as FSDP's. So it
 would trace the guard's wrapper around a collective, which ends in a segmentation fault on torch 2.11.

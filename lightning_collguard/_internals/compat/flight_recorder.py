@@ -1,4 +1,4 @@
-"""Reading torch's flight recorder: which collectives this rank has entered, and which are in flight.
+"""Reads torch's flight recorder: which collectives this rank has entered, and which are in flight.
 
 Each backend has a recorder of its own. A dump holds the GIL, so only :meth:`Recorder.status` is cheap enough to poll.
 """
@@ -29,7 +29,7 @@ _BYTES = {"Double": 8, "Long": 8, "Float": 4, "Int": 4, "Half": 2, "BFloat16": 2
 
 @dataclass(frozen=True)
 class RecordedCall:
-    """One recorded operation."""
+    """Describes one operation that torch has recorded."""
 
     group: str
     group_id: str
@@ -66,7 +66,7 @@ def _size() -> str | None:
 
 
 class Recorder:
-    """The recorder of gloo, or of a backend that torch records through a hook. An entry is in flight until retired.
+    """Reads the recorder of gloo, or of a backend that torch records by a hook. An entry is in flight until retired.
 
     Args:
         backend: The backend's name.
@@ -140,7 +140,7 @@ class Recorder:
 
 
 class NcclRecorder(Recorder):
-    """The recorder of classic NCCL, whose watchdog leaves some finished entries unretired for good."""
+    """Reads the recorder of classic NCCL, whose watchdog leaves some finished entries unretired for good."""
 
     slow_stacks = True
 

@@ -1,4 +1,4 @@
-"""Reading other threads' frames without crashing the interpreter.
+"""Reads other threads' frames without crashing the interpreter.
 
 Before Python 3.12, making a frame's object or its dict of variables can start a garbage collection. If a finalizer then
 releases the GIL, the frame's own thread returns from it, and CPython goes on to read freed memory.

@@ -1,4 +1,4 @@
-"""Run code when another package's module is imported, without importing it."""
+"""Runs code when another package's module is imported, without importing it."""
 
 from __future__ import annotations
 

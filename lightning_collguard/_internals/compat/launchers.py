@@ -1,4 +1,4 @@
-"""What the guard needs to know of launchers, which can end ranks without running Python's exit hooks."""
+"""Recognises and hooks launchers, which can end ranks without running Python's exit hooks."""
 
 from __future__ import annotations
 

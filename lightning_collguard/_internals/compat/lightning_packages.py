@@ -1,4 +1,4 @@
-"""Follow whichever Lightning the program uses: ``lightning``, or ``pytorch_lightning`` with ``lightning_fabric``.
+"""Follows whichever Lightning the program uses: ``lightning``, or ``pytorch_lightning`` with ``lightning_fabric``.
 
 Their classes do not mix, and importing the other one does harm: it takes over the logger of rank-zero messages.
 """
@@ -17,7 +17,7 @@ from lightning_collguard._internals.compat.imports import when_imported
 
 
 class PackageNames(NamedTuple):
-    """The two names under which one part of Lightning is published."""
+    """Holds the two names under which one part of Lightning is published."""
 
     unified: str
     standalone: str

@@ -1,4 +1,4 @@
-"""Reading what a Trainer or a strategy was set up with, and what it is reducing. This calls no collective.
+"""Reads what a Trainer or a strategy was set up with, and what it is reducing. This calls no collective.
 
 Only names, counts and settings come out of here, and never a logged value.
 """

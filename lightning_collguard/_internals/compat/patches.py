@@ -1,4 +1,4 @@
-"""Reversible changes to other packages' objects."""
+"""Makes reversible changes to other packages' objects."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ Undo = Callable[[], None]
 
 
 class PatchSet:
-    """The patches that share one lifetime. ``docs/architecture.md`` lists each by the name that it has here."""
+    """Installs and undoes patches that share one lifetime. ``docs/architecture.md`` lists each by its name here."""
 
     def __init__(self) -> None:
         self.names: list[str] = []

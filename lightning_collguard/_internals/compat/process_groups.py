@@ -1,4 +1,4 @@
-"""Process groups: listing them, reaching their store, and noticing when they come and go."""
+"""Lists process groups, reaches their store, and notices when they come and go."""
 
 from __future__ import annotations
 

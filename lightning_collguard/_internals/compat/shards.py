@@ -25,7 +25,7 @@ _WRAPPER_PREFIX = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpo
 
 @dataclass(frozen=True, eq=False)
 class FlatPiece:
-    """One parameter inside FSDP's flat parameter, whose equal shards lie on the ranks of ``group`` in order."""
+    """Gathers one parameter out of FSDP's flat parameter, whose equal shards lie on ``group``'s ranks in order."""
 
     shard: torch.Tensor
     """This rank's."""

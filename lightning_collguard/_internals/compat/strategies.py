@@ -1,4 +1,4 @@
-"""What ``Recovery`` needs to know of a strategy: how it saves and loads, and its gradient scaler."""
+"""Tells ``Recovery`` how a strategy saves and loads, and finds its gradient scaler."""
 
 from __future__ import annotations
 

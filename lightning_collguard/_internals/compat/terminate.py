@@ -1,4 +1,4 @@
-"""Hearing that a C++ exception which nothing catches is about to abort this process.
+"""Runs a function when a C++ exception which nothing catches is about to abort this process.
 
 gloo throws one when a peer sends more data than was expected, and NCCL's watchdog does after a CUDA error.
 """

@@ -1,4 +1,4 @@
-"""Hearing of each Trainer step without a callback's hooks, each of which costs Lightning some 30 microseconds."""
+"""Hears of each Trainer step without a callback's hooks, each of which costs Lightning some 30 microseconds."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""The messages that cross the store, and their encoding."""
+"""Defines the messages that cross the store, and their encoding."""

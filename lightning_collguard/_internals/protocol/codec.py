@@ -1,4 +1,4 @@
-"""Messages to and from JSON. What comes back is checked against the type hints, and is never unpickled."""
+"""Turns messages into JSON and back. What comes back is checked against the type hints, and is never unpickled."""
 
 from __future__ import annotations
 

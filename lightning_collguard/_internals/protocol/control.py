@@ -1,4 +1,4 @@
-"""What the leader tells every rank."""
+"""Defines what the leader tells every rank."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ NO_LEADER = -1
 
 
 class EvidenceLevel(IntEnum):
-    """How much evidence the leader asks for. Each level includes those before it."""
+    """Says how much evidence the leader asks for. Each level includes those before it."""
 
     STACKS = 0
     HISTORIES = 1
@@ -21,7 +21,7 @@ class EvidenceLevel(IntEnum):
 
 
 class SilentFault(str, Enum):
-    """The faults that make no rank wait. Each is reported once for the job."""
+    """Lists the faults that make no rank wait. Each is reported once for the job."""
 
     DRIFT = "drift"
     KEYS = "keys"
@@ -38,7 +38,7 @@ class ShutdownCommand(Message, frozen=True):
 
 
 class ControlMessage(Message, frozen=True):
-    """The leader's latest word on the job. It lies under one key, and replacing it is what makes a rank the leader."""
+    """Tells every rank what the leader has decided. It lies under one key, and whoever replaces it is the leader."""
 
     leader: int = NO_LEADER
     nonce: str = ""

@@ -1,4 +1,4 @@
-"""What each rank tells the leader, and the leader's view of a rank.
+"""Defines what each rank tells the leader, and the leader's view of a rank.
 
 Every time in here is an age in seconds, taken on one clock. Nothing compares timestamps across hosts.
 """
@@ -19,14 +19,14 @@ SIGNAL = "Lightning's signal handler"
 
 
 class Message(msgspec.Struct, frozen=True, omit_defaults=True, gc=False):
-    """The base of everything that crosses the store. A subclass must say ``frozen=True`` again for type checkers.
+    """Everything that crosses the store derives from this. A subclass says ``frozen=True`` again, for type checkers.
 
     Messages form no cycles. Were they tracked, a large job's would set off full garbage collections on the leader.
     """
 
 
 class RankState(str, Enum):
-    """Where a rank stands in its run. Reports show the values. ``guarding/monitor/runtime.py`` has the legal moves."""
+    """Says where a rank stands in its run. Reports show the values, and ``monitor/runtime.py`` has the legal moves."""
 
     RUNNING = "running"
     LEFT = "left"
@@ -42,7 +42,7 @@ class RankState(str, Enum):
 
 
 class Occupation(str, Enum):
-    """What the training thread's stack shows it to be busy with."""
+    """Says what the training thread's stack shows it to be busy with."""
 
     OTHER = ""
     LOADING = "loading"
@@ -51,7 +51,7 @@ class Occupation(str, Enum):
 
 
 class ErrorFate(str, Enum):
-    """What has become of an error."""
+    """Says what has become of an error."""
 
     PENDING = "pending"
     """The error is on its way up the stack, or in an ``except`` block. The program may yet go on."""
@@ -61,7 +61,7 @@ class ErrorFate(str, Enum):
 
 
 class ProcessState(str, Enum):
-    """The ways in which a process can be other than running."""
+    """Lists the ways in which a process can be other than running."""
 
     GONE = "gone"
     STOPPED = "stopped"
@@ -70,7 +70,7 @@ class ProcessState(str, Enum):
 
 
 class Wait(Message, frozen=True):
-    """An operation that a rank is in, and that needs other ranks."""
+    """Describes an operation that a rank is in, and that needs other ranks."""
 
     op: str
     group: str
@@ -101,7 +101,7 @@ class Wait(Message, frozen=True):
 
 
 class Progress(Message, frozen=True):
-    """How far a rank is with a piece of work. The field names appear in reports."""
+    """Says how far a rank is with a piece of work. The field names appear in reports."""
 
     name: str
     done: float
@@ -118,7 +118,7 @@ class Progress(Message, frozen=True):
 
 
 class Failure(Message, frozen=True):
-    """An error on a rank's training thread."""
+    """Describes an error on a rank's training thread."""
 
     summary: str
     frames: tuple[str, ...] = ()
@@ -137,7 +137,7 @@ class ProcessId(Message, frozen=True):
 
 
 class ProcessStatus(Message, frozen=True):
-    """What the process table says about a rank on the same host that is not running."""
+    """Holds what the process table says about a rank on the same host that is not running."""
 
     rank: int
     pid: int
@@ -148,7 +148,7 @@ class ProcessStatus(Message, frozen=True):
 
 
 class NonFinite(Message, frozen=True):
-    """What a rank has found of weights that were finite, and no longer are."""
+    """Says what a rank has found of weights that were finite, and no longer are."""
 
     tensor: str = ""
     """The name of the first such parameter."""
@@ -166,7 +166,7 @@ class NonFinite(Message, frozen=True):
 
 
 class Heartbeat(Message, frozen=True):
-    """What a rank is doing, sent a few times a second."""
+    """Says what a rank is doing. It is sent a few times a second."""
 
     rank: int
     host: str = ""
@@ -234,7 +234,7 @@ class Heartbeat(Message, frozen=True):
 
 
 class Site(Message, frozen=True):
-    """A collective as called from one place."""
+    """Describes a collective as called from one place."""
 
     op: str
     shape: str = ""
@@ -266,7 +266,7 @@ class Site(Message, frozen=True):
 
 
 class Trace(Message, frozen=True):
-    """A rank's latest collectives on one group."""
+    """Lists a rank's latest collectives on one group."""
 
     last: int
     sites: tuple[int, ...]
@@ -274,7 +274,7 @@ class Trace(Message, frozen=True):
 
 
 class TrainerState(Message, frozen=True):
-    """The part of a rank's :class:`Evidence` that says where its Trainer stands."""
+    """Says where a rank's Trainer stands, as part of its :class:`Evidence`."""
 
     epoch: int = 0
     should_stop: bool = False
@@ -287,7 +287,7 @@ class TrainerState(Message, frozen=True):
 
 
 class Evidence(Message, frozen=True):
-    """Stacks and histories, which cost too much for every heartbeat. The leader asks for them."""
+    """Holds stacks and histories, which cost too much for every heartbeat. The leader asks for them."""
 
     request: int = 0
     stack: tuple[str, ...] = ()
@@ -318,7 +318,7 @@ class Evidence(Message, frozen=True):
 
 
 class Timing(Message, frozen=True):
-    """One rank's runs of one phase."""
+    """Sums up one rank's runs of one phase."""
 
     count: int = 0
     total: float = 0.0
@@ -330,7 +330,7 @@ class Timing(Message, frozen=True):
 
 
 class StepTimes(Message, frozen=True):
-    """Where the time of a rank's steps has gone."""
+    """Says where the time of a rank's steps has gone."""
 
     upto: int = 0
     rows: str = ""
@@ -343,7 +343,7 @@ class StepTimes(Message, frozen=True):
 
 
 class TimeUse(str, Enum):
-    """What time is spent on. The values appear in reports."""
+    """Lists what time is spent on. The values appear in reports."""
 
     TRAINING = "training"
     START_UP = "start_up"
@@ -361,7 +361,7 @@ class TimeUse(str, Enum):
 
 
 class Span(Message, frozen=True, array_like=True):
-    """A stretch of time, in seconds since the ranks met."""
+    """Marks a stretch of time, in seconds since the ranks met."""
 
     use: TimeUse
     start: float
@@ -369,7 +369,7 @@ class Span(Message, frozen=True, array_like=True):
 
 
 class TimeSpent(Message, frozen=True):
-    """What a rank has spent its time on, other than training. Times count from when the ranks met."""
+    """Says what a rank has spent its time on, other than training. Times count from when the ranks met."""
 
     use: TimeUse = TimeUse.START_UP
     """What it is doing now, which the totals and the spans do not include yet."""
@@ -381,7 +381,7 @@ class TimeSpent(Message, frozen=True):
 
 
 class RankTimings(Message, frozen=True):
-    """A rank's phase and step times. They change slowly, and are sent only when they have."""
+    """Holds a rank's phase and step times. They change slowly, and are sent only when they have."""
 
     phases: dict[str, Timing] = {}
     step_times: StepTimes | None = None
@@ -390,7 +390,7 @@ class RankTimings(Message, frozen=True):
 
 @dataclass(frozen=True)
 class RankView:
-    """One rank as the judge sees it: its last heartbeat, how old that is, and what else is known."""
+    """Shows one rank as the judge sees it: its last heartbeat, how old that is, and what else is known."""
 
     heartbeat: Heartbeat
     age: float = 0.0

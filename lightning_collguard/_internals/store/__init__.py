@@ -1,1 +1,1 @@
-"""Everything that uses the job's c10d store."""
+"""Holds everything that uses the job's c10d store."""

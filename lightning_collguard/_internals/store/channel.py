@@ -1,4 +1,4 @@
-"""Heartbeats and control messages in the store. A call may block for ever, so only the heartbeat thread makes one."""
+"""Passes heartbeats and control messages through the store. A call may block, so only the heartbeat thread calls."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _ALARM = key("alarm")
 
 
 class Topic(str, Enum):
-    """What a rank can send. Each has one key per rank, whose value the next message replaces."""
+    """Lists what a rank can send. Each has one key per rank, whose value the next message replaces."""
 
     HEARTBEAT = "heartbeat"
     BUNDLE = "bundle"
@@ -32,7 +32,7 @@ class Topic(str, Enum):
 
 
 class ShutdownCounter(str, Enum):
-    """The counters through which the ranks keep in step while the job is ended."""
+    """Lists the counters through which the ranks keep in step while the job is ended."""
 
     QUIET = "quiet"
     """Ranks that have printed their last line."""
@@ -44,7 +44,7 @@ class ShutdownCounter(str, Enum):
 
 @dataclass(frozen=True)
 class Inbound:
-    """What every rank reads in each exchange, still encoded."""
+    """Holds what every rank reads in each exchange, still encoded."""
 
     control: bytes
     local_processes: bytes
@@ -56,7 +56,7 @@ class Inbound:
 
 
 class Channel:
-    """One rank's connection to the others, through the store."""
+    """Connects one rank to the others, through the store."""
 
     def __init__(self, store: Store, rank: int, host: str, world_size: int) -> None:
         self._store = store

@@ -1,4 +1,4 @@
-"""Connecting to the job's store, and naming the guard's keys in it."""
+"""Connects to the job's store, and names the guard's keys in it."""
 
 from __future__ import annotations
 

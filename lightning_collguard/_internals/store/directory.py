@@ -1,4 +1,4 @@
-"""A store with one file for each key, for jobs whose ranks met through a ``FileStore``."""
+"""Provides a store with one file for each key, for jobs whose ranks met through a ``FileStore``."""
 
 from __future__ import annotations
 

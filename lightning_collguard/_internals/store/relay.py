@@ -1,4 +1,4 @@
-"""The channel of a large job, in which the ranks of a host share their exchanges with the store.
+"""Provides the channel of a large job, in which the ranks of a host share their exchanges with the store.
 
 Each rank puts its heartbeat in memory that its host's ranks share. Whichever finds that an exchange is due sends all
 those heartbeats as one bundle, and leaves the store's reply for the others. So the calls to the store grow with the
@@ -65,7 +65,7 @@ class RelayedIntervals(Intervals):
 
 @dataclass(frozen=True)
 class _Membership:
-    """A rank's place among the ranks of its host."""
+    """Holds a rank's place among the ranks of its host."""
 
     slots: HostSlots
     slot: int

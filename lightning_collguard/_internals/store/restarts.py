@@ -1,4 +1,4 @@
-"""Removing the keys that one attempt leaves in torchrun's store, and that would break the next attempt.
+"""Removes the keys that one attempt leaves in torchrun's store, and that would break the next attempt.
 
 One kind is the backends' addresses, which the restarted ranks would dial. The other is the flag that NCCL's watchdog
 sets on an error. A restarted rank that sees it blames a timeout, and torch ends that healthy rank 8 minutes later.

@@ -1,1 +1,1 @@
-"""Small helpers that know nothing of torch, Lightning or the guard."""
+"""Holds small helpers that know nothing of torch, Lightning or the guard."""

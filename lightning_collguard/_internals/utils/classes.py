@@ -1,4 +1,4 @@
-"""Recognise another package's objects without importing that package."""
+"""Recognises another package's objects without importing that package."""
 
 from __future__ import annotations
 

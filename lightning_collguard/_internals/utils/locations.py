@@ -1,4 +1,4 @@
-"""Paths that may be local or URLs."""
+"""Joins and compares paths that may be local or URLs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The guard's messages. They go through the ``lightning_collguard`` logger, and never block or raise in the caller.
+"""Logs the guard's messages through the ``lightning_collguard`` logger, and never blocks or raises in the caller.
 
 Standard error can be a full pipe, and a user's log handler can hang. So one background thread does all the writing.
 """
@@ -137,7 +137,7 @@ def remove_progress_bar() -> None:
 
 
 class _ScreenHandler(logging.Handler):
-    """The default handler, which writes to standard error."""
+    """Writes to standard error. It is the default handler."""
 
     def createLock(self) -> None:
         """Use no lock: only the console thread emits, and ``logging.shutdown`` would wait for it at exit."""

@@ -1,4 +1,4 @@
-"""Format ranks, counts and durations for people, and pack sets of ranks into ranges."""
+"""Formats ranks, counts and durations for people, and packs sets of ranks into ranges."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Running work that may block or fail, such as a write to a dead disk, without holding up the caller."""
+"""Runs work that may block or fail, such as a write to a dead disk, without holding up the caller."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A queue of jobs that may block, run one after another on a thread of their own."""
+"""Runs jobs that may block one after another on a thread of their own."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _spare_jobs: queue.SimpleQueue[Callable[[], None] | None] | None = None
 
 
 class SpareThreads:
-    """Idle threads for when none can be started. Python 3.12 refuses new ones while a process exits."""
+    """Keeps idle threads for when none can be started. Python 3.12 refuses new ones while a process exits."""
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()

@@ -1,1 +1,1 @@
-"""What runs on the leader only: reading all heartbeats, deciding, and reporting."""
+"""Reads all heartbeats, decides, and reports. This runs on the leader only."""

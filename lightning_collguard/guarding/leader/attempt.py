@@ -1,4 +1,4 @@
-"""Keep the record of this attempt: split the job's time by use, from the ranks' ledgers and what the leader sees."""
+"""Builds this attempt's record: it splits the job's time by use, from the ranks' ledgers and what the leader sees."""
 
 from __future__ import annotations
 
@@ -46,7 +46,7 @@ _SHORTEST_OF_ALL_RANKS = (TimeUse.START_UP, TimeUse.OTHER)
 
 @dataclass
 class _Standstills:
-    """The times in which no rank made progress between two steps."""
+    """Adds up the times in which no rank made progress between two steps."""
 
     seconds: dict[TimeUse, float] = field(default_factory=lambda: {TimeUse.HANGS: 0.0, TimeUse.STRAGGLERS: 0.0})
     stretches: deque[Stretch] = field(default_factory=lambda: deque(maxlen=MAX_SPANS))

@@ -1,4 +1,4 @@
-"""The leader's loop: read the heartbeats, ask for evidence, have the verdict reported, and tell every rank."""
+"""Runs the leader's loop, which reads the heartbeats, asks for evidence, reports the verdict, and tells every rank."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ _SMALL_JOB = Intervals(1)
 
 @dataclass
 class PendingIncident:
-    """A verdict that is waiting for its evidence, or is being reported."""
+    """Holds a verdict that is waiting for its evidence, or is being reported."""
 
     verdict: Verdict
     ranks: Sequence[RankView]
@@ -53,7 +53,7 @@ class PendingIncident:
 
 
 class Coordinator:
-    """Exists on the leader only, and only its heartbeat thread uses it.
+    """Does the leader's rounds. It exists on the leader only, and only its heartbeat thread uses it.
 
     Args:
         channel: The connection to the store.

@@ -1,4 +1,4 @@
-"""Remember how long each phase has taken, in ``history.json``, so that a restarted job can allow for slow ones."""
+"""Remembers how long each phase has taken, in ``history.json``, so that a restarted job can allow for slow ones."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ _MAX_PHASES = 256
 
 
 class _Durations(NamedTuple):
-    """The phases' durations in seconds, by name. See the properties of :class:`History`."""
+    """Holds the phases' durations in seconds, by name. See the properties of :class:`History`."""
 
     longest: dict[str, float]
     partial_phases: dict[str, float]
 
 
 class History:
-    """The phases' durations, from this run and from the file.
+    """Keeps the phases' durations, from this run and from the file.
 
     One thread calls :meth:`update`, and another :meth:`load` and :meth:`save`. They need no lock, because each replaces
     its ``_Durations`` whole.

@@ -1,4 +1,4 @@
-"""The leader's table of every rank's latest heartbeat, aged on the leader's own clock."""
+"""Keeps the leader's table of every rank's latest heartbeat, aged on the leader's own clock."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Everything that the leader prints and writes. Whatever may block runs on a thread that no deadline waits for."""
+"""Prints and writes the leader's reports. Whatever may block runs on a thread that no deadline waits for."""
 
 from __future__ import annotations
 

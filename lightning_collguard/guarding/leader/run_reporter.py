@@ -1,4 +1,4 @@
-"""Report the run across its restarts: when this attempt's record is written, and when the loggers get a summary."""
+"""Decides when this attempt's record is written, and when the loggers get a summary of the run across its restarts."""
 
 from __future__ import annotations
 

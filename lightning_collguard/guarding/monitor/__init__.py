@@ -1,1 +1,1 @@
-"""One rank's runtime: its threads, its state, and how it ends. ``docs/architecture.md`` shows how the parts fit."""
+"""Holds one rank's threads, its state, and how it ends. ``docs/architecture.md`` shows how the parts fit."""

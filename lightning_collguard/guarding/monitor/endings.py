@@ -1,4 +1,4 @@
-"""What ``Recovery`` asks of the guard as a rank ends. Each function also works in a process that has no guard."""
+"""Does what ``Recovery`` asks of the guard as a rank ends. Each function also works in a process that has no guard."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ def end_process(code: int, loggers: Sequence[Logger]) -> None:
 
 
 class _UnguardedSteps:
-    """The steps of a shutdown without the guard, which only keep what the program has logged and written."""
+    """Shuts down without the guard, and only keeps what the program has logged and written."""
 
     def __init__(self, loggers: Sequence[Logger]) -> None:
         self._loggers = loggers

@@ -1,4 +1,4 @@
-"""The ways in which a rank ends by itself: an error, a clean exit, a signal, or its launcher's kill.
+"""Handles the ways in which a rank ends by itself: an error, a clean exit, a signal, or its launcher's kill.
 
 In each, the rank says so in its heartbeat, and stays just long enough for a verdict to get out.
 """
@@ -29,7 +29,7 @@ _BUDGET = ExitBudget()
 
 
 class ExitHooks:
-    """What runs when a rank is ending. Each method runs on the thread that is ending it, and holds that thread up.
+    """Tells the others that a rank ends. Each method runs on the thread that is ending it, and holds that thread up.
 
     Args:
         runtime: The rank's shared state.

@@ -1,4 +1,4 @@
-"""Judging without the store: from this rank's own wait, rank 0's last heartbeat, and the host's process table."""
+"""Judges without the store, from this rank's own wait, rank 0's last heartbeat, and the host's process table."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def local_view(
 
 
 class HostLock:
-    """A temporary file through which the ranks of one host end together, with one verdict, when the store is lost.
+    """Lets the ranks of one host end together, with one verdict, through a temporary file when the store is lost.
 
     The rank that creates it reports. It writes to it when it has done so, and a rank that is still saving touches it.
     """

@@ -1,4 +1,4 @@
-"""The thread that talks to the store: it sends heartbeats, reads control messages, and runs the leader's work."""
+"""Talks to the store on one thread, which sends heartbeats, reads control messages, and runs the leader's work."""
 
 from __future__ import annotations
 

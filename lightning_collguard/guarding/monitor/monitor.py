@@ -1,4 +1,4 @@
-"""The one monitor of a process. It owns the guard's threads and patches; Trainers and Fabrics attach to it."""
+"""Keeps the process's one monitor, which owns the guard's threads and patches. Trainers and Fabrics attach to it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The fields that a rank's threads share. Each is replaced whole, so none needs a lock."""
+"""Holds a rank's state, and other fields that its threads share. Each is replaced whole, so readers take no lock."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ LEGAL_MOVES: dict[RankState, frozenset[RankState]] = {
 
 @dataclass(frozen=True)
 class Status:
-    """A state, with the error that led to it."""
+    """Holds a state, with the error that led to it."""
 
     state: RankState = RankState.RUNNING
     failure: Failure | None = None
@@ -89,7 +89,7 @@ class StateMachine:
 
 @dataclass(frozen=True)
 class Sample:
-    """What the sampling thread saw of this rank at one moment."""
+    """Holds what the sampling thread saw of this rank at one moment."""
 
     heartbeat: Heartbeat
     timings: RankTimings | None = None
@@ -102,7 +102,7 @@ class Sample:
 
 @dataclass
 class StoreIdentity:
-    """What a process remembers of one store between its Trainer calls."""
+    """Holds what a process remembers of one store between its Trainer calls."""
 
     attempt: int | None = None
     """How many processes have held this rank. The heartbeat thread gets it from the store, once."""
@@ -112,7 +112,7 @@ class StoreIdentity:
 
 @dataclass
 class Connection:
-    """What has come through the store. The heartbeat thread writes every field."""
+    """Holds what has come through the store. The heartbeat thread writes every field."""
 
     heard_at: float
     """When the control message last changed."""
@@ -128,7 +128,7 @@ class Connection:
 
 
 class Runtime:
-    """One rank's shared state. It starts no thread, and needs no process group.
+    """Holds one rank's shared state. It starts no thread, and needs no process group.
 
     Args:
         rank: This rank.

@@ -1,4 +1,4 @@
-"""The thread that runs the probes and publishes a sample of this rank. It may block; the watchdog notices that."""
+"""Runs the probes on one thread, and publishes a sample of this rank. That may block; the watchdog notices."""
 
 from __future__ import annotations
 

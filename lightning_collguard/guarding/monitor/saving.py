@@ -1,4 +1,4 @@
-"""The hooks of the saving stage, which keep what an ordinary exception would have kept."""
+"""Provides the hooks of the saving stage, which keep what an ordinary exception would have kept."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""One Trainer call's, or one Fabric's, options and paths."""
+"""Holds the options and the paths of one Trainer call, or of one Fabric."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _HOST_INFO_TIMEOUT = 0.5
 
 @dataclass(frozen=True, eq=False)
 class Session:
-    """A claim on the process's monitor. Sessions can nest, and the latest one sets the options."""
+    """Describes a run that the monitor guards. Sessions can nest, and the latest one sets the options."""
 
     options: Options
     paths: ReportPaths

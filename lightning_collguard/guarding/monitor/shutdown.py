@@ -1,4 +1,4 @@
-"""Ending this rank after a fatal verdict, in stages.
+"""Ends this rank after a fatal verdict, in stages.
 
 The rank exits without unwinding, because aborting the collective instead would hand the training thread a wrong result.
 """
@@ -21,7 +21,7 @@ from lightning_collguard.timing import ShutdownBudget
 
 
 class ShutdownStage(IntEnum):
-    """How far a rank is with ending. The stages follow in this order."""
+    """Says how far a rank is with ending. The stages follow in this order."""
 
     RUNNING = 0
     DECIDED = 1
@@ -38,7 +38,7 @@ class ShutdownStage(IntEnum):
 
 @dataclass(frozen=True)
 class SavingHook:
-    """Work that has to be done before the rank exits. Each hook runs on a thread of its own."""
+    """Describes work that has to be done before the rank exits. Each hook runs on a thread of its own."""
 
     warning: str
     """What the user loses if it fails."""
@@ -65,7 +65,7 @@ class Rescuer(Protocol):
 
 
 class Steps(Protocol):
-    """What the stages do. Each may block, so each is called on a thread of its own."""
+    """Does the work of the stages. Each method may block, so each is called on a thread of its own."""
 
     def after_decision(self, *, reporting: bool) -> None: ...
     def saving_hooks(self) -> Sequence[SavingHook]: ...

@@ -1,4 +1,4 @@
-"""What a rank does in each stage of a shutdown. All of it may block, so none of it runs on the watchdog's thread."""
+"""Does the work of each stage of a shutdown. All of it may block, so none of it runs on the watchdog's thread."""
 
 from __future__ import annotations
 

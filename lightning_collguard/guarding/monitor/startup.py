@@ -1,4 +1,4 @@
-"""Starting to guard a run, and telling the user what is guarded."""
+"""Starts to guard a run, and tells the user what is guarded."""
 
 from __future__ import annotations
 

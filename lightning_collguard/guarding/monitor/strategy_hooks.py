@@ -1,4 +1,4 @@
-"""The mixins that a guarded strategy gets. They mark its waits, loads, saves and steps, and add no collective.
+"""Defines the mixins of a guarded strategy. They mark its waits, loads, saves and steps, and add no collective.
 
 A strategy's class can be swapped only for one with the same layout and metaclass, so at run time each mixin derives
 from ``ABC``. For the type checker it derives from the strategy that it is mixed into.

@@ -1,4 +1,4 @@
-"""The thread that holds this rank's deadlines: it compares clocks, sets timeouts and exits. It does no I/O.
+"""Keeps this rank's deadlines on one thread, which compares clocks, sets timeouts and exits. It does no I/O.
 
 Every other thread of the guard may block, on the store, a disk or a pipe. This one stands in for torch's timeouts,
 which are extended only while it runs.

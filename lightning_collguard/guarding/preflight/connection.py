@@ -1,4 +1,4 @@
-"""A connection to the job's TCP store from before there is a process group, for the doctor and the rendezvous."""
+"""Connects to the job's TCP store before there is a process group, for the doctor and the rendezvous."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Collect what the start-up checks need to know about this rank's host and settings, without using the GPU."""
+"""Collects what the start-up checks need to know about this rank's host and settings, without using the GPU."""
 
 from __future__ import annotations
 
@@ -133,7 +133,7 @@ def _gpu_id(device: torch.device, host_id: str) -> str:
 
 
 class Setting(NamedTuple):
-    """A variable's value, and the file that it comes from; no file if it is set in the environment."""
+    """Holds a variable's value, and the file that it comes from; no file if it is set in the environment."""
 
     value: str
     file: str = ""

@@ -1,4 +1,4 @@
-"""List this host's network interfaces, and predict which of them NCCL or gloo will use."""
+"""Lists this host's network interfaces, and predicts which of them NCCL or gloo will use."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _ANY_PORT = 9
 
 
 class Interface(NamedTuple):
-    """The interface that a backend would use. Both fields are empty if it would find none."""
+    """Names the interface that a backend would use. Both fields are empty if it would find none."""
 
     name: str = ""
     address: str = ""

@@ -1,4 +1,4 @@
-"""Read this process's rank, and its job's size and address, from the variables that torchrun or srun has set."""
+"""Reads this process's rank, and its job's size and address, from the variables that torchrun or srun has set."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Launch:
-    """This process's place in a job that a launcher has started."""
+    """Holds this process's place in a job that a launcher has started."""
 
     rank: int
     world_size: int

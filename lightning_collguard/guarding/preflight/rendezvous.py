@@ -1,4 +1,4 @@
-"""Tell the user why a guarded strategy's ranks have not met yet, while ``init_process_group`` is still waiting."""
+"""Tells the user why a guarded strategy's ranks have not met yet, while ``init_process_group`` is still waiting."""
 
 from __future__ import annotations
 

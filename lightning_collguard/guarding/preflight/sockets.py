@@ -1,4 +1,4 @@
-"""Plain TCP helpers for the checks that run before there is a process group."""
+"""Finds and tries TCP ports, for the checks that run before there is a process group."""
 
 from __future__ import annotations
 

@@ -1,1 +1,1 @@
-"""What a process can see of itself and of its host."""
+"""Finds out what a process can see of itself and of its host."""

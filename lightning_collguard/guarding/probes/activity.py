@@ -1,4 +1,4 @@
-"""The marks that say what a rank is doing. Setting one is a few attribute writes; the sampling thread reads them."""
+"""Marks what a rank is doing. Setting a mark takes a few attribute writes, and the sampling thread reads them."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _watched: Activity | None = None
 
 
 class TaskKind(Enum):
-    """What a :class:`Task` stands for."""
+    """Says what a :class:`Task` stands for."""
 
     PHASE = "phase"
     """A user's ``phase``, or the guard's own slow work, such as a fast-forward."""
@@ -37,7 +37,7 @@ class TaskKind(Enum):
 
 @dataclass(eq=False)
 class Task:
-    """A named stretch of work. The thread that does the work writes its fields."""
+    """Describes a named stretch of work. The thread that does the work writes its fields."""
 
     name: str
     total: float | None = None
@@ -80,7 +80,7 @@ class Task:
 
 @dataclass(frozen=True)
 class LastCheckpoint:
-    """The newest checkpoint that this rank has saved or loaded. With no ``path``, the start of training."""
+    """Names the newest checkpoint that this rank has saved or loaded. With no ``path``, it is the start of training."""
 
     path: str | None = None
     step: int = 0

@@ -1,4 +1,4 @@
-"""This rank's collectives: whether the training thread's are moving, and what the recorder holds. It reads no file."""
+"""Tells whether the training thread's collectives are moving, and what the recorder holds. It reads no file."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _ATTRIBUTION_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Operation:
-    """A recorded operation, with the key of the backend that it belongs to."""
+    """Pairs a recorded operation with the key of the backend that it belongs to."""
 
     key: str
     entry: RecordedCall

@@ -1,4 +1,4 @@
-"""Gathering the stacks and histories that the leader asks for. This reads source files, so it may block."""
+"""Gathers the stacks and histories that the leader asks for. This reads source files, so it may block."""
 
 from __future__ import annotations
 

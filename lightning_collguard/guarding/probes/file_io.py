@@ -1,4 +1,4 @@
-"""Telling file I/O that is progress from I/O that is not. It asks for files' sizes, so it may block.
+"""Tells file I/O that is progress from I/O that is not. It asks for files' sizes, so it may block.
 
 I/O is progress when the thread that the job waits for moves data in bulk, and that data is new. Log lines are not bulk.
 A file that is read or written over and over is not new: each file's bytes count for two passes over it.
@@ -32,7 +32,7 @@ _MAX_FILES = 4096
 
 @dataclass
 class Traffic:
-    """The bytes that some threads have moved in bulk between two looks."""
+    """Counts the bytes that some threads have moved in bulk between two looks."""
 
     read: int = 0
     written: int = 0

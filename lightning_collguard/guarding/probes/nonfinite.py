@@ -32,7 +32,7 @@ _MAX_NAME_CHARS = 120
 
 
 class StepAndBatch(NamedTuple):
-    """Where in training a loss was computed."""
+    """Says where in training a loss was computed."""
 
     step: int
     batch: str

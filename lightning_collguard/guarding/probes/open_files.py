@@ -1,7 +1,8 @@
-"""Which files this process is using. Asking for a file's size blocks on a dead mount, so no deadline may wait here."""
+"""Lists the files that this process uses. Asking for a size blocks on a dead mount, so no deadline may wait here."""
 
 from __future__ import annotations
 
+import functools
 import os
 import stat
 import sys
@@ -24,12 +25,11 @@ _MAX_IN_FOLDER = 256
 _opened: deque[tuple[int, object, bool]] = deque(maxlen=64)
 """The latest files opened or renamed to: by which thread, the path, and whether for writing."""
 _watched: Collection[int] = ()
-_listening = False
 
 
 @dataclass(frozen=True)
 class FileUse:
-    """One file at one moment."""
+    """Describes one file at one moment."""
 
     path: str
     writing: bool
@@ -74,15 +74,13 @@ def of_checkpoint(path: str) -> Iterator[FileUse]:
             yield FileUse(each, True, size, size)
 
 
+@functools.cache
 def listen_for_opens() -> None:
     """Begin to note the files that Python opens, since one that is open only for a moment is never seen open.
 
     An audit hook cannot be removed, so this is called only once a rank has needed it.
     """
-    global _listening
-    if not _listening:
-        _listening = True
-        sys.addaudithook(_on_audit_event)
+    sys.addaudithook(_on_audit_event)
 
 
 def listen_to_torch_save() -> Undo:

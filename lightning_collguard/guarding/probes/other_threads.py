@@ -1,4 +1,4 @@
-"""What the program's threads are doing, as their stacks show it: which could call a collective, and which save."""
+"""Tells from their stacks which of the program's threads could call a collective, and which are saving."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ _THREAD_WAITS = ("threading", "queue", "concurrent.futures._base")
 
 @dataclass(frozen=True)
 class ThreadView:
-    """One thread, and its innermost frame at one moment. Do not keep it: it keeps the frame's variables alive."""
+    """Holds one thread's innermost frame at one moment. Do not keep it: it keeps the frame's variables alive."""
 
     ident: int
     native_id: int

@@ -1,4 +1,4 @@
-"""The job's other ranks on this host, as the process table shows them. Only these and their children get signals."""
+"""Finds the job's other ranks on this host in the process table. Only these and their children get signals."""
 
 from __future__ import annotations
 

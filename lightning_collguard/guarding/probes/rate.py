@@ -1,4 +1,4 @@
-"""Measuring how fast a piece of work advances."""
+"""Measures how fast a piece of work advances."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Building a rank's heartbeat from its marks, its counters and its stack."""
+"""Builds a rank's heartbeat from its marks, its counters and its stack."""
 
 from __future__ import annotations
 

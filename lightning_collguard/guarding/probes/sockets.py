@@ -1,4 +1,4 @@
-"""Counting the bytes that a thread moves to or from an object store. Linux's I/O counters leave out sockets."""
+"""Counts the bytes that a thread moves to or from an object store. Linux's I/O counters leave out sockets."""
 
 from __future__ import annotations
 

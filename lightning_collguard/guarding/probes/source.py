@@ -31,7 +31,7 @@ _LATER_CLAUSES = ("elif", "else", "except", "finally")
 
 @dataclass(frozen=True)
 class Surroundings:
-    """The statements of its own function that decide whether, and how often, a line runs."""
+    """Describes the statements of a function that decide whether, and how often, one of its lines runs."""
 
     under_rank_test: bool = False
     """A test of the rank decides if it runs."""
@@ -45,7 +45,7 @@ class Surroundings:
 
 @dataclass
 class _Statement:
-    """A simple statement, or the header of a block. Either may take up several lines."""
+    """Holds a simple statement, or the header of a block. Either may take up several lines."""
 
     first_line: int
     last_line: int

@@ -1,4 +1,4 @@
-"""Turning stacks into what reports show: the user's own frames first, and no local variables."""
+"""Turns stacks into what reports show: the user's own frames first, and no local variables."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ _STDLIB = sysconfig.get_paths()["stdlib"].replace("\\", "/")
 
 
 class Owner(Enum):
-    """Whose code a file is."""
+    """Says whose code a file is."""
 
     USER = "user"
     LIBRARY = "library"

@@ -1,4 +1,4 @@
-"""Reducing weights and batches to a few numbers, and reading those from a GPU without waiting for it."""
+"""Reduces weights and batches to a few numbers, and reads those from a GPU without waiting for it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MAX_TENSORS = 32
 
 
 class Readout:
-    """Numbers on their way to the host. Only the training thread uses it: another could break a graph's capture."""
+    """Brings numbers to the host. Only the training thread uses it: another could break a graph's capture."""
 
     def __init__(self, numbers: Sequence[Number]) -> None:
         self._values = [0.0 if isinstance(each, Tensor) else float(each) for each in numbers]

@@ -1,4 +1,4 @@
-"""Book a rank's wall time to what its training thread is doing: start-up, a fast-forward, a save, and so on.
+"""Books a rank's wall time to what its training thread is doing: start-up, a fast-forward, a save, and so on.
 
 Training is what remains, so a steady step costs one reading of the clock.
 """
@@ -29,7 +29,7 @@ _PRECEDENCE = (TimeUse.FAST_FORWARD, TimeUse.SAVES, TimeUse.VALIDATION, TimeUse.
 
 
 class TimeLedger:
-    """One rank's account, which begins when the ranks have met. The training thread writes it, and any may read it."""
+    """Books one rank's time from when the ranks have met. The training thread writes it, and any thread may read it."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.spent = TimeSpent()

@@ -1,4 +1,4 @@
-"""Finding the operation that a rank waits in, from its flight recorder and its stack. It reads no file."""
+"""Finds the operation that a rank waits in, from its flight recorder and its stack. It reads no file."""
 
 from __future__ import annotations
 
