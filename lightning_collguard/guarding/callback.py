@@ -1,4 +1,4 @@
-"""``CollGuard``, the callback that guards a Trainer. Its hooks mark what the rank is doing."""
+"""Defines ``CollGuard``, the callback that guards a Trainer. Its hooks mark what the rank is doing."""
 
 from __future__ import annotations
 
@@ -20,10 +20,9 @@ from lightning_collguard.guarding.monitor import monitor, startup
 from lightning_collguard.guarding.monitor.monitor import Monitor
 from lightning_collguard.guarding.monitor.session import Session, is_parallel
 from lightning_collguard.guarding.monitor.strategy_hooks import SAVE, MarksTrainerSteps, checkpoint_path
-from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
+from lightning_collguard.guarding.probes.epochs import ShortEpochProbe
 from lightning_collguard.guarding.probes.nonfinite import StepAndBatch
-from lightning_collguard.guarding.probes.short_epochs import ShortEpochProbe
 from lightning_collguard.options import Options, disabled
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.runner import link
@@ -110,8 +109,7 @@ class CollGuard(AnyCallback):
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         link.tell_error(exception)
         if self._run is not None:
-            with warn_on_error("cannot tell the other ranks of this error"):
-                self._run.monitor.exit_hooks.on_error(exception)
+            self._run.monitor.exit_hooks.on_error(exception)
         self.teardown(trainer, pl_module, "")
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -187,7 +185,7 @@ def _guards_of(trainer: Trainer) -> list[CollGuard]:
 
 
 class _Run:
-    """One call of ``fit``, ``validate``, ``test`` or ``predict``, with the patches that last as long as it does."""
+    """Guards one call of ``fit``, ``validate``, ``test`` or ``predict``, with patches that last as long as it does."""
 
     def __init__(self, callback: CollGuard, trainer: Trainer, running: Monitor, session: Session) -> None:
         self.monitor = running
@@ -285,12 +283,9 @@ class _GuardedSave:
             try:
                 with track(Task(SAVE, kind=TaskKind.SAVING, path=checkpoint_path(args, kwargs))) as task:
                     save(*args, **kwargs)
-                # Under Recovery, only it knows which file a restart will use.
-                if (marks := activity.current()) and not (monitor.instance and monitor.instance.runtime.rescuer):
-                    marks.note_checkpoint(task.path)
-                    link.tell(has_saved=True)
+                if guarding := monitor.current():
+                    guarding.note_saved(task.path)
             except Exception as error:
                 if running is not None and backends.is_backend_error(error):
-                    with warn_on_error("cannot tell the other ranks of this error"):
-                        running.exit_hooks.on_error(error)
+                    running.exit_hooks.on_error(error)
                 raise

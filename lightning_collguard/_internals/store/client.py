@@ -1,4 +1,4 @@
-"""Connecting to the job's store, and naming the guard's keys in it."""
+"""Connects to the job's store, and names the guard's keys in it."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ PREFIX = "collguard"
 
 
 class Store(Protocol):
-    """The part of ``torch.distributed.Store`` that the heartbeat channel uses."""
+    """Lists the part of ``torch.distributed.Store`` that this package uses."""
 
     def set(self, key: str, value: bytes, /) -> None: ...
+    def get(self, key: str, /) -> bytes: ...
     def append(self, key: str, value: bytes, /) -> None: ...
     def add(self, key: str, amount: int, /) -> int: ...
     def compare_set(self, key: str, expected: bytes, desired: bytes, /) -> bytes: ...

@@ -1,4 +1,4 @@
-"""The ways in which a rank ends by itself: an error, a clean exit, a signal, or its launcher's kill.
+"""Handles the ways in which a rank ends by itself: an error, a clean exit, a signal, or its launcher's kill.
 
 In each, the rank says so in its heartbeat, and stays just long enough for a verdict to get out.
 """
@@ -20,8 +20,7 @@ from lightning_collguard._internals.protocol.messages import ErrorFate, RankStat
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.diagnosis import errors
 from lightning_collguard.exit_codes import STOPPED_CODE
-from lightning_collguard.guarding.monitor.runtime import Runtime
-from lightning_collguard.guarding.monitor.state import Status
+from lightning_collguard.guarding.monitor.runtime import Runtime, Status
 from lightning_collguard.guarding.probes import stacks
 from lightning_collguard.report import error_notes
 from lightning_collguard.timing import HURRY, LOCAL_POLL, ExitBudget
@@ -30,7 +29,7 @@ _BUDGET = ExitBudget()
 
 
 class ExitHooks:
-    """What runs when a rank is ending. Each method runs on the thread that is ending it, and holds that thread up.
+    """Tells the others that a rank ends. Each method runs on the thread that is ending it, and holds that thread up.
 
     Args:
         runtime: The rank's shared state.
@@ -44,19 +43,20 @@ class ExitHooks:
         self._will_exit = will_exit
 
     def on_error(self, error: BaseException, fate: ErrorFate = ErrorFate.PENDING, *, printed: bool = False) -> None:
-        """Tell the other ranks that ``error`` has ended this rank's training.
+        """Tell the other ranks that ``error`` has ended this rank's training. This raises no error of its own.
 
         Args:
             error: The exception.
             fate: ``UNCAUGHT`` if it is known that the process will exit because of it.
             printed: Python has printed its traceback.
         """
-        if self._runtime.shutdown.begun:
-            if self._is_first_backend_error(error):
-                failure = stacks.failure_of(backends.first_cause(error))
-                self._runtime.machine.move(Status(RankState.RUNNING, failure, printed))
-            self.wait_for_exit()
-        self._record_error(error, fate, printed=printed)
+        with warn_on_error("cannot tell the other ranks of this error"):
+            if self._runtime.shutdown.begun:
+                if self._is_first_backend_error(error):
+                    failure = stacks.failure_of(backends.first_cause(error))
+                    self._runtime.machine.move(Status(RankState.RUNNING, failure, printed))
+                self.wait_for_exit()
+            self._record_error(error, fate, printed=printed)
 
     def _is_first_backend_error(self, error: BaseException) -> bool:
         """Whether ``error`` comes from a collective, on a rank that had been running until then."""
@@ -82,12 +82,6 @@ class ExitHooks:
             runtime.raised_at = stacks.where_raised(cause)
             machine.move(Status(state, stacks.failure_of(cause, fate), printed))
         runtime.wake(HURRY)
-
-    def wait_if_peer_failed(self) -> None:
-        """If a collective has failed on this rank, stay for the verdict. One that ends the job ends it in here."""
-        if self._runtime.machine.state is RankState.FAILED:
-            self.wait_for_verdict(_BUDGET.clean + self._runtime.intervals.grace)
-        self.wait_for_exit()
 
     def before_kill(self, exit_codes: dict[int, int] | None = None) -> None:
         """The launcher is about to kill this rank. If that is because another rank died, let the verdict out first."""
@@ -141,8 +135,7 @@ class ExitHooks:
         if code is not None and threading.get_ident() == activity.thread:
             activity.ledger.note_exit(code)
         if (error := launchers.error_of_spawned_rank()) is not None:
-            with warn_on_error("cannot tell the other ranks of this error"):
-                self.on_error(error, ErrorFate.UNCAUGHT)
+            self.on_error(error, ErrorFate.UNCAUGHT)
 
     def install_excepthook(self) -> Undo:
         """Hear of an error that reaches the top of the main thread."""

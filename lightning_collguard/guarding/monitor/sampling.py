@@ -1,4 +1,4 @@
-"""The thread that runs the probes and publishes a sample of this rank. It may block; the watchdog notices that."""
+"""Runs the probes on one thread, and publishes a sample of this rank. That may block; the watchdog notices."""
 
 from __future__ import annotations
 
@@ -21,8 +21,7 @@ from lightning_collguard._internals.protocol.messages import (
 from lightning_collguard._internals.utils.log import log_once, warn_on_error
 from lightning_collguard._internals.utils.text import from_spans
 from lightning_collguard.guarding.monitor.fallback import FallbackJudge
-from lightning_collguard.guarding.monitor.runtime import Runtime, Sample
-from lightning_collguard.guarding.monitor.state import Status
+from lightning_collguard.guarding.monitor.runtime import Runtime, Sample, Status
 from lightning_collguard.guarding.probes import evidence
 from lightning_collguard.guarding.probes.sampler import Sampler
 from lightning_collguard.timing import CAUGHT_AFTER, PROGRESS_CHECK, SETTLING
@@ -87,7 +86,7 @@ class SamplingThread:
                     self._rest()
             except BaseException:
                 runtime.sample = None
-                runtime.shutdown.wake()
+                runtime.shutdown.wake.set()
                 raise
             with warn_on_error("the guard could not write its last reports"):
                 self._on_end()
@@ -203,7 +202,7 @@ class SamplingThread:
         if self._error_seen is None or self._error_seen[0] is not status:
             self._error_seen = (status, now, activity.steps, now)
         _, handled_at, steps, since = self._error_seen
-        going_on = RankState.RUNNING if runtime.attached else RankState.LEFT
+        going_on = RankState.RUNNING if activity.in_session else RankState.LEFT
         if status.failure.fate is ErrorFate.CAUGHT:
             if self._sampler.progress_at > since:
                 runtime.machine.move(Status(status.state), only_from=status)

@@ -1,4 +1,4 @@
-"""The thread that holds this rank's deadlines: it compares clocks, sets timeouts and exits. It does no I/O.
+"""Keeps this rank's deadlines on one thread, which compares clocks, sets timeouts and exits. It does no I/O.
 
 Every other thread of the guard may block, on the store, a disk or a pipe. This one stands in for torch's timeouts,
 which are extended only while it runs.
@@ -37,7 +37,7 @@ class Watchdog:
     ) -> None:
         self.thread = threading.Thread(target=self._run, name="collguard-watchdog", daemon=True)
         self.watching = threading.Event()
-        self.wake = threading.Event()
+        self.wake = runtime.shutdown.wake
         self._runtime = runtime
         self._on_timeout = on_timeout
         self._find_wait = find_wait or self._look_at_training_thread
@@ -51,7 +51,6 @@ class Watchdog:
         self._recheck_at = 0.0
         self._settling: tuple[int, int, Counts] | None = None
         """When this rank became steady: its ``extended_at``, the leader's readings, and the device's counts."""
-        runtime.shutdown.wake = self.wake.set
 
     def stop(self) -> None:
         """Restore the user's timeouts and end the thread, unless the job is being ended."""

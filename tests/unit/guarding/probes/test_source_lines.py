@@ -4,7 +4,7 @@ import textwrap
 
 import pytest
 
-from lightning_collguard.guarding.probes import call_sites, source
+from lightning_collguard.guarding.probes import evidence, source
 
 
 @pytest.fixture
@@ -27,6 +27,14 @@ def script(tmp_path):
         ("verbose = dist.get_rank() == 0\ndef log():\n  if verbose:\n    here()", True),
         ("def save():\n  if self.global_rank != 0:\n    return\n  here()", True),
         ("for batch in loader:\n  if local_rank:\n    continue\n  here()", True),
+        ("def save():\n  if rank: return\n  here()", True),
+        ("if rank == 0:\n  pass\nelif best:\n  pass\nelse:\n  here()", True),
+        ("if (best and  # only once\n    rank == 0\n):\n  here()", True),
+        ("self.verbose = (rank == 0)\nif self.verbose:\n  here()", True),
+        ("loader = make(shuffle=rank == 0)\nif loader:\n  here()", False),
+        ("def save():\n  if best: return rank\n  here()", False),
+        ("if best:  # on any rank\n  here()", False),
+        ("if rank.is_late:\n  here()", False),
         ("if rank == 0:\n  pass\nhere()", False),
         ("if here() and rank == 0:\n  pass", False),
         ("if rank == 0:\n  def later():\n    here()", False),
@@ -58,7 +66,7 @@ def test_the_loops_around_a_line_and_before_it(script, text, blocks, passed):
 @pytest.mark.parametrize(("guard", "leads_there"), [("with lock", True), ("if best", False)])
 def test_a_callers_loop_leads_to_a_call_only_if_no_test_lies_between(script, guard, leads_there):
     path, line = script(f"def save():\n  {guard}:\n    here()\nfor batch in loader:\n  pass\nsave()")
-    site = call_sites.site("barrier", [(path, line, "save"), (path, 6, "<module>")])
+    site = evidence.describe_call("barrier", [(path, line, "save"), (path, 6, "<module>")])
     assert site.passed_loops == ((f"{path}:4 in <module>",) if leads_there else ())
 
 
