@@ -13,15 +13,6 @@ class Switch:
         self._monitor = running
         for wake in (running.runtime.wake_sampling, running.runtime.wake_heartbeat, running._watchdog.wake):
             wake.wait = self._gated(wake.wait)
-        gate = running.step_timer.backward_gate
-        wait = gate.wait
-
-        def wait_until_on(news):
-            wait(news)
-            while not self.on and not news.is_set():
-                wait(news)
-
-        gate.wait = wait_until_on
 
     def _gated(self, wait):
         def gated(timeout):

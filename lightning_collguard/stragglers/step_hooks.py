@@ -165,11 +165,8 @@ def _fabric_forward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **
 
 
 def _fabric_backward(timer: StepTimer, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """Open the backward gate, and time ``Fabric.backward(self, tensor, ...)``."""
-    if is_dynamo_compiling() or get_ident() != timer.thread:
-        return work(*args, **kwargs)
-    timer.backward_gate.open()
-    if not timer.measuring:
+    """Time ``Fabric.backward(self, tensor, ...)``."""
+    if is_dynamo_compiling() or not timer.measuring or get_ident() != timer.thread:
         return work(*args, **kwargs)
     loss = args[1] if len(args) > 1 else kwargs.get("tensor")
     return backward(timer, loss, Section.HOST, work, *args, **kwargs)

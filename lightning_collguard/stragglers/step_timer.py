@@ -19,7 +19,6 @@ import numpy as np
 import torch
 
 from lightning_collguard._internals.protocol.messages import StepTimes
-from lightning_collguard.stragglers.backward_gate import BackwardGate
 from lightning_collguard.stragglers.scoring import SECTIONS, Array
 
 
@@ -78,7 +77,6 @@ class StepTimer:
     def __init__(self) -> None:
         self.thread = threading.get_ident()
         """The training thread."""
-        self.backward_gate = BackwardGate()
         self.section = Section.OUTSIDE
         self.measuring = False
         """This step is sampled, and timing is not suspended. The hooks check this first."""

@@ -211,7 +211,6 @@ class Runtime:
             self._readings_before_news = self.connection.control.readings
             self.hurry_until = self.clock() + hurry
         self.wake_sampling.set()
-        self.activity.step_timer.backward_gate.open()
 
     def _awaits_verdict(self) -> bool:
         """Whether a collective has failed on this rank so recently that nobody may have judged that yet."""

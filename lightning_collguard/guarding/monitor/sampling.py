@@ -138,8 +138,6 @@ class SamplingThread:
             advancing = calm and activity.ticks != ticks and activity.steady
             ticks = activity.ticks
             if runtime.clock() - started >= (intervals.calm if advancing else intervals.heartbeat):
-                if advancing:
-                    activity.step_timer.backward_gate.wait(wake)
                 return
 
     def _sample(self, now: float, control: ControlMessage) -> Heartbeat:

@@ -88,7 +88,6 @@ class MarksTrainerSteps(MarksWaits, TrainerStrategy):  # type: ignore[misc]
         if not is_dynamo_compiling() and (running := monitor.instance) is not None:
             running.drift.backward_passes += 1
             timer = running.step_timer
-            timer.backward_gate.open()
             if timer.measuring:
                 return step_hooks.backward(timer, closure_loss, timer.section, proceed, closure_loss, *args, **kwargs)
         return proceed(closure_loss, *args, **kwargs)
