@@ -71,7 +71,10 @@ def run(arguments: argparse.Namespace) -> ExitCode:
         return ExitCode.OK
     if reports.problems:
         return ExitCode.BAD_INPUT
-    raise InputError(f"no reports under {', '.join(paths)}. A guarded job prints its report folder as it starts.")
+    raise InputError(
+        f"no reports under {', '.join(paths)}. A guarded job prints its report folder as it starts. "
+        "A job with a single-device strategy writes no reports."
+    )
 
 
 def _paths_and_page(arguments: argparse.Namespace) -> tuple[list[str], str | None]:

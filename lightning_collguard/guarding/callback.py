@@ -54,16 +54,18 @@ class CollGuard(AnyCallback):
     wins over the same option of a guarded strategy.
 
     Args:
-        warn_after: Print a verdict after a standstill this long, once per place in the code.
-        stall_timeout: End the job after a standstill this long. ``None``: the timeout that the wait would have had
-            unguarded, or as little as 2 minutes if the state is in a snapshot and a restart is certain. ``"auto"``:
-            the unguarded timeout until a phase has a history, and then ten times its longest run, but 2 minutes or
-            more.
-        max_wait: Cap on a wait that progress keeps extending.
-        on_stall: ``"warn"`` reports, and ends the job no sooner than torch would have.
-        on_incident: Called once with each incident's dict, on the rank that judged it. It may raise or block.
-        stragglers: ``False`` leaves out the timing of steps, the patches that it needs, and the straggler reports.
-        report_dir: Where reports go; ``collguard/`` in the log directory by default. Hosts need not share it.
+        warn_after: Print a verdict when the ranks have made no progress for this long, once for each place in the code.
+        stall_timeout: End the job when they have made no progress for this long. With ``None``, a wait keeps the
+            timeout that it has without the guard, or gets as little as 2 minutes if the state is in a snapshot and a
+            restart is certain. With ``"auto"``, a phase that has run before gets ten times its longest run, and at
+            least 2 minutes.
+        max_wait: Stop waiting for a rank after this long, even if it advances.
+        on_stall: With ``"warn"``, the guard reports, and ends the job no sooner than torch would have.
+        on_incident: Call this once with each incident's dict, on the rank that judged it. It may raise or block.
+        stragglers: With ``False``, steps are not timed, and there are no straggler reports.
+        report_dir: Write reports to this path or fsspec URL. The default is ``collguard/`` in the log directory. Hosts
+            need not share it.
+        unknown: Any other keyword raises a ``TypeError`` that names the closest option.
     """
 
     _options: Options
@@ -73,9 +75,9 @@ class CollGuard(AnyCallback):
     def __init__(
         self,
         *,
-        warn_after: float | timedelta = Options.warn_after,
+        warn_after: float | timedelta = 30.0,
         stall_timeout: float | timedelta | Literal["auto"] | None = None,
-        max_wait: float | timedelta = Options.max_wait,
+        max_wait: float | timedelta = 12 * 3600.0,
         on_stall: Literal["abort", "warn"] = "abort",
         on_incident: Callable[[dict[str, Any]], object] | None = None,
         stragglers: bool = True,

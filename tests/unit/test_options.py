@@ -27,7 +27,8 @@ def test_an_option_given_to_the_callback_wins_even_at_its_default(cls):
 
 
 def test_the_callbacks_signature_shows_the_real_defaults():
-    assert inspect.signature(CollGuard).parameters["warn_after"].default == 30
+    shown = {name: each.default for name, each in inspect.signature(CollGuard).parameters.items() if name != "unknown"}
+    assert Options.parse(**shown) == Options() and shown["warn_after"] == 30
 
 
 def test_a_copy_keeps_a_subclasss_none_attributes_and_gets_its_hooks_back():

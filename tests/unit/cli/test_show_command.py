@@ -31,5 +31,7 @@ def test_bad_files_are_named_and_the_rest_is_shown(tmp_path, capsys):
 
 
 def test_no_reports_is_an_error(tmp_path, capsys):
-    assert cli.main(["show", str(tmp_path)]) == 2 and "no reports" in capsys.readouterr().err
+    assert cli.main(["show", str(tmp_path)]) == 2
+    message = capsys.readouterr().err
+    assert "no reports" in message and "single-device" in message
     assert cli.main(["show", str(tmp_path / "gone")]) == 2 and "does not exist" in capsys.readouterr().err
