@@ -12,6 +12,7 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from lightning_collguard._internals.compat import process_groups
+from lightning_collguard._internals.utils.log import log
 from lightning_collguard.guarding.monitor.session import is_parallel
 
 if TYPE_CHECKING:
@@ -68,12 +69,24 @@ class Job(Protocol):
 
 
 class Ranks:
-    """The job's ranks, and the two collectives that starting and saving need."""
+    """The job's ranks, the two collectives that starting and saving need, and the messages that rank 0 logs for all."""
 
     def __init__(self, strategy: AnyStrategy) -> None:
         together = is_parallel(strategy) and process_groups.initialized()
         self.rank = dist.get_rank() if together else 0
         self.size = dist.get_world_size() if together else 1
+        self._said: set[str] = set()
+
+    def say(self, message: str) -> None:
+        """Log ``message`` on rank 0 alone."""
+        if self.rank == 0:
+            log(message)
+
+    def say_once(self, message: str) -> None:
+        """Log ``message`` on rank 0, unless this attempt has done so before."""
+        if message not in self._said:
+            self._said.add(message)
+            self.say(message)
 
     def gather(self, value: Any) -> list[Any]:
         """Return every rank's ``value``, on every rank."""

@@ -185,6 +185,44 @@ def test_a_second_fit_goes_on_from_memory_and_is_resumed_too():
     assert two_stages(model := Net(), {}) == expected and model.trained[0] == 13
 
 
+def evaluates_between_fits(model, recovery, folder="own", **saves):
+    saver = ModelCheckpoint(folder, **saves)
+    trainer, loader = make_trainer(recovery=recovery, callbacks=[saver]), DataLoader(DATA[:8], 2)
+    seen = []
+    for trainer.fit_loop.max_epochs in (1, 3, 4):
+        trainer.fit(model, loader, loader)
+        seen.append(torch.load(saver.best_model_path, weights_only=False)["global_step"])
+        seen.append(trainer.validate(model, loader, ckpt_path="best", verbose=False))
+    return seen, model.weights(), sorted(os.listdir(folder))
+
+
+@pytest.mark.parametrize(
+    ("breaks_at", "saves", "dirpath"),
+    [
+        (None, {}, "ckpts"),
+        (9, {"monitor": "step", "mode": "max", "save_last": True}, "ckpts"),
+        (14, {"monitor": "step", "mode": "max", "save_top_k": 2}, "memory://between-fits"),
+    ],
+)
+def test_each_fit_leaves_the_script_its_best_file_though_a_later_fit_has_removed_it(breaks_at, saves, dirpath, capfd):
+    expected = evaluates_between_fits(Net(), None, "unbroken", **saves)
+    recovery = {"dirpath": dirpath}
+    with suppress(Broken):
+        assert evaluates_between_fits(Net(breaks_at=breaks_at), recovery, **saves) == expected
+    assert evaluates_between_fits(model := Net(), recovery, **saves) == expected
+    assert model.trained == list(range(breaks_at or 16, 16))
+    assert evaluates_between_fits(Net(), recovery, **saves) == expected
+    assert not re.search("collguard: (warning|note: this fit)", capfd.readouterr().err)
+
+
+def test_a_later_fit_that_overwrites_the_best_file_says_so_and_ends_the_same(capfd):
+    expected = evaluates_between_fits(Net(), None, "unbroken", filename="best")
+    with pytest.raises(Broken):
+        evaluates_between_fits(Net(breaks_at=9), {}, filename="best")
+    assert "this fit overwrites own/best.ckpt" in capfd.readouterr().err
+    assert evaluates_between_fits(Net(), {}, filename="best")[1:] == expected[1:]
+
+
 @pytest.mark.parametrize("way", ["tuner", "callback"])
 def test_the_rate_is_found_on_the_first_state(way, capfd):
     if way == "callback" and OLD_LIGHTNING:

@@ -80,6 +80,22 @@ class Storage:
             self.filesystem.cp_file(old, new) if self.is_remote else shutil.move(old, new)
         self.remove(source)
 
+    def copy_missing(self, source: str, target: str) -> None:
+        """Copy the files under ``source`` that ``target`` lacks. That may be on any filesystem. Each appears whole."""
+        other = Storage(target)
+        for name in self.sizes_under(source):
+            old, new = (locations.join(each, name) if name else each for each in (source, target))
+            other.make_parent(new)
+            if not (self.is_remote or other.is_remote):
+                with suppress(OSError):  # a hard link takes no time or space, where it can be made
+                    os.link(old, new)
+            if not other.filesystem.exists(new):
+                partial = new if other.is_remote else f"{new}.tmp"
+                with self.filesystem.open(old, "rb") as reader, other.new_file(partial, lambda: None) as writer:
+                    shutil.copyfileobj(reader, writer, _PIECE_BYTES)
+                if partial != new:
+                    os.replace(partial, new)
+
     def make_parent(self, path: str) -> None:
         """Make the folder for a file. An object store needs none, and may not let us ask for its bucket."""
         with suppress(*([Exception] if self.is_remote else [])):

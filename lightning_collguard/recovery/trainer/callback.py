@@ -117,7 +117,7 @@ class Recovery(AnyCallback):
                 callback.setup(trainer, pl_module, stage)
         if stage != "fit" or not _is_real_fit(trainer):
             return
-        job = TrainerJob(trainer)
+        job = TrainerJob(trainer, self._settings.dirpath)
         supervisor = Supervisor(job, self._settings_for(trainer))
         undo = ExitStack()
         self._fit = _Fit(job, supervisor, undo)

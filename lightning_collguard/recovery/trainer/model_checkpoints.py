@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch.nn import Module
@@ -12,6 +13,8 @@ from lightning_collguard._internals.compat.patches import mix_into, wrap
 from lightning_collguard._internals.utils.classes import is_a
 from lightning_collguard.recovery.snapshots import finite
 from lightning_collguard.recovery.supervisor import Supervisor
+from lightning_collguard.recovery.trainer.earlier_files import EarlierFiles
+from lightning_collguard.report import console
 from lightning_collguard.resume import rng, serialization
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter
 from lightning_collguard.resume.trainer.working_state import WorkingState, is_library_code
@@ -27,8 +30,11 @@ class ModelCheckpoints:
     That is the last full save in a batch's, a validation's or an epoch's end, unless a later hook changes the state.
     """
 
-    def __init__(self, trainer: Trainer, loop: FitLoopAdapter, supervisor: Supervisor, working: WorkingState) -> None:
+    def __init__(
+        self, trainer: Trainer, loop: FitLoopAdapter, supervisor: Supervisor, working: WorkingState, first_dirpath: str
+    ) -> None:
         self._trainer, self._loop, self._supervisor, self._working = trainer, loop, supervisor, working
+        self.earlier = EarlierFiles(first_dirpath, self.files() if trainer.is_global_zero else ())
         self._path: str | None = None
         self._is_exact = self._matters = False
         self._undo_watch, undo = ExitStack(), ExitStack()
@@ -49,7 +55,13 @@ class ModelCheckpoints:
     def around_save(self, checkpointer: ModelCheckpoint, path: str, save: Callable[[], None]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
         hook = module._current_fx_name or ""
-        self._supervisor.context.run.note_other(path, self._supervisor.context.job.step)
+        context = self._supervisor.context
+        if path in self.earlier.paths and path != checkpointer.last_model_path:
+            context.ranks.say_once(
+                f"note: this fit overwrites {console.relative_to_cwd(path)}. If the script is run again, any code that "
+                "reads it between the fits gets the new file. To avoid that, put {step} in ModelCheckpoint's filename."
+            )
+        context.run.note_other(path, context.job.step)
         save()
         self._path = path
         self._matters |= checkpointer.monitor is not None or not checkpointer.save_weights_only
@@ -66,7 +78,9 @@ class ModelCheckpoints:
         if self._is_exact and hook != "on_train_epoch_end" and not is_library_code(getattr(module, hook)):
             self._undo_watch.callback(wrap(module, hook, self._around_later_hook))
 
-    def forget(self, path: str) -> None:
+    def around_removal(self, path: str, remove: Callable[[], None]) -> None:
+        self.earlier.keep(path)
+        remove()
         self._supervisor.context.run.forget_other(path)
 
     def after_event(self) -> None:
@@ -117,13 +131,15 @@ class _Slot:
 
 class _ReportsFiles:
     def _save_checkpoint(self: Any, trainer: Trainer, filepath: str, *args: Any, **kwargs: Any) -> None:
-        save, follower = super()._save_checkpoint, self._collguard_follower.follower  # type: ignore[misc]
-        if follower is None:
-            return save(trainer, filepath, *args, **kwargs)  # type: ignore[no-any-return]
-        follower.around_save(self, str(filepath), lambda: save(trainer, filepath, *args, **kwargs))
-        return None
+        save = partial(super()._save_checkpoint, trainer, filepath, *args, **kwargs)  # type: ignore[misc]
+        if follower := self._collguard_follower.follower:
+            follower.around_save(self, str(filepath), save)
+        else:
+            save()
 
     def _remove_checkpoint(self: Any, trainer: Trainer, filepath: str) -> None:
-        super()._remove_checkpoint(trainer, filepath)  # type: ignore[misc]
+        remove = partial(super()._remove_checkpoint, trainer, filepath)  # type: ignore[misc]
         if follower := self._collguard_follower.follower:
-            follower.forget(str(filepath))
+            follower.around_removal(str(filepath), remove)
+        else:
+            remove()

@@ -40,7 +40,8 @@ class TrainerJob:
     _loop: FitLoopAdapter
     _checkpoints: ModelCheckpoints
 
-    def __init__(self, trainer: Trainer) -> None:
+    def __init__(self, trainer: Trainer, first_dirpath: str) -> None:
+        self._first_dirpath = first_dirpath
         self.updates: UpdateWatcher | None = None
         self.extras: StateDict = {}
         """The entry that is added to the checkpoint that is being saved."""
@@ -71,7 +72,9 @@ class TrainerJob:
     def follow(self, supervisor: Supervisor, loop: FitLoopAdapter, driver: ResumeDriver) -> None:
         """Tell ``supervisor`` of the loop's safe points from now on. ``ExactResume`` has noted each of them first."""
         self._supervisor, self._loop = supervisor, loop
-        self._checkpoints = ModelCheckpoints(self._trainer, loop, supervisor, driver.recorder.working)
+        self._checkpoints = ModelCheckpoints(
+            self._trainer, loop, supervisor, driver.recorder.working, self._first_dirpath
+        )
         driver.repeats_end, driver.on_loaders_made = True, self._check_data
         driver.after_start_hooks = self._undo_start_hooks
         events = {"run_batch": self._run_batch, "end_batch": self._end_part, "end_epoch": self._end_part}
@@ -115,6 +118,9 @@ class TrainerJob:
         context.run.check({**self.optimizer_settings, **data, **settings}, "optimizer", "loader", *settings)
         logged = trainer.fit_loop.epoch_loop._batches_that_stepped  # one behind, in a save from the end of a batch
         context.run.accept(logged + (trainer.global_step == logged + 1), self._checkpoints.files())
+        if trainer.is_global_zero:
+            is_new_run = checkpoint is None and context.settings.dirpath == self._first_dirpath
+            self._checkpoints.earlier.arrange(self._checkpoints.files(), is_new_run=is_new_run)
         if self._is_out_of_time():
             context.say("nothing is left to train: the run has used up its max_time. Raise that to train further.")
 
