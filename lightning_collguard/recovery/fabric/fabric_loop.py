@@ -17,13 +17,14 @@ from typing import Any
 
 import torch
 
-from lightning_collguard._internals.compat import strategies
+from lightning_collguard._internals.compat import calls, strategies
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.recovery.checkpoints.folder import Facts
-from lightning_collguard.recovery.fabric.epoch_ends import EpochEnds
 from lightning_collguard.recovery.fabric.fabric_job import FabricJob
 from lightning_collguard.recovery.fabric.fetch_sites import FetchSites
 from lightning_collguard.recovery.snapshots.updates import UpdateWatcher
 from lightning_collguard.recovery.supervisor import Supervisor
+from lightning_collguard.resume import rng
 from lightning_collguard.resume.loop.loop_position import LoopPosition
 
 _Place = tuple[tuple[CodeType, int], ...]
@@ -47,6 +48,50 @@ _LEAVES_EPOCHS = (
     "enumerate() and islice() count from 0 again. With those, call step() on the handle that recover() returns, only "
     "after each epoch."
 )
+_CANNOT_COMPARE = "cannot tell whether an epoch's end changes the state, so a resume runs it again"
+
+
+class _EpochEnds:
+    """Tells, as a script exits, whether the code after its last epoch's batches has run and left the state alone."""
+
+    def __init__(self, job: FabricJob) -> None:
+        self._job = job
+        self._state: object = None
+        self._generators: rng.RngStates = {}
+        self._change_state = False
+        """An earlier epoch's end has changed the state. One that has not was cut short, by an error that was caught."""
+        self._exits_with_error = False
+        self.close = calls.listen_to_sys_exit(self._on_sys_exit)
+
+    def begin(self) -> None:
+        """Note the state, of which a snapshot has been taken where the loader ran out."""
+        with warn_on_error(_CANNOT_COMPARE):
+            self._state = self._job.fingerprint()
+            self._generators = rng.capture_global(self._job.strategy.root_device)
+
+    def before_pass(self) -> None:
+        if self._state is not None and not self._change_state:
+            self._change_state = not self._is_unchanged()
+
+    def forget(self) -> None:
+        self._state = None
+
+    def describe(self) -> Facts:
+        """Return the facts for a final checkpoint. Without ``is_epoch_end``, training has not come to its end."""
+        is_unchanged = self._state is not None and self._is_unchanged()
+        if self._exits_with_error or (is_unchanged and self._change_state):
+            return Facts()
+        device = self._job.strategy.root_device
+        has_drawn = is_unchanged and bool(rng.changed_since(self._generators, rng.capture_global(device)))
+        return Facts(is_epoch_end=True, epoch_is_over=is_unchanged, lacks_draws=has_drawn)
+
+    def _is_unchanged(self) -> bool:
+        with warn_on_error(_CANNOT_COMPARE):
+            return self._state == self._job.fingerprint()
+        return False
+
+    def _on_sys_exit(self, code: int | None) -> None:
+        self._exits_with_error = bool(code)
 
 
 class _ReadAhead:
@@ -117,7 +162,7 @@ class LoopWatcher:
         self._obstacle = ""
         """Why no fetch is a safe point, if that is known for good."""
         self._told: set[str] = set()
-        self._epoch_ends = EpochEnds(job)
+        self._epoch_ends = _EpochEnds(job)
         self._fetch_sites = FetchSites(job)
         self._updates.on_backward, self._updates.on_update = self._read_ahead.on_backward, self._on_update
         for loader in job.loaders:

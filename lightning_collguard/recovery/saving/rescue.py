@@ -16,11 +16,9 @@ from msgspec.structs import replace as with_fields
 from lightning_collguard._internals.utils.secrets import redact
 from lightning_collguard.recovery.checkpoints import failures
 from lightning_collguard.recovery.checkpoints.folder import Facts, SaveKind
-from lightning_collguard.recovery.checkpoints.mailbox import Mailbox
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.saving import writing
-from lightning_collguard.recovery.saving.writer import Writer
-from lightning_collguard.recovery.saving.writing import OUTCOME, PLAN, Plan, RefusedError, SaveResult
+from lightning_collguard.recovery.saving.writing import OUTCOME, PLAN, Mailbox, Plan, RefusedError, SaveResult, Writer
 from lightning_collguard.recovery.snapshots.buffers import Snapshot
 from lightning_collguard.recovery.snapshots.host import LockReason
 from lightning_collguard.report import console

@@ -23,8 +23,7 @@ from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.saving import blocking
 from lightning_collguard.recovery.saving.rescue import Rescue
 from lightning_collguard.recovery.saving.taking import Snapshots
-from lightning_collguard.recovery.saving.writer import Writer
-from lightning_collguard.recovery.saving.writing import SaveResult, identity_of
+from lightning_collguard.recovery.saving.writing import SaveResult, Writer, identity_of
 from lightning_collguard.recovery.snapshots import extras
 from lightning_collguard.recovery.snapshots.buffers import Label
 from lightning_collguard.recovery.snapshots.finite import TrainedValues

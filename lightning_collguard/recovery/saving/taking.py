@@ -13,12 +13,11 @@ from lightning_collguard._internals.utils.text import size_in_bytes
 from lightning_collguard.recovery.checkpoints.folder import Facts
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import StateDict
-from lightning_collguard.recovery.saving.writer import Writer
+from lightning_collguard.recovery.saving.writing import Writer
 from lightning_collguard.recovery.snapshots import buffers, finite, host, ordinary_save
 from lightning_collguard.recovery.snapshots.buffers import Buffer, Label
-from lightning_collguard.recovery.snapshots.hook_output import HookOutput
 from lightning_collguard.recovery.snapshots.meetings import Report
-from lightning_collguard.recovery.snapshots.ordinary_save import NotCapturedError
+from lightning_collguard.recovery.snapshots.ordinary_save import HookOutput, NotCapturedError
 from lightning_collguard.recovery.snapshots.packing import NotPicklableError, Packed
 
 SMALL_STATE = 32 * 2**20

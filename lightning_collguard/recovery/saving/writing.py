@@ -1,11 +1,13 @@
-"""Writes a snapshot to ``dirpath``: as one file, or as each rank's shards and an index of them.
+"""Writes a snapshot to ``dirpath`` on a thread: as one file, or as each rank's shards and an index of them.
 
 It touches no device, collective, hook or live object, so it works whatever has become of the training thread.
 """
 
 from __future__ import annotations
 
+import os
 import threading
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
@@ -15,16 +17,18 @@ import msgspec
 import torch
 
 from lightning_collguard._internals.compat.frames import current_frames
+from lightning_collguard._internals.utils import locations
 from lightning_collguard._internals.utils.text import name_ranks
 from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.guarding.probes.file_io import IoProbe
 from lightning_collguard.guarding.probes.other_threads import ThreadView
 from lightning_collguard.recovery.checkpoints import failures, sharded_format
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, SaveKind
-from lightning_collguard.recovery.checkpoints.mailbox import Mailbox
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, SaveKind
 from lightning_collguard.recovery.checkpoints.sharded_format import Item
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.snapshots.buffers import Label, Snapshot
+from lightning_collguard.recovery.snapshots.host import LockReason
+from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget
 
 T = TypeVar("T")
 
@@ -32,6 +36,8 @@ PLAN = "plan"
 """The message in which the writer of rank 0's part names the checkpoint and the snapshot."""
 OUTCOME = "outcome"
 _LOOK_AT_PLUGIN_EVERY = 0.5
+_SIGNS_PER_PATIENCE = 12
+_SLOWEST_POLL = 0.2
 
 
 class SaveResult(msgspec.Struct, frozen=True):
@@ -59,6 +65,139 @@ class _Share(msgspec.Struct, frozen=True):
 
 class RefusedError(Exception):
     """No checkpoint can be vouched for. The text says why."""
+
+
+class Mailbox:
+    """A folder through which the ranks talk while they write a snapshot, since the store may have gone with rank 0.
+
+    Each message is a file, which appears whole. Any new file counts as a sign that some rank is at work.
+
+    Args:
+        folder: The checkpoints' folder.
+        path: The mailbox, inside that.
+        patience: How long a wait goes on without a sign.
+        on_progress: Called whenever this rank or another shows progress.
+    """
+
+    def __init__(self, folder: CheckpointFolder, path: str, patience: float, on_progress: Callable[[], None]) -> None:
+        self.path = path
+        self.patience = patience
+        """Another thread may lower this, to end a wait."""
+        self.names: set[str] = set()
+        """The messages that were there at the last look."""
+        self._folder = folder
+        self._on_progress = on_progress
+        self._signed_at = self._progress_at = time.monotonic()
+
+    def post(self, name: str, message: object) -> None:
+        self._folder.write_bytes(locations.join(self.path, name), msgspec.msgpack.encode(message))
+
+    def read(self, name: str, kind: type[T]) -> T:
+        """Return a message that has been seen. On some remote filesystems a file appears before its content does."""
+        path, deadline = locations.join(self.path, name), time.monotonic() + self.patience
+        while not (content := self._folder.filesystem.cat_file(path)) and time.monotonic() < deadline:
+            time.sleep(LOCAL_POLL)
+        return msgspec.msgpack.decode(content, type=kind)
+
+    def made_progress(self) -> None:
+        """Say that this rank is at work. The others hear of it several times within their patience."""
+        now = self._progress_at = time.monotonic()
+        self._on_progress()
+        if now - self._signed_at >= max(self.patience / _SIGNS_PER_PATIENCE, _SLOWEST_POLL):
+            self._signed_at = now
+            with suppress(Exception):  # a full disk is reported by the write that matters
+                self.post(f"working-{os.urandom(4).hex()}", None)
+
+    def look(self) -> set[str]:
+        """Return the messages that are there now."""
+        names = {name for name in self._folder.names_in(self.path) if not name.startswith(".")}
+        if names - self.names:
+            self._progress_at = time.monotonic()
+            self._on_progress()
+        self.names = names
+        return names
+
+    def wait(self, condition: Callable[[set[str]], object]) -> bool:
+        """Look until ``condition`` holds for the messages, or the patience has run out. Return whether it holds."""
+        pause, self._progress_at = LOCAL_POLL / 4, time.monotonic()
+        while not condition(self.look()):
+            if time.monotonic() - self._progress_at >= self.patience:
+                return False
+            time.sleep(pause)
+            pause = min(1.5 * pause, _SLOWEST_POLL)
+        return True
+
+
+class Writer:
+    """Writes one snapshot at a time. Every rank must start the same writes. Only rank 0 learns what came of them.
+
+    Args:
+        context: The attempt.
+        on_written: Called on the thread with each write's snapshot, kind and outcome, and the seconds that it took.
+    """
+
+    def __init__(self, context: Context, on_written: Callable[[Label, SaveKind, SaveResult, float], None]) -> None:
+        self.worker = Worker("checkpoint")
+        self.busy_with: int | None = None
+        """The number of the snapshot that is being written."""
+        self._context = context
+        self._on_written = on_written
+        self._writes = 0
+        self._mailbox: Mailbox | None = None
+        self.latest_write: Future[SaveResult] | None = None
+
+    def start(self, label: Label, kind: SaveKind) -> None:
+        """Begin to write a snapshot. The last write must be over."""
+        context = self._context
+        self._writes += 1
+        path = context.folder.work_path(context.start.attempt, f"write-{self._writes}")
+        mailbox = self._mailbox = Mailbox(
+            context.folder, path, RecoveryBudget().silent_write, context.host.note_progress
+        )
+        self.busy_with = label.number
+        self.latest_write = in_background(lambda: self._write(label, kind, mailbox), self.worker)
+
+    def wait(self, patience: float) -> SaveResult | None:
+        """Return what came of the last write; ``None`` if it has shown no progress for ``patience`` seconds."""
+        started = time.monotonic()
+        while self.latest_write is not None and not wait([self.latest_write], 5 * LOCAL_POLL).done:
+            if time.monotonic() - max(started, self._context.host.progress_at) >= patience:
+                return None
+        return SaveResult() if self.latest_write is None else self.latest_write.result()
+
+    def stop_waiting_for_others(self) -> None:
+        """Have the write that is under way give up on the other ranks' shards, since one of them may be dead."""
+        if self._mailbox is not None:
+            self._mailbox.patience = 0.0
+
+    def _write(self, label: Label, kind: SaveKind, mailbox: Mailbox) -> SaveResult:
+        context, started = self._context, time.monotonic()
+        try:
+            with context.host.try_lock(LockReason.WRITE) as is_locked:  # if not, a rescue has begun
+                outcome = self._write_own_part(label, kind, mailbox) if is_locked else SaveResult()
+        except Exception as error:
+            outcome = SaveResult(refusal=describe_failure(context, error))
+        if context.ranks.rank == 0:
+            self._on_written(label, kind, outcome, time.monotonic() - started)
+        self.busy_with = None
+        return outcome
+
+    def _write_own_part(self, label: Label, kind: SaveKind, mailbox: Mailbox) -> SaveResult:
+        context, rank = self._context, self._context.ranks.rank
+        own = next((each.snapshot() for each in context.host.buffers[rank] if each.number == label.number), None)
+        if own is None:
+            return SaveResult()
+        if rank != 0:
+            if mailbox.wait(lambda names: not names.isdisjoint({PLAN, OUTCOME})) and OUTCOME not in mailbox.names:
+                write_shares(context, {rank: own}, mailbox.read(PLAN, Plan).name, mailbox)
+            return SaveResult()
+        outcome = write_checkpoint(context, {0: own}, kind, mailbox)
+        with suppress(Exception):
+            if outcome.refusal and label.is_sharded:  # for the ranks that still wait for the plan
+                mailbox.post(OUTCOME, outcome)
+            else:
+                context.folder.remove(mailbox.path)
+        return outcome
 
 
 def in_background(work: Callable[[], T], worker: Worker | None = None) -> Future[T]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import os
 import sys
@@ -14,6 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from lightning_collguard._internals.compat import launchers, lightning_packages, trainer_checkpoints, trainer_steps
 from lightning_collguard._internals.compat.callback import AnyCallback
+from lightning_collguard._internals.compat.patches import wrap
 from lightning_collguard._internals.compat.trainer_checkpoints import Load
 from lightning_collguard._internals.utils import locations
 from lightning_collguard._internals.utils.classes import is_a
@@ -25,7 +27,6 @@ from lightning_collguard.recovery.job import FORMAT, KEY, read_entry
 from lightning_collguard.recovery.run import description, loggers
 from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.supervisor import Supervisor
-from lightning_collguard.recovery.trainer import trainer_calls
 from lightning_collguard.recovery.trainer.trainer_job import TrainerJob
 from lightning_collguard.report import console
 from lightning_collguard.resume.trainer.callback import ExactResume, running_fit
@@ -83,7 +84,7 @@ class Recovery(AnyCallback):
         seed_batches: bool = False,
     ) -> None:
         self._settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after, resume)
-        trainer_calls.follow_trainers(_on_trainer_made, _around_fit)
+        follow_trainers(_on_trainer_made, _around_fit)
         self._companions: tuple[Callback, ...] = (
             CollGuard(),
             ExactResume(**{"seed_batches": True} if seed_batches else {}),
@@ -192,6 +193,27 @@ def _completed_fits(trainer: Trainer) -> int:
 
 def _is_real_fit(trainer: Trainer) -> bool:
     return not (trainer.fast_dev_run or trainer_checkpoints.is_tuning(trainer))  # type: ignore[attr-defined]
+
+
+def follow_trainers(on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """From now on, call ``on_made`` with each new Trainer, and run each ``fit`` through ``around_fit``."""
+    for package in lightning_packages.TRAINERS:
+        if package in sys.modules and hasattr(sys.modules[package], "Trainer"):
+            _patch(package, on_made, around_fit)
+
+
+@functools.cache
+def _patch(package: str, on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    def made(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
+        original(trainer, *args, **kwargs)
+        on_made(trainer)
+
+    def fit(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        return around_fit(trainer, functools.partial(original, trainer, *args, **kwargs))
+
+    # This is the last call in Trainer.__init__, so it is also reached by a Trainer that is already being made.
+    wrap(sys.modules[f"{package}.trainer.setup"], "_init_debugging_flags", made)
+    wrap(sys.modules[package].Trainer, "fit", fit)
 
 
 def _on_trainer_made(trainer: Trainer) -> None:
