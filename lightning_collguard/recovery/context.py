@@ -1,10 +1,9 @@
-"""What the parts of ``Recovery`` share for the length of one attempt."""
+"""Holds what the parts of ``Recovery`` share for the length of one attempt."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-from lightning_collguard._internals.utils.log import log
 from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
 from lightning_collguard.recovery.job import Job, Ranks
 from lightning_collguard.recovery.run.admission import Run
@@ -24,8 +23,3 @@ class Context:
     run: Run
     host: Host
     meetings: Meetings
-
-    def say(self, message: str) -> None:
-        """Log ``message`` once for the job."""
-        if self.ranks.rank == 0:
-            log(message)

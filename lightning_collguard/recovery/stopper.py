@@ -11,14 +11,13 @@ from lightning_collguard._internals.utils.threads import run_with_timeout
 from lightning_collguard.exit_codes import EXIT_CODE, STOPPED_CODE
 from lightning_collguard.guarding.monitor import endings
 from lightning_collguard.recovery.checkpoints.folder import SaveKind
-from lightning_collguard.recovery.context import Context
-from lightning_collguard.recovery.rescuer import SnapshotRescuer
+from lightning_collguard.recovery.saving.rescue import SnapshotRescuer
 from lightning_collguard.recovery.saving.saves import Saver
 from lightning_collguard.recovery.saving.writing import SaveResult
 from lightning_collguard.recovery.snapshots.meetings import Report
 from lightning_collguard.recovery.stops import requeue
 from lightning_collguard.recovery.stops.agreement import Agreement, Request, StopCause
-from lightning_collguard.recovery.stops.watcher import StopActions, StopWatcher
+from lightning_collguard.recovery.stops.watcher import StopWatcher
 from lightning_collguard.report import console
 from lightning_collguard.runner import link
 from lightning_collguard.runner.notes import EndReason
@@ -28,20 +27,15 @@ class Stopper:
     """Stops one rank, after a signal or before a time limit. Making it starts the threads that agree on a stop.
 
     Args:
-        context: The attempt.
         saver: Knows what has been saved.
         rescuer: Writes the latest snapshot if no safe point comes.
         watcher: Holds the signals' handlers.
         undo: Is closed as the attempt ends.
     """
 
-    def __init__(
-        self, context: Context, saver: Saver, rescuer: SnapshotRescuer, watcher: StopWatcher, undo: ExitStack
-    ) -> None:
+    def __init__(self, saver: Saver, rescuer: SnapshotRescuer, watcher: StopWatcher, undo: ExitStack) -> None:
         self.is_stopped = False
-        self.first_step = 0
-        """The step at which this attempt began."""
-        self._context = context
+        self._context = context = saver.context
         self._saver = saver
         self._rescuer = rescuer
         self._watcher = watcher
@@ -50,7 +44,7 @@ class Stopper:
         store = process_groups.default_store() if context.ranks.size > 1 else None
         self.agreement = Agreement(context.start.attempt, context.ranks.size, store, self._on_stop)
         undo.callback(self.agreement.close)
-        watcher.start(self.agreement, StopActions(endings.tell_of_sigterm, self._stop_at_once, self._is_busy))
+        watcher.start(self.agreement, self._stop_at_once, self._is_busy)
 
     def wait_if_ending(self) -> None:
         """If another thread is ending the process, wait for that."""
@@ -77,12 +71,12 @@ class Stopper:
             run_with_timeout("cannot prepare the store for a restart", lambda: restarts.clear_addresses(store), 1.0)
             restarts.clear_error_at_exit()
         if context.ranks.rank == 0 and cause is not None:
-            requeue.after_stop(context.job.strategy, cause, has_saved=self._saver.written[0] > self.first_step)
+            requeue.after_stop(context.job.strategy, cause, has_saved=self._saver.has_saved)
 
     def _announce(self, cause: StopCause, outcome: SaveResult) -> int:
         """Tell the user and ``collguard run`` of the stop, and return the exit code."""
         self.is_stopped = True
-        stopping, say = f"stopping for {cause.value}", self._context.say
+        stopping, say = f"stopping for {cause.value}", self._context.ranks.say
         code = EXIT_CODE if outcome.refusal else STOPPED_CODE
         link.tell_ending(EndReason.STOPPED, cause.value, code, asks_for_requeue=cause is not StopCause.SIGTERM)
         if outcome.refusal:
@@ -109,7 +103,7 @@ class Stopper:
         if (self._saver.why_no_snapshots and not is_overdue) or not self._ending.acquire(blocking=False):
             return
         cause, rescuer = self.agreement.stop or StopCause.SIGTERM, self._rescuer
-        outcome = rescuer.wait(rescuer.begin(SaveKind.STOP))
+        outcome = rescuer.begin(SaveKind.STOP).outcome()
         if rescuer.has_failed:
             rescuer.report()
             self.prepare_restart()

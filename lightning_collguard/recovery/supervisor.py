@@ -18,10 +18,10 @@ from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder, Fa
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import Job, Ranks, StateDict
 from lightning_collguard.recovery.nonfinite import NonFiniteCheck
-from lightning_collguard.recovery.rescuer import SnapshotRescuer
 from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.run.admission import Run
 from lightning_collguard.recovery.run.start import Start
+from lightning_collguard.recovery.saving.rescue import SnapshotRescuer
 from lightning_collguard.recovery.saving.saves import NOT_MET, NOT_YET, Saver
 from lightning_collguard.recovery.saving.writing import SaveResult, in_background
 from lightning_collguard.recovery.settings import Settings
@@ -60,6 +60,8 @@ class Supervisor:
         """If this is set, the latest snapshot is written as the script exits. See :class:`Rescue` for its result."""
         self._job = job
         self._due = Request()
+        self._first_step = 0
+        """The step at which this attempt began."""
         self._saved_step = self._snapshot_step = 0
         """The steps at which a save and a snapshot were last due."""
         self._is_exiting = False
@@ -72,17 +74,17 @@ class Supervisor:
         }
         self._clock = Clock(time.time(), {cause: end for cause, end in limits.items() if end}, settings)
         self._clock.keeps_intervals = ranks.rank == 0
-        self._watcher = StopWatcher(job, self._clock, requeue.TimeLimit(self._clock) if ranks.rank == 0 else None)
+        self._watcher = StopWatcher(job, self._clock)
         self._gradient_order = GradientOrder(job, ranks)
         with ExitStack() as undo:
             undo.callback(self._watcher.close)
             start = Start(ranks, folder, job.strategy, settings.keep, undo)
-            run = Run(job, settings, ranks, folder, start)
+            run = Run(job, settings, start)
             meetings = Meetings(start.attempt, ranks, self._is_ending)
             self.context = Context(job, settings, ranks, folder, start, run, Host(ranks, start.attempt), meetings)
             self._saver = Saver(self.context, self._clock)
-            self.rescuer = SnapshotRescuer(self.context, self._saver)
-            self._stopper = Stopper(self.context, self._saver, self.rescuer, self._watcher, undo)
+            self.rescuer = SnapshotRescuer(self._saver)
+            self._stopper = Stopper(self._saver, self.rescuer, self._watcher, undo)
             self._agreement = self._stopper.agreement
             undo.callback(at_exit(self.at_exit))
             link.tell(takes_signals=self._watcher.takes_signals, may_requeue=requeue.may_requeue(job.strategy))
@@ -100,7 +102,7 @@ class Supervisor:
     def begin_training(self, entry: StateDict) -> None:
         """Say that the optimizers are made, and any checkpoint is loaded. ``entry`` is that checkpoint's own."""
         job, checkpoint = self._job, self.context.start.checkpoint
-        self._saved_step = self._snapshot_step = self._stopper.first_step = job.step
+        self._saved_step = self._snapshot_step = self._first_step = job.step
         if checkpoint:
             self._saver.note_written(checkpoint.step, self.context.start.path)
         self._undo.enter_context(loggers.training(job.loggers))
@@ -109,7 +111,7 @@ class Supervisor:
         self._saver.begin_training()
         self._nonfinite = NonFiniteCheck(self.context, self._undo, self._end_for_nonfinite)
         if not self._watcher.takes_signals:
-            self.context.say("note: training runs off the main thread, so Recovery cannot stop it on a signal.")
+            self.context.ranks.say("note: training runs off the main thread, so Recovery cannot stop it on a signal.")
 
     def on_close(self, callback: Callable[[], None]) -> None:
         self._undo.callback(callback)
@@ -136,7 +138,7 @@ class Supervisor:
         takes_snapshot = due.snapshot or settings.snapshot_every.has_passed(self._snapshot_step, step)
         if not any(settings.snapshot_every):
             is_long = pause_follows and saver.news.pause >= _BUDGET.for_safe_point
-            takes_snapshot |= is_long or self._snapshot_step == self._stopper.first_step
+            takes_snapshot |= is_long or self._snapshot_step == self._first_step
         if step == self._snapshot_step or not (saves or (takes_snapshot and not saver.why_no_snapshots)):
             return None
         outcome = saver.decline() if is_in_doubt else saver.save(SaveKind.PERIODIC if saves else None, self._facts())
@@ -184,11 +186,11 @@ class Supervisor:
 
     def end_training(self) -> None:
         """Save a Trainer's final checkpoint, and undo everything. Every rank must call this."""
-        if self._job.step != self._stopper.first_step and self._nonfinite is not None:
+        if self._job.step != self._first_step and self._nonfinite is not None:
             self._nonfinite.at_end_of_training(all_ranks_come=True)
             outcome = self.save(SaveKind.FINAL)
             if outcome.refusal:
-                self.context.say(
+                self.context.ranks.say(
                     f"warning: the final step {self._job.step:,} was not saved, because {outcome.refusal}."
                 )
         self.close_after_training()
@@ -196,7 +198,9 @@ class Supervisor:
     def close_after_training(self) -> None:
         """Undo everything. A SIGTERM that has come too late for a stop ends the job now."""
         if self.close() and self._watcher.signalled is StopCause.SIGTERM and not self._stopper.is_stopped:
-            self.context.say("stopping for SIGTERM: training is complete. Run the same command to finish the script.")
+            self.context.ranks.say(
+                "stopping for SIGTERM: training is complete. Run the same command to finish the script."
+            )
             launchers.dismiss_observer()
             link.tell_ending(EndReason.STOPPED, StopCause.SIGTERM.value, STOPPED_CODE)
             sys.exit(STOPPED_CODE)
@@ -221,8 +225,8 @@ class Supervisor:
         """Return the step for ``collguard run``. Loading a checkpoint is not yet training."""
         return self._job.step if self._nonfinite is not None else 0
 
-    def _facts(self, **known: bool) -> Facts:
-        return Facts(self._job.is_stopping_early, self._gradient_order.read(), **known)  # type: ignore[arg-type]
+    def _facts(self, *, is_epoch_end: bool = False) -> Facts:
+        return Facts(self._job.is_stopping_early, self._gradient_order.read(), is_epoch_end=is_epoch_end)
 
     def _after_save(self, outcome: SaveResult, *, was_save: bool) -> None:
         meetings = self.context.meetings
@@ -234,11 +238,11 @@ class Supervisor:
         elif outcome.refusal and was_save:
             self._saver.warn_of_failure(self._job.step, outcome.refusal)
         elif outcome.refusal:
-            self._saver.say_once(f"warning: Recovery takes no snapshot, because {outcome.refusal}.")
+            self.context.ranks.say_once(f"warning: Recovery takes no snapshot, because {outcome.refusal}.")
 
     def _save_and_stop(self, cause: StopCause) -> None:
         """Save and exit, unless this turns out to be no place for it."""
-        has_trained = self._job.step != self._stopper.first_step
+        has_trained = self._job.step != self._first_step
         outcome = self._saver.save(SaveKind.STOP, self._facts()) if has_trained else SaveResult()
         if outcome is not NOT_YET and outcome is not NOT_MET:
             code = self._stopper.stop_at_safe_point(cause, outcome)
@@ -304,10 +308,10 @@ class Supervisor:
         if self._saver.has_part():
             self._agreement.close()
             rescue = self.rescuer.begin(SaveKind.FINAL, end)
-            if (refusal := self.rescuer.wait(rescue).refusal) and rescue.is_author:
+            if (refusal := rescue.outcome().refusal) and rescue.is_author:
                 log(f"warning: the state was not saved as the script ended, because {refusal}.")
-        if (step := max(self._saver.written[0], self._stopper.first_step)) < self._job.step:
-            self.context.say(
+        if (step := max(self._saver.written[0], self._first_step)) < self._job.step:
+            self.context.ranks.say(
                 f"note: the newest checkpoint is from step {step:,} of {self._job.step:,}, so running the script again "
                 "repeats the steps since. To keep the last one, call save() on recover()'s handle after the loop."
             )
@@ -321,4 +325,4 @@ class Supervisor:
         self.rescuer.has_failed = True
         rescue = self.rescuer.begin(SaveKind.RESCUE, verdict=verdict)
         self._agreement.close()
-        self.rescuer.wait(rescue)
+        rescue.outcome()

@@ -1,4 +1,4 @@
-"""The private parts of a Trainer that ``Recovery`` needs: its loading, its signals, and its saving."""
+"""Reaches the private parts of a Trainer that ``Recovery`` needs: its loading, its signals, and its saving."""
 
 from __future__ import annotations
 
@@ -108,33 +108,23 @@ def is_finders_checkpoint(trainer: Trainer) -> bool:
     return os.path.basename(str(trainer.ckpt_path)).startswith((".lr_find", ".scale_batch_size"))
 
 
-def load_again(trainer: Trainer, *, with_datamodule: bool) -> None:
+def load_again(trainer: Trainer, *, with_datamodule: bool = False, weights_alone: bool = False) -> None:
     """Put the checkpoint's state back, apart from the loops'. Every rank must call this."""
     connector, read_again = trainer._checkpoint_connector, follow_loading(trainer).read_again
     if read_again is None:
         return
-    for optimizer in trainer.optimizers if trainer.strategy.lightning_restore_optimizer else ():
+    for optimizer in trainer.optimizers if trainer.strategy.lightning_restore_optimizer and not weights_alone else ():
         optimizer.state.clear()  # so that the device never holds it twice
     try:
         read_again()
         connector.restore_model()
         if with_datamodule:
             connector.restore_datamodule()
-        connector.restore_callbacks()
-        connector.restore_optimizers_and_schedulers()
+        if not weights_alone:
+            connector.restore_callbacks()
+            connector.restore_optimizers_and_schedulers()
     finally:
         connector._loaded_checkpoint = {}
-
-
-def load_model_again(trainer: Trainer) -> None:
-    """Put the checkpoint's weights back. Every rank must call this."""
-    connector, read_again = trainer._checkpoint_connector, follow_loading(trainer).read_again
-    if read_again is not None:
-        try:
-            read_again()
-            connector.restore_model()
-        finally:
-            connector._loaded_checkpoint = {}
 
 
 def mend_spike_detection(trainer: Any) -> None:

@@ -4,66 +4,55 @@ from __future__ import annotations
 
 from contextlib import suppress
 
+import msgspec
+
 from lightning_collguard.recovery.checkpoints.folder import FORMAT, HIDDEN, CheckpointFolder
 from lightning_collguard.report import files
 
+_FILE = "failures.json"
 _TOO_OFTEN = 3
 
 
-def record(
-    folder: CheckpointFolder, attempt: str, step: int, batch: str, to_avoid: str = "", verdict: str = ""
-) -> None:
-    """Note that ``attempt`` has failed in the step after the first ``step`` ones.
+class Failure(msgspec.Struct, frozen=True):
+    """Says where the last attempt that failed did so. The defaults stand for no failure."""
 
-    ``batch`` names its batch, and ``to_avoid`` a checkpoint that the next attempt should not resume from. ``verdict``
-    is the kind of the guard's verdict, if there is one.
-    """
-    if (last := _read(folder)).get("attempt") != attempt:
-        times = last.get("times", 0) + 1 if last.get("step") == step else 1
-        content = {
-            "step": step,
-            "batch": batch,
-            "times": times,
-            "attempt": attempt,
-            "avoid": to_avoid,
-            "verdict": verdict,
-        }
-        folder.write_json(_path(folder), {"format": FORMAT, **content})
+    format: int = FORMAT
+    step: int = -1
+    """How many steps had been made before the one that failed."""
+    batch: str = ""
+    times: int = 0
+    attempt: str = ""
+    avoid: str = ""
+    """The name of a checkpoint that the next attempt should not resume from."""
+    verdict: str = ""
+    """The kind of the guard's verdict, if there was one."""
 
 
-def checkpoint_to_avoid(folder: CheckpointFolder) -> str:
-    """Return the name of the checkpoint from which the last attempt could not go on, if there is one."""
-    return str(_read(folder).get("avoid", ""))
+def record(folder: CheckpointFolder, attempt: str, step: int, batch: str, avoid: str = "", verdict: str = "") -> None:
+    """Note that ``attempt`` has failed, unless another of its ranks has. :class:`Failure` describes the arguments."""
+    if (before := last(folder)).attempt != attempt:
+        times = before.times + 1 if before.step == step else 1
+        failure = Failure(FORMAT, step, batch, times, attempt, avoid, verdict)
+        folder.write_json(folder.path(HIDDEN, _FILE), msgspec.to_builtins(failure))
 
 
-def stalled_step(folder: CheckpointFolder) -> int | None:
-    """Return the step at which the last attempt was ended for a standstill, if it was."""
-    last = _read(folder)
-    return last.get("step") if last.get("verdict") in ("stalled", "transport", "diverged") else None
+def last(folder: CheckpointFolder) -> Failure:
+    with suppress(Exception):
+        return msgspec.convert(files.read_json(folder.path(HIDDEN, _FILE)), Failure)
+    return Failure()
 
 
 def forget(folder: CheckpointFolder, step: int) -> None:
     """Drop the record if training, which stands at ``step``, has got past the failure."""
-    if _read(folder).get("step", step) < step:
-        folder.remove(_path(folder))
+    if 0 <= last(folder).step < step:
+        folder.remove(folder.path(HIDDEN, _FILE))
 
 
 def warning(folder: CheckpointFolder) -> str | None:
     """Return what to tell the user, if the job has failed at one step too often."""
-    last = _read(folder)
-    if last.get("times", 0) < _TOO_OFTEN:
+    if (failure := last(folder)).times < _TOO_OFTEN:
         return None
     return (
-        f"this job has failed {last['times']} times in a row at the same step, after step {last['step']:,}, on "
-        f"{last['batch']}. Another restart is unlikely to help: look at that batch, and at the code that runs there."
+        f"this job has failed {failure.times} times in a row at the same step, after step {failure.step:,}, on "
+        f"{failure.batch}. Another restart is unlikely to help: look at that batch, and at the code that runs there."
     )
-
-
-def _read(folder: CheckpointFolder) -> files.Json:
-    with suppress(Exception):
-        return files.read_json(_path(folder))
-    return {}
-
-
-def _path(folder: CheckpointFolder) -> str:
-    return folder.path(HIDDEN, "failures.json")

@@ -74,12 +74,13 @@ def local_shards(state: Mapping[str, Any]) -> Shards:
     return {tuple(paths[key]): _to_shard(value) for key, value in values.items()}
 
 
+@torch.no_grad()  # with which to_local() adds no step of autograd
 def _to_shard(value: Any) -> object:
     if type(value) is torch.Tensor:
         return value
     if is_dtensor(value):
         offsets = _offsets(value.shape, value.device_mesh, tuple(value.placements))
-        chunks = [] if offsets is None else [(offsets, value._local_tensor.detach())]
+        chunks = [] if offsets is None else [(offsets, value.to_local().detach())]
     elif is_a(value, "ShardedTensor"):
         chunks = [(tuple(shard.metadata.shard_offsets), shard.tensor) for shard in value.local_shards()]
     else:

@@ -30,8 +30,6 @@ from lightning_collguard.resume.saving import MAX_GATHER_SECONDS
 
 if TYPE_CHECKING:
     from lightning.fabric import Fabric
-    from lightning.fabric.loggers import Logger
-    from lightning.fabric.strategies import Strategy
 
 
 _SETTINGS = re.compile(r"h(yper_?)?param(eter)?s|config|cfg|conf|args|options|settings")
@@ -40,7 +38,7 @@ _first_settings: WeakKeyDictionary[Optimizer, list[dict[str, Any]]] = WeakKeyDic
 
 
 class FabricJob:
-    """A :class:`~lightning_collguard.recovery.job.Job`."""
+    """Stands for a Fabric loop, as a :class:`~lightning_collguard.recovery.job.Job`."""
 
     is_stopping_early = False
 
@@ -55,6 +53,7 @@ class FabricJob:
         self.loaders = [value for value in state.values() if isinstance(value, ResumableLoader)]
         self.has_optimizer = any(isinstance(value, Optimizer) for value in state.values())
         self.state = state
+        self.strategy, self.loggers = fabric.strategy, fabric.loggers
         self._fabric = fabric
         self._gather = StoreGather("recover", this_member() if fabric.world_size > 1 else sole_member())
         self._unwrap = lightning_packages.in_use(lightning_packages.FABRICS, "wrappers")._unwrap_objects
@@ -155,13 +154,6 @@ class FabricJob:
             log(f"warning: this resume is not exact: rank {rank}'s generators were lost, so they are reseeded.")
         rng.restore_global(states, self._fabric.device)
 
-    def _gather_generators(self) -> dict[int, torch.Tensor]:
-        return self._from_each_rank("recovery", rng.capture_global(self._fabric.device))
-
-    def _gather_metrics(self) -> dict[int, torch.Tensor]:
-        states = module_state.metric_states(self._named_modules())
-        return self._from_each_rank("metrics", states) if states else {}
-
     def _named_modules(self) -> dict[str, Module]:
         return {str(name): self._unwrap(value) for name, value in self.state.items() if isinstance(value, Module)}
 
@@ -170,14 +162,6 @@ class FabricJob:
         return {rank: torch.frombuffer(bytearray(data), dtype=torch.uint8) for rank, data in sorted(by_rank.items())}
 
     # What the supervisor asks
-
-    @property
-    def strategy(self) -> Strategy:
-        return self._fabric.strategy
-
-    @property
-    def loggers(self) -> Sequence[Logger]:
-        return self._fabric.loggers
 
     def describe_batch(self) -> str:
         for loader in self.loaders:
@@ -193,13 +177,14 @@ class FabricJob:
 
     def save(self, path: str, extras: StateDict, watch: WatchHook) -> None:
         self._saves += 1
-        scaler = strategies.gradient_scaler(self.strategy)
+        scaler, device = strategies.gradient_scaler(self.strategy), self._fabric.device
+        metrics = module_state.metric_states(self._named_modules())
         entry = {
             "format": FORMAT,
             "step": self.step,
             "scaler": scaler.state_dict() if scaler else {},
-            "generators": {} if self.loaders else self._gather_generators(),
-            "metrics": self._gather_metrics(),
+            "generators": {} if self.loaders else self._from_each_rank("recovery", rng.capture_global(device)),
+            "metrics": self._from_each_rank("metrics", metrics) if metrics else {},
             "in_place": [name for name, first in self._first_tensors.items() if self.state.get(name) is first],
             "stepped_by_hand": self.is_stepped_by_hand,
             "draws_before_fetch": self.draws_before_fetch,

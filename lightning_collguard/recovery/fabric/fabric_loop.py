@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import gc
 import itertools
-import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -21,7 +19,7 @@ from lightning_collguard._internals.compat import calls, strategies
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.recovery.checkpoints.folder import Facts
 from lightning_collguard.recovery.fabric.fabric_job import FabricJob
-from lightning_collguard.recovery.fabric.fetch_sites import FetchSites
+from lightning_collguard.recovery.fabric.fetch_sites import FetchSites, users_frames
 from lightning_collguard.recovery.snapshots.updates import UpdateWatcher
 from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.resume import rng
@@ -161,7 +159,7 @@ class LoopWatcher:
         """Whether the last pass that began at each place in the program made an update."""
         self._obstacle = ""
         """Why no fetch is a safe point, if that is known for good."""
-        self._told: set[str] = set()
+        self._tell = supervisor.context.ranks.say_once
         self._epoch_ends = _EpochEnds(job)
         self._fetch_sites = FetchSites(job)
         self._updates.on_backward, self._updates.on_update = self._read_ahead.on_backward, self._on_update
@@ -171,6 +169,7 @@ class LoopWatcher:
         self._updates.on_step = self._fetch_sites.on_step
         self._fetch_sites.watch_draws_from_here()
         supervisor.on_close(self._close)
+        supervisor.describe_end = self._epoch_ends.describe
 
     def step_by_hand(self) -> None:
         job = self._job
@@ -190,18 +189,12 @@ class LoopWatcher:
             self._count_step()
         self._prepare_loaders(is_safe_point=False)
 
-    def describe_end(self) -> Facts:
-        """Say what has happened since the loop's only loader last ran out. The script is ending."""
-        return self._epoch_ends.describe()
-
     # The loaders' events
 
     def before_pass(self, position: LoopPosition, batches: Iterator[Any]) -> None:
         if (place := self._pass_began_at.get(position)) is not None:
             self._trains_from[place] = position.passes.was_an_epoch
-        self._pass_began_at[position] = tuple(
-            (frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())
-        )
+        self._pass_began_at[position] = tuple((frame.f_code, frame.f_lineno) for frame in users_frames())
         self._read_ahead.begin_pass(position)
         self._epoch_ends.before_pass()
         self._note_draws()
@@ -254,9 +247,8 @@ class LoopWatcher:
             self._epoch_ends.begin()
 
     def _note_draws(self) -> None:
-        self._fetch_sites.note_draws(
-            is_first_in_body=self._updates.is_after_update or not self._updates.backward_passes
-        )
+        is_first_in_body = self._updates.is_after_update or not self._updates.backward_passes
+        self._fetch_sites.note_draws(is_first_in_body=is_first_in_body)
 
     def _is_first_after_update(self) -> bool:
         """Whether no batch has been fetched since the last update. This counts the step that the update has ended."""
@@ -325,11 +317,8 @@ class LoopWatcher:
 
     def _on_update(self) -> None:
         self._modes = [module.training for module in self._job.modules()]
-        if (
-            (loaded := self._supervisor.context.start.checkpoint)
-            and loaded.facts.epoch_is_over
-            and loaded.facts.lacks_draws
-        ):
+        loaded = self._supervisor.context.start.checkpoint
+        if loaded and loaded.facts.epoch_is_over and loaded.facts.lacks_draws:
             self._tell(_LACKS_DRAWS)
         if not self._job.is_stepped_by_hand:
             unseen = self._updates.updates_so_far - self._seen
@@ -344,11 +333,6 @@ class LoopWatcher:
                 f"warning: recover() cannot tell where this loop's steps end, because {obstacle}, so it saves nothing. "
                 "Call step() on the handle that recover() returns at the end of each step."
             )
-
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._supervisor.context.say(message)
 
     def _close(self) -> None:
         self._updates.close()

@@ -7,6 +7,7 @@ import inspect
 import sys
 import traceback
 from collections import Counter
+from types import FrameType
 
 from torch.optim import Optimizer
 
@@ -83,15 +84,15 @@ class FetchSites:
         return "it draws random numbers between an update and the next fetch" if self._steps_with_draws else ""
 
 
+def users_frames() -> list[FrameType]:
+    """Return the frames of the calls that lead here, apart from this package's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return [frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("lightning_collguard.")]
+
+
 def _site() -> tuple[object, ...] | None:
     """Return the calls in the user's code that lead to this fetch; ``None`` if a ``for`` statement makes it."""
-    calls = []
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        code = frame.f_code
-        if not frame.f_globals.get("__name__", "").startswith("lightning_collguard.") and not (
-            code.co_flags & inspect.CO_GENERATOR
-        ):
-            if code.co_code[frame.f_lasti] == _FOR_ITER:
-                return None
-            calls.append((code, line))
-    return tuple(calls)
+    frames = [frame for frame in users_frames() if not frame.f_code.co_flags & inspect.CO_GENERATOR]
+    if any(frame.f_code.co_code[frame.f_lasti] == _FOR_ITER for frame in frames):
+        return None
+    return tuple((frame.f_code, frame.f_lineno) for frame in frames)

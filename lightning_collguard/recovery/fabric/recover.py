@@ -1,4 +1,4 @@
-"""``recover``, which saves, stops, rescues and resumes a training loop written with Fabric."""
+"""Defines ``recover``, which saves, stops, rescues and resumes a training loop written with Fabric."""
 
 from __future__ import annotations
 
@@ -105,7 +105,6 @@ class RecoveryHandle:
             link.tell_error(error)
             raise
         self._loop = LoopWatcher(job, supervisor)
-        supervisor.describe_end = self._loop.describe_end
 
     def step(self) -> None:
         """Say that a step is complete, with its counters advanced. The job may take a snapshot here, save, or stop.
@@ -137,10 +136,10 @@ class RecoveryHandle:
         context.run.accept(checkpoint.step if checkpoint else 0, [])
         if checkpoint is None:
             folder = console.relative_to_cwd(context.folder.dirpath)
-            context.say(f"{folder} holds no checkpoint; starting from the state as it is")
+            context.ranks.say(f"{folder} holds no checkpoint; starting from the state as it is")
             return {}
         self.resumed_from = context.start.path
-        context.say(f"resuming from {console.relative_to_cwd(self.resumed_from)}")
+        context.ranks.say(f"resuming from {console.relative_to_cwd(self.resumed_from)}")
         job.step = checkpoint.step
         for loader in job.loaders:
             loader.position.on_next_load(ends_epoch=checkpoint.facts.epoch_is_over)

@@ -10,11 +10,11 @@ from collections import Counter
 from contextlib import suppress
 
 from lightning_collguard._internals.utils import locations
-from lightning_collguard._internals.utils.log import log, warn_on_error
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.secrets import redact, redact_all
 from lightning_collguard.guarding.monitor import monitor
 from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, Facts, SaveKind
-from lightning_collguard.recovery.job import Job, Ranks
+from lightning_collguard.recovery.job import Job
 from lightning_collguard.recovery.run import description, loggers, record
 from lightning_collguard.recovery.run.description import Description
 from lightning_collguard.recovery.run.record import OtherCheckpoint, Record, RunRefusedError
@@ -37,13 +37,15 @@ class Run:
     The job is described in parts, as they become known. Nothing in ``dirpath`` changes until the last has been checked.
     """
 
-    def __init__(self, job: Job, settings: Settings, ranks: Ranks, folder: CheckpointFolder, start: Start) -> None:
+    def __init__(self, job: Job, settings: Settings, start: Start) -> None:
+        ranks, folder = start.ranks, start.folder
         self._job, self._settings, self._ranks, self._folder, self._start = job, settings, ranks, folder, start
         self._process = f"{_TOKEN}-{os.getpid()}"
         self._use = _uses[self._process, folder.dirpath]
         _uses[self._process, folder.dirpath] += 1
         self._description: Description = {}
-        self._rollback: tuple[str, int] | None = None
+        self._rollback = ""
+        """The file that this job rolls the run back to, by its path from ``dirpath``."""
         self._aside = folder.path(f"set-aside-{time.strftime('%Y%m%d-%H%M%S')}-{start.attempt[:4]}")
         self.is_accepted = self._forgets_logs = False
         if settings.is_added and ranks.broadcast(
@@ -53,13 +55,15 @@ class Run:
                 f"An earlier program of this command has trained in {console.relative_to_cwd(folder.dirpath)}, so this "
                 "one has not been started. Give each program a `collguard run --recover` with a folder of its own."
             )
-        found = start.on_all("read", lambda: record.read(folder), takes_part=ranks.rank == 0)
-        earlier, self._checkpoints = found[0]
-        use = self._use if ranks.size == 1 else ranks.broadcast(self._use, 0)
-        self._is_restart = ranks.broadcast(earlier and earlier.use == use and record.is_restart_of(earlier.launch), 0)
+        earlier, known = start.on_all("read", lambda: record.read(folder), takes_part=ranks.rank == 0)[0]
+        self._checkpoints = [each for each in known if each.exists]
+        self._taken_away = [each for each in known if each.checksums and not each.exists]
+        """The checkpoints that were once whole, and of which the user has left only the manifests."""
+        is_restart = earlier and earlier.use == self._use and record.is_restart_of(earlier.launch)
+        self._is_restart = ranks.broadcast(is_restart, 0)
         if (settings.resume == "never" and not self._is_restart) or not (earlier or self._checkpoints):
             self._set_aside(after_step=-1, earlier=earlier)
-            earlier, self._checkpoints = None, []
+            earlier, self._checkpoints, self._taken_away = None, [], []
         self._earlier: Record | None = earlier
         self.has_begun = bool(earlier or self._checkpoints)
         """The folder has seen an earlier attempt of this run, or of one that this job will be refused for."""
@@ -79,7 +83,7 @@ class Run:
         if not (self._checkpoints or self._usable_others()):
             self._forgets_logs = True
         elif self._settings.resume == "always" or (self._is_restart and self._settings.trusts_restarts):
-            self._say(
+            self._ranks.say(
                 f"warning: this job differs from the run in {folder}, and resumes from it all the same:"
                 f"{description.listed(found)}"
             )
@@ -96,30 +100,26 @@ class Run:
         recorded = self.record.description.get(_CKPT_PATH)
         path = redact(locations.relative(str(given), self._folder.dirpath)) if given else ""
         steps = {each.path: each.step for each in self.record.checkpoints}
-        steps.update(
-            {
-                locations.relative(self._folder.path(each.name), self._folder.dirpath): each.step
-                for each in self._checkpoints
-            }
-        )
+        steps.update({each.name: each.step for each in self._checkpoints})
         is_moving = posixpath.basename(path).startswith(_MOVING_NAMES)
         is_own = path in steps or (is_moving and self._was_written_in_run(str(given)))
         if self._earlier and (is_own or (path and path == self.record.rollback) or (not path and not recorded)):
             if path in steps and path != self.record.rollback and not is_moving and not self._is_restart:
-                self._rollback = (path, steps[path])
-                self._start.passed_over.update(each.name for each in self._later_than_rollback())
+                self._rollback = path
+                later = {each.name for each in self._checkpoints if each.step >= steps[path]}
+                self._start.passed_over.update(later - {posixpath.basename(path)})
             return {_CKPT_PATH: recorded} if recorded else {}
         return {_CKPT_PATH: path} if path else {}
 
     @property
     def is_rollback(self) -> bool:
-        return self._rollback is not None
+        return bool(self._rollback)
 
     def newest_other(self) -> tuple[CheckpointFolder, Checkpoint] | None:
         """Return the newest of ``ModelCheckpoint``'s files from which all ranks can resume exactly."""
         others = self._usable_others()
         if self._rollback:
-            others = [each for each in self.record.checkpoints if each.path == self._rollback[0]]
+            others = [each for each in self.record.checkpoints if each.path == self._rollback]
         for other in sorted(others, key=lambda each: each.step, reverse=True):
             path = locations.resolve(other.path, self._folder.dirpath)
             folder, stamp, sizes = CheckpointFolder(posixpath.dirname(path)), "", {}
@@ -136,14 +136,12 @@ class Run:
 
     def accept(self, logger_step: int, kept_files: list[str]) -> None:
         """Make this job the run's. Files from steps that it will train again are set aside, but for ``kept_files``."""
-        if self.is_accepted:
-            return
         self.is_accepted = True
         folder, own = self._folder, self.record
         step = self._start.checkpoint.step if self._start.checkpoint else self._job.step or -1
         if self._rollback:
             self._set_aside(after_step=step, earlier=own)
-            own.rollback = self._rollback[0]
+            own.rollback = self._rollback
         if self._ranks.rank != 0:
             return
         with warn_on_error(f"cannot keep the run's record in {folder.dirpath}"):
@@ -153,11 +151,13 @@ class Run:
             if self._rollback or self._forgets_logs:
                 own.logs_since = time.time()
                 loggers.rewind(self._job.loggers, logger_step, self._aside)
-            elif step >= 0 and self._forget_removed_checkpoints(step):
+            elif taken_away := [each for each in self._taken_away if 0 <= step < each.step]:  # which rolls the run back
+                for checkpoint in taken_away:
+                    folder.discard(self._start.attempt, checkpoint)
                 own.logs_since = time.time()
                 loggers.log_again(self._job.loggers)
             if self._start.checkpoint and (doubt := self._why_it_may_be_another_run()):
-                self._say(
+                self._ranks.say(
                     f"note: this job resumes the run in {console.relative_to_cwd(folder.dirpath)}, though {doubt}. If "
                     "it is another experiment, give it a dirpath of its own. Recovery can compare only the settings "
                     'that are in save_hyperparameters(), or with Fabric in state["config"].'
@@ -168,9 +168,8 @@ class Run:
             if running := monitor.current():
                 attempt, reports = running.describe_attempt()
                 own.attempts = list(dict.fromkeys([*own.attempts, attempt]))
-                own.reports = list(
-                    dict.fromkeys([*own.reports, *(locations.relative(each, folder.dirpath) for each in reports)])
-                )
+                relative = (locations.relative(each, folder.dirpath) for each in reports)
+                own.reports = list(dict.fromkeys([*own.reports, *relative]))
             record.write(folder.dirpath, own)
 
     def note_other(self, path: str, step: int, exact: Facts | None = None) -> None:
@@ -203,14 +202,6 @@ class Run:
     def _has_finished(self) -> bool:
         return any(checkpoint.kind is SaveKind.FINAL for checkpoint in self._checkpoints[:1])
 
-    def _forget_removed_checkpoints(self, step: int) -> bool:
-        """Return whether the user has taken away checkpoints after ``step``, which rolls the run back."""
-        folder = self._folder
-        removed = [each for each in folder.checkpoints() if each.checksums and not each.exists and each.step > step]
-        for checkpoint in removed:
-            folder.discard(self._start.attempt, checkpoint)
-        return bool(removed)
-
     def _was_written_in_run(self, path: str) -> bool:
         with suppress(OSError, NotImplementedError):
             return bool(CheckpointFolder(path).filesystem.modified(path).timestamp() >= self.record.began)
@@ -232,11 +223,6 @@ class Run:
         ignored += [] if is_repeatable and self._has_finished() else [description.CONTENT]
         return description.differences(recorded, now, ignored=ignored)
 
-    def _later_than_rollback(self) -> list[Checkpoint]:
-        assert self._rollback is not None
-        path, step = self._rollback
-        return [each for each in self._checkpoints if each.step >= step and each.name != posixpath.basename(path)]
-
     def _set_aside(self, after_step: int, earlier: Record | None) -> None:
         """Move checkpoints to a folder of their own, which can be given as a ``dirpath``."""
         folder, spared = self._folder, self._start.checkpoint and self._start.checkpoint.name
@@ -255,27 +241,20 @@ class Run:
 
         if any(self._start.on_all("write to", move, takes_part=self._ranks.rank == self._start.peers[0])):
             which = "earlier run's" if after_step < 0 else "later"
-            self._say(f"the {which} checkpoints have been moved to {console.relative_to_cwd(self._aside)}")
+            self._ranks.say(f"the {which} checkpoints have been moved to {console.relative_to_cwd(self._aside)}")
 
     def _clear_later_others(self, step: int, kept_files: list[str]) -> None:
         """Set aside ``ModelCheckpoint``'s files from later steps. It would otherwise name its new ones ``-v1``."""
         dirpath, remaining = self._folder.dirpath, []
         kept = {locations.relative(path, dirpath) for path in kept_files}
         for other in self.record.checkpoints:
-            if self._rollback and other.path == self._rollback[0]:
-                path = locations.resolve(other.path, dirpath)
+            path = locations.resolve(other.path, dirpath)
+            if other.path == self._rollback:
                 remaining.append(OtherCheckpoint(other.path, step, CheckpointFolder(path).stamp(path), other.facts))
             elif other.step < step or (other.step == step and other.path in kept):
                 remaining.append(other)
             elif other.path not in kept or self._rollback:
-                path = locations.resolve(other.path, dirpath)
-                is_near = not self._folder.is_remote and not locations.is_remote(path)
-                aside = (
-                    self._aside if is_near else locations.join(posixpath.dirname(path), posixpath.basename(self._aside))
-                )
+                beside = locations.join(posixpath.dirname(path), posixpath.basename(self._aside))
+                aside = beside if self._folder.is_remote or locations.is_remote(path) else self._aside
                 CheckpointFolder(path).move(path, locations.join(aside, posixpath.basename(path)))
         self.record.checkpoints = remaining
-
-    def _say(self, message: str) -> None:
-        if self._ranks.rank == 0:
-            log(message)

@@ -84,7 +84,7 @@ def adopt(loggers: Sequence[Any], settings: Settings, *, is_writer: bool, needs_
         earlier, checkpoints = record.read(CheckpointFolder(settings.dirpath))
         if earlier is None:
             return False
-        has_checkpoint = checkpoints or any(each.stamp for each in earlier.checkpoints)
+        has_checkpoint = any(each.exists for each in checkpoints) or any(each.stamp for each in earlier.checkpoints)
         is_resumed = settings.resume != "never" and (has_checkpoint or not needs_checkpoint)
         if not (is_resumed or record.is_restart_of(earlier.launch)):
             return False

@@ -1,4 +1,4 @@
-"""``run.json``, which says what run a ``dirpath`` belongs to, and what else belongs to that run. See docs/files.md."""
+"""Reads and writes ``run.json``, which says what run a ``dirpath`` holds. See docs/files.md."""
 
 from __future__ import annotations
 
@@ -62,21 +62,20 @@ class Record(msgspec.Struct, kw_only=True):
 
 
 def read(folder: CheckpointFolder) -> tuple[Record | None, list[Checkpoint]]:
-    """Return the folder's record and its checkpoints. Once the user has deleted all of those, the record is void.
+    """Return the folder's record and its checkpoints, whole or not. If the user has deleted them all, it has no record.
 
     Raises:
         NewerFormatError: A later release has written here.
     """
     known = folder.checkpoints()
-    existing = [checkpoint for checkpoint in known if checkpoint.exists]
-    if not existing and any(checkpoint.checksums for checkpoint in known):
-        return None, []
+    if not any(checkpoint.exists for checkpoint in known) and any(checkpoint.checksums for checkpoint in known):
+        return None, known
     try:
-        return msgspec.convert(files.read_json(folder.path(RUN_RECORD)), Record), existing
+        return msgspec.convert(files.read_json(folder.path(RUN_RECORD)), Record), known
     except files.NewerFormatError:
         raise
     except (FileNotFoundError, NotADirectoryError, ValueError):
-        return None, existing
+        return None, known
 
 
 def write(dirpath: str, record: Record) -> None:

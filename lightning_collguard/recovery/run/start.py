@@ -1,4 +1,4 @@
-"""What the ranks do together at the start: check that ``dirpath`` takes files, and load the newest whole checkpoint."""
+"""Starts an attempt on all ranks: checks that ``dirpath`` takes files, and loads the newest whole checkpoint."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import secrets
 import shutil
 import socket
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypeVar
@@ -54,8 +54,8 @@ class Start:
         self.passed_over: set[str] = set()
         """The checkpoints on this rank's disk that have turned out to be damaged."""
         self.plugin = strategies.custom_plugin(strategy)
-        self._ranks = ranks
-        self._folder = folder
+        self.ranks = ranks
+        self.folder = folder
         self._strategy = strategy
         self._keep = keep
         self._has_found_damage = False
@@ -64,9 +64,9 @@ class Start:
             self._hosts = [host for host, _ in hellos]
             self.attempt: str = hellos[0][1]
             """Names this attempt, in the store and in the folder."""
-            self.claim = Claim(folder, self.attempt)
-            undo.callback(self.claim.release)
-            if holder := self.on_all("write to", self.claim.take, takes_part=ranks.rank == 0)[0]:
+            claim = Claim(folder, self.attempt)
+            undo.callback(claim.release)
+            if holder := self.on_all("write to", claim.take, takes_part=ranks.rank == 0)[0]:
                 raise RunRefusedError(
                     f"{redact(folder.dirpath)} is in use by another job ({holder}), so this one has not been started. "
                     "Give each job a dirpath of its own, say with its SLURM_ARRAY_TASK_ID in it, or end the other one."
@@ -74,10 +74,9 @@ class Start:
             self._disk_of = self._find_disks()
         self.peers = [rank for rank, disk in enumerate(self._disk_of) if disk == self._disk_of[ranks.rank]]
         """The ranks that see the same folder as this one, itself included."""
-        self.passed_over.update(
-            filter(None, [ranks.broadcast(ranks.rank == 0 and failures.checkpoint_to_avoid(folder), 0)])
-        )
-        self.stalled_at: int | None = ranks.broadcast(failures.stalled_step(folder) if ranks.rank == 0 else None, 0)
+        last: failures.Failure = ranks.broadcast(ranks.rank == 0 and failures.last(folder), 0)
+        self.passed_over.update(filter(None, [last.avoid]))
+        self.stalled_at = last.step if last.verdict in ("stalled", "transport", "diverged") else None
         """The step at which a standstill ended the last attempt. It may only be a slow step."""
         if strategies.saves_shards(strategy):
             self._require_one_disk()
@@ -97,10 +96,12 @@ class Start:
         """
         first_error: BaseException | None = None
         while (checkpoint := self._find_newest()) is not None or other is not None:
-            folder, error = self._folder, None
+            folder, error = self.folder, None
             if other is not None and (checkpoint is None or other[1].step > checkpoint.step):
                 (folder, checkpoint), other = other, None
-                if cause := next(filter(None, self._find_damage(folder, checkpoint)), None):
+                with track(Task("checking the checkpoint", kind=TaskKind.WAIT)) as task:
+                    damage = self._find_damage(folder, checkpoint, range(self.ranks.size), task)
+                if cause := next(filter(None, damage), None):
                     self._pass_over(checkpoint, cause, folder=folder)
                     continue
             assert checkpoint is not None
@@ -116,7 +117,7 @@ class Start:
                 if is_other or backends.is_backend_error(raised) or "out of memory" in str(raised):
                     raise
                 error = raised
-            causes = self._ranks.gather(error and strategies.describe_error(error))
+            causes = self.ranks.gather(error and strategies.describe_error(error))
             if (cause := next(filter(None, causes), None)) is None:
                 self.checkpoint, self.path = checkpoint, folder.path(checkpoint.name)
                 return checkpoint
@@ -124,9 +125,9 @@ class Start:
             self._pass_over(checkpoint, cause, "cannot be loaded", folder)
         if first_error is not None:  # none loads, so the program is the likelier cause
             raise first_error
-        if any(self._ranks.gather(self._has_found_damage)):
+        if any(self.ranks.gather(self._has_found_damage)):
             raise OSError(
-                f"Every checkpoint in {redact(self._folder.dirpath)} is damaged. Restore one from a copy, or pass "
+                f"Every checkpoint in {redact(self.folder.dirpath)} is damaged. Restore one from a copy, or pass "
                 'resume="never" to set them aside and start afresh.'
             )
         return None
@@ -134,8 +135,8 @@ class Start:
     @contextmanager
     def local_stand_in(self, name: str) -> Iterator[str | None]:
         """Give a path in each host's temporary folder, if the strategy cannot take ``dirpath``'s URL; else ``None``."""
-        ranks = self._ranks
-        if not (self._folder.is_remote and strategies.needs_local_paths(self._strategy)):
+        ranks = self.ranks
+        if not (self.folder.is_remote and strategies.needs_local_paths(self._strategy)):
             yield None
             return
         # It is the same on all hosts, since strategies broadcast rank 0's.
@@ -154,17 +155,15 @@ class Start:
             result = work() if takes_part else None
         except Exception as raised:  # the clients of object stores have errors of their own
             error = str(raised)
-        results, errors = zip(*self._ranks.gather((result, error)), strict=True)
+        results, errors = zip(*self.ranks.gather((result, error)), strict=True)
         if failed := [rank for rank, each in enumerate(errors) if each is not None]:
-            where = f" on {self._name_hosts(failed)}" if self._ranks.size > 1 else ""
-            raise OSError(
-                redact(f"Recovery cannot {action} dirpath {self._folder.dirpath}{where}: {errors[failed[0]]}")
-            )
+            where = f" on {self._name_hosts(failed)}" if self.ranks.size > 1 else ""
+            raise OSError(redact(f"Recovery cannot {action} dirpath {self.folder.dirpath}{where}: {errors[failed[0]]}"))
         return list(results)
 
     def _find_disks(self) -> list[int]:
         """Return, for each rank, the lowest rank that sees the same folder."""
-        folder, rank, marks = self._folder, self._ranks.rank, self._folder.work_path(self.attempt, "seen-by")
+        folder, rank, marks = self.folder, self.ranks.rank, self.folder.work_path(self.attempt, "seen-by")
 
         def identify() -> object:
             if folder.is_remote:
@@ -196,7 +195,7 @@ class Start:
     def _require_one_disk(self) -> None:
         if len(disks := sorted(set(self._disk_of))) > 1:
             raise RuntimeError(
-                f"Recovery needs a dirpath that all hosts share for sharded checkpoints, but {self._folder.dirpath} is "
+                f"Recovery needs a dirpath that all hosts share for sharded checkpoints, but {self.folder.dirpath} is "
                 f"a different folder on {self._name_hosts(disks)}. Use a shared filesystem or a URL, or full "
                 "checkpoints."
             )
@@ -205,9 +204,9 @@ class Start:
         """Return the newest checkpoint that matches its checksums. A host whose own disk lacks it gets a copy."""
         with track(Task("checking the checkpoint", kind=TaskKind.WAIT)) as task:
             while True:
-                found = self.on_all("read", self._newest_on_disk, takes_part=self._ranks.rank == self.peers[0])
+                found = self.on_all("read", self._newest_on_disk, takes_part=self.ranks.rank == self.peers[0])
                 own = found[self.peers[0]]
-                damage = self.on_all("read", partial(self._read_own_share, own, task))
+                damage = self._find_damage(self.folder, own, self.peers, task)
                 if not any(damage):
                     break
                 if own is not None and (cause := next(filter(None, (damage[rank] for rank in self.peers)), None)):
@@ -226,28 +225,20 @@ class Start:
         return newest
 
     def _newest_on_disk(self) -> Checkpoint | None:
-        for checkpoint in self._folder.checkpoints():
+        for checkpoint in self.folder.checkpoints():
             if self.can_use(checkpoint):
                 return checkpoint
             if checkpoint.damage and checkpoint.name not in self.passed_over:
                 self._pass_over(checkpoint, checkpoint.damage)
         return None
 
-    def _read_own_share(self, checkpoint: Checkpoint | None, task: Task) -> str | None:
-        """Check this rank's share of the checkpoint's files, and say what is wrong with them."""
-        if checkpoint is None:
-            return None
-        names = sorted(checkpoint.sizes)[self.peers.index(self._ranks.rank) :: len(self.peers)]
-        damage = (checking.find_damage(self._folder, checkpoint, name, partial(_advance, task)) for name in names)
-        return next(filter(None, damage), None)
-
     def _pass_over(
         self, checkpoint: Checkpoint, cause: str, state: str = "is damaged", folder: CheckpointFolder | None = None
     ) -> None:
         self.passed_over.add(checkpoint.name)
         self._has_found_damage |= checkpoint.is_own
-        if self._ranks.rank == self.peers[0]:
-            path = console.relative_to_cwd((folder or self._folder).path(checkpoint.name))
+        if self.ranks.rank == self.peers[0]:
+            path = console.relative_to_cwd((folder or self.folder).path(checkpoint.name))
             log(f"warning: {path} {state}, and is passed over: {cause}.")
 
     def _must_restrict(self, folder: CheckpointFolder, checkpoint: Checkpoint, weights_only: bool | None) -> bool:
@@ -282,16 +273,22 @@ class Start:
                     )
             load(local or path, weights_only)
 
-    def _find_damage(self, folder: CheckpointFolder, checkpoint: Checkpoint) -> list[str | None]:
-        """Check a checkpoint that all ranks see, each rank a share of its files."""
-        names = sorted(checkpoint.sizes)[self._ranks.rank :: self._ranks.size]
-        with track(Task("checking the checkpoint", kind=TaskKind.WAIT)) as task:
+    def _find_damage(
+        self, folder: CheckpointFolder, checkpoint: Checkpoint | None, readers: Sequence[int], task: Task
+    ) -> list[str | None]:
+        """Return what each rank finds wrong with its share of the files. ``readers`` share this rank's checkpoint."""
+
+        def read() -> str | None:
+            assert checkpoint is not None
+            names = sorted(checkpoint.sizes)[readers.index(self.ranks.rank) :: len(readers)]
             damage = (checking.find_damage(folder, checkpoint, name, partial(_advance, task)) for name in names)
-            return self.on_all("read", lambda: next(filter(None, damage), None))
+            return next(filter(None, damage), None)
+
+        return self.on_all("read", read, takes_part=checkpoint is not None)
 
     def _copy(self, checkpoint: Checkpoint, source: int, targets: list[int]) -> None:
         """Send a checkpoint from the disk of rank ``source`` to those of ``targets``, over the process group."""
-        ranks, folder = self._ranks, self._folder
+        ranks, folder = self.ranks, self.folder
         action, is_target = f"copy {checkpoint.name} to", ranks.rank in targets
         if ranks.rank == source:
             log(f"copying {checkpoint.name} to {self._name_hosts(targets)}, which cannot see this host's dirpath")

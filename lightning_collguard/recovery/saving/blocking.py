@@ -11,16 +11,17 @@ import torch
 
 from lightning_collguard._internals.compat import backends, strategies
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, Facts, SaveKind
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, SaveKind
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.saving import writing
 from lightning_collguard.recovery.saving.writing import SaveResult
 from lightning_collguard.recovery.snapshots import finite, ordinary_save
+from lightning_collguard.recovery.snapshots.buffers import Label
 from lightning_collguard.recovery.snapshots.meetings import Report
 
 
-def save(context: Context, kind: SaveKind, identity: str, facts: Facts, extras: StateDict) -> SaveResult:
+def save(context: Context, kind: SaveKind, label: Label, extras: StateDict) -> SaveResult:
     """Write a checkpoint, and prune the older ones. Every rank must call this. An error is returned, not raised."""
     job, folder, is_first = context.job, context.folder, context.ranks.rank == 0
     checkpoint: Checkpoint | None = None
@@ -37,13 +38,16 @@ def save(context: Context, kind: SaveKind, identity: str, facts: Facts, extras: 
 
     def claim() -> Report:
         nonlocal checkpoint
-        checkpoint = folder.claim(job.step, kind, identity, facts) if is_first else None
+        checkpoint = (
+            folder.claim(label.step, kind, writing.identity_of(context, label), label.facts) if is_first else None
+        )
         buffers = (buffer for module in job.modules() for buffer in module.buffers())
         return Report(nonfinite=finite.count_nonfinite(buffers), written=(0, checkpoint.name if checkpoint else ""))
 
     def commit() -> None:
         if checkpoint is not None:
-            writing.commit(context, replace(checkpoint, facts=replace(facts, nonfinite=claimed.nonfinite)), checksums)
+            facts = replace(label.facts, nonfinite=claimed.nonfinite)
+            writing.commit(context, replace(checkpoint, facts=facts), checksums)
 
     claimed = on_all_ranks(claim)
     name, problem = claimed.written[1], claimed.problem

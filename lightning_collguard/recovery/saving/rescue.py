@@ -5,6 +5,7 @@ On each host, whichever rank gets the lock first writes the parts of all the hos
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import wait
@@ -13,54 +14,110 @@ from dataclasses import replace
 
 from msgspec.structs import replace as with_fields
 
+from lightning_collguard._internals.utils.log import log
 from lightning_collguard._internals.utils.secrets import redact
+from lightning_collguard._internals.utils.threads import run_in_background
 from lightning_collguard.recovery.checkpoints import failures
 from lightning_collguard.recovery.checkpoints.folder import Facts, SaveKind
-from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.saving import writing
-from lightning_collguard.recovery.saving.writing import OUTCOME, PLAN, Mailbox, Plan, RefusedError, SaveResult, Writer
+from lightning_collguard.recovery.saving.saves import Saver
+from lightning_collguard.recovery.saving.writing import OUTCOME, Mailbox, RefusedError, SaveResult
 from lightning_collguard.recovery.snapshots.buffers import Snapshot
 from lightning_collguard.recovery.snapshots.host import LockReason
 from lightning_collguard.report import console
+from lightning_collguard.runner import link
 from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget, ShutdownBudget
 
 _BUDGET = RecoveryBudget()
+
+
+class SnapshotRescuer:
+    """Writes the latest snapshot when no further safe point will come. Any thread may call it.
+
+    It is the guard's :class:`~lightning_collguard.guarding.monitor.shutdown.Rescuer`.
+    """
+
+    def __init__(self, saver: Saver) -> None:
+        self.has_failed = False
+        """An error has ended this rank's training."""
+        self.rescue: Rescue | None = None
+        """The rescue, once it has begun."""
+        self._saver = saver
+        self._is_reported = False
+        self._lock = threading.Lock()
+
+    def begin(self, kind: SaveKind, end: Facts | None = None, verdict: str = "") -> Rescue:
+        """Begin the rescue, unless an earlier call has, and return it. :class:`Rescue` describes the arguments."""
+        with self._lock:
+            if self.rescue is None:
+                self._saver.writer.stop_waiting_for_others()
+                self.rescue = Rescue(self._saver, kind, end, verdict)
+            return self.rescue
+
+    def report(self) -> None:
+        """Say once what came of the rescue. Call this only where no verdict will say it."""
+        if (rescue := self.rescue) is not None and not self._is_reported:
+            self._is_reported = True
+            if rescue.is_author:
+                log(rescue.describe(rescue.outcome()))
+
+    # What the guard calls, on its own threads
+
+    def rescue_after_verdict(self, made_progress: Callable[[], None], kind: str) -> str:
+        """Take part in the rescue after a verdict of this ``kind``, and return in words what came of it."""
+        rescue = self.begin(SaveKind.RESCUE, verdict=kind)
+        return rescue.describe(rescue.outcome(made_progress))
+
+    def has_rescued(self) -> bool:
+        return self.rescue is not None and self.rescue.future.done()
+
+    def save_after_warning(self, number: int) -> None:
+        """Write the latest snapshot while the job stands still, since a person or a scheduler may kill it next."""
+        if self.rescue is None:
+            run_in_background("cannot save after a warning", lambda: self._write_while_waiting(number))
+
+    def is_cheap_to_end(self) -> bool:
+        """Whether a restart is sure to resume from a snapshot, and the last attempt has not stalled at this step."""
+        context, saver = self._saver.context, self._saver
+        has_snapshot = saver.snapshots.latest is not None and not saver.why_no_snapshots
+        return has_snapshot and context.job.step != context.start.stalled_at and link.restart_is_certain()
+
+    def _write_while_waiting(self, number: int) -> None:
+        saver = self._saver
+        if saver.snapshots.latest is None or not saver.lock.acquire(blocking=False):  # a save is under way
+            return
+        try:
+            rescue = Rescue(saver, SaveKind.PERIODIC, name=f"wait-{number}")
+            saver.extra_write = saver.writer.latest_write = rescue.future
+        finally:
+            saver.lock.release()
+        if (outcome := rescue.future.result()).path and rescue.is_author and not outcome.was_there:
+            log(f"saved step {outcome.step:,} to {console.relative_to_cwd(outcome.path)}, in case the job is killed")
 
 
 class Rescue:
     """One rank's part in the rescue, which begins at once on the writer's thread. Any thread may wait for it.
 
     Args:
-        context: The attempt.
-        writer: This rank's. A write that it has begun is finished first.
+        saver: This rank's. A write that it has begun is finished first.
         kind: ``RESCUE`` after a fault, ``STOP`` for a stop, or ``FINAL`` where a Fabric script has ended. ``PERIODIC``
             is for a job that stands still, and may yet go on.
-        why_no_snapshots: Why the job takes none, if it does not.
         end: For ``FINAL``: what has happened since the last epoch's batches ran out.
-        written: The step and the path of the newest checkpoint that this rank knows of, in any folder.
         verdict: The kind of the verdict that ends the job, if one does.
         name: Tells this rescue from the attempt's others, in the same way on every rank.
     """
 
     def __init__(
-        self,
-        context: Context,
-        writer: Writer,
-        kind: SaveKind,
-        why_no_snapshots: str,
-        end: Facts,
-        written: tuple[int, str],
-        verdict: str = "",
-        name: str = "rescue",
+        self, saver: Saver, kind: SaveKind, end: Facts | None = None, verdict: str = "", name: str = "rescue"
     ) -> None:
         self.is_author = False
         """This rank has found out what came of the rescue, and has not only been told."""
-        self._context = context
+        self._saver = saver
+        self._context = context = saver.context
         self._kind = kind
-        self._why_no_snapshots = why_no_snapshots
-        self._end = end
+        self._end = end or Facts()
         self._verdict = verdict
-        self._written = written
+        self._written = saver.written
         self._step, self._batch = context.job.step, context.job.describe_batch()
         self._warning: str | None = None
         self._to_avoid = ""
@@ -71,9 +128,8 @@ class Rescue:
                 f"{loaded.name} is from the end of an epoch's batches, so the rest of that epoch has run with no batch "
                 "before it. In case your code cannot do that, the next attempt goes back to before that checkpoint."
             )
-        path = context.folder.work_path(context.start.attempt, name)
-        self._mailbox = Mailbox(context.folder, path, _BUDGET.before_verdict, context.host.note_progress)
-        self.future = writing.in_background(self._run, writer.worker)
+        self._mailbox = Mailbox(context, name, _BUDGET.before_verdict)
+        self.future = writing.in_background(self._run, saver.writer.worker)
 
     def outcome(self, made_progress: Callable[[], None] | None = None) -> SaveResult:
         """Wait for as long as the rescue shows progress. ``made_progress`` is given only after a verdict."""
@@ -111,9 +167,11 @@ class Rescue:
                 raise RefusedError("rank 0 holds the snapshot, on a host with another dirpath")
             if outcome is None and not mailbox.wait(lambda names: OUTCOME in names):
                 raise RefusedError("nothing was heard from the host of rank 0, which holds the snapshot")
-            return outcome or mailbox.read(OUTCOME, SaveResult)
+            outcome = outcome or mailbox.read(OUTCOME, SaveResult)
         except Exception as error:
             return SaveResult(refusal=writing.describe_failure(context, error))
+        self._saver.note_result(outcome)
+        return outcome
 
     def _under_lock(self) -> SaveResult | None:
         """Write this host's parts, unless another of its ranks has. Return the outcome, if it is known by then."""
@@ -142,8 +200,7 @@ class Rescue:
             with suppress(Exception):
                 mailbox.post(OUTCOME, with_fields(outcome, path=outcome.path and redact(outcome.path)))
             return outcome
-        if held and mailbox.wait(lambda names: not names.isdisjoint({PLAN, OUTCOME})) and OUTCOME not in mailbox.names:
-            plan = mailbox.read(PLAN, Plan)
+        if held and (plan := mailbox.wait_for_plan()):
             parts = held.get(plan.number, {})
             unwritten = {rank: part for rank, part in parts.items() if f"share-{rank}" not in mailbox.names}
             writing.write_shares(context, unwritten, plan.name, mailbox)
@@ -177,7 +234,7 @@ class Rescue:
         if not labels:
             is_behind = self._step > step and kind is not SaveKind.FINAL
             return SaveResult(
-                refusal=(self._why_no_snapshots or "no whole snapshot was in memory") if is_behind else None
+                refusal=(self._saver.why_no_snapshots or "no whole snapshot was in memory") if is_behind else None
             )
         label = labels[-1]
         is_final = self._end.is_epoch_end and label.facts.is_epoch_end and label.step == self._step

@@ -10,10 +10,7 @@ from collections import deque
 from concurrent.futures import Future
 from contextlib import ExitStack
 
-from msgspec.structs import replace as with_fields
-
 from lightning_collguard._internals.compat import strategies
-from lightning_collguard._internals.utils.log import log
 from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
 from lightning_collguard.recovery.checkpoints.folder import Facts, SaveKind
@@ -21,15 +18,13 @@ from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import StateDict
 from lightning_collguard.recovery.run import loggers
 from lightning_collguard.recovery.saving import blocking
-from lightning_collguard.recovery.saving.rescue import Rescue
 from lightning_collguard.recovery.saving.taking import Snapshots
-from lightning_collguard.recovery.saving.writing import SaveResult, Writer, identity_of
+from lightning_collguard.recovery.saving.writing import SaveResult, Writer
 from lightning_collguard.recovery.snapshots import extras
 from lightning_collguard.recovery.snapshots.buffers import Label
 from lightning_collguard.recovery.snapshots.finite import TrainedValues
 from lightning_collguard.recovery.snapshots.meetings import Report
 from lightning_collguard.recovery.stops.clock import UNKNOWN_PAUSE, Clock
-from lightning_collguard.report import console
 from lightning_collguard.resume import rng
 from lightning_collguard.resume.loaders import torchdata
 from lightning_collguard.runner import link
@@ -56,7 +51,7 @@ class Saver:
         """The ranks' loaders run out at different steps, as streams of unequal length do."""
         self.news = Report(pause=UNKNOWN_PAUSE, spare_seconds=math.inf)
         """What the ranks told each other when they last met."""
-        self._context = context
+        self.context = context
         self._clock = clock
         self._trained: TrainedValues | None = None
         self.written = (0, "")
@@ -64,26 +59,31 @@ class Saver:
         self._last_written: Label | None = None
         self._taken: deque[tuple[int, float]] = deque(maxlen=_REMEMBERED_SNAPSHOTS)
         """The step and the time of the latest snapshots."""
-        self._said: set[str] = set()
-        self._lock = threading.Lock()
+        self.lock = threading.Lock()
         """This lock is held through a save, and while another thread starts a write."""
-        self._extra_write: Future[SaveResult] | None = None
+        self.extra_write: Future[SaveResult] | None = None
+        """A write that another thread has started while the job stood still."""
 
     @property
     def why_no_snapshots(self) -> str:
         """Why snapshots are taken only for files, or never; empty if they are taken."""
         return self.why_blocking or (self.noisy_hook and f"{self.noisy_hook} prints or writes files")
 
+    @property
+    def has_saved(self) -> bool:
+        """Whether a checkpoint has been written for a later step than the one that was loaded."""
+        return self.written[0] > (loaded.step if (loaded := self.context.start.checkpoint) else 0)
+
     def begin_training(self) -> None:
         """Note the state that training starts from."""
-        job = self._context.job
+        job = self.context.job
         self._trained = TrainedValues(job)
         if strategies.writes_by_itself(job.strategy):
             self._block(f"{type(job.strategy).__name__} writes its checkpoints by itself")
 
     def save(self, kind: SaveKind | None, facts: Facts) -> SaveResult:
         """Take a snapshot, and with a ``kind`` write it. Only a periodic save returns before it is written."""
-        context, started, before = self._context, time.monotonic(), self.snapshots.latest
+        context, started, before = self.context, time.monotonic(), self.snapshots.latest
         growing, device = self.snapshots.growing_seconds, context.job.strategy.root_device
         name = "Recovery's snapshot" if kind is None else "Recovery's save"
         is_routine = kind in (None, SaveKind.PERIODIC)
@@ -97,9 +97,9 @@ class Saver:
             if context.ranks.rank == 0:
                 loggers.flush(context.job.loggers)
             report = self._own_report(may_be_skipped=kind is None)
-            with self._lock:
-                if self._extra_write is not None and not self._extra_write.done():  # it may be reading either buffer
-                    report = with_fields(report, is_writing=True, has_no_free_buffer=True)
+            with self.lock:
+                if self.extra_write is not None and not self.extra_write.done():  # it may be reading either buffer
+                    report.is_writing = report.has_no_free_buffer = True
                 outcome = self._meet_and_save(kind, facts, report)
         seconds = time.monotonic() - started - (self.snapshots.growing_seconds - growing)
         self._clock.held_up(time.time(), seconds, is_snapshot=kind is None and self.snapshots.latest is not before)
@@ -107,7 +107,7 @@ class Saver:
 
     def decline(self) -> SaveResult:
         """Tell the ranks that have come for a save here that this rank is at no safe point."""
-        met = self._context.meetings.at(f"{self._context.job.step}/False", Report(not_yet=True))
+        met = self.context.meetings.at(f"{self.context.job.step}/False", Report(not_yet=True))
         return NOT_MET if met is None else NOT_YET
 
     def write_latest(self) -> SaveResult:
@@ -118,24 +118,6 @@ class Saver:
             outcome = self._wait_for_writer(math.inf)
         return outcome
 
-    def write_while_waiting(self, number: int) -> None:
-        """Write the latest snapshot, unless a save is under way. Each rank calls this on a thread of the guard's."""
-        if self.snapshots.latest is None or not self._lock.acquire(blocking=False):
-            return
-        try:
-            rescue = Rescue(
-                self._context, self.writer, SaveKind.PERIODIC, "", Facts(), self.written, name=f"wait-{number}"
-            )
-            self._extra_write = self.writer.latest_write = rescue.future
-        finally:
-            self._lock.release()
-        if (outcome := rescue.future.result()).path:
-            self.note_written(outcome.step, outcome.path)
-            if rescue.is_author and not outcome.was_there:
-                log(
-                    f"saved step {outcome.step:,} to {console.relative_to_cwd(outcome.path)}, in case the job is killed"
-                )
-
     def is_ruined(self) -> bool:
         """Whether this rank's weights or optimizers have turned NaN. This waits for the device."""
         return self._trained is not None and bool(self._trained.check()[0])
@@ -143,10 +125,10 @@ class Saver:
     def has_part(self) -> bool:
         """Whether this rank holds a part of the snapshots, and so has to see that the last of them is written."""
         latest = self.snapshots.latest
-        return latest is not None and (latest.is_sharded or self._context.ranks.rank == 0)
+        return latest is not None and (latest.is_sharded or self.context.ranks.rank == 0)
 
     def _meet_and_save(self, kind: SaveKind | None, facts: Facts, report: Report) -> SaveResult:
-        context, meetings = self._context, self._context.meetings
+        context, meetings = self.context, self.context.meetings
         place = f"{context.job.step}/{facts.is_epoch_end}"
         patience = _BUDGET.meeting if facts.is_epoch_end else None
         all_come = kind in (SaveKind.FINAL, SaveKind.MANUAL)
@@ -173,24 +155,21 @@ class Saver:
             return outcome if outcome is not None else self._by_blocking(kind, facts, entry)
 
     def _own_report(self, *, may_be_skipped: bool) -> Report:
-        context, clock = self._context, self._clock
+        context, clock = self.context, self._clock
         report = Report(is_writing=self.writer.busy_with is not None, written=self.written, pause=clock.pause)
-        report = with_fields(report, ends_epochs_apart=self.ends_epochs_apart)
+        report.ends_epochs_apart = self.ends_epochs_apart
+        report.has_no_free_buffer = self.snapshots.free_buffer() is None
         if context.ranks.rank == 0:
-            report = with_fields(report, spare_seconds=clock.spare_seconds(time.time()))
-        if self.snapshots.free_buffer() is None:
-            report = with_fields(report, has_no_free_buffer=True)
-            if may_be_skipped:
-                return report
-        # This waits for the device, so a rank whose last collective hangs never comes to the meeting.
-        problem, is_newly_infinite = self._trained.check() if self._trained else ("", False)
-        gradients = extras.report_gradients(context.job)
-        fields = {name: getattr(gradients, name) for name in ("gradients", "minus_gradients", "needs_gradients")}
-        return with_fields(report, problem=problem, not_yet=is_newly_infinite, **fields)
+            report.spare_seconds = clock.spare_seconds(time.time())
+        if not (report.has_no_free_buffer and may_be_skipped):
+            # This waits for the device, so a rank whose last collective hangs never comes to the meeting.
+            report.problem, report.not_yet = self._trained.check() if self._trained else ("", False)
+            extras.report_gradients(context.job, report)
+        return report
 
     def _by_snapshot(self, kind: SaveKind | None, facts: Facts, entry: StateDict, place: str) -> SaveResult | None:
         """Return ``None`` if a blocking save has to be tried."""
-        meetings, before = self._context.meetings, self.snapshots.latest
+        meetings, before = self.context.meetings, self.snapshots.latest
         exchange = meetings.by_collective if kind else functools.partial(meetings.at, f"{place}/captured")
         result = self.snapshots.take(entry, facts, exchange, self.write_latest)  # type: ignore[arg-type]
         if result.cannot_hold:
@@ -202,7 +181,7 @@ class Saver:
         self._taken.append((latest.step, time.monotonic()))
         self.noisy_hook = result.noisy_hook
         if result.noisy_hook:
-            self.say_once(
+            self.context.ranks.say_once(
                 f"note: {result.noisy_hook} prints or writes files, so Recovery calls it only when it saves a "
                 "checkpoint, and takes no snapshots in between. A fault then costs the work since the last checkpoint."
             )
@@ -214,15 +193,13 @@ class Saver:
     def _by_blocking(self, kind: SaveKind | None, facts: Facts, entry: StateDict) -> SaveResult:
         if kind is None:
             return SaveResult()
-        context, started = self._context, time.monotonic()
+        context, started = self.context, time.monotonic()
         latest = self.snapshots.latest
         label = Label(latest.number + 1 if latest else 1, context.job.step, False, False, facts)
         self.snapshots.latest = self._last_written = label
-        outcome = blocking.save(context, kind, identity_of(context, label), facts, entry)
+        outcome = blocking.save(context, kind, label, entry)
         self._clock.saved(time.time(), time.monotonic() - started)
-        if outcome.path:
-            self.note_written(outcome.step, outcome.path)
-        return outcome
+        return self.note_result(outcome)
 
     def _start_writing(self, label: Label, kind: SaveKind) -> None:
         self._last_written = label
@@ -231,46 +208,41 @@ class Saver:
 
     def _wait_for_writer(self, patience: float) -> SaveResult:
         """Return rank 0's outcome on every rank; ``NOT_YET`` if some rank's write has stalled."""
-        outcomes = self._context.ranks.gather(self.writer.wait(patience))
-        if None in outcomes:
-            return NOT_YET
-        outcome: SaveResult = outcomes[0]
-        if outcome.path:
-            self.note_written(outcome.step, outcome.path)
-        return outcome
+        outcomes = self.context.ranks.gather(self.writer.wait(patience))
+        return NOT_YET if None in outcomes else self.note_result(outcomes[0])
 
     def _on_written(self, label: Label, kind: SaveKind, outcome: SaveResult, seconds: float) -> None:
         """Rank 0's writer calls this on its own thread."""
         self._clock.saved(time.time(), seconds)
-        if outcome.path:
-            self.note_written(outcome.step, outcome.path)
-        elif outcome.refusal and kind is SaveKind.PERIODIC:
+        self.note_result(outcome)
+        if outcome.refusal and kind is SaveKind.PERIODIC:
             self.warn_of_failure(label.step, outcome.refusal)
 
     def warn_of_failure(self, step: int, cause: str) -> None:
-        self._context.say(
+        self.context.ranks.say(
             f"warning: step {step:,} was not saved, because {cause}. The earlier checkpoints are untouched, and "
             "training goes on."
         )
+
+    def note_result(self, outcome: SaveResult) -> SaveResult:
+        """Note the checkpoint that a write has made, if any, and return ``outcome``. Any thread may call this."""
+        if outcome.path:
+            self.note_written(outcome.step, outcome.path)
+        return outcome
 
     def note_written(self, step: int, path: str) -> None:
         if step < self.written[0]:  # ModelCheckpoint has overtaken the writer
             return
         self.written = (step, path)
-        if step > (loaded.step if (loaded := self._context.start.checkpoint) else 0):
+        if self.has_saved:
             link.tell(has_saved=True)
         if marks := activity.watched():
             age = next((time.monotonic() - at for taken, at in tuple(self._taken) if taken == step), 0.0)
-            marks.note_checkpoint(path, step, behind=self._context.job.step - step, age=age)
+            marks.note_checkpoint(path, step, behind=self.context.job.step - step, age=age)
 
     def _block(self, reason: str) -> None:
         self.why_blocking = reason
-        self.say_once(
+        self.context.ranks.say_once(
             f"note: Recovery takes no snapshots, because {reason}. Training waits for each save, and a fault costs "
             "the work since the last checkpoint."
         )
-
-    def say_once(self, message: str) -> None:
-        if message not in self._said:
-            self._said.add(message)
-            self._context.say(message)

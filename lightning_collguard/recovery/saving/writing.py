@@ -23,7 +23,7 @@ from lightning_collguard._internals.utils.worker import Worker
 from lightning_collguard.guarding.probes.file_io import IoProbe
 from lightning_collguard.guarding.probes.other_threads import ThreadView
 from lightning_collguard.recovery.checkpoints import failures, sharded_format
-from lightning_collguard.recovery.checkpoints.folder import Checkpoint, CheckpointFolder, SaveKind
+from lightning_collguard.recovery.checkpoints.folder import Checkpoint, SaveKind
 from lightning_collguard.recovery.checkpoints.sharded_format import Item
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.snapshots.buffers import Label, Snapshot
@@ -32,7 +32,7 @@ from lightning_collguard.timing import LOCAL_POLL, RecoveryBudget
 
 T = TypeVar("T")
 
-PLAN = "plan"
+_PLAN = "plan"
 """The message in which the writer of rank 0's part names the checkpoint and the snapshot."""
 OUTCOME = "outcome"
 _LOOK_AT_PLUGIN_EVERY = 0.5
@@ -73,20 +73,19 @@ class Mailbox:
     Each message is a file, which appears whole. Any new file counts as a sign that some rank is at work.
 
     Args:
-        folder: The checkpoints' folder.
-        path: The mailbox, inside that.
+        context: The attempt.
+        name: Tells this mailbox from the attempt's others, in the same way on every rank.
         patience: How long a wait goes on without a sign.
-        on_progress: Called whenever this rank or another shows progress.
     """
 
-    def __init__(self, folder: CheckpointFolder, path: str, patience: float, on_progress: Callable[[], None]) -> None:
-        self.path = path
+    def __init__(self, context: Context, name: str, patience: float) -> None:
+        self.path = context.folder.work_path(context.start.attempt, name)
         self.patience = patience
         """Another thread may lower this, to end a wait."""
         self.names: set[str] = set()
         """The messages that were there at the last look."""
-        self._folder = folder
-        self._on_progress = on_progress
+        self._folder = context.folder
+        self._on_progress = context.host.note_progress
         self._signed_at = self._progress_at = time.monotonic()
 
     def post(self, name: str, message: object) -> None:
@@ -127,6 +126,11 @@ class Mailbox:
             pause = min(1.5 * pause, _SLOWEST_POLL)
         return True
 
+    def wait_for_plan(self) -> Plan | None:
+        """Return which snapshot is being written; ``None`` if no word of that comes, or the writing is over."""
+        has_heard = self.wait(lambda names: not names.isdisjoint({_PLAN, OUTCOME}))
+        return self.read(_PLAN, Plan) if has_heard and OUTCOME not in self.names else None
+
 
 class Writer:
     """Writes one snapshot at a time. Every rank must start the same writes. Only rank 0 learns what came of them.
@@ -148,12 +152,8 @@ class Writer:
 
     def start(self, label: Label, kind: SaveKind) -> None:
         """Begin to write a snapshot. The last write must be over."""
-        context = self._context
         self._writes += 1
-        path = context.folder.work_path(context.start.attempt, f"write-{self._writes}")
-        mailbox = self._mailbox = Mailbox(
-            context.folder, path, RecoveryBudget().silent_write, context.host.note_progress
-        )
+        mailbox = self._mailbox = Mailbox(self._context, f"write-{self._writes}", RecoveryBudget().silent_write)
         self.busy_with = label.number
         self.latest_write = in_background(lambda: self._write(label, kind, mailbox), self.worker)
 
@@ -188,8 +188,8 @@ class Writer:
         if own is None:
             return SaveResult()
         if rank != 0:
-            if mailbox.wait(lambda names: not names.isdisjoint({PLAN, OUTCOME})) and OUTCOME not in mailbox.names:
-                write_shares(context, {rank: own}, mailbox.read(PLAN, Plan).name, mailbox)
+            if plan := mailbox.wait_for_plan():
+                write_shares(context, {rank: own}, plan.name, mailbox)
             return SaveResult()
         outcome = write_checkpoint(context, {0: own}, kind, mailbox)
         with suppress(Exception):
@@ -238,7 +238,7 @@ def write_checkpoint(context: Context, parts: Mapping[int, Snapshot], kind: Save
         checkpoint = folder.claim(label.step, kind, identity_of(context, label), label.facts)
         path = folder.partial_path(context.start.attempt, checkpoint.name)
         if label.is_sharded:
-            mailbox.post(PLAN, Plan(label.number, checkpoint.name))
+            mailbox.post(_PLAN, Plan(label.number, checkpoint.name))
             write_shares(context, parts, checkpoint.name, mailbox)
             checksums = _finish_folder(context, parts[0], path, mailbox)
         else:

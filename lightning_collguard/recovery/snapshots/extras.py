@@ -1,4 +1,4 @@
-"""Two things about the optimizers that an ordinary checkpoint loses: pending gradients, and never having stepped."""
+"""Saves what an ordinary checkpoint loses of the optimizers: pending gradients, and never having stepped."""
 
 from __future__ import annotations
 
@@ -13,14 +13,13 @@ from lightning_collguard.recovery.snapshots.meetings import Report
 from lightning_collguard.recovery.snapshots.updates import optimized_parameters
 
 
-def report_gradients(job: Job) -> Report:
-    """Describe this rank's pending gradients. They can be saved if they are whole, and the same on every rank."""
+def report_gradients(job: Job, report: Report) -> None:
+    """Describe this rank's pending gradients in ``report``. They can be saved if whole, and the same on every rank."""
     pending, is_likely = job.updates.pending_gradients() if job.updates else ({}, False)
-    if not pending:
-        return Report()
-    checksum = zlib.crc32(repr([*pending, *finite.norms(list(pending.values()))]).encode()) + 1
-    is_sharded = strategies.shards_model(job.strategy)
-    return Report(gradients=checksum, minus_gradients=0 if is_sharded else -checksum, needs_gradients=is_likely)
+    if pending:
+        report.gradients = zlib.crc32(repr([*pending, *finite.norms(list(pending.values()))]).encode()) + 1
+        report.minus_gradients = 0 if strategies.shards_model(job.strategy) else -report.gradients
+        report.needs_gradients = is_likely
 
 
 def can_save_gradients(combined: Report) -> bool:

@@ -22,7 +22,7 @@ from lightning_collguard.timing import RecoveryBudget
 _BUDGET = RecoveryBudget()
 
 
-class Report(msgspec.Struct, frozen=True, omit_defaults=True):
+class Report(msgspec.Struct, omit_defaults=True):
     """What a rank tells the others in the course of a save. Combined, each field has the largest of their values."""
 
     problem: str = ""

@@ -1,4 +1,4 @@
-"""The thread that turns signals and time limits into requests to stop, and that sees a stop through."""
+"""Turns signals and time limits into requests to stop, and sees a stop through, on a thread of its own."""
 
 from __future__ import annotations
 
@@ -10,12 +10,12 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from lightning_collguard._internals.compat import worker_signals
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard._internals.utils.threads import run_in_background
+from lightning_collguard.guarding.monitor import endings
 from lightning_collguard.guarding.monitor.signals import SignalListener
 from lightning_collguard.recovery.job import Job
 from lightning_collguard.recovery.stops import requeue
@@ -30,22 +30,11 @@ _PAUSE_WHILE_STOPPING = 0.1
 _LONGEST_PAUSE = 2.0
 
 
-@dataclass(frozen=True)
-class StopActions:
-    """What the thread calls. Only ``stop_alone``, which gets a thread of its own, may block."""
-
-    on_sigterm: Callable[[], None]
-    stop_alone: Callable[[bool], None]
-    """No safe point has come, and the ranks cannot agree on anything. It is told whether the stop is overdue."""
-    is_busy: Callable[[], bool]
-    """Says whether a save or a rescue is under way."""
-
-
 class StopWatcher:
     """Installs the signal handlers at once. :meth:`start` adds the thread, which does no I/O."""
 
-    def __init__(self, job: Job, clock: Clock, time_limit: requeue.TimeLimit | None) -> None:
-        self._time_limit = time_limit
+    def __init__(self, job: Job, clock: Clock) -> None:
+        self._time_limit = requeue.TimeLimit(clock) if clock.keeps_intervals else None
         self.signalled: StopCause | None = None
         self._clock = clock
         self._agreement: Agreement | None = None
@@ -71,10 +60,26 @@ class StopWatcher:
         """Have the thread look at the clock now."""
         self._wakes.put(None)
 
-    def start(self, agreement: Agreement, actions: StopActions) -> None:
+    def start(self, agreement: Agreement, stop_alone: Callable[[bool], None], is_busy: Callable[[], bool]) -> None:
+        """Start the thread.
+
+        Args:
+            agreement: Is asked for what falls due.
+            stop_alone: Ends the job if no safe point has come, and the ranks cannot agree on anything. It gets a
+                thread of its own, and is told whether the stop is overdue.
+            is_busy: Says whether a save or a rescue is under way. It must not block.
+        """
+
+        def run() -> None:
+            with warn_on_error("Recovery can no longer stop by the clock, or while a rank is in a collective"):
+                self._follow_clock(agreement)
+                if not self._is_closed:
+                    agreement.ask()
+                    self._see_stop_through(agreement, stop_alone, is_busy)
+
         self._agreement = agreement
         agreement.stop = self.signalled
-        self._thread = threading.Thread(target=self._run, args=(agreement, actions), name="collguard-stop", daemon=True)
+        self._thread = threading.Thread(target=run, name="collguard-stop", daemon=True)
         self._thread.start()
 
     def close(self, *, ignore_signals: bool = False) -> None:
@@ -102,27 +107,26 @@ class StopWatcher:
         with suppress(queue.Empty):
             self._wakes.get(timeout=seconds)
 
-    def _run(self, agreement: Agreement, actions: StopActions) -> None:
-        with warn_on_error("Recovery can no longer stop by the clock, or while a rank is in a collective"):
-            while not self._is_closed and agreement.stop is None:
-                now = time.time()
-                cause, limit = self._clock.due_stop(now), self._time_limit
-                if limit is not None and cause is not StopCause.TIME_LIMIT:
-                    limit.ask_now_and_then()
-                elif limit is not None:  # it may have been extended
-                    cause = self._clock.due_stop(now) if limit.is_confirmed() else None
-                if cause:
-                    agreement.stop = cause
-                    break
-                save, snapshot = self._clock.take_due_save(now), self._clock.take_due_snapshot(now)
-                if save or snapshot:
-                    agreement.ask(save=save, snapshot=snapshot)
-                self._sleep(min(max(self._clock.seconds_to_next(now), _SHORTEST_PAUSE), _LONGEST_PAUSE))
-            if not self._is_closed:
-                agreement.ask()
-                self._see_stop_through(agreement, actions)
+    def _follow_clock(self, agreement: Agreement) -> None:
+        """Ask for saves and snapshots as they fall due, until there is a cause to stop."""
+        while not self._is_closed and agreement.stop is None:
+            now = time.time()
+            cause, limit = self._clock.due_stop(now), self._time_limit
+            if limit is not None and cause is not StopCause.TIME_LIMIT:
+                limit.ask_now_and_then()
+            elif limit is not None:  # it may have been extended
+                cause = self._clock.due_stop(now) if limit.is_confirmed() else None
+            if cause:
+                agreement.stop = cause
+                break
+            save, snapshot = self._clock.take_due_save(now), self._clock.take_due_snapshot(now)
+            if save or snapshot:
+                agreement.ask(save=save, snapshot=snapshot)
+            self._sleep(min(max(self._clock.seconds_to_next(now), _SHORTEST_PAUSE), _LONGEST_PAUSE))
 
-    def _see_stop_through(self, agreement: Agreement, actions: StopActions) -> None:
+    def _see_stop_through(
+        self, agreement: Agreement, stop_alone: Callable[[bool], None], is_busy: Callable[[], bool]
+    ) -> None:
         """Wait for the training thread to save and stop. If that takes too long, have the latest snapshot written."""
         waiting_since = began = time.monotonic()
         has_seen_sigterm = False
@@ -130,16 +134,16 @@ class StopWatcher:
             now = time.monotonic()
             if self.signalled is StopCause.SIGTERM and not has_seen_sigterm:
                 has_seen_sigterm = True
-                actions.on_sigterm()
+                endings.tell_of_sigterm()
             is_urgent = agreement.stop is StopCause.SIGTERM
             is_overdue = is_urgent and now - began >= _BUDGET.after_sigterm
             patience = max(_BUDGET.for_safe_point, 0 if is_urgent else 2 * self._clock.step_seconds)
-            if actions.is_busy():
+            if is_busy():
                 waiting_since = now
             elif now - waiting_since >= patience:
                 waiting_since = now
                 if agreement.is_broken or is_overdue:
-                    run_in_background("cannot end the job", partial(actions.stop_alone, is_overdue))
+                    run_in_background("cannot end the job", partial(stop_alone, is_overdue))
                 else:
                     agreement.ask(at_once=True)
             self._sleep(_PAUSE_WHILE_STOPPING)

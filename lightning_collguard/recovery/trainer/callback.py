@@ -1,4 +1,4 @@
-"""``Recovery``, the callback that saves, stops, rescues and resumes a Trainer."""
+"""Defines ``Recovery``, the callback that saves, stops, rescues and resumes a Trainer."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ import itertools
 import os
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_collguard._internals.compat import launchers, lightning_packages, trainer_checkpoints, trainer_steps
 from lightning_collguard._internals.compat.callback import AnyCallback
@@ -26,11 +25,9 @@ from lightning_collguard.recovery.checkpoints.folder import SaveKind
 from lightning_collguard.recovery.job import FORMAT, KEY, read_entry
 from lightning_collguard.recovery.run import description, loggers
 from lightning_collguard.recovery.settings import Settings
-from lightning_collguard.recovery.supervisor import Supervisor
 from lightning_collguard.recovery.trainer.trainer_job import TrainerJob
 from lightning_collguard.report import console
 from lightning_collguard.resume.trainer.callback import ExactResume, running_fit
-from lightning_collguard.resume.trainer.working_state import is_library_code
 from lightning_collguard.runner import link
 
 if TYPE_CHECKING:
@@ -41,14 +38,6 @@ _FITS, _RUN = "_collguard_fits", "_collguard_run"
 """A Trainer's attributes for how many calls of ``fit`` it has completed, and for the id of the first one's run."""
 
 _added = itertools.count(1)
-
-
-class _Fit(NamedTuple):
-    """What belongs to one call of ``Trainer.fit``."""
-
-    job: TrainerJob
-    supervisor: Supervisor
-    undo: ExitStack
 
 
 class Recovery(AnyCallback):
@@ -84,12 +73,14 @@ class Recovery(AnyCallback):
         seed_batches: bool = False,
     ) -> None:
         self._settings = Settings.parse(dirpath, every, snapshot_every, keep, stop_after, resume)
-        follow_trainers(_on_trainer_made, _around_fit)
+        for package in lightning_packages.TRAINERS:
+            if hasattr(sys.modules.get(package), "Trainer"):
+                _follow_trainers(package)
         self._companions: tuple[Callback, ...] = (
             CollGuard(),
             ExactResume(**{"seed_batches": True} if seed_batches else {}),
         )
-        self._fit: _Fit | None = None
+        self._fit: TrainerJob | None = None
 
     @classmethod
     def _for_unchanged_script(cls, dirpath: str) -> Recovery:
@@ -118,44 +109,29 @@ class Recovery(AnyCallback):
                 callback.setup(trainer, pl_module, stage)
         if stage != "fit" or not _is_real_fit(trainer):
             return
-        job = TrainerJob(trainer, self._settings.dirpath)
-        supervisor = Supervisor(job, self._settings_for(trainer))
-        undo = ExitStack()
-        self._fit = _Fit(job, supervisor, undo)
-        undo.callback(trainer_checkpoints.choose_checkpoint(trainer, partial(_resume, trainer, self._fit)))
+        job = self._fit = TrainerJob(trainer, self._settings_for(trainer), self._settings.dirpath)
+        undo = job.undo
+        undo.callback(trainer_checkpoints.choose_checkpoint(trainer, partial(_resume, trainer, job)))
         undo.callback(trainer_checkpoints.keep_signal_handlers(trainer))
         undo.callback(trainer_steps.mute(self))
         undo.callback(trainer_checkpoints.hide_secrets_in_messages())
-        if supervisor.context.run.has_begun:
+        if job.supervisor.context.run.has_begun:
             trainer_checkpoints.keep_saved_config(trainer)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._fit is None:
-            return
-        job, callbacks = self._fit.job, trainer.callbacks  # type: ignore[attr-defined]
-        if all(is_library_code(each.on_fit_start) for each in callbacks[: callbacks.index(self)]):
-            job.note_loaded_weights(only_again=True)
-        # A fine-tuning callback has put the checkpoint's groups in place by now.
-        is_finetuned = any(is_a(each, "BaseFinetuning") for each in callbacks)
-        job.optimizer_settings = description.of_optimizers(
-            trainer.optimizers, lambda each: [each.defaults] if is_finetuned else each.param_groups
-        )
-        if not is_finetuned:
-            job.watch_optimizers()
-        if not any(is_a(each, "StochasticWeightAveraging") for each in callbacks):
-            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
-            job.optimizer_settings.update(description.of_schedulers(schedulers))
+        if self._fit is not None:
+            self._fit.on_fit_start(self)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
-        if self._fit is not None and self._fit.job.extras:
-            checkpoint[KEY] = {"format": FORMAT, **self._fit.job.extras}
+        if self._fit is not None and self._fit.extras:
+            checkpoint[KEY] = {"format": FORMAT, **self._fit.extras}
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         if self._fit is not None:
-            self._fit.job.loaded_entry = read_entry(checkpoint)
+            self._fit.loaded_entry = read_entry(checkpoint)
             if self._fit.supervisor.context.start.checkpoint is not None:
                 trainer_checkpoints.keep_best_scores(trainer, checkpoint)
-                self._fit.job.note_loaded_weights()
+                self._fit.note_loaded_weights()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         fit, self._fit = self._fit, None
@@ -195,29 +171,17 @@ def _is_real_fit(trainer: Trainer) -> bool:
     return not (trainer.fast_dev_run or trainer_checkpoints.is_tuning(trainer))  # type: ignore[attr-defined]
 
 
-def follow_trainers(on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    """From now on, call ``on_made`` with each new Trainer, and run each ``fit`` through ``around_fit``."""
-    for package in lightning_packages.TRAINERS:
-        if package in sys.modules and hasattr(sys.modules[package], "Trainer"):
-            _patch(package, on_made, around_fit)
-
-
 @functools.cache
-def _patch(package: str, on_made: Callable[[Any], None], around_fit: Callable[[Any, Callable[[], Any]], Any]) -> None:
-    def made(original: Callable[..., None], trainer: Any, *args: Any, **kwargs: Any) -> None:
-        original(trainer, *args, **kwargs)
-        on_made(trainer)
-
-    def fit(original: Callable[..., Any], trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        return around_fit(trainer, functools.partial(original, trainer, *args, **kwargs))
-
+def _follow_trainers(package: str) -> None:
+    """Reach each Trainer of ``package`` before a callback's first hook, by when Lightning has opened the loggers."""
     # This is the last call in Trainer.__init__, so it is also reached by a Trainer that is already being made.
-    wrap(sys.modules[f"{package}.trainer.setup"], "_init_debugging_flags", made)
-    wrap(sys.modules[package].Trainer, "fit", fit)
+    wrap(sys.modules[f"{package}.trainer.setup"], "_init_debugging_flags", _after_init)
+    wrap(sys.modules[package].Trainer, "fit", _around_fit)
 
 
-def _on_trainer_made(trainer: Trainer) -> None:
+def _after_init(last_call: Callable[..., None], trainer: Trainer, *args: Any, **kwargs: Any) -> None:
     """Continue the loggers' earlier run now, since scripts use their loggers between here and ``fit``."""
+    last_call(trainer, *args, **kwargs)
     callbacks: list[Callback] = trainer.callbacks  # type: ignore[attr-defined]
     if len(found := [each for each in callbacks if isinstance(each, Recovery)]) > 1:
         added = [each for each in found if each._settings.is_added]
@@ -230,10 +194,10 @@ def _on_trainer_made(trainer: Trainer) -> None:
     _adopt_loggers(trainer, needs_checkpoint=True)
 
 
-def _around_fit(trainer: Trainer, fit: Callable[[], object]) -> object:
+def _around_fit(fit: Callable[..., object], trainer: Trainer, *args: Any, **kwargs: Any) -> object:
     """Run ``fit``, and count it. This also runs in the process that spawns the ranks, where no hook does."""
     done, has_recovery = _completed_fits(trainer), _adopt_loggers(trainer, needs_checkpoint=False)
-    result = fit()
+    result = fit(trainer, *args, **kwargs)
     if has_recovery:
         vars(trainer)[_FITS] = done + 1
     return result
@@ -245,18 +209,16 @@ def _adopt_loggers(trainer: Trainer, *, needs_checkpoint: bool) -> bool:
     if recovery is None or not _is_real_fit(trainer):
         return False
     if not _completed_fits(trainer):
-        is_writer = (
-            lightning_packages.in_use(lightning_packages.FABRICS, "utilities.rank_zero").rank_zero_only.rank == 0
-        )
-        loggers.adopt(trainer.loggers, recovery._settings, is_writer=is_writer, needs_checkpoint=needs_checkpoint)
+        rank = lightning_packages.in_use(lightning_packages.FABRICS, "utilities.rank_zero").rank_zero_only.rank
+        loggers.adopt(trainer.loggers, recovery._settings, is_writer=rank == 0, needs_checkpoint=needs_checkpoint)
     return True
 
 
 def _resume(
-    trainer: Trainer, fit: _Fit, given: object, weights_only: bool | None, load: Load
+    trainer: Trainer, job: TrainerJob, given: object, weights_only: bool | None, load: Load
 ) -> Callable[[], None] | None:
     """Read the run's newest whole checkpoint in place of the user's ``ckpt_path``, if it has one."""
-    job, context = fit.job, fit.supervisor.context
+    context = job.supervisor.context
     run, start = context.run, context.start
     followed = running_fit(trainer)
     described = {**description.of_process(context.ranks.size), **job.describe(), **run.follow_ckpt_path(given)}
@@ -268,15 +230,17 @@ def _resume(
     run.check(described, "class", "shape", "layer", "hparams", "datamodule", "seed", "ckpt_path", "trainer", "earlier")
     checkpoint = start.load_newest(load, weights_only, run.newest_other())
     if followed is None:
-        context.say("warning: Recovery does not know this Lightning's loops, so it will not save or rescue.")
-        fit.supervisor.close_after_training()
+        context.ranks.say("warning: Recovery does not know this Lightning's loops, so it will not save or rescue.")
+        job.supervisor.close_after_training()
     else:
-        job.follow(fit.supervisor, followed.loop, followed.driver)
+        job.follow(followed.loop, followed.driver)
     if checkpoint is None:
         origin = (
             f"ckpt_path {given}" if given else "the state in memory" if _completed_fits(trainer) else "the beginning"
         )
-        context.say(f"{console.relative_to_cwd(context.folder.dirpath)} holds no checkpoint; starting from {origin}")
+        context.ranks.say(
+            f"{console.relative_to_cwd(context.folder.dirpath)} holds no checkpoint; starting from {origin}"
+        )
         return None
     message = f"{'rolling back to' if run.is_rollback else 'resuming from'} {console.relative_to_cwd(start.path)}"
     if given and locations.absolute(str(given)) != start.path:
@@ -284,5 +248,5 @@ def _resume(
     trainer.should_stop = checkpoint.facts.stopped_early
     if checkpoint.facts.stopped_early and checkpoint.kind is SaveKind.FINAL:
         message += ". That run was stopped early, so nothing is left to train; use another dirpath to train on"
-    context.say(message)
+    context.ranks.say(message)
     return start.load_again

@@ -70,7 +70,7 @@ class ModelCheckpoints:
         self._is_exact = (
             module.automatic_optimization
             and not (checkpointer.save_weights_only or self._loop.accumulating)
-            and not is_a(trainer.strategy._checkpoint_io, "AsyncCheckpointIO")
+            and not is_a(trainer.strategy.checkpoint_io, "AsyncCheckpointIO")
             and hook in ("on_train_batch_end", "on_validation_end", "on_train_epoch_end")
             and all(is_library_code(getattr(each, hook)) for each in later if getattr(each, hook))
         )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import TYPE_CHECKING
 
 from torch.nn import Module
@@ -15,6 +16,7 @@ from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.recovery.job import StateDict, WatchHook
 from lightning_collguard.recovery.run import description
 from lightning_collguard.recovery.run.description import Description
+from lightning_collguard.recovery.settings import Settings
 from lightning_collguard.recovery.snapshots import finite
 from lightning_collguard.recovery.snapshots.updates import UpdateWatcher
 from lightning_collguard.recovery.supervisor import Supervisor
@@ -25,7 +27,7 @@ from lightning_collguard.resume.trainer.working_state import is_library_code
 
 if TYPE_CHECKING:
     from lightning.fabric.loggers import Logger
-    from lightning.pytorch import Trainer
+    from lightning.pytorch import Callback, Trainer
     from lightning.pytorch.strategies import Strategy
 
 
@@ -34,23 +36,29 @@ _SETTINGS = ("accumulate_grad_batches", "gradient_clip_val", "precision")
 
 
 class TrainerJob:
-    """A :class:`~lightning_collguard.recovery.job.Job`."""
+    """Stands for one call of ``fit``, as a :class:`~lightning_collguard.recovery.job.Job`, and makes its supervisor.
 
-    _supervisor: Supervisor
+    Args:
+        trainer: Its ``setup`` hooks are running.
+        settings: Those for this ``fit``.
+        first_dirpath: The folder of the Trainer's first ``fit``.
+    """
+
     _loop: FitLoopAdapter
     _checkpoints: ModelCheckpoints
 
-    def __init__(self, trainer: Trainer, first_dirpath: str) -> None:
+    def __init__(self, trainer: Trainer, settings: Settings, first_dirpath: str) -> None:
         self._first_dirpath = first_dirpath
         self.updates: UpdateWatcher | None = None
         self.extras: StateDict = {}
         """The entry that is added to the checkpoint that is being saved."""
         self.loaded_entry: StateDict = {}
-        self.optimizer_settings: Description = {}
+        self._optimizer_settings: Description = {}
         """The optimizers' settings from before any checkpoint replaced them."""
         self._loaded_weights: str | None = None
         """A digest of the weights that were loaded from the run's checkpoint, if a start hook may change them."""
         self._first_optimizers: list[tuple[type, int]] = []
+        """Each optimizer's class and number of groups. If those change, their saved state could not be loaded."""
         self._trainer = trainer
         self._has_begun = False
         self._uncounted_steps = 0
@@ -58,6 +66,9 @@ class TrainerJob:
         self._seen = (0, 0)
         """The count of manual updates, and ``global_step``, after the last batch."""
         self._is_between_steps = True
+        self.undo = ExitStack()
+        """This undoes the changes to the Trainer, as ``fit`` ends."""
+        self.supervisor = Supervisor(self, settings)
 
     def describe(self) -> Description:
         """Describe what is known of the run before a checkpoint is loaded."""
@@ -69,27 +80,37 @@ class TrainerJob:
             **description.of_hyperparameters("datamodule", getattr(trainer.datamodule, "hparams", {})),  # type: ignore[attr-defined]
         }
 
-    def follow(self, supervisor: Supervisor, loop: FitLoopAdapter, driver: ResumeDriver) -> None:
-        """Tell ``supervisor`` of the loop's safe points from now on. ``ExactResume`` has noted each of them first."""
-        self._supervisor, self._loop = supervisor, loop
-        self._checkpoints = ModelCheckpoints(
-            self._trainer, loop, supervisor, driver.recorder.working, self._first_dirpath
-        )
+    def follow(self, loop: FitLoopAdapter, driver: ResumeDriver) -> None:
+        """Tell the supervisor of the loop's safe points from now on. ``ExactResume`` has noted each of them first."""
+        self._loop, working = loop, driver.recorder.working
+        self._checkpoints = ModelCheckpoints(self._trainer, loop, self.supervisor, working, self._first_dirpath)
         driver.repeats_end, driver.on_loaders_made = True, self._check_data
         driver.after_start_hooks = self._undo_start_hooks
         events = {"run_batch": self._run_batch, "end_batch": self._end_part, "end_epoch": self._end_part}
         loop.listen_inside({**events, "end_fit": self._end_fit})
 
-    def note_loaded_weights(self, *, only_again: bool = False) -> None:
-        """Note the weights as the run's checkpoint has them. ``only_again``: they have moved to their device since."""
+    def note_loaded_weights(self) -> None:
+        """Note the weights as the run's checkpoint has them, if a start hook may change them."""
         owners = [self._trainer.lightning_module, *self._trainer.callbacks]  # type: ignore[attr-defined]
         hooks = [getattr(owner, name) for owner in owners for name in ("on_fit_start", "on_train_start")]
-        if not all(map(is_library_code, filter(None, hooks))) and not (only_again and self._loaded_weights is None):
+        if not all(map(is_library_code, filter(None, hooks))):
             self._loaded_weights = self._digest()
 
-    def watch_optimizers(self) -> None:
-        """Warn from now on if the program changes its optimizers so that their saved state could not be loaded."""
-        self._first_optimizers = self._optimizer_shapes()
+    def on_fit_start(self, recovery: Callback) -> None:
+        """Describe the optimizers, before a checkpoint replaces their settings."""
+        trainer, callbacks = self._trainer, self._trainer.callbacks  # type: ignore[attr-defined]
+        earlier = callbacks[: callbacks.index(recovery)]
+        if self._loaded_weights is not None and all(is_library_code(each.on_fit_start) for each in earlier):
+            self.note_loaded_weights()  # they have moved to their device since
+        # A fine-tuning callback has put the checkpoint's groups in place by now.
+        is_finetuned = any(is_a(each, "BaseFinetuning") for each in callbacks)
+        self._optimizer_settings = description.of_optimizers(
+            trainer.optimizers, lambda each: [each.defaults] if is_finetuned else each.param_groups
+        )
+        self._first_optimizers = [] if is_finetuned else self._optimizer_shapes()
+        if not any(is_a(each, "StochasticWeightAveraging") for each in callbacks):
+            schedulers = [config.scheduler for config in trainer.lr_scheduler_configs]
+            self._optimizer_settings.update(description.of_schedulers(schedulers))
 
     def _optimizer_shapes(self) -> list[tuple[type, int]]:
         return [(type(each), len(each.param_groups)) for each in self.optimizers()]
@@ -103,26 +124,28 @@ class TrainerJob:
     def _undo_start_hooks(self) -> None:
         """Load the weights again if a start hook has changed them, as one that initialises a teacher does."""
         loaded, self._loaded_weights = self._loaded_weights, None
-        if loaded is not None and any(self._supervisor.context.ranks.gather(self._digest() != loaded)):
-            trainer_checkpoints.load_model_again(self._trainer)
+        if loaded is not None and any(self.supervisor.context.ranks.gather(self._digest() != loaded)):
+            trainer_checkpoints.load_again(self._trainer, weights_alone=True)
 
     def _check_data(self) -> None:
         """Make the last checks of the job against the run's record, before any batch is fetched."""
-        trainer, context = self._trainer, self._supervisor.context
+        trainer, context = self._trainer, self.supervisor.context
         if context.run.is_accepted:
             return
         if checkpoint := context.start.checkpoint:
             self._uncounted_steps = checkpoint.step - trainer.global_step
         data = {} if trainer.reload_dataloaders_every_n_epochs else description.of_loaders(self._loop.loaders)  # type: ignore[attr-defined]
         settings = {name: repr(getattr(trainer, name)) for name in ("limit_train_batches", "overfit_batches")}
-        context.run.check({**self.optimizer_settings, **data, **settings}, "optimizer", "loader", *settings)
+        context.run.check({**self._optimizer_settings, **data, **settings}, "optimizer", "loader", *settings)
         logged = trainer.fit_loop.epoch_loop._batches_that_stepped  # one behind, in a save from the end of a batch
         context.run.accept(logged + (trainer.global_step == logged + 1), self._checkpoints.files())
         if trainer.is_global_zero:
             is_new_run = checkpoint is None and context.settings.dirpath == self._first_dirpath
             self._checkpoints.earlier.arrange(self._checkpoints.files(), is_new_run=is_new_run)
         if self._is_out_of_time():
-            context.say("nothing is left to train: the run has used up its max_time. Raise that to train further.")
+            context.ranks.say(
+                "nothing is left to train: the run has used up its max_time. Raise that to train further."
+            )
 
     # The loop's events
 
@@ -130,7 +153,7 @@ class TrainerJob:
         if not self._has_begun:
             self._begin()
         if self._is_between_steps and not self._loop.accumulating:
-            self._supervisor.at_safe_point(pause_follows=self._loop.validation_or_epoch_end_follows)
+            self.supervisor.at_safe_point(pause_follows=self._loop.validation_or_epoch_end_follows)
             if self.updates is not None:
                 self.updates.begin_step()
                 self._seen = (self.updates.count(), self._trainer.global_step)
@@ -144,7 +167,7 @@ class TrainerJob:
     def _end_part(self, proceed: Proceed) -> None:
         if self._first_optimizers and self._first_optimizers != self._optimizer_shapes():
             self._first_optimizers = []
-            self._supervisor.context.say(
+            self.supervisor.context.ranks.say(
                 "warning: the optimizers or their parameter groups are no longer those of configure_optimizers(), so "
                 "Lightning cannot resume from the checkpoints after this. Make every group there, or use a "
                 "BaseFinetuning callback."
@@ -157,20 +180,19 @@ class TrainerJob:
     def _end_fit(self, proceed: Proceed) -> None:
         if not self._has_begun:
             self._begin()
-        self._supervisor.end_training()
+        self.supervisor.end_training()
         proceed()
 
     def _begin(self) -> None:
         self._has_begun = True
-        self._supervisor.begin_training(self.loaded_entry)
+        self.supervisor.begin_training(self.loaded_entry)
         self.loaded_entry = {}
-        if (loaded := self._supervisor.context.start.checkpoint) and not (
-            loaded.is_own or self._supervisor.context.run.is_rollback
-        ):
+        context = self.supervisor.context
+        if (loaded := context.start.checkpoint) and not (loaded.is_own or context.run.is_rollback):
             trainer_checkpoints.let_checkpoint_be_removed(self._trainer)
         if not self._trainer.lightning_module.automatic_optimization:
             self.updates = UpdateWatcher(self, [strategies.gradient_scaler(self.strategy)])
-            self._supervisor.on_close(self.updates.close)
+            self.supervisor.on_close(self.updates.close)
 
     def _count_manual_step(self, updates: UpdateWatcher) -> None:
         """A batch that led to no update is part of a step that goes on. With no backward pass, each is a step."""
@@ -180,7 +202,7 @@ class TrainerJob:
 
     def _leave_stop_to_recovery(self) -> None:
         """A program's own signal handler may set ``should_stop``, which would mark the run as finished for good."""
-        if self._trainer.should_stop and not self._has_converged() and self._supervisor.stop_is_asked():
+        if self._trainer.should_stop and not self._has_converged() and self.supervisor.stop_is_asked():
             self._trainer.should_stop = False
 
     def _has_converged(self) -> bool:
