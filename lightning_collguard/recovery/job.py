@@ -1,4 +1,4 @@
-"""What the supervisor needs to know of a training loop, be it a Trainer's or one written with Fabric."""
+"""Says what the supervisor needs to know of a training loop, be it a Trainer's or one written with Fabric."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Gradients(Protocol):
 
 
 class Job(Protocol):
-    """A training loop. Any thread may read its properties."""
+    """Stands for a training loop. Any thread may read its properties."""
 
     @property
     def updates(self) -> Gradients | None:
@@ -69,7 +69,7 @@ class Job(Protocol):
 
 
 class Ranks:
-    """The job's ranks, the two collectives that starting and saving need, and the messages that rank 0 logs for all."""
+    """Gives the two collectives that starting and saving need, and logs messages once for all ranks."""
 
     def __init__(self, strategy: AnyStrategy) -> None:
         together = is_parallel(strategy) and process_groups.initialized()

@@ -1,4 +1,4 @@
-"""The arguments that ``Recovery`` and ``recover`` share."""
+"""Checks the arguments that ``Recovery`` and ``recover`` share."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from lightning_collguard.options import parse_folder, parse_seconds
 
 
 class Interval(NamedTuple):
-    """How often to do something. With neither field, ``Recovery`` chooses."""
+    """Says how often to do something. With neither field, ``Recovery`` chooses."""
 
     steps: int | None = None
     seconds: float | None = None
@@ -31,7 +31,7 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    """Checked arguments. Build one with :meth:`parse`."""
+    """Holds the checked arguments. Build one with :meth:`parse`."""
 
     dirpath: str
     """An absolute path, or a URL."""

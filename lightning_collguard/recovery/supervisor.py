@@ -105,7 +105,8 @@ class Supervisor:
         self._saved_step = self._snapshot_step = self._first_step = job.step
         if checkpoint:
             self._saver.note_written(checkpoint.step, self.context.start.path)
-        self._undo.enter_context(loggers.training(job.loggers))
+        loggers.set_training(job.loggers, True)
+        self._undo.callback(loggers.set_training, job.loggers, False)
         self._gradient_order.begin(checkpoint.facts.gradient_orders if checkpoint else [])
         extras.restore(job, entry)
         self._saver.begin_training()
@@ -212,13 +213,8 @@ class Supervisor:
             return False
         _latest = None
         self._undo.close()
-
-        def free() -> None:
-            self._saver.snapshots.release()
-            self.context.host.close()
-
         if frees_memory:  # after any write, and on that thread since a hung device would block it
-            result_within(in_background(free, self._saver.writer.worker), _BUDGET.closing)
+            result_within(in_background(self.context.host.close, self._saver.writer.worker), _BUDGET.closing)
         return True
 
     def _trained_to(self) -> int:

@@ -19,7 +19,7 @@ _FIRST_PAUSE = 5e-5
 
 
 class Votes:
-    """One rank's votes on one series of questions. One thread at a time uses it.
+    """Casts one rank's votes on one series of questions. One thread at a time uses it.
 
     Args:
         series: The same on each rank, and new in each attempt.

@@ -1,1 +1,1 @@
-"""``collguard run``, which starts a command again until its job has finished, and the job's side of that."""
+"""Holds ``collguard run``, which starts a command again until its job has finished, and the job's side of that."""

@@ -26,7 +26,7 @@ _AFTER_SIGTERM = 10.0
 
 
 class CommandRun:
-    """One run of the command, in this process's own group, so that a terminal's keys reach it as they always do.
+    """Runs the command once, in this process's own group, so that a terminal's keys reach it as they always do.
 
     Raises:
         OSError: The command cannot be started.

@@ -1,4 +1,4 @@
-"""A rank's side of ``collguard run``: it keeps the rank's note, and takes the signal that is left for it.
+"""Tells ``collguard run`` how this rank is doing, and takes the signal that it leaves for the rank.
 
 Without ``collguard run``, every function here does nothing. Any thread may call them, and none raises.
 """
@@ -98,7 +98,7 @@ def tell_error(error: BaseException, exit_code: int | None = None) -> None:
 
 
 class _Link:
-    """This process's note, and the thread that writes it while some count of steps is followed."""
+    """Keeps this process's note, and writes it on a thread while some count of steps is followed."""
 
     def __init__(self, folder: str) -> None:
         self.note = Note(socket.gethostname(), os.getpid(), psutil.Process().create_time())

@@ -1,4 +1,4 @@
-"""The files through which a job tells ``collguard run`` how it is doing, since launchers garble exit codes.
+"""Reads and writes the files in which a job tells ``collguard run`` how it is doing, since launchers garble exit codes.
 
 Each attempt has a folder. Every rank keeps one note there, and ``collguard run`` leaves a signal there for the ranks.
 """

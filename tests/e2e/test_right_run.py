@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, Subset
 from harness import jobs
 from harness.abilities import OLD_LIGHTNING
 from harness.small_experiment import DATA, Broken, Net, fit, make_trainer, names_in
+from harness.training import hardware, make_strategy
 from lightning_collguard import Recovery, ResumableLoader, recover
 from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
 from lightning_collguard.recovery.run import claim, description
@@ -185,9 +187,9 @@ def test_a_second_fit_goes_on_from_memory_and_is_resumed_too():
     assert two_stages(model := Net(), {}) == expected and model.trained[0] == 13
 
 
-def evaluates_between_fits(model, recovery, folder="own", **saves):
+def evaluates_between_fits(model, recovery, folder="own", settings=(), **saves):
     saver = ModelCheckpoint(folder, **saves)
-    trainer, loader = make_trainer(recovery=recovery, callbacks=[saver]), DataLoader(DATA[:8], 2)
+    trainer, loader = make_trainer(recovery=recovery, callbacks=[saver], **dict(settings)), DataLoader(DATA[:8], 2)
     seen = []
     for trainer.fit_loop.max_epochs in (1, 3, 4):
         trainer.fit(model, loader, loader)
@@ -213,6 +215,21 @@ def test_each_fit_leaves_the_script_its_best_file_though_a_later_fit_has_removed
     assert model.trained == list(range(breaks_at or 16, 16))
     assert evaluates_between_fits(Net(), recovery, **saves) == expected
     assert not re.search("collguard: (warning|note: this fit)", capfd.readouterr().err)
+
+
+def evaluates_on_each_rank(breaks_at=None):
+    settings = {"strategy": make_strategy("trainer"), **hardware()}
+    Path(f"result-{os.environ['RANK']}").write_bytes(
+        pickle.dumps(evaluates_between_fits(Net(breaks_at=breaks_at), {}, settings=settings)[:2])
+    )
+
+
+def test_all_ranks_find_the_best_file_that_a_later_fit_has_removed(tmp_path):
+    expected = jobs.run(evaluates_on_each_rank, world=2).finished()
+    assert all(jobs.run(evaluates_on_each_rank, world=2, folder=tmp_path, breaks_at=5).codes)
+    job = jobs.run(evaluates_on_each_rank, world=2, folder=tmp_path).finished()
+    assert [job.result(rank) for rank in (0, 1)] == [expected.result(rank) for rank in (0, 1)]
+    assert names_in(tmp_path / "own") == names_in(expected.folder / "own")
 
 
 def test_a_later_fit_that_overwrites_the_best_file_says_so_and_ends_the_same(capfd):

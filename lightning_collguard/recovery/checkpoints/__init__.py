@@ -1,1 +1,1 @@
-"""The folder of checkpoints: how one appears there whole, and how it is checked when it is read."""
+"""Keeps the folder of checkpoints: makes each appear there whole, and checks it when it is read."""

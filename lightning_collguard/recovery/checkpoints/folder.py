@@ -1,4 +1,4 @@
-"""The checkpoints in ``dirpath``: naming them, making each appear whole or not at all, finding and pruning them.
+"""Names the checkpoints in ``dirpath``, makes each appear whole or not at all, and finds and prunes them.
 
 Each has a manifest in ``.collguard/``, which marks it as ``Recovery``'s own and gives its files' sizes and checksums.
 """
@@ -37,7 +37,7 @@ class SaveKind(str, Enum):
 
 @dataclass(frozen=True)
 class Facts:
-    """What is known of a state, apart from its contents. Its manifest holds these."""
+    """Holds what is known of a state, apart from its contents. Its manifest holds these."""
 
     stopped_early: bool = False
     """Training was ended by ``should_stop``, which a checkpoint does not remember."""
@@ -60,7 +60,7 @@ class Facts:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """One checkpoint in the folder, whole or not."""
+    """Describes one checkpoint in the folder, whole or not."""
 
     name: str
     step: int
@@ -96,7 +96,7 @@ class Checkpoint:
 
 
 class CheckpointFolder(Storage):
-    """A local folder or a URL. Every method may block, and raises whatever the filesystem does."""
+    """Keeps checkpoints in a folder or at a URL. Every method may block, and raises whatever the filesystem does."""
 
     def work_path(self, attempt: str, *parts: str) -> str:
         """Return a path for a passing file of ``attempt``. The next start deletes these."""

@@ -1,4 +1,4 @@
-"""Reading and writing files under ``dirpath``, on a local disk or through fsspec."""
+"""Reads and writes files under ``dirpath``, on a local disk or through fsspec."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _SYNC_BYTES = 256 * 2**20
 
 
 class Storage:
-    """Paths are never taken for patterns, as most of fsspec's own methods take one that holds a ``[``."""
+    """Works on one filesystem. Unlike most of fsspec's own methods, it never takes a path for a pattern."""
 
     def __init__(self, dirpath: str) -> None:
         self.dirpath = dirpath.rstrip("/") or "/"

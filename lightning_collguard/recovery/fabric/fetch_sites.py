@@ -20,7 +20,10 @@ _STEPS_WATCHED = 3
 
 
 class FetchSites:
-    """A ``for`` statement fetches at the top of its body. For ``next()``, the loop's behaviour has to show that."""
+    """Watches where a loop fetches.
+
+    A ``for`` statement fetches at the top of its body. For ``next()``, the loop's behaviour has to show that.
+    """
 
     def __init__(self, job: FabricJob) -> None:
         self._job = job

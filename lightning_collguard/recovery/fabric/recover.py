@@ -90,7 +90,7 @@ def _adopt_loggers(fabric: Fabric, settings: Settings) -> None:
 
 
 class RecoveryHandle:
-    """What :func:`recover` returns. A loop over a ``ResumableLoader`` need not use it, unless it is told to."""
+    """Lets a loop mark its steps, and save. A loop over a ``ResumableLoader`` need not use it, unless it is told to."""
 
     def __init__(self, job: FabricJob, settings: Settings, weights_only: bool | None) -> None:
         self.resumed_from: str | None = None

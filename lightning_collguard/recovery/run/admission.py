@@ -32,7 +32,7 @@ _uses: Counter[tuple[str, str]] = Counter()
 
 
 class Run:
-    """One attempt's dealings with the run's record. Every rank calls each method, and rank 0 reads and writes.
+    """Checks a job against the run's record, and updates that. Every rank calls each method, and rank 0 writes.
 
     The job is described in parts, as they become known. Nothing in ``dirpath`` changes until the last has been checked.
     """

@@ -38,7 +38,7 @@ class _Holder(msgspec.Struct):
 
 
 class Claim:
-    """A file that rank 0 renews every few seconds. One whose process has died, or that is not renewed, is void."""
+    """Holds the folder by a file that rank 0 renews. The file is void if its process dies, or stops renewing it."""
 
     def __init__(self, folder: CheckpointFolder, attempt: str) -> None:
         self._folder = folder

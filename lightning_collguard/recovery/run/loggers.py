@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -142,16 +142,11 @@ def flush(loggers: Sequence[Any]) -> None:
             marks.write_journal()
 
 
-@contextmanager
-def training(loggers: Sequence[Any]) -> Iterator[None]:
-    marked = [vars(logger)[_MARKS] for logger in loggers if _MARKS in vars(logger)]
-    for marks in marked:
-        marks.is_training = True
-    try:
-        yield
-    finally:
-        for marks in marked:
-            marks.is_training = False
+def set_training(loggers: Sequence[Any], is_training: bool) -> None:
+    """Say whether training is under way. Until it is over, a step that a logger holds is never logged again."""
+    for logger in loggers:
+        if marks := vars(logger).get(_MARKS):
+            marks.is_training = is_training
 
 
 def _paired(loggers: Sequence[Any], places: Sequence[Place]) -> Iterator[tuple[int, Any, Place | None]]:

@@ -36,7 +36,7 @@ class OtherCheckpoint(msgspec.Struct, frozen=True):
 
 
 class Record(msgspec.Struct, kw_only=True):
-    """Paths in it are relative to ``dirpath`` where they can be, so a project can be moved or copied as a whole."""
+    """Describes a run. Its paths are relative to ``dirpath`` where they can be, so a project can be moved or copied."""
 
     format: int = 1
     id: str = msgspec.field(default_factory=lambda: secrets.token_hex(6))

@@ -96,7 +96,7 @@ class SnapshotRescuer:
 
 
 class Rescue:
-    """One rank's part in the rescue, which begins at once on the writer's thread. Any thread may wait for it.
+    """Does one rank's part in a rescue, which begins at once on the writer's thread. Any thread may wait for it.
 
     Args:
         saver: This rank's. A write that it has begun is finished first.

@@ -1,4 +1,4 @@
-"""What the ranks do together at a safe point: take a snapshot, and perhaps have it written."""
+"""Takes a snapshot on all ranks at a safe point, and has it written if a save is due."""
 
 from __future__ import annotations
 

@@ -28,7 +28,7 @@ Exchange = Callable[[Report], Report | None]
 
 
 class Snapshots:
-    """One rank's snapshots. The training thread calls its methods."""
+    """Takes one rank's snapshots. The training thread calls its methods."""
 
     def __init__(self, context: Context, writer: Writer) -> None:
         self.latest: Label | None = None
@@ -38,7 +38,6 @@ class Snapshots:
         self._context = context
         self._writer = writer
         self._hook_output = HookOutput()
-        self._buffers = context.host.buffers[context.ranks.rank]
 
     @property
     def is_small(self) -> bool:
@@ -46,7 +45,7 @@ class Snapshots:
 
     def free_buffer(self) -> Buffer | None:
         """Return the buffer for the next snapshot; ``None`` while the only one is being written."""
-        usable = self._buffers if self.is_small else self._buffers[:1]
+        usable = self._context.host.own_buffers[: 2 if self.is_small else 1]
         free = [buffer for buffer in usable if buffer.number != self._writer.busy_with]
         return min(free, key=lambda buffer: buffer.number, default=None)
 
@@ -79,10 +78,6 @@ class Snapshots:
                 buffer.fill(label, packed)
         self.latest = label
         return combined
-
-    def release(self) -> None:
-        for buffer in self._buffers:
-            buffer.release()
 
     def _capture(self, extras: StateDict, buffer: Buffer) -> tuple[Packed | None, Report]:
         job, output = self._context.job, self._hook_output

@@ -41,7 +41,7 @@ _SLOWEST_POLL = 0.2
 
 
 class SaveResult(msgspec.Struct, frozen=True):
-    """What came of a save. With neither ``path`` nor ``refusal``, there was nothing new to save."""
+    """Says what came of a save. With neither ``path`` nor ``refusal``, there was nothing new to save."""
 
     path: str | None = None
     step: int = 0
@@ -56,7 +56,7 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 class _Share(msgspec.Struct, frozen=True):
-    """What has been written of one rank's part, or why it could not be."""
+    """Says what has been written of one rank's part, or why it could not be."""
 
     items: list[Item] = []
     checksums: dict[str, int] = {}
@@ -68,7 +68,7 @@ class RefusedError(Exception):
 
 
 class Mailbox:
-    """A folder through which the ranks talk while they write a snapshot, since the store may have gone with rank 0.
+    """Lets the ranks talk through a folder while they write a snapshot, since the store may have gone with rank 0.
 
     Each message is a file, which appears whole. Any new file counts as a sign that some rank is at work.
 
@@ -184,7 +184,7 @@ class Writer:
 
     def _write_own_part(self, label: Label, kind: SaveKind, mailbox: Mailbox) -> SaveResult:
         context, rank = self._context, self._context.ranks.rank
-        own = next((each.snapshot() for each in context.host.buffers[rank] if each.number == label.number), None)
+        own = next((each.snapshot() for each in context.host.own_buffers if each.number == label.number), None)
         if own is None:
             return SaveResult()
         if rank != 0:

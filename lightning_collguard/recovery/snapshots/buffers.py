@@ -1,4 +1,4 @@
-"""The memory that holds one snapshot. Other ranks of the host can read it, even after its owner has been killed."""
+"""Keeps a snapshot in memory that other ranks of the host can read, even after its owner has been killed."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _ROOM_TO_GROW = 256 * 1024
 
 
 class Label(NamedTuple):
-    """What all ranks' parts of a snapshot have in common."""
+    """Holds what all ranks' parts of a snapshot have in common."""
 
     number: int
     """Counts the attempt's snapshots from 1."""
@@ -41,7 +41,7 @@ class Label(NamedTuple):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """One rank's part of a snapshot."""
+    """Gives access to one rank's part of a snapshot."""
 
     label: Label
     read: Callable[[], SavedState]

@@ -1,4 +1,4 @@
-"""The snapshot buffers of all ranks on this host, the lock that they share, and the memory that they may take."""
+"""Shares the snapshot buffers and a lock among the ranks of a host, and says how much memory those may take."""
 
 from __future__ import annotations
 
@@ -52,6 +52,7 @@ class Host:
                     self._pids.append(pid)
         self.buffers = {rank: [Buffer(descriptor) for descriptor in files[rank][1:]] for rank in sorted(files)}
         """Each rank's two. It uses the second only for a small state."""
+        self.own_buffers = self.buffers[ranks.rank]
         self._descriptors = [descriptor for each in files.values() for descriptor in each]
         self._lock_file = files[min(files)][0]
 
@@ -88,7 +89,9 @@ class Host:
         return float(_TIME.unpack(data)[0]) if data else 0.0
 
     def close(self) -> None:
-        """Close the files. No thread may use the buffers afterwards."""
+        """Give this rank's memory back, and close the files. No thread may use the buffers afterwards."""
+        for buffer in self.own_buffers:
+            buffer.release()
         while self._descriptors:
             os.close(self._descriptors.pop())
 

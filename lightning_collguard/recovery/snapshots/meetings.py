@@ -23,7 +23,7 @@ _BUDGET = RecoveryBudget()
 
 
 class Report(msgspec.Struct, omit_defaults=True):
-    """What a rank tells the others in the course of a save. Combined, each field has the largest of their values."""
+    """Holds what a rank tells the others in a save. Combined, each field has the largest of their values."""
 
     problem: str = ""
     """Why the state must not be saved, or could not be."""

@@ -27,7 +27,7 @@ from lightning_collguard.recovery.checkpoints import sharded_format
 
 @dataclass
 class SavedState:
-    """What an ordinary save writes on one rank. Under DDP that is nothing, except on rank 0."""
+    """Holds what an ordinary save writes on one rank. Under DDP that is nothing, except on rank 0."""
 
     file: Any = None
     """The checkpoint if it is one file, or else all but its modules and optimizers."""

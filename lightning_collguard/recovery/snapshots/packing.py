@@ -38,7 +38,7 @@ class Layout(NamedTuple):
 
 
 class Packed(pickle.Pickler):
-    """A value, pickled without its tensors' data. Tensors that share memory, such as tied weights, still do."""
+    """Pickles a value without its tensors' data. Tensors that share memory, such as tied weights, still do."""
 
     def __init__(self, value: object) -> None:
         self.storages: list[UntypedStorage] = []

@@ -1,4 +1,4 @@
-"""Agreeing, through the store and with no collective, on the step at which all ranks take a snapshot, save or stop.
+"""Agrees, through the store and with no collective, on the step at which all ranks take a snapshot, save or stop.
 
 A thread on each rank sleeps on the key of the next *round*. A rank that wants something sets that key. Each thread
 then votes for the first step whose safe point its rank has yet to pass, and holds the rank there until the round is
@@ -39,7 +39,7 @@ class StopCause(str, Enum):
 
 
 class Request(msgspec.Struct, frozen=True, omit_defaults=True):
-    """What one rank asks for in a round, and also what the round decides."""
+    """Holds what one rank asks for in a round, and also what the round decides."""
 
     step: int = 0
     snapshot: bool = False
@@ -65,7 +65,7 @@ def combine(requests: Sequence[Request]) -> Request:
 
 
 class Agreement:
-    """One rank's part in the rounds.
+    """Takes part in the rounds for one rank.
 
     Args:
         attempt: The name of this attempt.

@@ -24,7 +24,7 @@ UNKNOWN_PAUSE = 1e9
 
 
 class Clock:
-    """The training thread and the writer tell it what happens; any thread may ask it.
+    """Says what is due. The training thread and the writer tell it what happens, and any thread may ask it.
 
     Args:
         now: The time, as ``time.time()`` counts.

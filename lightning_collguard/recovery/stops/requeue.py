@@ -1,4 +1,4 @@
-"""What ``Recovery`` does under SLURM: it follows the job's time limit, and has the job requeued after a stop."""
+"""Follows a SLURM job's time limit, and has the job requeued after a stop."""
 
 from __future__ import annotations
 

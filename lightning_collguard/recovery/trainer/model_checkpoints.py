@@ -23,11 +23,15 @@ if TYPE_CHECKING:
     from lightning.pytorch import Trainer
     from lightning.pytorch.callbacks import ModelCheckpoint
 
+_followers: dict[int, ModelCheckpoints] = {}
+"""Each followed callback's follower, by the callback's ``id``. An attribute would be pickled with the callback."""
+
 
 class ModelCheckpoints:
-    """A file counts only if it holds all that had happened when Lightning's loop went on. Otherwise ``Recovery`` saves.
+    """Tells the supervisor of each file, and whether a resume from it would be exact. If not, ``Recovery`` saves.
 
-    That is the last full save in a batch's, a validation's or an epoch's end, unless a later hook changes the state.
+    A file is exact if it holds all that had happened when Lightning's loop went on. That is the last full save in a
+    batch's, a validation's or an epoch's end, unless a later hook changes the state.
     """
 
     def __init__(
@@ -39,8 +43,8 @@ class ModelCheckpoints:
         self._is_exact = self._matters = False
         self._undo_watch, undo = ExitStack(), ExitStack()
         for checkpointer in loop.model_checkpoints:
-            vars(checkpointer)["_collguard_follower"] = _Slot(self)
-            undo.callback(vars(checkpointer).pop, "_collguard_follower")
+            _followers[id(checkpointer)] = self
+            undo.callback(_followers.pop, id(checkpointer), None)
             undo.callback(mix_into(checkpointer, _ReportsFiles))
         undo.push(self._undo_watch)
         supervisor.on_close(undo.close)
@@ -96,7 +100,7 @@ class ModelCheckpoints:
             self._supervisor.after_other_save(path if is_exact else None, must_save=matters and not is_exact)
 
     def _around_later_hook(self, hook: Callable[..., object], *args: Any, **kwargs: Any) -> object:
-        """The module's hook runs after the callbacks'. What it keeps for its own save hook cannot be compared."""
+        """See whether the module's hook changes the state. What it keeps for its own save hook cannot be compared."""
         self._undo_watch.close()
         before = self._fingerprint()
         result = hook(*args, **kwargs)
@@ -119,27 +123,17 @@ class ModelCheckpoints:
         )
 
 
-class _Slot:
-    """Holds the follower on a callback, and leaves it behind when that is pickled."""
-
-    def __init__(self, follower: ModelCheckpoints | None = None) -> None:
-        self.follower = follower
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return (_Slot, ())
-
-
 class _ReportsFiles:
     def _save_checkpoint(self: Any, trainer: Trainer, filepath: str, *args: Any, **kwargs: Any) -> None:
         save = partial(super()._save_checkpoint, trainer, filepath, *args, **kwargs)  # type: ignore[misc]
-        if follower := self._collguard_follower.follower:
+        if follower := _followers.get(id(self)):
             follower.around_save(self, str(filepath), save)
         else:
             save()
 
     def _remove_checkpoint(self: Any, trainer: Trainer, filepath: str) -> None:
         remove = partial(super()._remove_checkpoint, trainer, filepath)  # type: ignore[misc]
-        if follower := self._collguard_follower.follower:
+        if follower := _followers.get(id(self)):
             follower.around_removal(str(filepath), remove)
         else:
             remove()

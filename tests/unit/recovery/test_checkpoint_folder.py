@@ -103,6 +103,18 @@ def test_a_checkpoint_that_was_copied_in_is_used_and_never_pruned(folder):
     assert whole(folder) == [(4, "periodic"), (1, "stop")]
 
 
+def test_a_sharded_checkpoint_is_copied_there_and_back_and_no_file_is_overwritten(folder, tmp_path):
+    (own := tmp_path / "own").mkdir()
+    for name in ("a", "b"):
+        (own / name).write_text(name)
+    CheckpointFolder(str(own)).copy_missing(str(own), folder.path("copy"))
+    for name in ("a", "b"):
+        (own / name).unlink()
+    (own / "b").write_text("newer")
+    folder.copy_missing(folder.path("copy"), str(own))
+    assert {path.name: path.read_text() for path in own.iterdir()} == {"a": "a", "b": "newer"}
+
+
 def test_a_manifest_from_a_later_release_is_refused(tmp_path):
     folder = CheckpointFolder(str(tmp_path))
     Path(tmp_path, ".collguard", f"{write(folder, 2).name}.json").write_text(json.dumps({"format": 2}))
