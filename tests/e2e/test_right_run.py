@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -21,6 +22,7 @@ from torch.utils.data import DataLoader, Subset
 from harness import jobs
 from harness.abilities import OLD_LIGHTNING
 from harness.small_experiment import DATA, Broken, Net, fit, make_trainer, names_in
+from harness.training import hardware, make_strategy
 from lightning_collguard import Recovery, ResumableLoader, recover
 from lightning_collguard.recovery.checkpoints.folder import CheckpointFolder
 from lightning_collguard.recovery.run import claim, description
@@ -183,6 +185,59 @@ def test_a_second_fit_goes_on_from_memory_and_is_resumed_too():
     with pytest.raises(Broken):
         two_stages(Net(breaks_at=13), {})
     assert two_stages(model := Net(), {}) == expected and model.trained[0] == 13
+
+
+def evaluates_between_fits(model, recovery, folder="own", settings=(), **saves):
+    saver = ModelCheckpoint(folder, **saves)
+    trainer, loader = make_trainer(recovery=recovery, callbacks=[saver], **dict(settings)), DataLoader(DATA[:8], 2)
+    seen = []
+    for trainer.fit_loop.max_epochs in (1, 3, 4):
+        trainer.fit(model, loader, loader)
+        seen.append(torch.load(saver.best_model_path, weights_only=False)["global_step"])
+        seen.append(trainer.validate(model, loader, ckpt_path="best", verbose=False))
+    return seen, model.weights(), sorted(os.listdir(folder))
+
+
+@pytest.mark.parametrize(
+    ("breaks_at", "saves", "dirpath"),
+    [
+        (None, {}, "ckpts"),
+        (9, {"monitor": "step", "mode": "max", "save_last": True}, "ckpts"),
+        (14, {"monitor": "step", "mode": "max", "save_top_k": 2}, "memory://between-fits"),
+    ],
+)
+def test_each_fit_leaves_the_script_its_best_file_though_a_later_fit_has_removed_it(breaks_at, saves, dirpath, capfd):
+    expected = evaluates_between_fits(Net(), None, "unbroken", **saves)
+    recovery = {"dirpath": dirpath}
+    with suppress(Broken):
+        assert evaluates_between_fits(Net(breaks_at=breaks_at), recovery, **saves) == expected
+    assert evaluates_between_fits(model := Net(), recovery, **saves) == expected
+    assert model.trained == list(range(breaks_at or 16, 16))
+    assert evaluates_between_fits(Net(), recovery, **saves) == expected
+    assert not re.search("collguard: (warning|note: this fit)", capfd.readouterr().err)
+
+
+def evaluates_on_each_rank(breaks_at=None):
+    settings = {"strategy": make_strategy("trainer"), **hardware()}
+    Path(f"result-{os.environ['RANK']}").write_bytes(
+        pickle.dumps(evaluates_between_fits(Net(breaks_at=breaks_at), {}, settings=settings)[:2])
+    )
+
+
+def test_all_ranks_find_the_best_file_that_a_later_fit_has_removed(tmp_path):
+    expected = jobs.run(evaluates_on_each_rank, world=2).finished()
+    assert all(jobs.run(evaluates_on_each_rank, world=2, folder=tmp_path, breaks_at=5).codes)
+    job = jobs.run(evaluates_on_each_rank, world=2, folder=tmp_path).finished()
+    assert [job.result(rank) for rank in (0, 1)] == [expected.result(rank) for rank in (0, 1)]
+    assert names_in(tmp_path / "own") == names_in(expected.folder / "own")
+
+
+def test_a_later_fit_that_overwrites_the_best_file_says_so_and_ends_the_same(capfd):
+    expected = evaluates_between_fits(Net(), None, "unbroken", filename="best")
+    with pytest.raises(Broken):
+        evaluates_between_fits(Net(breaks_at=9), {}, filename="best")
+    assert "this fit overwrites own/best.ckpt" in capfd.readouterr().err
+    assert evaluates_between_fits(Net(), {}, filename="best")[1:] == expected[1:]
 
 
 @pytest.mark.parametrize("way", ["tuner", "callback"])

@@ -7,9 +7,7 @@ from __future__ import annotations
 
 import gc
 import itertools
-import sys
 import threading
-import traceback
 from collections import Counter
 from collections.abc import Iterator
 from types import CodeType
@@ -17,13 +15,14 @@ from typing import Any
 
 import torch
 
-from lightning_collguard._internals.compat import strategies
+from lightning_collguard._internals.compat import calls, strategies
+from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.recovery.checkpoints.folder import Facts
-from lightning_collguard.recovery.fabric.epoch_ends import EpochEnds
 from lightning_collguard.recovery.fabric.fabric_job import FabricJob
-from lightning_collguard.recovery.fabric.fetch_sites import FetchSites
+from lightning_collguard.recovery.fabric.fetch_sites import FetchSites, users_frames
 from lightning_collguard.recovery.snapshots.updates import UpdateWatcher
 from lightning_collguard.recovery.supervisor import Supervisor
+from lightning_collguard.resume import rng
 from lightning_collguard.resume.loop.loop_position import LoopPosition
 
 _Place = tuple[tuple[CodeType, int], ...]
@@ -47,6 +46,50 @@ _LEAVES_EPOCHS = (
     "enumerate() and islice() count from 0 again. With those, call step() on the handle that recover() returns, only "
     "after each epoch."
 )
+_CANNOT_COMPARE = "cannot tell whether an epoch's end changes the state, so a resume runs it again"
+
+
+class _EpochEnds:
+    """Tells, as a script exits, whether the code after its last epoch's batches has run and left the state alone."""
+
+    def __init__(self, job: FabricJob) -> None:
+        self._job = job
+        self._state: object = None
+        self._generators: rng.RngStates = {}
+        self._change_state = False
+        """An earlier epoch's end has changed the state. One that has not was cut short, by an error that was caught."""
+        self._exits_with_error = False
+        self.close = calls.listen_to_sys_exit(self._on_sys_exit)
+
+    def begin(self) -> None:
+        """Note the state, of which a snapshot has been taken where the loader ran out."""
+        with warn_on_error(_CANNOT_COMPARE):
+            self._state = self._job.fingerprint()
+            self._generators = rng.capture_global(self._job.strategy.root_device)
+
+    def before_pass(self) -> None:
+        if self._state is not None and not self._change_state:
+            self._change_state = not self._is_unchanged()
+
+    def forget(self) -> None:
+        self._state = None
+
+    def describe(self) -> Facts:
+        """Return the facts for a final checkpoint. Without ``is_epoch_end``, training has not come to its end."""
+        is_unchanged = self._state is not None and self._is_unchanged()
+        if self._exits_with_error or (is_unchanged and self._change_state):
+            return Facts()
+        device = self._job.strategy.root_device
+        has_drawn = is_unchanged and bool(rng.changed_since(self._generators, rng.capture_global(device)))
+        return Facts(is_epoch_end=True, epoch_is_over=is_unchanged, lacks_draws=has_drawn)
+
+    def _is_unchanged(self) -> bool:
+        with warn_on_error(_CANNOT_COMPARE):
+            return self._state == self._job.fingerprint()
+        return False
+
+    def _on_sys_exit(self, code: int | None) -> None:
+        self._exits_with_error = bool(code)
 
 
 class _ReadAhead:
@@ -116,8 +159,8 @@ class LoopWatcher:
         """Whether the last pass that began at each place in the program made an update."""
         self._obstacle = ""
         """Why no fetch is a safe point, if that is known for good."""
-        self._told: set[str] = set()
-        self._epoch_ends = EpochEnds(job)
+        self._tell = supervisor.context.ranks.say_once
+        self._epoch_ends = _EpochEnds(job)
         self._fetch_sites = FetchSites(job)
         self._updates.on_backward, self._updates.on_update = self._read_ahead.on_backward, self._on_update
         for loader in job.loaders:
@@ -126,6 +169,7 @@ class LoopWatcher:
         self._updates.on_step = self._fetch_sites.on_step
         self._fetch_sites.watch_draws_from_here()
         supervisor.on_close(self._close)
+        supervisor.describe_end = self._epoch_ends.describe
 
     def step_by_hand(self) -> None:
         job = self._job
@@ -145,18 +189,12 @@ class LoopWatcher:
             self._count_step()
         self._prepare_loaders(is_safe_point=False)
 
-    def describe_end(self) -> Facts:
-        """Say what has happened since the loop's only loader last ran out. The script is ending."""
-        return self._epoch_ends.describe()
-
     # The loaders' events
 
     def before_pass(self, position: LoopPosition, batches: Iterator[Any]) -> None:
         if (place := self._pass_began_at.get(position)) is not None:
             self._trains_from[place] = position.passes.was_an_epoch
-        self._pass_began_at[position] = tuple(
-            (frame.f_code, line) for frame, line in traceback.walk_stack(sys._getframe())
-        )
+        self._pass_began_at[position] = tuple((frame.f_code, frame.f_lineno) for frame in users_frames())
         self._read_ahead.begin_pass(position)
         self._epoch_ends.before_pass()
         self._note_draws()
@@ -209,9 +247,8 @@ class LoopWatcher:
             self._epoch_ends.begin()
 
     def _note_draws(self) -> None:
-        self._fetch_sites.note_draws(
-            is_first_in_body=self._updates.is_after_update or not self._updates.backward_passes
-        )
+        is_first_in_body = self._updates.is_after_update or not self._updates.backward_passes
+        self._fetch_sites.note_draws(is_first_in_body=is_first_in_body)
 
     def _is_first_after_update(self) -> bool:
         """Whether no batch has been fetched since the last update. This counts the step that the update has ended."""
@@ -280,11 +317,8 @@ class LoopWatcher:
 
     def _on_update(self) -> None:
         self._modes = [module.training for module in self._job.modules()]
-        if (
-            (loaded := self._supervisor.context.start.checkpoint)
-            and loaded.facts.epoch_is_over
-            and loaded.facts.lacks_draws
-        ):
+        loaded = self._supervisor.context.start.checkpoint
+        if loaded and loaded.facts.epoch_is_over and loaded.facts.lacks_draws:
             self._tell(_LACKS_DRAWS)
         if not self._job.is_stepped_by_hand:
             unseen = self._updates.updates_so_far - self._seen
@@ -299,11 +333,6 @@ class LoopWatcher:
                 f"warning: recover() cannot tell where this loop's steps end, because {obstacle}, so it saves nothing. "
                 "Call step() on the handle that recover() returns at the end of each step."
             )
-
-    def _tell(self, message: str) -> None:
-        if message not in self._told:
-            self._told.add(message)
-            self._supervisor.context.say(message)
 
     def _close(self) -> None:
         self._updates.close()

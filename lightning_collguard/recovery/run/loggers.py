@@ -6,7 +6,7 @@ import math
 import re
 from abc import ABC
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,7 +84,7 @@ def adopt(loggers: Sequence[Any], settings: Settings, *, is_writer: bool, needs_
         earlier, checkpoints = record.read(CheckpointFolder(settings.dirpath))
         if earlier is None:
             return False
-        has_checkpoint = checkpoints or any(each.stamp for each in earlier.checkpoints)
+        has_checkpoint = any(each.exists for each in checkpoints) or any(each.stamp for each in earlier.checkpoints)
         is_resumed = settings.resume != "never" and (has_checkpoint or not needs_checkpoint)
         if not (is_resumed or record.is_restart_of(earlier.launch)):
             return False
@@ -142,16 +142,11 @@ def flush(loggers: Sequence[Any]) -> None:
             marks.write_journal()
 
 
-@contextmanager
-def training(loggers: Sequence[Any]) -> Iterator[None]:
-    marked = [vars(logger)[_MARKS] for logger in loggers if _MARKS in vars(logger)]
-    for marks in marked:
-        marks.is_training = True
-    try:
-        yield
-    finally:
-        for marks in marked:
-            marks.is_training = False
+def set_training(loggers: Sequence[Any], is_training: bool) -> None:
+    """Say whether training is under way. Until it is over, a step that a logger holds is never logged again."""
+    for logger in loggers:
+        if marks := vars(logger).get(_MARKS):
+            marks.is_training = is_training
 
 
 def _paired(loggers: Sequence[Any], places: Sequence[Place]) -> Iterator[tuple[int, Any, Place | None]]:

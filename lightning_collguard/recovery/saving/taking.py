@@ -13,12 +13,11 @@ from lightning_collguard._internals.utils.text import size_in_bytes
 from lightning_collguard.recovery.checkpoints.folder import Facts
 from lightning_collguard.recovery.context import Context
 from lightning_collguard.recovery.job import StateDict
-from lightning_collguard.recovery.saving.writer import Writer
+from lightning_collguard.recovery.saving.writing import Writer
 from lightning_collguard.recovery.snapshots import buffers, finite, host, ordinary_save
 from lightning_collguard.recovery.snapshots.buffers import Buffer, Label
-from lightning_collguard.recovery.snapshots.hook_output import HookOutput
 from lightning_collguard.recovery.snapshots.meetings import Report
-from lightning_collguard.recovery.snapshots.ordinary_save import NotCapturedError
+from lightning_collguard.recovery.snapshots.ordinary_save import HookOutput, NotCapturedError
 from lightning_collguard.recovery.snapshots.packing import NotPicklableError, Packed
 
 SMALL_STATE = 32 * 2**20
@@ -29,7 +28,7 @@ Exchange = Callable[[Report], Report | None]
 
 
 class Snapshots:
-    """One rank's snapshots. The training thread calls its methods."""
+    """Takes one rank's snapshots. The training thread calls its methods."""
 
     def __init__(self, context: Context, writer: Writer) -> None:
         self.latest: Label | None = None
@@ -39,7 +38,6 @@ class Snapshots:
         self._context = context
         self._writer = writer
         self._hook_output = HookOutput()
-        self._buffers = context.host.buffers[context.ranks.rank]
 
     @property
     def is_small(self) -> bool:
@@ -47,7 +45,7 @@ class Snapshots:
 
     def free_buffer(self) -> Buffer | None:
         """Return the buffer for the next snapshot; ``None`` while the only one is being written."""
-        usable = self._buffers if self.is_small else self._buffers[:1]
+        usable = self._context.host.own_buffers[: 2 if self.is_small else 1]
         free = [buffer for buffer in usable if buffer.number != self._writer.busy_with]
         return min(free, key=lambda buffer: buffer.number, default=None)
 
@@ -80,10 +78,6 @@ class Snapshots:
                 buffer.fill(label, packed)
         self.latest = label
         return combined
-
-    def release(self) -> None:
-        for buffer in self._buffers:
-            buffer.release()
 
     def _capture(self, extras: StateDict, buffer: Buffer) -> tuple[Packed | None, Report]:
         job, output = self._context.job, self._hook_output
