@@ -10,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from lightning_collguard import CollGuard, guard
 from lightning_collguard._internals.compat import trainer_steps
 from lightning_collguard.guarding.callback import options_of
+from lightning_collguard.options import Options
 
 
 class Subclass(CollGuard):
