@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from lightning_collguard.resume.notices import ENDED_EARLY, ORDER_CHANGED, Notices
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.restorer import Arrival
-from lightning_collguard.resume.workers.skipping import SkipInWorker
+from lightning_collguard.resume.workers.draw_watch import DrawWatch
 
 _SKIPPED_DRAWS = (
     "the loader's workers draw random numbers, and the skipped batches drew none. The samples are the right ones, but "
@@ -47,7 +47,7 @@ class ResumeCheck:
     """
 
     def __init__(
-        self, notices: Notices, position: Position, *, is_over: bool, workers: SkipInWorker | None, missed_epochs: bool
+        self, notices: Notices, position: Position, *, is_over: bool, workers: DrawWatch | None, missed_epochs: bool
     ) -> None:
         self._notices = notices
         self._position = position

@@ -10,18 +10,19 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
-from lightning_collguard.resume import even_loader, skip
+from lightning_collguard.resume import even_loader
 from lightning_collguard.resume.checks import ResumeCheck
 from lightning_collguard.resume.counters import Counters
 from lightning_collguard.resume.even_pass import EvenPass
 from lightning_collguard.resume.hidden_state import HiddenState
+from lightning_collguard.resume.index_skip import sampler_for
 from lightning_collguard.resume.loaders import adapter_for, hf_datasets, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
 from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderState, Position, StateKind
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.recorded_pass import RecordedPass
-from lightning_collguard.resume.restorer import Arrival, PassRestorer
+from lightning_collguard.resume.restorer import Arrival, PassRestorer, goes_by_index, open_pass
 from lightning_collguard.resume.rng import RngSources, RngStates
 from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state_reader import StateReader
@@ -58,7 +59,7 @@ class LoaderTracker:
     def __init__(self, loader: Iterable[Any], run: RunContext, index: int = 0) -> None:
         self._outer = loader
         loader, self._shortest = even_loader.split(loader)
-        self.loader = loader
+        self.loader: Any = loader
         """The user's loader, without any ``even_batches`` around it."""
         self.adapter = adapter_for(loader)
         self._run = run
@@ -111,8 +112,9 @@ class LoaderTracker:
             position = position._replace(rng_at_worker_start=self._rng_at_worker_start)
         else:
             self._rng_at_worker_start = rng
+        sampler = sampler_for(self.loader) if goes_by_index(self.loader, like_plain=like_plain) else None
         with hooks.active():
-            batches, sampler = skip.open_pass(self.loader, like_plain=like_plain)
+            batches = open_pass(self.loader, sampler)
         self.release()
         previous_state = previous.state if previous.state_kind is StateKind.LOADER else None
         self._pass = RecordedPass(self, position, hooks, previous_state)
@@ -257,7 +259,7 @@ class LoaderTracker:
 
     def make_lazy_generators(self, saved: RngStates) -> None:
         """Load one sample if the dataset lacks generators that it had, since many make theirs at their first use."""
-        loader: Any = self.loader
+        loader = self.loader
         loads_here = torch_loader.is_map_style(loader) and not loader.num_workers
         if not (loads_here and (before := self._sources.lacks(saved))):
             return
@@ -302,9 +304,9 @@ class LoaderTracker:
         arrival = restorer.restore(task_name, partial(self._begin_pass_at, position))
         if arrival is Arrival.STREAM_STATE_FAILED:
             return False
-        self._pass.go_on_with(restorer.rest, restorer.strategy.sampler, restorer.refetched)
+        self._pass.go_on_with(restorer.rest, restorer.sampler, restorer.refetched)
         self._restorer, self._resumed_pass = restorer, self._passes
-        workers = None if self._hooks.is_seeded else restorer.strategy.in_workers
+        workers = None if self._hooks.is_seeded else restorer.watch
         self._check = ResumeCheck(
             self._run.notices, position, is_over=is_over, workers=workers, missed_epochs=missed_epochs
         )

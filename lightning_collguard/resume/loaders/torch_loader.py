@@ -176,18 +176,19 @@ def discarding(iterator: object) -> Iterator[None]:
         attributes[name] = own_value
 
 
-def around_worker_fetch(around_fetch: Callable[..., object], around_start: Callable[..., object]) -> None:
-    """Patch the fetchers for the rest of a worker's life. Call it only inside a worker.
+def around_worker_fetch(around: Callable[..., object]) -> None:
+    """Make each batch as ``around(fetch, fetcher, indices)``. This is never undone, so call it only in a worker."""
+    wrap(fetch._MapDatasetFetcher, "fetch", around)
+    wrap(fetch._IterableDatasetFetcher, "fetch", around)
 
-    Args:
-        around_fetch: Makes each batch, as ``around_fetch(fetch, fetcher, indices)``.
-        around_start: Makes a fetcher and calls a stream's ``iter()``, as ``around_start(start, fetcher, dataset,
-            auto_collation, collate_fn, drop_last)``.
+
+def around_worker_open(around: Callable[..., object]) -> None:
+    """Make each fetcher, which calls a stream's ``iter()``, through ``around``. Call it only in a worker.
+
+    Its arguments are ``(make_fetcher, fetcher, dataset, auto_collation, collate_fn, drop_last)``.
     """
-    wrap(fetch._MapDatasetFetcher, "fetch", around_fetch)
-    wrap(fetch._IterableDatasetFetcher, "fetch", around_fetch)
-    wrap(fetch._IterableDatasetFetcher, "__init__", around_start)
-    wrap(fetch._MapDatasetFetcher, "__init__", around_start)
+    wrap(fetch._IterableDatasetFetcher, "__init__", around)
+    wrap(fetch._MapDatasetFetcher, "__init__", around)
 
 
 def around_local_fetch(around_fetch: Callable[..., object], *, stream: bool) -> Undo:

@@ -15,13 +15,13 @@ from lightning_collguard._internals.compat import backends
 from lightning_collguard._internals.store.gather import StoreGather, this_member
 from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
-from lightning_collguard.resume import even_loader, skip
+from lightning_collguard.resume import even_loader
 from lightning_collguard.resume.loaders import adapter_for, lightning_wrappers, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
 from lightning_collguard.resume.loaders.unknown_state import OpenedLoader
 from lightning_collguard.resume.position import LoaderState, Position
 from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.restorer import Arrival, PassRestorer
+from lightning_collguard.resume.restorer import Arrival, PassRestorer, SkipMethod
 from lightning_collguard.resume.rng import RngSources, is_unused
 from lightning_collguard.resume.workers.pass_hooks import PassHooks
 
@@ -85,10 +85,10 @@ def fast_forward(
             "epoch. If the count runs over several epochs, pass the batches done in the last of them, and its number "
             "as epoch=."
         )
-    rest, strategy = restorer.rest, restorer.strategy
-    may_miss_draws = strategy.in_workers is not None or isinstance(strategy, skip.ByIndex)
+    rest = restorer.rest
+    may_miss_draws = restorer.watch is not None or restorer.method is SkipMethod.BY_INDEX
     if batches and may_miss_draws and torch_loader.is_plain(source):
-        rest = chain(_watch_first_batches(source, strategy, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
+        rest = chain(_watch_first_batches(source, restorer, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
     rest = (shortest and shortest.begin_pass(inner, rest, batches)) or rest
     return rest if to_device is None else map(to_device, rest)
 
@@ -130,17 +130,14 @@ def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
     return True
 
 
-def _watch_first_batches(
-    loader: DataLoader[Any], strategy: skip.SkipStrategy, warn: Callable[[], None]
-) -> Iterator[Any]:
+def _watch_first_batches(loader: DataLoader[Any], restorer: PassRestorer, warn: Callable[[], None]) -> Iterator[Any]:
     """Yield the first few batches after a skip, and call ``warn`` if making them draws random numbers."""
     sources = RngSources(loader.dataset, loader.collate_fn)
     for _ in range(_WATCHED_BATCHES):
-        batch, drew_here = sources.watch(lambda: next(strategy.iterator, _END))
+        batch, drew_here = sources.watch(lambda: next(restorer.rest, _END))
         if batch is _END:
             return
-        drew = strategy.in_workers.drew if strategy.in_workers else drew_here and not loader.num_workers
-        if drew:
+        if restorer.watch.drew if restorer.watch else drew_here:
             warn()
         yield batch
 

@@ -68,7 +68,8 @@ class WorkerAgent:
     @contextmanager
     def starting(self, worker: int) -> Iterator[None]:
         global _running
-        torch_loader.around_worker_fetch(self._fetch, self._open)  # first, so that a skip's patches lie around these
+        torch_loader.around_worker_fetch(self._fetch)  # first, so that a skip's patches lie around these
+        torch_loader.around_worker_open(self._open)
         yield
         if (info := get_worker_info()) is None:
             return

@@ -5,9 +5,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from harness.data import Numbers, OwnLoader, Stream, values
-from lightning_collguard.resume import fingerprint, skip
+from lightning_collguard.resume import fingerprint
 from lightning_collguard.resume.position import LoaderState, Position
-from lightning_collguard.resume.restorer import Arrival, PassRestorer
+from lightning_collguard.resume.restorer import Arrival, PassRestorer, SkipMethod
 from lightning_collguard.resume.rng import capture_global
 from lightning_collguard.resume.workers.pass_hooks import PassHooks
 
@@ -19,17 +19,18 @@ def restore(loader, position, **options):
 
 @pytest.mark.parametrize(
     ("dataset", "replay", "way"),
-    [(Numbers, False, skip.ByIndex), (Numbers, True, skip.Replay), (Stream, False, skip.Replay)],
+    [(Numbers, False, SkipMethod.BY_INDEX), (Numbers, True, SkipMethod.REPLAY), (Stream, False, SkipMethod.REPLAY)],
 )
 def test_a_count_is_enough(dataset, replay, way):
     restorer, arrival = restore(DataLoader(dataset(), 4), Position(5), replay=replay)
-    assert (arrival, type(restorer.strategy), restorer.reached) == (Arrival.AS_RECORDED, way, 5)
+    assert (arrival, restorer.method, restorer.reached) == (Arrival.AS_RECORDED, way, 5)
     assert list(map(values, restorer.rest)) == [[20, 21]]
 
 
-def test_only_the_batches_after_a_state_are_replayed():
+def test_only_the_batches_after_a_state_are_replayed(capfd):
     restorer, _ = restore(OwnLoader(), Position(4, state=LoaderState({"round": 7, "at": 3}, 3)))
-    assert restorer.strategy.batches == 1 and list(map(values, restorer.rest)) == [[75], [76]]
+    assert "at batch 3, 1 more replayed" in capfd.readouterr().err
+    assert list(map(values, restorer.rest)) == [[75], [76]]
 
 
 def test_a_state_that_the_user_has_loaded_is_not_loaded_again():

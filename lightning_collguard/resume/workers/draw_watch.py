@@ -1,0 +1,80 @@
+"""Notices whether a ``DataLoader`` draws random numbers as it makes its batches."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+from lightning_collguard.resume.loaders import torch_loader
+from lightning_collguard.resume.rng import RngSources
+
+if TYPE_CHECKING:
+    from lightning_collguard.resume.loaders.torch_loader import Fetcher
+
+_WATCHED_FETCHES = 4
+
+
+class WatchRng(Enum):
+    """Says where a loader's random draws would differ from those of a run that was not resumed."""
+
+    IN_COLLATE = auto()
+    """The skipped samples were made, but not collated."""
+    IN_FETCH = auto()
+    """The skipped samples were not made at all, or the workers have missed earlier epochs."""
+    GLOBAL_IN_FETCH = auto()
+    """A state was loaded. It should hold the dataset's own generators, but rarely holds the global ones."""
+
+
+class DrawWatch:
+    """Looks for random draws during each worker's first fetches. It is a ``WorkerHook``."""
+
+    runs_in_threads = False
+
+    def __init__(self, where: WatchRng) -> None:
+        self._where = where
+        # Shared with the workers, and with no lock, since a flag is only ever set.
+        self._drew = multiprocessing.RawValue("b", 0)
+        self._drew_in_collate = multiprocessing.RawValue("b", 0)
+        self._fetches = 0
+        """Each worker has its own copy of this."""
+
+    @property
+    def drew(self) -> bool:
+        """Whether random numbers have been drawn where they are watched for."""
+        return bool(self._drew.value)
+
+    @property
+    def drew_in_collate(self) -> bool:
+        """Whether ``collate_fn`` was among what drew them."""
+        return bool(self._drew_in_collate.value)
+
+    @contextmanager
+    def starting(self, worker: int) -> Iterator[None]:
+        torch_loader.around_worker_fetch(self._fetch)
+        yield
+
+    def _fetch(self, fetch: Callable[[Fetcher, Any], object], fetcher: Fetcher, indices: Any) -> object:
+        self._fetches += 1
+        if self._fetches > _WATCHED_FETCHES:
+            return fetch(fetcher, indices)
+        collate = fetcher.collate_fn
+        fetcher.collate_fn = lambda samples: self._watch_collate(collate, samples)
+        try:
+            if self._where is WatchRng.IN_COLLATE:
+                return fetch(fetcher, indices)
+            roots = (fetcher.dataset, collate) if self._where is WatchRng.IN_FETCH else ()
+            batch, drew = RngSources(*roots, shared=False).watch(lambda: fetch(fetcher, indices))
+        finally:
+            fetcher.collate_fn = collate
+        if drew:
+            self._drew.value = 1
+        return batch
+
+    def _watch_collate(self, collate: Callable[[Any], object], samples: object) -> object:
+        batch, drew = RngSources(collate).watch(lambda: collate(samples))
+        if drew:
+            self._drew.value = self._drew_in_collate.value = 1
+        return batch
