@@ -1,10 +1,17 @@
-"""Warns when a loader's resume was not exact, or could not be checked. Some signs show only in later fetches."""
+"""Warns, once for the whole job, when a resume is not exact or could not be checked."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import Any
 
-from lightning_collguard.resume.notices import ENDED_EARLY, ORDER_CHANGED, Notices
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from lightning_collguard._internals.store.gather import StoreGather
+from lightning_collguard.resume import attributes
+from lightning_collguard.resume.loaders import adapter_for, torch_loader
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.restorer import Arrival
 from lightning_collguard.resume.workers.draw_watch import DrawWatch
@@ -35,8 +42,42 @@ _UNREADABLE = (
 _FIX = "Derive each epoch's order from a seed and set_epoch(), or give the loader a state_dict()"
 
 
+ORDER_CHANGED = "order"
+ENDED_EARLY = "short"
+"""Two topics that follow from most other causes."""
+
+_SAMPLED_ITEMS = 8
+_TOPIC_LENGTH = 40
+"""Reasons that begin alike for this many characters are one topic, so that the ranks give one warning for them."""
+
+
+class Notices:
+    """Logs each topic on the first rank that raises it, and leaves out what an earlier warning has explained."""
+
+    def __init__(self, gather: Callable[[], StoreGather]) -> None:
+        self._gather = gather
+        self._has_warned = False
+
+    def inexact(self, topic: str, reason: str) -> None:
+        """Warn that the resume is not exact. ``reason`` gives the cause, and the fix if there is one."""
+        if self._has_warned and topic in (ORDER_CHANGED, ENDED_EARLY):
+            return
+        self._has_warned = True
+        self._gather().log_once(topic, f"warning: this resume is not exact: {reason}.")
+
+    def all_inexact(self, reasons: Iterable[str | None]) -> None:
+        """Warn of each of ``reasons`` that is not ``None``."""
+        for reason in filter(None, reasons):
+            self.inexact(reason[:_TOPIC_LENGTH], reason)
+
+    def unchecked(self, reason: str) -> None:
+        """Warn that the resumed batches could not be compared with the checkpoint's record."""
+        if not self._has_warned:
+            self._gather().log_once("unchecked", f"warning: this resume could not be checked: {reason}.")
+
+
 class ResumeCheck:
-    """Judges one resume of one loader.
+    """Judges one resume of one loader. Some signs show only in later fetches.
 
     Args:
         notices: Where to warn.
@@ -104,4 +145,68 @@ def _doubt_about(saved: Position, first_fingerprints: tuple[str, ...]) -> str | 
         return f"{begins_again}, though the previous one did not, so the loader seems to have started afresh. {_FIX}"
     if saved.counting:
         return f"{begins_again}, and {saved.counting[0]}, which seems to count epochs, was not restored. {_FIX}"
+    return None
+
+
+class HiddenState:
+    """Notices that a loader carries something from one epoch to the next that a checkpoint does not hold.
+
+    A resume inside an epoch compares its last batch with the checkpoint's record. Between two epochs there is no batch
+    to compare, and opening the previous epoch again could disturb the loader. So the evidence here is indirect: the
+    integers and lists that a loader, or a map-style loader's sampler, had at first.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        roots: tuple[object, ...] = (loader,)
+        if adapter_for(loader).iterates_like_torch() and not isinstance(loader.dataset, IterableDataset):
+            roots = tuple(
+                each for each in torch_loader.samplers_of(loader) if not torch_loader.is_library_sampler(each)
+            )
+        self.is_possible = bool(roots)
+        members = [
+            member for member in attributes.walk(roots, lambda _: False, variables=False) if member.owner is not None
+        ]
+        self._integers = [(member, member.value) for member in members if type(member.value) is int]
+        self._lists = [
+            (member, member.value, _sample(member.value))
+            for member in members
+            if type(member.value) in (list, np.ndarray) and _sample(member.value) is not None
+        ]
+
+    def reordered(self) -> tuple[str, ...]:
+        """Return the names of the lists that have been changed in place, and have kept their length."""
+        return tuple(
+            _name(member)
+            for member, items, before in self._lists
+            if member.container.get(member.key) is items
+            and (now := _sample(items)) is not None
+            and before is not None
+            and now[0] == before[0]
+            and now != before
+        )
+
+    def counting(self, passes: int, restored: Collection[str]) -> tuple[str, ...]:
+        """Return the names of the integers that may have counted the ``passes``, and that no resume restores."""
+        restored_names = {path.rpartition(".")[2] for path in restored}
+        return tuple(
+            _name(member)
+            for member, before in self._integers
+            if type(now := member.container.get(member.key)) is int
+            and now - before == passes
+            and member.key not in restored_names
+        )
+
+
+def _name(member: attributes.FoundAttribute) -> str:
+    return f"{type(member.owner).__name__}.{member.key}"
+
+
+def _sample(items: Any) -> tuple[int, list[object]] | None:
+    """Return the length of a list or a flat array, and what tells a few of its items from the others."""
+    with suppress(Exception):
+        some = items[:: len(items) // _SAMPLED_ITEMS + 1]
+        if type(items) is list:
+            return len(items), [item if type(item) in (int, str) else id(item) for item in some]
+        if items.ndim == 1 and items.dtype.kind in "iuUS":
+            return len(items), some.tolist()
     return None

@@ -11,21 +11,18 @@ from functools import partial
 from typing import Any, cast
 
 from lightning_collguard.resume import even_loader
-from lightning_collguard.resume.checks import ResumeCheck
-from lightning_collguard.resume.counters import Counters
-from lightning_collguard.resume.even_pass import EvenPass
-from lightning_collguard.resume.hidden_state import HiddenState
+from lightning_collguard.resume.checks import HiddenState, Notices, ResumeCheck
+from lightning_collguard.resume.even_loader import EvenPass
 from lightning_collguard.resume.index_skip import sampler_for
 from lightning_collguard.resume.loaders import adapter_for, hf_datasets, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
-from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderState, Position, StateKind
 from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.recorded_pass import RecordedPass
+from lightning_collguard.resume.recorded_pass import RecordedPass, StateReader
 from lightning_collguard.resume.restorer import Arrival, PassRestorer, goes_by_index, open_pass
 from lightning_collguard.resume.rng import RngSources, RngStates
 from lightning_collguard.resume.seeding import RunSeed
-from lightning_collguard.resume.state_reader import StateReader
+from lightning_collguard.resume.state import Counters
 from lightning_collguard.resume.workers.pass_hooks import ROOT, LoaderHooks, PassHooks
 
 _LAZY_GENERATOR = (

@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_collguard._internals.utils.text import name_ranks
-from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, Position
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.stored import StoredStates
 
 _WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"

@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from lightning_collguard.resume import serialization
-from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, LoaderState, Position, StateKind
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 
 KEY = "collguard_resume"
 """The name of the checkpoint's entry."""

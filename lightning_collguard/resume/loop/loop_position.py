@@ -11,14 +11,13 @@ import torch
 
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.counters import Counters, NextAction
+from lightning_collguard.resume.checks import Notices
 from lightning_collguard.resume.loader_tracker import RunContext
 from lightning_collguard.resume.loaders import lightning_wrappers, torch_loader
 from lightning_collguard.resume.loop.pass_counter import PassCounter
-from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.rng import RngStates, capture_global, current_device, restore_global
 from lightning_collguard.resume.seeding import RunSeed
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 
 _AFTER_ERROR = (

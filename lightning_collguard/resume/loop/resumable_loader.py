@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from functools import partial
+from types import ModuleType
 from typing import Any, Generic, Protocol, TypeVar, cast
 
+from lightning_collguard._internals.compat import lightning_packages
+from lightning_collguard._internals.compat.imports import when_imported
+from lightning_collguard._internals.compat.patches import wrap
 from lightning_collguard._internals.store.gather import StoreGather, this_member
 from lightning_collguard.resume import rescale, stored
-from lightning_collguard.resume.loop import fabric_checkpoints
+from lightning_collguard.resume.checks import Notices
 from lightning_collguard.resume.loop.loop_position import LoopPosition
-from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry, is_called_from
 from lightning_collguard.resume.seeding import RunSeed
 
@@ -64,7 +68,7 @@ class ResumableLoader(Generic[T]):
         """``recover`` reads and steers the loop's place through this."""
         self._pass: object | None = None
         """Identifies the iterator that may fetch."""
-        fabric_checkpoints.load_in_place(ResumableLoader)
+        _load_in_place(ResumableLoader)
 
     @property
     def epoch(self) -> int:
@@ -183,3 +187,30 @@ class _Batches(Iterator[T]):
         is_current = self._token is not None and self._token is self._owner._pass
         if is_current and not self._ended and self._thread == threading.get_ident():
             self._owner.position.leave_pass()
+
+
+@functools.cache
+def _load_in_place(cls: type[Any]) -> None:
+    """Make ``Fabric.load`` call ``load_state_dict`` on instances of ``cls``, for every kind of checkpoint.
+
+    From a sharded checkpoint, Fabric puts the saved dict in the object's place in ``state``, and leaves the object as
+    it was. This patch stays for good, and changes nothing for other classes.
+    """
+
+    def load(
+        original: Callable[..., Any], fabric: object, path: object, state: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        ours = {key: value for key, value in state.items() if isinstance(value, cls)} if isinstance(state, dict) else {}
+        remainder = original(fabric, path, state, *args, **kwargs)
+        for key, instance in ours.items():
+            saved = state[key]
+            if saved is not instance:
+                state[key] = instance
+                instance.load_state_dict(saved)
+        return remainder
+
+    def patch(module: ModuleType) -> None:
+        wrap(module.Fabric, "load", load)
+
+    for package in lightning_packages.FABRICS:
+        when_imported(f"{package}.fabric", patch)

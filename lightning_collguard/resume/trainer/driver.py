@@ -13,15 +13,14 @@ from lightning_collguard._internals.compat import trainer_checkpoints
 from lightning_collguard._internals.store.gather import StoreGather
 from lightning_collguard._internals.utils.log import log
 from lightning_collguard.resume import rescale
-from lightning_collguard.resume.counters import Counters, NextAction
+from lightning_collguard.resume.checks import Notices
 from lightning_collguard.resume.loader_tracker import RunContext
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
-from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderState, Position, StateKind
 from lightning_collguard.resume.rng import RngSources, capture_global, restore_global
 from lightning_collguard.resume.seeding import RunSeed
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop, logged_results
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed

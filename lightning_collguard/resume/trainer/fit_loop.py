@@ -15,8 +15,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
 
 from lightning_collguard._internals.compat.patches import Undo, mix_into, wrap
-from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loaders import torch_loader
+from lightning_collguard.resume.state import Counters, NextAction
 from lightning_collguard.resume.trainer.working_state import is_library_code
 
 if TYPE_CHECKING:

@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from lightning_collguard._internals.utils.log import warn_on_error
-from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.rng import RngStates, capture_global
 from lightning_collguard.resume.saving import is_called_from
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 from lightning_collguard.resume.trainer import fit_loop
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed, StepState

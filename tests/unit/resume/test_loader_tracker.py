@@ -9,11 +9,10 @@ from torch.utils.data import DataLoader
 from harness.data import LOADERS, Numbers, OwnLoader, values
 from lightning_collguard._internals.store.gather import StoreGather, sole_member
 from lightning_collguard.resume import stored
-from lightning_collguard.resume.counters import Counters, NextAction
+from lightning_collguard.resume.checks import Notices
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext
-from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderShape, StateKind
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 
 IN_EPOCH = Counters(NextAction.BATCH, 0, 0, 0, 0, is_last_batch=False)
 BETWEEN_EPOCHS = Counters(NextAction.EPOCH_START, 1, 0, 0, 0, is_last_batch=False)

@@ -8,9 +8,8 @@ import torch
 
 from lightning_collguard.resume import rng, serialization
 from lightning_collguard.resume import stored as state
-from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, LoaderState, Position
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.stored import StoredStates
 
 GOLDEN = sorted((Path(__file__).parents[2] / "fixtures" / "golden" / "format-1" / "checkpoints").glob("*.ckpt"))
