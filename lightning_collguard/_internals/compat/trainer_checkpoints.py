@@ -6,7 +6,7 @@ import logging
 import os
 import re
 from abc import ABC
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -110,29 +110,23 @@ def is_finders_checkpoint(trainer: Trainer) -> bool:
 
 def load_again(trainer: Trainer, *, with_datamodule: bool) -> None:
     """Put the checkpoint's state back, apart from the loops'. Every rank must call this."""
-    connector, read_again = trainer._checkpoint_connector, follow_loading(trainer).read_again
-    if read_again is None:
-        return
-    for optimizer in trainer.optimizers if trainer.strategy.lightning_restore_optimizer else ():
-        optimizer.state.clear()  # so that the device never holds it twice
-    try:
-        read_again()
-        connector.restore_model()
-        if with_datamodule:
-            connector.restore_datamodule()
-        connector.restore_callbacks()
-        connector.restore_optimizers_and_schedulers()
-    finally:
-        connector._loaded_checkpoint = {}
+    if follow_loading(trainer).read_again and trainer.strategy.lightning_restore_optimizer:
+        for optimizer in trainer.optimizers:
+            optimizer.state.clear()  # so that the device never holds it twice
+    connector = trainer._checkpoint_connector
+    datamodule = [connector.restore_datamodule] if with_datamodule else []
+    load_model_again(
+        trainer, then=[*datamodule, connector.restore_callbacks, connector.restore_optimizers_and_schedulers]
+    )
 
 
-def load_model_again(trainer: Trainer) -> None:
-    """Put the checkpoint's weights back. Every rank must call this."""
+def load_model_again(trainer: Trainer, then: Sequence[Callable[[], None]] = ()) -> None:
+    """Put the checkpoint's weights back, and call ``then`` while it is still loaded. Every rank must call this."""
     connector, read_again = trainer._checkpoint_connector, follow_loading(trainer).read_again
     if read_again is not None:
         try:
-            read_again()
-            connector.restore_model()
+            for step in (read_again, connector.restore_model, *then):
+                step()
         finally:
             connector._loaded_checkpoint = {}
 
