@@ -90,6 +90,8 @@ class ResumeCheck:
     def __init__(
         self, notices: Notices, position: Position, *, is_over: bool, workers: DrawWatch | None, missed_epochs: bool
     ) -> None:
+        self.later_passes = 0
+        """How many passes have begun after the resumed one."""
         self._notices = notices
         self._position = position
         self._is_over = is_over
@@ -107,7 +109,7 @@ class ResumeCheck:
             reason = f"the loader ended before batch {position.fetched:,}, so training goes on with the next epoch"
             self._notices.inexact(ENDED_EARLY, reason)
         elif arrival is Arrival.OTHER_BATCH:
-            workers_drew = self.check_workers()  # first, since it would explain the difference
+            workers_drew = self._check_workers()  # first, since it would explain the difference
             reason = (_REORDERED if position.state is None else _INCOMPLETE_STATE).format(position.fetched)
             if not self._is_over:
                 self._notices.inexact(ORDER_CHANGED, reason)
@@ -116,7 +118,7 @@ class ResumeCheck:
         elif position.fetched and position.fingerprint is None and was_recorded and not self._is_over:
             self._notices.unchecked(_UNREADABLE)
 
-    def check_workers(self) -> bool:
+    def _check_workers(self) -> bool:
         """Warn if the workers have drawn other random numbers than before, and return whether they have drawn any."""
         drew = self._workers is not None and self._workers.drew
         if drew and self._draws_matter:
@@ -124,9 +126,10 @@ class ResumeCheck:
             self._notices.inexact("augmented", self._reason_if_workers_draw)
         return drew
 
-    def check_next_pass(self, number: int, first_fingerprints: Sequence[str]) -> None:
-        """Look at the pass after the resumed one, which has just yielded its batch ``number``."""
-        if not self._doubts_next_pass:
+    def after_fetch(self, number: int, first_fingerprints: Sequence[str]) -> None:
+        """Look at the current pass, which has just yielded its batch ``number``, counted from 1."""
+        self._check_workers()
+        if self.later_passes != 1 or not self._doubts_next_pass:
             return
         doubt = _doubt_about(self._position, tuple(first_fingerprints))
         if doubt:

@@ -18,10 +18,9 @@ from lightning_collguard.resume.loaders import adapter_for, hf_datasets, torch_l
 from lightning_collguard.resume.loaders.adapter import is_stateful
 from lightning_collguard.resume.position import LoaderState, Position, StateKind
 from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.recorded_pass import RecordedPass, StateReader
+from lightning_collguard.resume.recorded_pass import FetchReader, RecordedPass
 from lightning_collguard.resume.restorer import Arrival, PassRestorer, goes_by_index, open_pass
-from lightning_collguard.resume.rng import RngSources, RngStates
-from lightning_collguard.resume.seeding import RunSeed
+from lightning_collguard.resume.rng import RngSources, RngStates, derive_seed
 from lightning_collguard.resume.state import Counters
 from lightning_collguard.resume.workers.pass_hooks import ROOT, LoaderHooks, PassHooks
 
@@ -30,16 +29,18 @@ _LAZY_GENERATOR = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class RunContext:
     """Holds what the trackers of one run share."""
 
     notices: Notices
     get_epoch: Callable[[], int]
-    seed: RunSeed | None = None
-    """It is set with ``seed_batches``."""
+    get_rank: Callable[[], int]
+    """Returns this process's data-parallel rank."""
     replay: bool = False
     """A resume loads every skipped sample."""
+    seed: int | None = None
+    """With ``seed_batches``, the seeds of all batches are derived from this. A resume sets it to the checkpoint's."""
 
 
 class LoaderTracker:
@@ -59,27 +60,24 @@ class LoaderTracker:
         self.loader: Any = loader
         """The user's loader, without any ``even_batches`` around it."""
         self.adapter = adapter_for(loader)
+        self.sources = RngSources(loader)
+        self.reader = FetchReader(loader, self.sources)
         self._run = run
         self._index = index
-        self._sources = RngSources(loader)
         self._hooks = LoaderHooks(loader, seeded=run.seed is not None)
-        self._states = StateReader(loader)
         self._hidden = HiddenState(loader)
-        self._pass = RecordedPass(self, Position(state_kind=StateKind.NONE), PassHooks())
+        self._pass = RecordedPass(self.reader, Position(state_kind=StateKind.NONE), PassHooks())
         self._even_pass: EvenPass | None = None
         self._passes = 0
         self._run_fingerprints: Sequence[str] = ()
         """The fingerprints of the first batches of the run's first pass."""
         self._rng_at_worker_start: RngStates | None = None
-        self._rng_for_next_fetch: RngStates | None = None
-        self._next_fetch_may_be_repeated = True
-        self._resuming = False
-        """``iter()`` hands out the pass that :meth:`resume` has prepared."""
+        self._prepared: Iterator[Any] | None = None
+        """During a resume, ``iter()`` hands this out, and begins no pass."""
         self._restorer: PassRestorer | None = None
         """It is kept until its pass is released, since it holds generators whose clean-up must not run before then."""
         self._state_was_loaded = False
         self._check: ResumeCheck | None = None
-        self._resumed_pass = 0
 
     def __reduce__(self) -> tuple[object, ...]:
         """Pickle as an empty tuple: a spawned worker may be handed a dataset that refers to the Trainer."""
@@ -89,8 +87,8 @@ class LoaderTracker:
         return len(cast(Sized, self._outer))
 
     def __iter__(self) -> Iterator[Any]:
-        if self._resuming:
-            return self._even_pass or self._pass
+        if self._prepared is not None:
+            return self._prepared
         shape = self.adapter.shape()
         if self._state_was_loaded:
             self._state_was_loaded = False
@@ -101,8 +99,8 @@ class LoaderTracker:
         cycle = previous.cycle + 1 if self._passes and previous.epoch == epoch else 0
         kind = self.adapter.state_kind()
         like_plain = self.adapter.iterates_like_torch() and kind is not StateKind.LOADER
-        self._sources.search()
-        rng = self._sources.capture()
+        self.sources.search()
+        rng = self.sources.capture()
         hooks = self._begin_pass(epoch, cycle, kind)
         position = Position(epoch=epoch, cycle=cycle, shape=shape, state_kind=kind, rng_at_iter=rng)
         if self._hooks.has_live_workers:
@@ -114,8 +112,10 @@ class LoaderTracker:
             batches = open_pass(self.loader, sampler)
         self.release()
         previous_state = previous.state if previous.state_kind is StateKind.LOADER else None
-        self._pass = RecordedPass(self, position, hooks, previous_state)
-        self._pass.go_on_with(batches, sampler)
+        self._pass = RecordedPass(self.reader, position, hooks, previous_state)
+        self._pass.go_on_with(batches, sampler, self._check, put_back=[])
+        if self._check is not None:
+            self._check.later_passes += 1
         self._run_fingerprints = self._run_fingerprints or self._pass.first_fingerprints
         self._begin_even_pass(done=0)
         return self._even_pass or self._pass
@@ -127,50 +127,26 @@ class LoaderTracker:
             self._even_pass.release()
         self._even_pass = self._restorer = None
 
-    def close(self) -> None:
-        """Drop all that refers back to this tracker. After this, only the results of :meth:`mark` may be called."""
-        self.release()
-        del self._pass
-
     def _begin_pass(self, epoch: int, cycle: int, kind: StateKind) -> PassHooks:
         self._passes += 1
-        self._sources.count_pass()
-        run_seed = self._run.seed
-        seed = None if run_seed is None else run_seed.of_pass(self.loader, self._index, epoch, cycle)
-        return self._hooks.begin_pass(seed, stream_states=kind is StateKind.STREAM)
+        self.sources.count_pass()
+        return self._hooks.begin_pass(self._seed_of_pass(epoch, cycle), stream_states=kind is StateKind.STREAM)
+
+    def _seed_of_pass(self, epoch: int, cycle: int) -> int | None:
+        if self._run.seed is None:
+            return None
+        # Ranks that share a sampler's rank, as under tensor parallelism, must get the very same batches.
+        rank = torch_loader.sampler_rank(self.loader)
+        return derive_seed(self._run.seed, self._run.get_rank() if rank is None else rank, self._index, epoch, cycle)
 
     def _begin_even_pass(self, done: int) -> None:
         if self._shortest is not None:
             recorded = self._pass
             self._even_pass = self._shortest.begin_pass(self.loader, recorded, done, lambda: recorded.latest_attempt)
 
-    # Around each fetch
-
     def expect_fetch(self, *, may_be_repeated: bool) -> None:
         """Say whether a resume may have to make the next fetch again, and so needs the loader's state before it."""
-        self._next_fetch_may_be_repeated = may_be_repeated or self._even_pass is not None
-
-    def reuse_rng(self, global_states: RngStates | None) -> None:
-        """Give the next fetch the global generators' states, which were just captured. ``None`` takes them back."""
-        self._rng_for_next_fetch = global_states
-
-    def rng_before_fetch(self) -> RngStates:
-        """Return the state of every generator, for the fetch that is about to be made."""
-        captured, self._rng_for_next_fetch = self._rng_for_next_fetch, None
-        return {**captured, **self._sources.capture_own()} if captured else self._sources.capture()
-
-    def state_before_fetch(self, kind: StateKind, hooks: PassHooks, batches: int) -> LoaderState | None:
-        """Return the loader's state; ``None`` if it cannot be had, or reading it is not worth the time."""
-        return self._states.read(kind, hooks, batches, is_needed=self._next_fetch_may_be_repeated)
-
-    def after_fetch(self, number: int) -> None:
-        """Note that the pass has yielded its batch ``number``, counted from 1."""
-        if number == 1:
-            self._sources.search()  # a generator function makes its own generators only now
-        if self._check is not None:
-            self._check.check_workers()
-            if self._passes == self._resumed_pass + 1:
-                self._check.check_next_pass(number, self._pass.first_fingerprints)
+        self.reader.is_state_needed = may_be_repeated or self._even_pass is not None
 
     # The way out
 
@@ -189,7 +165,7 @@ class LoaderTracker:
             position, ahead = self._even_pass.last_yielded or position, self._even_pass.fetched_ahead
         position = position._replace(
             prefetched=prefetched and not position.ended,
-            rng_now=self._sources.capture_own(),
+            rng_now=self.sources.capture_own(),
             rng_ahead=tuple(each.rng_at_last_fetch or {} for each in ahead),
         )
         return partial(self._for_checkpoint, self._pass, position, is_over=pass_ended or position.ended)
@@ -203,7 +179,7 @@ class LoaderTracker:
         elif state is not None and position.trained and not is_over and self.adapter.fits_any_world_size(state.value):
             position = position._replace(state=state._replace(trained_since=position.trained - state.batches))
         position = position._replace(
-            run_seed=None if self._run.seed is None else self._run.seed.value,
+            run_seed=self._run.seed,
             run_fingerprints=tuple(self._run_fingerprints) if self._hidden.is_possible else (),
             workers_rng_at_start=recorded.hooks.workers_rng(),
         )
@@ -226,7 +202,6 @@ class LoaderTracker:
         """
         if getattr(self.loader, "in_order", True) is False:
             self._run.notices.inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
-        self._resuming = True
         self._rng_at_worker_start = position.rng_at_worker_start or position.rng_at_iter
         position = position._replace(shape=self.adapter.shape(), state=self._state_to_load(position, counters))
         if not position.has_details:
@@ -241,28 +216,29 @@ class LoaderTracker:
         goes_on = position.state is not None or not (counters.pass_ended or position.ended)
         if goes_on and position.run_fingerprints == position.first_fingerprints:  # the first pass may yet add to them
             self._run_fingerprints = self._pass.first_fingerprints
+        self._prepared = self._even_pass or self._pass
+
+    def stay_closed(self) -> None:
+        """Have ``iter()`` yield nothing and leave the loader alone, because it will be resumed later."""
+        self._prepared = iter(())
 
     def end_resume(self) -> None:
         """Make the next ``iter()`` begin a new pass again."""
-        self._resuming = False
-
-    def restore_rng(self, states: RngStates | None) -> None:
-        """Set the loader's generators, and the global ones if ``states`` has them."""
-        self._sources.restore(states)
+        self._prepared = None
 
     def own_rng(self) -> RngStates:
         """Return the states of the loader's own generators. Its epoch counters are left out."""
-        return {path: state for path, state in self._sources.capture_own().items() if type(state) is not int}
+        return {path: state for path, state in self.sources.capture_own().items() if type(state) is not int}
 
     def make_lazy_generators(self, saved: RngStates) -> None:
         """Load one sample if the dataset lacks generators that it had, since many make theirs at their first use."""
         loader = self.loader
         loads_here = torch_loader.is_map_style(loader) and not loader.num_workers
-        if not (loads_here and (before := self._sources.lacks(saved))):
+        if not (loads_here and (before := self.sources.lacks(saved))):
             return
         with suppress(Exception):  # its keys may not be numbers
             loader.dataset[0]
-        if (lacking := self._sources.lacks(saved)) and lacking != before:
+        if (lacking := self.sources.lacks(saved)) and lacking != before:
             self._run.notices.inexact("lazy", _LAZY_GENERATOR.format(lacking[0].partition(".")[2]))
 
     def _state_to_load(self, position: Position, counters: Counters) -> LoaderState | None:
@@ -295,19 +271,19 @@ class LoaderTracker:
             replay=self._run.replay,
             like_plain=self.adapter.iterates_like_torch(),
             missed_epochs=missed_epochs,
-            sources=self._sources,
+            sources=self.sources,
             hooks=self._hooks,
         )
         arrival = restorer.restore(task_name, partial(self._begin_pass_at, position))
         if arrival is Arrival.STREAM_STATE_FAILED:
             return False
-        self._pass.go_on_with(restorer.rest, restorer.sampler, restorer.refetched)
-        self._restorer, self._resumed_pass = restorer, self._passes
+        self._restorer = restorer
         workers = None if self._hooks.is_seeded else restorer.watch
         self._check = ResumeCheck(
             self._run.notices, position, is_over=is_over, workers=workers, missed_epochs=missed_epochs
         )
         self._check.on_arrival(arrival)
+        self._pass.go_on_with(restorer.rest, restorer.sampler, self._check, restorer.refetched)
         return True
 
     def _workers_miss_epochs(self, position: Position, *, is_over: bool) -> bool:
@@ -328,7 +304,7 @@ class LoaderTracker:
         position = position._replace(
             state_kind=kind, state=state, adapted=False, workers_rng_at_end={}, reordered=(), counting=()
         )
-        self._pass = RecordedPass(self, position, hooks, state if is_from_previous_pass else None)
+        self._pass = RecordedPass(self.reader, position, hooks, state if is_from_previous_pass else None)
         return hooks
 
     def _resume_even_pass(self, position: Position) -> None:
@@ -341,5 +317,5 @@ class LoaderTracker:
         elif position.rng_ahead:
             self._even_pass.last_yielded = self._pass.position
         for states in position.rng_ahead:
-            self._sources.restore(states)
+            self.sources.restore(states)
             self._even_pass.fetch_ahead()

@@ -75,13 +75,13 @@ def from_counters(state: ResumeState, lengths: Sequence[int | None], accumulate:
 
 
 def fit_to_loaders(
-    state: ResumeState, shapes: Sequence[LoaderShape], *, saved_world_size: int, world_size: int, accumulate: int
+    state: ResumeState, shapes: Sequence[LoaderShape], chosen: ChosenState, accumulate: int
 ) -> tuple[ResumeState, str | None]:
     """Return ``state`` scaled to the loaders as they are now, and a description of the first change in them."""
     counters = state.counters
     positions = []
     reason = None
-    world_changed = saved_world_size != world_size
+    world_changed = chosen.saved_world_size != chosen.world_size
     for index, (position, shape) in enumerate(zip(state.positions, shapes, strict=True)):
         changes = _changes(position.shape, shape)
         if world_changed:
@@ -90,8 +90,8 @@ def fit_to_loaders(
             reason = _describe_first(changes)
         if changes or world_changed:
             old_batch_size, new_batch_size = changes.get("batch_size", (1, 1))
-            old_samples = (old_batch_size or 1) * saved_world_size
-            new_samples = (new_batch_size or 1) * world_size
+            old_samples = (old_batch_size or 1) * chosen.saved_world_size
+            new_samples = (new_batch_size or 1) * chosen.world_size
             if index == 0:
                 counters = _move_to_batch(counters, counters.batch * old_samples // new_samples, accumulate)
             fetched = position.trained * old_samples // new_samples

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch.utils.data import IterableDataset
 
 from lightning_collguard.resume.loaders import torch_loader
@@ -20,25 +19,6 @@ if TYPE_CHECKING:
     from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
 T = TypeVar("T")
-
-
-class RunSeed:
-    """Holds the seed from which those of one rank's batches are derived. All its loaders share one.
-
-    Args:
-        get_rank: Returns this process's data-parallel rank.
-    """
-
-    def __init__(self, get_rank: Callable[[], int]) -> None:
-        self.value = torch.initial_seed()
-        """A resume sets it to the checkpoint's."""
-        self._get_rank = get_rank
-
-    def of_pass(self, loader: object, index: int, epoch: int, cycle: int) -> int:
-        """Return the seed of one pass over the run's loader number ``index``."""
-        # Ranks that share a sampler's rank, as under tensor parallelism, must get the very same batches.
-        rank = torch_loader.sampler_rank(loader)
-        return derive_seed(self.value, self._get_rank() if rank is None else rank, index, epoch, cycle)
 
 
 def batch_seed(pass_seed: int, restarts: int, number: int) -> int:

@@ -53,13 +53,7 @@ class TrackedLoaders:
         before, now = len(saved.positions), len(self.trackers)
         if before == now:
             shapes = [tracker.adapter.shape() for tracker in self.trackers]
-            target, change = rescale.fit_to_loaders(
-                saved,
-                shapes,
-                saved_world_size=chosen.saved_world_size,
-                world_size=chosen.world_size,
-                accumulate=accumulate,
-            )
+            target, change = rescale.fit_to_loaders(saved, shapes, chosen, accumulate)
         else:
             target = rescale.from_counters(saved, [torch_loader.length(each) for each in self.trackers], accumulate)
             change = f"there were {before} training loaders, and now there are {now}" if before else None
@@ -74,6 +68,11 @@ class TrackedLoaders:
             task_name = f"{TASK_NAME} of loader {index}" if len(self.trackers) > 1 else TASK_NAME
             tracker.resume(position, target.counters, task_name)
 
+    def stay_closed(self) -> None:
+        """Keep ``iter()`` on the trackers from opening their loaders, until :meth:`resume`."""
+        for tracker in self.trackers:
+            tracker.stay_closed()
+
     def end_resume(self) -> None:
         for tracker in self.trackers:
             tracker.end_resume()
@@ -82,7 +81,7 @@ class TrackedLoaders:
         """Set the loaders' generators and the global ones. This comes last, since the earlier steps draw from them."""
         for tracker, position in zip(self.trackers, target.positions, strict=True):
             tracker.make_lazy_generators(position.rng_now or {})
-            tracker.restore_rng(position.rng_now)
+            tracker.sources.restore(position.rng_now)
         restore_global(target.rng or {}, device)
 
     def capture_all_generators(self, device: torch.device | None) -> list[RngStates]:
@@ -92,7 +91,7 @@ class TrackedLoaders:
     def restore_all_generators(self, states: list[RngStates], device: torch.device | None) -> None:
         """Undo what has been drawn since :meth:`capture_all_generators` returned ``states``."""
         for tracker, own in zip(self.trackers, states[1:], strict=False):
-            tracker.restore_rng(own)
+            tracker.sources.restore(own)
         restore_global(states[0], device)
 
     def _adopt_seed(self, position: Position) -> None:
@@ -101,4 +100,4 @@ class TrackedLoaders:
         if position.has_details and (saved is None) != (seed is None):
             self._run.notices.inexact("seeding", _OTHER_SEEDING.format(saved is not None, seed is not None))
         if seed is not None and saved is not None:
-            seed.value = saved
+            self._run.seed = saved

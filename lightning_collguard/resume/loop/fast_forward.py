@@ -137,7 +137,8 @@ def _watch_first_batches(loader: DataLoader[Any], restorer: PassRestorer, warn: 
         batch, drew_here = sources.watch(lambda: next(restorer.rest, _END))
         if batch is _END:
             return
-        if restorer.watch.drew if restorer.watch else drew_here:
+        drew = restorer.watch.drew if restorer.watch else drew_here and not loader.num_workers
+        if drew:
             warn()
         yield batch
 

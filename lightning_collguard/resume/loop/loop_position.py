@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from lightning_collguard._internals.store.gather import StoreGather
 from lightning_collguard._internals.utils.log import warn_on_error
 from lightning_collguard.resume import rescale
 from lightning_collguard.resume.checks import Notices
@@ -16,7 +17,6 @@ from lightning_collguard.resume.loader_tracker import RunContext
 from lightning_collguard.resume.loaders import lightning_wrappers, torch_loader
 from lightning_collguard.resume.loop.pass_counter import PassCounter
 from lightning_collguard.resume.rng import RngStates, capture_global, current_device, restore_global
-from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
 
@@ -32,7 +32,9 @@ class LoopPosition:
     Its methods run on the thread that iterates, and call no collective. A *pass* is one iteration over the loader.
     """
 
-    def __init__(self, loader: Iterable[Any], notices: Notices, seed: RunSeed | None, *, replay: bool) -> None:
+    def __init__(
+        self, loader: Iterable[Any], get_gather: Callable[[], StoreGather], *, replay: bool, seed_batches: bool
+    ) -> None:
         self.passes = PassCounter()
         self.yielded = 0
         self.length: int | None = None
@@ -40,7 +42,9 @@ class LoopPosition:
         """The next :meth:`state` reads this. It is 1 if the last batch that was yielded has yet to be trained on."""
         self.inexact_reason: str | None = None
         self._outer = loader
-        self._loaders = TrackedLoaders(RunContext(notices, lambda: self.passes.number, seed, replay))
+        seed = torch.initial_seed() if seed_batches else None
+        run = RunContext(Notices(get_gather), lambda: self.passes.number, lambda: get_gather().rank, replay, seed)
+        self._loaders = TrackedLoaders(run)
         self._loaders.track([lightning_wrappers.inside_fabric(loader)])
         (self._tracker,) = self._loaders.trackers
         self._in_pass = False
@@ -157,7 +161,7 @@ class LoopPosition:
 
     def close(self) -> None:
         """Break the reference cycles that hold the loader."""
-        self._tracker.close()
+        self._tracker.release()
         del self._loaders, self._tracker, self._batches, self._left_at, self._outer, self._to_device
 
     # Resuming

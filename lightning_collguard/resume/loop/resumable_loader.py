@@ -15,10 +15,8 @@ from lightning_collguard._internals.compat.imports import when_imported
 from lightning_collguard._internals.compat.patches import wrap
 from lightning_collguard._internals.store.gather import StoreGather, this_member
 from lightning_collguard.resume import rescale, stored
-from lightning_collguard.resume.checks import Notices
 from lightning_collguard.resume.loop.loop_position import LoopPosition
 from lightning_collguard.resume.saving import MAX_GATHER_SECONDS, gather_entry, is_called_from
-from lightning_collguard.resume.seeding import RunSeed
 
 T = TypeVar("T")
 
@@ -62,9 +60,7 @@ class ResumableLoader(Generic[T]):
         self._options: dict[str, Any] = {"replay": replay, "seed_batches": seed_batches}
         self._gather = StoreGather("loader", this_member())
         weak_self: ResumableLoader[T] = weakref.proxy(self)  # a reference cycle would put off __del__
-        self._notices = Notices(lambda: weak_self._job)
-        seed = RunSeed(lambda: weak_self._job.rank) if seed_batches else None
-        self.position = LoopPosition(loader, self._notices, seed, replay=replay)
+        self.position = LoopPosition(loader, lambda: weak_self._job, **self._options)
         """``recover`` reads and steers the loop's place through this."""
         self._pass: object | None = None
         """Identifies the iterator that may fetch."""

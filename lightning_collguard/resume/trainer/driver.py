@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,10 +19,9 @@ from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.loaders.adapter import Adapter, is_stateful
 from lightning_collguard.resume.position import LoaderState, Position, StateKind
 from lightning_collguard.resume.rng import RngSources, capture_global, restore_global
-from lightning_collguard.resume.seeding import RunSeed
 from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.tracked_loaders import TrackedLoaders
-from lightning_collguard.resume.trainer import fit_loop, logged_results
+from lightning_collguard.resume.trainer import logged_results
 from lightning_collguard.resume.trainer.fit_loop import FitLoopAdapter, Proceed
 from lightning_collguard.resume.trainer.recorder import PositionRecorder
 from lightning_collguard.resume.trainer.working_state import Saved
@@ -35,33 +34,19 @@ T = TypeVar("T")
 _MAX_NAMED = 6
 
 
-class _NotYetOpen:
-    """Stands in for a loader that will be opened later."""
-
-    def __init__(self, loader: Sized) -> None:
-        self._loader = loader
-
-    def __len__(self) -> int:
-        return len(self._loader)
-
-    def __iter__(self) -> Iterator[object]:
-        return iter(())
-
-
 class ResumeDriver:
     """Takes the fit loop from a loaded checkpoint to the batch at which it was saved.
 
     It decides when :class:`TrackedLoaders` takes each step of the resume, sets the loop's counters, and runs any
     validation or epoch end that was still due. From then on it only hands the loop's events to its
-    :class:`PositionRecorder`. It runs on every rank. The event methods are those of ``fit_loop.Listener``.
+    :class:`PositionRecorder`. It runs on every rank. ``fit_loop`` says what each event is.
     """
 
     def __init__(
         self, trainer: Trainer, loop: FitLoopAdapter, gather: StoreGather, *, replay: bool, seed_batches: bool
     ) -> None:
-        seed = RunSeed(lambda: (trainer.distributed_sampler_kwargs or {}).get("rank", trainer.global_rank))
-        run = RunContext(Notices(lambda: gather), self._epoch, seed if seed_batches else None, replay)
-        self.loaders = TrackedLoaders(run)
+        seed = torch.initial_seed() if seed_batches else None
+        self.loaders = TrackedLoaders(RunContext(Notices(lambda: gather), self._epoch, self._rank, replay, seed))
         self.recorder = PositionRecorder(trainer, loop, self.loaders)
         self.repeats_end = False
         """With nothing left to train, still call ``on_train_start`` and ``on_train_end``. ``Recovery`` sets this."""
@@ -95,6 +80,11 @@ class ResumeDriver:
         """Return the epoch that the loaders are in. While they are restored, the Trainer's count is not yet set."""
         return self._trainer.current_epoch if self._target is None else self._target.counters.epoch
 
+    def _rank(self) -> int:
+        """Return this process's data-parallel rank."""
+        rank: int = (self._trainer.distributed_sampler_kwargs or {}).get("rank", self._trainer.global_rank)
+        return rank
+
     # The loop's events, in their order
 
     def run_fit(self, proceed: Proceed) -> None:
@@ -118,7 +108,7 @@ class ResumeDriver:
             self.recorder.make_loaders(proceed)
         elif 0 <= self._trainer.max_steps <= self._trainer.global_step:  # nothing will be trained
             self._loaded = None
-            self.recorder.freeze(loaded.state)
+            self.recorder.frozen = loaded.state
             proceed()
         else:
             self._remake_loaders(loaded.state or ResumeState(self._loop.loaded_counters()), proceed)
@@ -129,7 +119,7 @@ class ResumeDriver:
         if self._is_running:
             self.on_loaders_made()
         elif self._loaded is not None:  # only their lengths are wanted, and the counters have yet to be loaded
-            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.loaders.trackers])
+            self.loaders.stay_closed()
             return
         if self._loaded is None or self._target is None:
             proceed()
@@ -139,7 +129,7 @@ class ResumeDriver:
         # After the first epoch, a pass begins after on_train_epoch_start, which may change the dataset.
         if counters.in_epoch and counters.epoch > 0 and self._loop.has_epoch_start_hooks():
             self._to_open_later = self._loaded
-            self._loop.iterate_over([_NotYetOpen(tracker) for tracker in self.loaders.trackers])
+            self.loaders.stay_closed()
         else:
             self._restore_loaders(self._target, self._loaded)
 
@@ -171,7 +161,7 @@ class ResumeDriver:
         with self._loop.keeping_iterator():
             proceed()
         stage = target.counters.stage
-        self.recorder.restart_in(stage)
+        self.recorder.stage = stage
         self._no_batch_since_resume = True
         self._arrive(target)
         if stage is not NextAction.BATCH:
@@ -233,14 +223,15 @@ class ResumeDriver:
             self.recorder.make_loaders(proceed)  # this leads to loaders_made(), which may move the target
         finally:
             self._loaded = None
-            self.loaders.end_resume()
+            if self._to_open_later is None:
+                self.loaders.end_resume()
         if not self.loaders.trackers:  # limit_train_batches=0
             self._target = None
             self._loop.set_epoch(saved.counters.epoch)
             return
-        self.recorder.freeze(self._target)
+        self.recorder.frozen = self._target
         self._loop.restart_at(self._target.counters, setup_epoch, self._target.cycled)
-        self._prevent_repeated_saves(self._target)
+        self._loop.prevent_repeated_saves(self._target.unsaved_checkpointers)
 
     def _restore_loaders(self, saved: ResumeState, chosen: rescale.ChosenState) -> ResumeState:
         """Fit the target to the loaders as they are now, bring each to its position, and return that target."""
@@ -278,14 +269,6 @@ class ResumeDriver:
             adapter.set_epoch(counters.epoch + 1 if counters.in_epoch and counters.pass_ended else counters.epoch)
         return position
 
-    def _prevent_repeated_saves(self, target: ResumeState) -> None:
-        """Keep each ``ModelCheckpoint`` from saving at the loaded step, unless its save there was still due."""
-        for checkpointer in self._loop.model_checkpoints:
-            fit_loop.recall_last_save(checkpointer)
-            due = checkpointer.state_key in target.unsaved_checkpointers and not fit_loop.saves_by_steps(checkpointer)
-            if not due or self._trainer.ckpt_path == checkpointer.last_model_path:
-                fit_loop.mark_saved_at(checkpointer, self._trainer.global_step)
-
     def _enter_epoch(self, target: ResumeState) -> None:
         """Go into the epoch that the interrupted run had begun."""
         chosen, self._to_open_later = self._to_open_later, None
@@ -295,13 +278,12 @@ class ResumeDriver:
         self._repeat_epoch_start(with_datamodule=chosen is not None)
         self._restore_working_state(target, target.working, follows_batch=target.counters.batch > 0)
         if chosen is not None:
-            self._loop.iterate_over(self.loaders.trackers)
             try:
                 target = self._restore_loaders(target, chosen)
                 self._loop.open_loaders()
             finally:
                 self.loaders.end_resume()
-            self.recorder.freeze(target)
+            self.recorder.frozen = target
             self._loop.restart_at(target.counters, _setup_epoch(target), target.cycled)
 
     def _repeat_end(self, saved: ResumeState) -> None:
@@ -315,8 +297,7 @@ class ResumeDriver:
         self._repeat_epoch_start(with_datamodule=True)
         self._loop.set_epoch(at_end["epoch"])
         self._restore_working_state(saved, at_end["working"], follows_batch=False)
-        for checkpointer in self._loop.model_checkpoints:
-            fit_loop.recall_last_save(checkpointer)
+        self._loop.recall_last_saves()
         self._target = None
         restore_global(at_end["rng"] or {}, self._trainer.strategy.root_device)
         self._loop.end_training()
@@ -363,7 +344,7 @@ class ResumeDriver:
     def _arrive(self, target: ResumeState) -> None:
         """End the resume by restoring the generators. This comes last, since the steps before it draw from them."""
         self._target = None
-        self.recorder.freeze(None)
+        self.recorder.frozen = None
         self.loaders.restore_generators(target, self._trainer.strategy.root_device)
 
     def _start_validation_workers(self) -> None:

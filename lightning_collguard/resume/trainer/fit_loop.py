@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum, auto
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from lightning_collguard._internals.compat.patches import Undo, mix_into, wrap
 from lightning_collguard.resume.loaders import torch_loader
@@ -44,53 +44,10 @@ class StepState(Enum):
     PROCESSED = auto()
 
 
-class Listener(Protocol):
-    """Receives the calls of the loop's methods, and decides whether to ``proceed`` with each."""
-
-    def run_fit(self, proceed: Proceed) -> None:
-        """Run the whole loop. If nothing is left to train, that only makes the loaders."""
-
-    def make_loaders(self, proceed: Proceed) -> None:
-        """Call ``train_dataloader()`` and the first ``iter()``."""
-
-    def loaders_made(self, proceed: Proceed) -> None:
-        """Load the loaders' states that Lightning saved. This comes inside ``make_loaders``, before ``iter()``."""
-
-    def start_epoch(self, proceed: Proceed) -> None:
-        """Reload the loaders if that is due, and call the ``on_train_epoch_start`` hooks."""
-
-    def reset_batches(self, proceed: Proceed) -> None:
-        """Set the epoch's batch counters to 0."""
-
-    def start_batches(self, proceed: Proceed) -> None:
-        """Call ``iter()`` on the loaders, except in the first epoch."""
-
-    def run_batch(self, proceed: Proceed) -> None:
-        """Fetch a batch and train on it, up to the ``on_train_batch_end`` hooks."""
-
-    def end_batch(self, proceed: Proceed) -> None:
-        """Validate if that is due, and count the loggers' step."""
-
-    def make_validation_loaders(self, proceed: Proceed) -> None:
-        """Call ``val_dataloader()``."""
-
-    def validate(self, proceed: Callable[[], T]) -> T:
-        """Run a whole validation, or the sanity check."""
-
-    def end_validation(self, proceed: Proceed) -> None:
-        """Call the ``on_validation_end`` hooks. This comes inside ``validate``."""
-
-    def end_epoch(self, proceed: Proceed) -> None:
-        """Call the ``on_train_epoch_end`` hooks, and step the plateau schedulers."""
-
-    def end_fit(self, proceed: Proceed) -> None:
-        """Call the ``on_train_end`` hooks."""
-
-
 class _ListenerSlot:
     """Holds the listener on a loop, and leaves it behind when a Trainer is pickled."""
 
-    def __init__(self, listener: Listener | None = None) -> None:
+    def __init__(self, listener: object = None) -> None:
         self.listener = listener
         self.inner: Mapping[str, Callable[[Callable[[], Any]], object]] = {}
         """Maps an event to what runs between the listener and Lightning's own method."""
@@ -122,11 +79,17 @@ class _Routed:
 
 class _FitLoopEvents:
     run = _Routed("run_fit")
-    _load_combined_loader_states = _Routed("loaders_made")
-    on_advance_start = _Routed("start_epoch")
-    on_advance_end = _Routed("end_epoch")
-    on_run_end = _Routed("end_fit")
+    """Runs the whole loop. If nothing is left to train, that only makes the loaders."""
     _collguard_setup_data = _Routed("make_loaders", method="setup_data")
+    """Calls ``train_dataloader()`` and the first ``iter()``."""
+    _load_combined_loader_states = _Routed("loaders_made")
+    """Loads the loaders' states that Lightning saved. This comes inside ``make_loaders``, before ``iter()``."""
+    on_advance_start = _Routed("start_epoch")
+    """Reloads the loaders if that is due, and calls the ``on_train_epoch_start`` hooks."""
+    on_advance_end = _Routed("end_epoch")
+    """Calls the ``on_train_epoch_end`` hooks, and steps the plateau schedulers."""
+    on_run_end = _Routed("end_fit")
+    """Calls the ``on_train_end`` hooks."""
 
     def setup_data(self: Any) -> None:
         # Lightning calls this before every epoch, and mostly returns at once.
@@ -136,15 +99,22 @@ class _FitLoopEvents:
 
 class _EpochLoopEvents:
     reset = _Routed("reset_batches")
+    """Sets the epoch's batch counters to 0."""
     on_run_start = _Routed("start_batches")
+    """Calls ``iter()`` on the loaders, except in the first epoch."""
     advance = _Routed("run_batch")
+    """Fetches a batch and trains on it, up to the ``on_train_batch_end`` hooks."""
     on_advance_end = _Routed("end_batch")
+    """Validates if that is due, and counts the loggers' step."""
 
 
 class _ValidationLoopEvents:
     run = _Routed("validate")
+    """Runs a whole validation, or the sanity check."""
     _on_evaluation_end = _Routed("end_validation")
+    """Calls the ``on_validation_end`` hooks. This comes inside ``validate``."""
     _collguard_setup_data = _Routed("make_validation_loaders", method="setup_data")
+    """Calls ``val_dataloader()``."""
 
     def setup_data(self: Any) -> None:
         if self._combined_loader is None or self._should_reload_val_dl:
@@ -185,8 +155,11 @@ class FitLoopAdapter:
                     getattr(loop, name)
         self._undo_stand_ins = ExitStack()
 
-    def listen(self, listener: Listener) -> Undo:
-        """Send the loop's events to ``listener``. The result undoes that, and :meth:`iterate_over` too."""
+    def listen(self, listener: object) -> Undo:
+        """Send each event to the method of that name, which decides whether to ``proceed`` with Lightning's own.
+
+        The result undoes that, and :meth:`iterate_over` too.
+        """
         undo = ExitStack()
         for loop, mixin in self._mixins:
             loop._collguard_listener = _ListenerSlot(listener)
@@ -196,7 +169,7 @@ class FitLoopAdapter:
         return undo.close
 
     def listen_inside(self, handlers: Mapping[str, Callable[[Callable[[], Any]], object]]) -> None:
-        """Call a handler, named as in :class:`Listener`, whenever the listener proceeds with that event."""
+        """Call the handler under an event's name whenever the listener proceeds with that event."""
         for loop, _ in self._mixins:
             loop._collguard_listener.inner = handlers
 
@@ -229,6 +202,26 @@ class FitLoopAdapter:
         """The checkpoint callbacks that are a ``ModelCheckpoint``, of either Lightning package."""
         callbacks = self._trainer.checkpoint_callbacks
         return [cast("ModelCheckpoint", callback) for callback in callbacks if hasattr(callback, "best_model_path")]
+
+    def unsaved_checkpointers(self) -> list[str]:
+        """Return the ``state_key`` of each ``ModelCheckpoint`` that has not saved at this step."""
+        step = self._trainer.global_step
+        return [each.state_key for each in self.model_checkpoints if each._last_global_step_saved != step]
+
+    def prevent_repeated_saves(self, unsaved: Sequence[str]) -> None:
+        """Keep each ``ModelCheckpoint`` from saving at the loaded step, unless its save there was still due."""
+        self.recall_last_saves()
+        for each in self.model_checkpoints:
+            saves_at_batch_end = each._every_n_train_steps or each._train_time_interval
+            is_due = each.state_key in unsaved and not saves_at_batch_end
+            if not is_due or self._trainer.ckpt_path == each.last_model_path:
+                each._last_global_step_saved = self._trainer.global_step  # it forgets this across a restart
+
+    def recall_last_saves(self) -> None:
+        """Tell each ``ModelCheckpoint`` that it has saved before. It would write ``last.ckpt`` anew at the end."""
+        for each in self.model_checkpoints:
+            if (path := each.last_model_path) and not each._last_checkpoint_saved:
+                each._last_checkpoint_saved = os.path.realpath(path) if os.path.islink(path) else path
 
     @property
     def validation_reloaded_in(self) -> float:
@@ -458,23 +451,3 @@ def _current(progress: _Progress) -> _ProcessedTracker:
 
 def _total(progress: _Progress) -> _ProcessedTracker:
     return cast("_ProcessedTracker", progress.total)
-
-
-def has_saved_at(checkpointer: ModelCheckpoint, step: int) -> bool:
-    return checkpointer._last_global_step_saved == step
-
-
-def mark_saved_at(checkpointer: ModelCheckpoint, step: int) -> None:
-    """Tell ``checkpointer`` that it has saved at ``step``. It forgets that across a restart, and would save again."""
-    checkpointer._last_global_step_saved = step
-
-
-def recall_last_save(checkpointer: ModelCheckpoint) -> None:
-    """Tell ``checkpointer`` that it has saved before. It would write ``last.ckpt`` anew as training ends."""
-    if (path := checkpointer.last_model_path) and not checkpointer._last_checkpoint_saved:
-        checkpointer._last_checkpoint_saved = os.path.realpath(path) if os.path.islink(path) else path
-
-
-def saves_by_steps(checkpointer: ModelCheckpoint) -> bool:
-    """Whether ``checkpointer`` saves at the end of a batch, and not at that of a validation or an epoch."""
-    return bool(checkpointer._every_n_train_steps or checkpointer._train_time_interval)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from lightning_collguard._internals.compat.patches import mix_into
+from lightning_collguard.resume.plain_values import on_device
 
 _SETTINGS = (
     *("fx", "name", "prog_bar", "logger", "on_step", "on_epoch"),
@@ -55,7 +56,7 @@ def restore(
     """Put back the latest values, the sums and the validation steps. ``follows_batch``: the epoch has had a batch."""
     connector, loop, device = trainer._logger_connector, trainer.fit_loop.epoch_loop, trainer.strategy.root_device
     for name, values in latest.items():
-        getattr(connector, name).update(_on(device, values))
+        getattr(connector, name).update(on_device(values, device))
     getattr(loop.val_loop, "_seen_batches_per_dataloader", {}).update(steps)
     connector._first_loop_iter = False if follows_batch else None
     results: Any = sys.modules[type(loop._results).__module__]
@@ -64,7 +65,7 @@ def restore(
         meta = results._Metadata(**saved["settings"], reduce_fx=saved["reduce"])
         meta.sync = results._Sync(fn=trainer.strategy.reduce, **saved["sync"])
         metric = results._ResultMetric(meta, saved["is_tensor"])
-        vars(metric).update(_on(device, saved["values"]))
+        vars(metric).update(on_device(saved["values"], device))
         mix_into(meta, _RestoredSettings)
         meta.owner = metric
         with suppress(AttributeError):  # the module no longer has that metric
@@ -97,7 +98,3 @@ def _plain(values: dict[str, Any]) -> dict[str, Any]:
         for name, value in local.items()
         if isinstance(value, torch.Tensor) or type(value) in (int, float)
     }
-
-
-def _on(device: torch.device, values: dict[str, Any]) -> dict[str, Any]:
-    return {name: value.to(device) if isinstance(value, torch.Tensor) else value for name, value in values.items()}

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch.nn import Module
 
 from lightning_collguard._internals.utils.classes import is_a
@@ -54,12 +55,10 @@ class WorkingState:
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
         """Note the attributes that the block assigns."""
-        before = {key: vars(owner)[name] for key, owner, name in self._attributes()}
+        before = self._attributes()
         with self._noting_emptied():
             yield
-        self._assigned |= {
-            key for key, owner, name in self._attributes() if before.get(key, _ABSENT) is not vars(owner)[name]
-        }
+        self._assigned |= {key for key, value in self._attributes().items() if before.get(key, _ABSENT) is not value}
         self._settled_switches = module_state.switches(self._roots())
         known = self._assigned | self._emptied
         self._collecting = {key: [] for key, items in self._lists().items() if not items and key not in known}
@@ -110,7 +109,7 @@ class WorkingState:
         roots, first = self._roots(), self._first_switches or {}
         is_settled = is_settled and self._before_validation is None
         switches = module_state.switches(roots) if is_settled else self._settled_switches
-        values = {key: vars(owner)[name] for key, owner, name in self._attributes() if key in self._assigned}
+        values = {key: value for key, value in self._attributes().items() if key in self._assigned}
         lists = {key: self._collecting[key] + own for key, own in self._lists().items() if key in self._collecting}
         to_refill, held = self._emptied - self._assigned - self._collecting.keys(), self._held()
         refilled = {
@@ -148,30 +147,27 @@ class WorkingState:
         resets = (getattr(each, "_use_lottery_ticket_hypothesis", None) for each in self._trainer.callbacks)  # type: ignore[attr-defined]
         lost += ["ModelPruning's copy of the first weights"] if saved.get("pruned") and any(resets) else []
         owners = self._owners()
-        for key, (value, is_on_cpu) in saved.get("attributes", {}).items():
+        for key, value in _placed(saved.get("attributes", {}), device).items():
             owner, _, name = key.rpartition(".")
             if owner in owners:
-                vars(owners[owner])[name] = value if is_on_cpu else plain_values.on_device(value, device)
+                vars(owners[owner])[name] = value
                 self._assigned.add(key)
         containers = self._containers()
-        for key, (items, is_on_cpu) in saved.get("refilled", {}).items():
+        for key, items in _placed(saved.get("refilled", {}), device).items():
             if key in containers and not (own := containers[key]) and type(own) is type(items):
                 fill = own.extend if type(own) is list else own.update  # in place, since a hook may hold it too
-                fill(items if is_on_cpu else plain_values.on_device(items, device))
+                fill(items)
             self._emptied.add(key)
         _generators(self._held()).restore(saved.get("generators"))
         self._settled_switches = module_state.switches(roots)
-        self._collecting = {
-            key: items if is_on_cpu else plain_values.on_device(items, device)
-            for key, (items, is_on_cpu) in saved.get("collected", {}).items()
-            if self._lists().get(key) == []  # unless the user's own hook has loaded it
-        }
+        # A list that is not empty has been loaded by the user's own hook.
+        collected, lists = _placed(saved.get("collected", {}), device), self._lists()
+        self._collecting = {key: items for key, items in collected.items() if lists.get(key) == []}
         now, changed = _summaries(self._held()), saved.get("changed", {})
         return lost + [key for key, text in changed.items() if now.get(key) != text and key not in self._collecting]
 
     def _containers(self) -> dict[str, Any]:
-        values = {key: vars(owner)[name] for key, owner, name in self._attributes()}
-        return {key: value for key, value in values.items() if type(value) in (list, dict, set)}
+        return {key: value for key, value in self._attributes().items() if type(value) in (list, dict, set)}
 
     def _lists(self) -> dict[str, list[object]]:
         return {key: value for key, value in self._containers().items() if type(value) is list}
@@ -198,16 +194,19 @@ class WorkingState:
         }
         return {"module": self._trainer.lightning_module, **metrics}
 
-    def _attributes(self) -> Iterator[tuple[str, object, str]]:
+    def _attributes(self) -> dict[str, Any]:
+        """Return the attributes that the user's code has given the module and the callbacks."""
+        values = {}
         for label, owner in self._owners().items():
             inherited = _inherited_attributes(owner.__class__)  # type: ignore[arg-type]
-            for name in list(vars(owner)):
+            for name, value in list(vars(owner).items()):
                 if name not in inherited and not name.startswith(("_hparams", "_collguard")):
-                    yield f"{label}.{name}", owner, name
+                    values[f"{label}.{name}"] = value
+        return values
 
     def _held(self) -> dict[str, object]:
         """Return what the user's module, submodules and callbacks hold outside a checkpoint."""
-        values = {key: vars(owner)[name] for key, owner, name in self._attributes()}
+        values = self._attributes()
         root = self._trainer.lightning_module
         for path, module in root.named_modules(prefix=type(root).__name__):
             if not is_a(module, "Metric", "MetricCollection"):
@@ -234,6 +233,11 @@ def _copies(values: dict[str, Any]) -> dict[str, tuple[Any, bool]]:
             copies[key] = (plain_values.copy_of(value), plain_values.is_on_cpu(value))
             room -= size
     return copies
+
+
+def _placed(copies: dict[str, tuple[Any, bool]], device: torch.device) -> dict[str, Any]:
+    """Return the values in a result of :func:`_copies`. Those that were not on the CPU are moved to ``device``."""
+    return {key: value if on_cpu else plain_values.on_device(value, device) for key, (value, on_cpu) in copies.items()}
 
 
 def is_library_code(code: object) -> bool:

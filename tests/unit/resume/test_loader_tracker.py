@@ -20,7 +20,7 @@ BETWEEN_EPOCHS = Counters(NextAction.EPOCH_START, 1, 0, 0, 0, is_last_batch=Fals
 
 def track(loader, **options):
     gather = StoreGather("test", sole_member())
-    return LoaderTracker(loader, RunContext(Notices(lambda: gather), lambda: 0, **options))
+    return LoaderTracker(loader, RunContext(Notices(lambda: gather), lambda: 0, lambda: 0, **options))
 
 
 def take(batches, count):
@@ -38,7 +38,7 @@ def resume(loader, position, counters=IN_EPOCH, **options):
     tracker.resume(position, counters)
     batches = iter(tracker)
     tracker.end_resume()
-    tracker.restore_rng(position.rng_now)
+    tracker.sources.restore(position.rng_now)
     return tracker, list(map(values, batches))
 
 
