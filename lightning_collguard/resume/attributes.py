@@ -42,21 +42,22 @@ class FoundAttribute(NamedTuple):
 
 
 def walk(
-    roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variables: bool = True
+    roots: tuple[object, ...], is_leaf: Callable[[object], bool], *, variables: bool = True, reach: int = 1
 ) -> Iterator[FoundAttribute]:
     """Yield what ``roots`` hold, breadth first. A leaf is yielded, and not looked into.
 
     With ``variables``, so are the leaves among the global and enclosing variables that their code uses.
+    ``reach`` multiplies each of the walk's limits.
     """
     queue = deque((str(index), root, 0) for index, root in enumerate(roots))
     visited: dict[int, object] = {}  # the values keep the ids from being reused
     last: deque[tuple[str, object, int]] = deque()  # the datasets of a long list, which must not crowd out the rest
-    while (queue or last) and len(visited) < _MAX_OBJECTS:
+    while (queue or last) and len(visited) < _MAX_OBJECTS * reach:
         path, value, depth = (queue or last).popleft()
         if id(value) in visited or is_a(value, *_NOT_PART_OF_A_LOADER):
             continue
         visited[id(value)] = value
-        members, owner = _members_of(value)
+        members, owner = _members_of(value, reach)
         later = last if type(members) is list and len(members) > _MAX_CONTAINER_LENGTH else queue
         for key in list(members) if isinstance(members, dict) else range(len(members)):
             member = members[key]
@@ -65,7 +66,7 @@ def walk(
             if key == LIGHTNINGS_ALIAS and members.get("dataset") is member:
                 continue
             yield FoundAttribute(f"{path}.{key}", members, key, owner)
-            if depth < _MAX_DEPTH and not issubclass(type(member), int | torch.Tensor) and not is_leaf(member):
+            if depth < _MAX_DEPTH * reach and not issubclass(type(member), int | torch.Tensor) and not is_leaf(member):
                 later.append((f"{path}.{key}", member, depth + 1))
         code = value if type(value) is types.FunctionType else type(value)
         if variables and (code is value or id(code) not in visited):
@@ -75,11 +76,12 @@ def walk(
                     yield FoundAttribute(f"{path}.<{name}>", container, name, None)
 
 
-def _members_of(value: Any) -> tuple[Any, object]:
+def _members_of(value: Any, reach: int) -> tuple[Any, object]:
     """Return the list, tuple or dict to search in ``value``, and ``value`` again if that holds its attributes."""
     if type(value) in (list, tuple, dict):
         holds_datasets = type(value) is list and bool(value) and issubclass(type(value[0]), Dataset)
-        return (value if len(value) <= (_MAX_DATASETS if holds_datasets else _MAX_CONTAINER_LENGTH) else ()), None
+        limit = (_MAX_DATASETS if holds_datasets else _MAX_CONTAINER_LENGTH) * reach
+        return (value if len(value) <= limit else ()), None
     if type(value) is functools.partial:
         return (value.func, value.args, value.keywords), None
     if type(value) is types.MethodType:

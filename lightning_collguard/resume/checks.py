@@ -7,14 +7,16 @@ from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset
+from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_collguard._internals.store.gather import StoreGather
 from lightning_collguard.resume import attributes
 from lightning_collguard.resume.loaders import adapter_for, torch_loader
 from lightning_collguard.resume.position import Position
 from lightning_collguard.resume.restorer import Arrival
+from lightning_collguard.resume.rng import RngSources
 from lightning_collguard.resume.workers.draw_watch import DrawWatch
+from lightning_collguard.resume.workers.pass_hooks import ROOT
 
 _SKIPPED_DRAWS = (
     "the loader's workers draw random numbers, and the skipped batches drew none. The samples are the right ones, but "
@@ -24,6 +26,23 @@ _SKIPPED_DRAWS = (
 _MISSED_EPOCHS = (
     "the loader's workers draw random numbers or count epochs, and as persistent workers they had done so in earlier "
     "epochs, of which the checkpoint has no record. Their order or augmentation differs. Train with seed_batches=True"
+)
+_NEW_WORKERS_DRAW = (
+    "the loader had {}, and it draws random numbers as it makes a batch. Its augmentation differs, unless the dataset "
+    "seeds each sample itself. Resume with the same workers, or train with seed_batches=True"
+)
+_NEW_WORKERS_ORDER = (
+    "the loader had {}, and batch {:,} is not the one that the checkpoint recorded, so the rest of this epoch may "
+    "repeat or miss samples. Resume with the same workers, and check that the data has not changed"
+)
+_SHIFTED_DRAWS = (
+    "the loader had {}. It draws from torch's generator at each epoch's start, but with persistent workers only at the "
+    "first. So a shuffle and dropout may differ, and this epoch may repeat or miss samples. Resume with the same "
+    "persistent_workers"
+)
+_OUT_OF_REACH = (
+    "the loader's generator {} lies too deep in its attributes, or among too many others, to be saved, so what is "
+    "drawn from it may differ. Make it an attribute of the dataset too, or draw from a global generator"
 )
 _REORDERED = (
     "batch {:,} is not the one that the checkpoint recorded, so the data or its order has changed, and the rest of "
@@ -44,7 +63,8 @@ _FIX = "Derive each epoch's order from a seed and set_epoch(), or give the loade
 
 ORDER_CHANGED = "order"
 ENDED_EARLY = "short"
-"""Two topics that follow from most other causes."""
+NEW_WORKERS = "workers"
+"""Three topics that follow from most other causes."""
 
 _SAMPLED_ITEMS = 8
 _TOPIC_LENGTH = 40
@@ -60,7 +80,7 @@ class Notices:
 
     def inexact(self, topic: str, reason: str) -> None:
         """Warn that the resume is not exact. ``reason`` gives the cause, and the fix if there is one."""
-        if self._has_warned and topic in (ORDER_CHANGED, ENDED_EARLY):
+        if self._has_warned and topic in (ORDER_CHANGED, ENDED_EARLY, NEW_WORKERS):
             return
         self._has_warned = True
         self._gather().log_once(topic, f"warning: this resume is not exact: {reason}.")
@@ -83,21 +103,33 @@ class ResumeCheck:
         notices: Where to warn.
         position: Where the loader was taken.
         is_over: That pass will be asked for no more batches.
-        workers: Watches the loader's workers for random draws, if theirs could differ.
-        missed_epochs: Those are persistent workers that have missed earlier epochs.
+        watch: Looks for random draws in the making of batches, if those could differ.
+        missed_epochs: The loader's persistent workers have missed earlier epochs.
+        new_workers: The result of :func:`check_loader`.
     """
 
     def __init__(
-        self, notices: Notices, position: Position, *, is_over: bool, workers: DrawWatch | None, missed_epochs: bool
+        self,
+        notices: Notices,
+        position: Position,
+        *,
+        is_over: bool,
+        watch: DrawWatch | None,
+        missed_epochs: bool,
+        new_workers: str | None,
     ) -> None:
         self.later_passes = 0
         """How many passes have begun after the resumed one."""
         self._notices = notices
         self._position = position
         self._is_over = is_over
-        self._workers = workers
-        self._reason_if_workers_draw = _MISSED_EPOCHS if missed_epochs else _SKIPPED_DRAWS
-        self._draws_matter = missed_epochs or not is_over
+        self._watch = watch
+        self._new_workers = new_workers
+        self._warning_if_drawn: tuple[str, str] | None = None
+        if new_workers:
+            self._warning_if_drawn = (NEW_WORKERS, _NEW_WORKERS_DRAW.format(new_workers))
+        elif missed_epochs or not is_over:
+            self._warning_if_drawn = ("augmented", _MISSED_EPOCHS if missed_epochs else _SKIPPED_DRAWS)
         self._doubts_next_pass = is_over and position.state is None
         """No batch was compared, so only the start of the next pass can show that something was lost."""
 
@@ -108,6 +140,8 @@ class ResumeCheck:
         if arrival is Arrival.ENDED_EARLY:
             reason = f"the loader ended before batch {position.fetched:,}, so training goes on with the next epoch"
             self._notices.inexact(ENDED_EARLY, reason)
+        elif arrival is Arrival.OTHER_BATCH and self._new_workers and not self._is_over:
+            self._notices.inexact(NEW_WORKERS, _NEW_WORKERS_ORDER.format(self._new_workers, position.fetched))
         elif arrival is Arrival.OTHER_BATCH:
             workers_drew = self._check_workers()  # first, since it would explain the difference
             reason = (_REORDERED if position.state is None else _INCOMPLETE_STATE).format(position.fetched)
@@ -120,10 +154,10 @@ class ResumeCheck:
 
     def _check_workers(self) -> bool:
         """Warn if the workers have drawn other random numbers than before, and return whether they have drawn any."""
-        drew = self._workers is not None and self._workers.drew
-        if drew and self._draws_matter:
-            self._draws_matter = False
-            self._notices.inexact("augmented", self._reason_if_workers_draw)
+        drew = self._watch is not None and self._watch.drew
+        if drew and self._warning_if_drawn:
+            self._notices.inexact(*self._warning_if_drawn)
+            self._warning_if_drawn = None
         return drew
 
     def after_fetch(self, number: int, first_fingerprints: Sequence[str]) -> None:
@@ -135,6 +169,40 @@ class ResumeCheck:
         if doubt:
             self._notices.unchecked(doubt)
         self._doubts_next_pass = not doubt and number <= len(first_fingerprints)
+
+
+def check_loader(notices: Notices, loader: Any, saved: Position, sources: RngSources) -> str | None:
+    """Warn of what in the loader itself, as it is now, keeps a resume at ``saved`` from being exact.
+
+    Returns:
+        How a ``DataLoader``'s workers have changed, if they have. It completes "the loader had ...".
+    """
+    if getattr(loader, "in_order", True) is False:
+        notices.inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
+    # Not isinstance(), which is also true of a wrapper that poses as the loader inside it, as Accelerate's does.
+    if not issubclass(type(loader), DataLoader) or not saved.has_details or saved.rng_at_iter is None:
+        return None
+    is_stream, change = isinstance(loader.dataset, IterableDataset), None
+    if (was_persistent := ROOT in saved.workers_rng_at_start) != torch_loader.keeps_workers(loader):
+        change = f"persistent_workers={was_persistent} and now has {not was_persistent}"
+        if _uses_torchs_generator(loader, saved):
+            notices.inexact(NEW_WORKERS, _SHIFTED_DRAWS.format(change))
+    if (workers := saved.shape.workers) is not None and workers != loader.num_workers:
+        change = f"num_workers={workers} and now has {loader.num_workers}"
+        if is_stream and max(workers, loader.num_workers) > 1:
+            notices.inexact(NEW_WORKERS, f"the loader had {change}, which changes a stream's order")
+    # A stream's last batch is compared by its values, and a loader's own state should hold its generators.
+    if not is_stream and saved.state is None and (path := sources.first_out_of_reach()):
+        notices.unchecked(_OUT_OF_REACH.format(path.partition(".")[2]))
+    return change
+
+
+def _uses_torchs_generator(loader: DataLoader[Any], saved: Position) -> bool:
+    """Whether the loader shuffles, or the steps may draw from torch's generator. Two fetches show if they do not."""
+    if any(isinstance(each, torch_loader.RANDOM_SAMPLERS) for each in torch_loader.samplers_of(loader)):
+        return True
+    first, last = ((states or {}).get("torch") for states in (saved.rng_at_first_fetch, saved.rng_at_last_fetch))
+    return saved.trained < 2 or first != last
 
 
 def _doubt_about(saved: Position, first_fingerprints: tuple[str, ...]) -> str | None:

@@ -11,17 +11,18 @@ from functools import partial
 from typing import Any, cast
 
 from lightning_collguard.resume import even_loader
-from lightning_collguard.resume.checks import HiddenState, Notices, ResumeCheck
+from lightning_collguard.resume.checks import HiddenState, Notices, ResumeCheck, check_loader
 from lightning_collguard.resume.even_loader import EvenPass
 from lightning_collguard.resume.index_skip import sampler_for
 from lightning_collguard.resume.loaders import adapter_for, hf_datasets, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
-from lightning_collguard.resume.position import LoaderState, Position, StateKind
+from lightning_collguard.resume.position import LoaderShape, LoaderState, Position, StateKind
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.recorded_pass import FetchReader, RecordedPass
 from lightning_collguard.resume.restorer import Arrival, PassRestorer, goes_by_index, open_pass
 from lightning_collguard.resume.rng import RngSources, RngStates, derive_seed
 from lightning_collguard.resume.state import Counters
+from lightning_collguard.resume.workers.draw_watch import DrawWatch, WatchRng
 from lightning_collguard.resume.workers.pass_hooks import ROOT, LoaderHooks, PassHooks
 
 _LAZY_GENERATOR = (
@@ -77,6 +78,8 @@ class LoaderTracker:
         self._restorer: PassRestorer | None = None
         """It is kept until its pass is released, since it holds generators whose clean-up must not run before then."""
         self._state_was_loaded = False
+        self._new_workers: str | None = None
+        """Says how the loader's workers have changed since the checkpoint."""
         self._check: ResumeCheck | None = None
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -192,6 +195,12 @@ class LoaderTracker:
 
     # The way in
 
+    def shape_to_compare(self, saved: Position) -> LoaderShape:
+        """Return the loader's shape. Its workers are left out if it goes by index, since its order is then the same."""
+        like_plain = self.adapter.iterates_like_torch() and saved.state_kind is StateKind.NONE
+        shape = self.adapter.shape()
+        return shape._replace(workers=None) if goes_by_index(self.loader, like_plain=like_plain) else shape
+
     def resume(self, position: Position, counters: Counters, task_name: str = TASK_NAME) -> None:
         """Bring the loader to ``position``. Until :meth:`end_resume`, ``iter()`` hands out that pass.
 
@@ -200,10 +209,13 @@ class LoaderTracker:
             counters: Where the loop stood.
             task_name: What the skip is called in reports.
         """
-        if getattr(self.loader, "in_order", True) is False:
-            self._run.notices.inexact("in_order", "with in_order=False a loader's order depends on its workers' timing")
+        self._new_workers = check_loader(self._run.notices, self.loader, position, self.sources)
+        self._hooks.watch = DrawWatch(WatchRng.IN_FETCH) if self._new_workers and not self._hooks.is_seeded else None
         self._rng_at_worker_start = position.rng_at_worker_start or position.rng_at_iter
-        position = position._replace(shape=self.adapter.shape(), state=self._state_to_load(position, counters))
+        shape = self.adapter.shape()
+        if position.shape.workers and shape.workers == 0:  # with workers, the sampler had shuffled in iter() already
+            position = position._replace(rng_at_first_fetch=None)
+        position = position._replace(shape=shape, state=self._state_to_load(position, counters))
         if not position.has_details:
             position = position._replace(epoch=self._run.get_epoch() - counters.pass_ended)
         if not self._restore(position, task_name, pass_ended=counters.pass_ended):
@@ -278,9 +290,13 @@ class LoaderTracker:
         if arrival is Arrival.STREAM_STATE_FAILED:
             return False
         self._restorer = restorer
-        workers = None if self._hooks.is_seeded else restorer.watch
         self._check = ResumeCheck(
-            self._run.notices, position, is_over=is_over, workers=workers, missed_epochs=missed_epochs
+            self._run.notices,
+            position,
+            is_over=is_over,
+            watch=None if self._hooks.is_seeded else self._hooks.watch or restorer.watch,
+            missed_epochs=missed_epochs,
+            new_workers=self._new_workers,
         )
         self._check.on_arrival(arrival)
         self._pass.go_on_with(restorer.rest, restorer.sampler, self._check, restorer.refetched)

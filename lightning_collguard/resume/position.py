@@ -32,7 +32,7 @@ class LoaderShape(NamedTuple):
     """The length of the dataset."""
     batch_size: int | None = None
     workers: int | None = None
-    """The number of workers, only for a stream, whose order depends on it."""
+    """A stream's order depends on this, and so does random augmentation. Older checkpoints may lack it."""
 
 
 class LoaderState(NamedTuple):

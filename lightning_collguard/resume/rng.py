@@ -6,6 +6,7 @@ import hashlib
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
@@ -26,6 +27,9 @@ generators, newly seeded.
 """
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_GLOBAL_GENERATORS = (torch.default_generator, random._inst, np.random.mtrand._rand)
+_WIDER_REACH = 8
+_MAX_WIDELY_SEARCHED = 50_000
 _DEVICES_WITH_A_GENERATOR = ("cuda", "mps", "xpu")
 
 
@@ -140,6 +144,17 @@ class RngSources:
         """Return the paths of the generators in ``states`` that are not there now."""
         self.search()
         return [path for path, state in states.items() if path not in self._slots and type(state) is not int]
+
+    def first_out_of_reach(self) -> str | None:
+        """Return the path of a generator that only a wider search finds. That is too slow to make in every pass."""
+        self.search()
+        known = {id(each) for each in (*self._values().values(), *_GLOBAL_GENERATORS)}
+        members = islice(attributes.walk(self._roots, is_generator, reach=_WIDER_REACH), _MAX_WIDELY_SEARCHED)
+        with suppress(Exception):  # it reaches objects that other threads may be changing
+            for each in members:
+                if is_generator(each.value) and id(each.value) not in known:
+                    return each.path
+        return None
 
     def put_back(self, states: RngStates) -> None:
         """Restore states that were captured since the latest search. This is much faster than :meth:`restore`."""

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.data import IterableDataset
@@ -71,27 +69,15 @@ class LocalSeeding:
         self._number = first
         self._seeder = BatchSeeder(loader.dataset, loader.collate_fn)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """Seed the batches that this thread makes in the block."""
-        caller = (os.getpid(), threading.get_ident())
+        return torch_loader.around_local_fetch(self._dataset, self._fetch)
 
-        def around(fetch: Callable[..., object], fetcher: Fetcher, indices: object) -> object:
-            if fetcher.dataset is not self._dataset or caller != (os.getpid(), threading.get_ident()):
-                return fetch(fetcher, indices)
-            return self._make(lambda: fetch(fetcher, indices))
-
-        undo = torch_loader.around_local_fetch(around, stream=isinstance(self._dataset, IterableDataset))
-        try:
-            yield
-        finally:
-            undo()
-
-    def _make(self, make_batch: Callable[[], object]) -> object:
+    def _fetch(self, fetch: Callable[..., object], fetcher: Fetcher, indices: object) -> object:
         seed = batch_seed(self._seed, 0, self._number)
         self._number += 1
         before = self._seeder.sources.capture()
         try:
-            return self._seeder.make(seed, make_batch)
+            return self._seeder.make(seed, lambda: fetch(fetcher, indices))
         finally:
             self._seeder.sources.put_back(before)

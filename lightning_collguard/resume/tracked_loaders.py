@@ -52,7 +52,7 @@ class TrackedLoaders:
         """
         before, now = len(saved.positions), len(self.trackers)
         if before == now:
-            shapes = [tracker.adapter.shape() for tracker in self.trackers]
+            shapes = list(map(LoaderTracker.shape_to_compare, self.trackers, saved.positions))
             target, change = rescale.fit_to_loaders(saved, shapes, chosen, accumulate)
         else:
             target = rescale.from_counters(saved, [torch_loader.length(each) for each in self.trackers], accumulate)

@@ -90,6 +90,55 @@ def test_augmentation_in_workers_needs_a_replay(tmp_path, capfd):
     assert "not exact" not in capfd.readouterr().err
 
 
+def with_workers(workers, *, noise=True, persistent=False, loader=DataLoader):
+    return lambda: loader(Numbers(noise=noise), 4, shuffle=True, num_workers=workers, persistent_workers=persistent)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "number", "replay"),
+    [(2, 0, 2, False), (0, 1, 6, False), (2, 1, 2, False), (2, 1, 2, True), (1, 0, 6, False)],
+    ids=["to none", "from none, between epochs", "to fewer", "to fewer, replayed", "to none, between epochs"],
+)
+def test_augmentation_by_another_number_of_workers(before, after, number, replay, tmp_path, capfd):
+    _, path, _ = checkpoint(with_workers(before), tmp_path, number, ("batch_end", "epoch_end"), max_epochs=2)
+    Run(with_workers(after), checkpoint=path, max_epochs=2, resume=[replay])
+    assert f"num_workers={before} and now has {after}, and it draws random numbers" in warning(capfd.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "seeded", "stateful"), [(2, 0, False, False), (1, 2, False, True), (2, 0, True, False)]
+)
+def test_another_number_of_workers_is_exact_with_no_draws_or_seeded_ones(
+    before, after, seeded, stateful, tmp_path, capfd
+):
+    loader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader if stateful else DataLoader
+    settings = {"max_epochs": 2, "seed_batches": seeded}
+    whole, path, at = checkpoint(with_workers(before, noise=seeded, loader=loader), tmp_path, **settings)
+    Run(with_workers(after, noise=seeded, loader=loader), checkpoint=path, **settings).continues(whole, at)
+    assert "warning" not in capfd.readouterr().err
+
+
+def test_new_workers_that_shuffle_before_the_first_epochs_hooks_are_named(tmp_path, capfd):
+    _, path, _ = checkpoint(with_workers(0), tmp_path, max_epochs=1)
+    Run(with_workers(1), checkpoint=path, max_epochs=1)
+    assert "num_workers=0 and now has 1, and batch 3 is not the one" in warning(capfd.readouterr().err)
+
+
+def test_workers_that_are_no_longer_persistent_shift_the_shuffle(tmp_path, capfd):
+    whole, path, at = checkpoint(with_workers(1, noise=False, persistent=True), tmp_path, max_epochs=2)
+    assert Run(with_workers(0, noise=False), checkpoint=path, max_epochs=2).seen != whole.seen[at:]
+    assert "persistent_workers=True and now has False" in warning(capfd.readouterr().err)
+
+
+def test_a_stream_with_another_number_of_workers_between_epochs(tmp_path, capfd):
+    def stream(workers):
+        return lambda: DataLoader(Stream((8, 8)), 4, num_workers=workers)
+
+    whole, path, at = checkpoint(stream(2), tmp_path, 0, ("epoch_end",), max_epochs=2)
+    assert Run(stream(1), checkpoint=path, max_epochs=2).seen != whole.seen[at:]
+    assert "changes a stream's order" in warning(capfd.readouterr().err)
+
+
 def test_an_epoch_end_hook_that_needs_the_epochs_outputs(tmp_path, capfd):
     whole, path, at = checkpoint("sequential", tmp_path, 5)
     hook = LambdaCallback(on_train_epoch_end=lambda _, module: [r for r in module.seen if len(r) > 2][-1])

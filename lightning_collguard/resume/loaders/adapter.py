@@ -59,7 +59,7 @@ class Adapter:
             length = len(getattr(loader, "dataset", loader))
         except Exception:  # Lightning never asks the dataset itself, which may raise anything
             length = None
-        workers = None if torch_loader.is_map_style(loader) else getattr(loader, "num_workers", None)
+        workers = getattr(loader, "num_workers", None)
         return LoaderShape(*(value if type(value) is int else None for value in (length, batch_size, workers)))
 
     def set_epoch(self, epoch: int) -> bool:

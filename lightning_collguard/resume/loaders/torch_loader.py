@@ -2,16 +2,29 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol, TypeGuard
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, IterDataPipe, dataloader
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    IterDataPipe,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    dataloader,
+)
 from torch.utils.data._utils import fetch
 
 from lightning_collguard._internals.compat.patches import Undo, wrap
 
+RANDOM_SAMPLERS = (RandomSampler, WeightedRandomSampler, SubsetRandomSampler)
+"""These draw from their own generator, or without one from torch's global one."""
 _PACKAGES_OF_PLAIN_SAMPLERS = ("builtins", "torch", "torchdata", "lightning", "lightning_fabric", "pytorch_lightning")
 
 
@@ -191,6 +204,18 @@ def around_worker_open(around: Callable[..., object]) -> None:
     wrap(fetch._MapDatasetFetcher, "__init__", around)
 
 
-def around_local_fetch(around_fetch: Callable[..., object], *, stream: bool) -> Undo:
-    """Make each batch of loaders without workers as ``around_fetch(fetch, fetcher, indices)``."""
-    return wrap(fetch._IterableDatasetFetcher if stream else fetch._MapDatasetFetcher, "fetch", around_fetch)
+@contextmanager
+def around_local_fetch(dataset: object, around: Callable[..., object]) -> Iterator[None]:
+    """In the block, have this thread make each batch of ``dataset`` as ``around(fetch, fetcher, indices)``."""
+    caller = (os.getpid(), threading.get_ident())
+
+    def route(make_batch: Callable[..., object], fetcher: Fetcher, indices: object) -> object:
+        is_ours = fetcher.dataset is dataset and caller == (os.getpid(), threading.get_ident())
+        return around(make_batch, fetcher, indices) if is_ours else make_batch(fetcher, indices)
+
+    is_stream = isinstance(dataset, IterableDataset)
+    undo = wrap(fetch._IterableDatasetFetcher if is_stream else fetch._MapDatasetFetcher, "fetch", route)
+    try:
+        yield
+    finally:
+        undo()

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader
 
 from lightning_collguard._internals.compat import backends
 from lightning_collguard._internals.store.gather import StoreGather, this_member
@@ -125,7 +125,7 @@ def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
             torch_loader.advance_rng_one_epoch(loader)
     sampler = getattr(torch_loader.index_source(loader), "sampler", loader.sampler)
     counts_epochs = lightning_wrappers.set_every_epoch(loader, epoch)
-    if isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
+    if isinstance(sampler, torch_loader.RANDOM_SAMPLERS):
         return counts_epochs or sampler.generator is not None
     return True
 

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import multiprocessing
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
+from lightning_collguard._internals.compat import dataloader
 from lightning_collguard.resume.loaders import torch_loader
 from lightning_collguard.resume.rng import RngSources
 
 if TYPE_CHECKING:
+    from torch.utils.data import DataLoader
+
     from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
 _WATCHED_FETCHES = 4
@@ -23,13 +26,13 @@ class WatchRng(Enum):
     IN_COLLATE = auto()
     """The skipped samples were made, but not collated."""
     IN_FETCH = auto()
-    """The skipped samples were not made at all, or the workers have missed earlier epochs."""
+    """The skipped samples were not made at all, or the workers have changed or have missed earlier epochs."""
     GLOBAL_IN_FETCH = auto()
     """A state was loaded. It should hold the dataset's own generators, but rarely holds the global ones."""
 
 
 class DrawWatch:
-    """Looks for random draws during each worker's first fetches. It is a ``WorkerHook``."""
+    """Looks for random draws in the first fetches of each process that makes batches. It is a ``WorkerHook``."""
 
     runs_in_threads = False
 
@@ -50,6 +53,12 @@ class DrawWatch:
     def drew_in_collate(self) -> bool:
         """Whether ``collate_fn`` was among what drew them."""
         return bool(self._drew_in_collate.value)
+
+    def active(self, loader: DataLoader[Any]) -> AbstractContextManager[None]:
+        """Watch the workers that ``loader`` starts in the block, or if it has none the batches that it makes there."""
+        if loader.num_workers:
+            return dataloader.hook_in_new_workers(loader, self)
+        return torch_loader.around_local_fetch(loader.dataset, self._fetch)
 
     @contextmanager
     def starting(self, worker: int) -> Iterator[None]:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -14,6 +15,7 @@ from lightning_collguard.resume.loaders import adapter_for, torch_loader, torchd
 from lightning_collguard.resume.position import Position, StateKind, WorkersRng
 from lightning_collguard.resume.rng import RngStates, derive_seed
 from lightning_collguard.resume.seeding import LocalSeeding
+from lightning_collguard.resume.workers.draw_watch import DrawWatch
 from lightning_collguard.resume.workers.pool import WorkerPool
 from lightning_collguard.resume.workers.shared_memory import WorkerStart
 from lightning_collguard.resume.workers.skipping import shares
@@ -37,13 +39,14 @@ def dataloaders_in(loader: object) -> dict[str, DataLoader[Any]]:
 
 @dataclass(frozen=True)
 class PassHooks:
-    """Holds what takes part in one pass: the workers' pools, and the seeding of loaders without workers."""
+    """Holds what takes part in one pass: the workers' pools, and whatever else acts on the making of batches."""
 
     pass_number: int = 0
     pools: Mapping[str, WorkerPool] = field(default_factory=dict)
     persistent: tuple[str, ...] = ()
     """The paths of the loaders with persistent workers. One whose workers had started before us has no pool."""
-    seedings: tuple[LocalSeeding, ...] = ()
+    others: Sequence[Callable[[], AbstractContextManager[None]]] = ()
+    """These seed the batches of loaders without workers, or watch for random draws."""
     in_every_fetch: bool = False
     """Each fetch needs :meth:`active`: it makes its batch in this process, or may start workers."""
 
@@ -51,10 +54,8 @@ class PassHooks:
     def active(self) -> Iterator[None]:
         """Take part in what the loader does in the block."""
         with ExitStack() as stack:
-            for pool in self.pools.values():
-                stack.enter_context(pool.active())
-            for seeding in self.seedings:
-                stack.enter_context(seeding.active())
+            for activate in (*(pool.active for pool in self.pools.values()), *self.others):
+                stack.enter_context(activate())
             yield
 
     def workers_rng(self, *, at_end: bool = False) -> WorkersRng:
@@ -72,6 +73,8 @@ class LoaderHooks:
         self.dataloaders = dataloaders_in(loader)
         self._loader = loader
         self.is_seeded = seeded
+        self.watch: DrawWatch | None = None
+        """Watches the pass that is resumed and the next. Set it before :meth:`prepare_resume`."""
         self._pools: dict[str, WorkerPool] = {}
         self._starts: dict[str, Mapping[int, WorkerStart]] = {}
         self._pass_number = 0
@@ -109,7 +112,9 @@ class LoaderHooks:
             stream_states: The loader's dataset is a Hugging Face stream whose state is exact.
         """
         self._pass_number += 1
-        seedings = []
+        others: list[Callable[[], AbstractContextManager[None]]] = []
+        if self.watch is not None and self._pass_number <= max(self._starts[ROOT]):
+            others.append(partial(self.watch.active, self.dataloaders[ROOT]))
         for number, (path, loader) in enumerate(self.dataloaders.items()):
             own_seed = derive_seed(seed or 0, number)
             if loader.num_workers > 0:
@@ -117,15 +122,15 @@ class LoaderHooks:
                     pool.begin_pass(self._pass_number, own_seed)
             elif self.is_seeded:
                 start = self._starts.get(path, {}).get(self._pass_number) or WorkerStart()
-                seedings.append(LocalSeeding(loader, own_seed, sum(start.made or ()) + start.skipped))
+                others.append(LocalSeeding(loader, own_seed, sum(start.made or ()) + start.skipped).active)
         opens_at_once = torch_loader.is_plain(self._loader) or torchdata.is_unchanged(self._loader)
         starts_workers_later = any(path != ROOT or not opens_at_once for path in self._pools)
         return PassHooks(
             pass_number=self._pass_number,
             pools=dict(self._pools),
             persistent=tuple(path for path, loader in self.dataloaders.items() if torch_loader.keeps_workers(loader)),
-            seedings=tuple(seedings),
-            in_every_fetch=bool(seedings) or starts_workers_later,
+            others=others,
+            in_every_fetch=bool(others) or starts_workers_later,
         )
 
     def _pool_for(self, path: str, *, stream_states: bool) -> WorkerPool | None:

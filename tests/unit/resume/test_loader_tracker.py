@@ -86,7 +86,7 @@ def test_a_map_style_loader_needs_no_state_and_loads_no_skipped_sample():
     tracker = track(DataLoader(Numbers(), 4))
     take(iter(tracker), 5)
     position = tracker.mark()()
-    assert (position.state_kind, position.shape) == (StateKind.NONE, LoaderShape(22, 4, None))
+    assert (position.state_kind, position.shape) == (StateKind.NONE, LoaderShape(22, 4, 0))
     assert resume(DataLoader(Numbers(), 4), position)[0].loader.dataset.loaded == [20, 21]
     assert len(resume(DataLoader(Numbers(), 4), position, replay=True)[0].loader.dataset.loaded) == 22
 
@@ -140,3 +140,29 @@ def test_a_released_pass_yields_no_more():
     next(batches)
     tracker.release()
     assert list(batches) == []
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else random.Random(0)
+
+
+@pytest.mark.parametrize(
+    ("transforms", "is_said"),
+    [(nested(6), False), (nested(12), True), ([*range(40), nested(0)], True), ([*range(40), random.choice], False)],
+    ids=["near", "deep", "in a long list", "the global one"],
+)
+def test_a_generator_that_is_out_of_reach_is_named(transforms, is_said, capfd):
+    loader = DataLoader(Numbers(), 4)
+    loader.dataset.transforms = transforms
+    tracker = track(loader)
+    take(iter(tracker), 2)
+    resume(loader, tracker.mark()())
+    assert ("could not be checked: the loader's generator dataset.transforms." in capfd.readouterr().err) is is_said
+
+
+def test_workers_that_are_no_longer_persistent_go_unmentioned_if_nothing_is_drawn(capfd):
+    tracker = track(DataLoader(Numbers(), 4))
+    take(iter(tracker), 3)
+    position = tracker.mark()()._replace(shape=LoaderShape(22, 4, 2), workers_rng_at_start={"0": [{}, {}]})
+    assert len(resume(DataLoader(Numbers(), 4), position)[1]) == 3
+    assert "warning" not in capfd.readouterr().err
