@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
 import torch
@@ -18,7 +21,6 @@ from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
 from lightning_collguard.resume import even_loader
 from lightning_collguard.resume.loaders import adapter_for, lightning_wrappers, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
-from lightning_collguard.resume.loaders.unknown_state import OpenedLoader
 from lightning_collguard.resume.position import LoaderState, Position
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.restorer import Arrival, PassRestorer, SkipMethod
@@ -29,6 +31,9 @@ T = TypeVar("T")
 
 _WATCHED_BATCHES = 8
 _END = object()
+_MAX_SEARCHED_LIST = 64
+"""A longer list in a loader's state is data, such as a shuffled order, and holds no counter."""
+_NOT_A_POSITION = re.compile(r"epoch|seed|rng|random|generator", re.IGNORECASE)
 _AUGMENTED = (
     "warning: fast_forward is not exact: the loader draws random numbers as it makes a batch, and the skipped batches "
     "drew none. The samples are the right ones, but their augmentation differs. Pass replay=True to repeat the draws."
@@ -107,7 +112,7 @@ def _position_in(loader: Iterable[Any], batches: int, epoch: int | None) -> tupl
     if batches and is_stateful(loader) and not adapter.shows_loaded_state:
         if epoch is not None:
             lightning_wrappers.set_every_epoch(loader, epoch)
-        opened = OpenedLoader(loader)
+        opened = _OpenedLoader(loader)
         return opened, Position(batches, state=LoaderState(None, batches) if opened.was_restored else None)
     return loader, Position(batches)
 
@@ -159,3 +164,51 @@ def _checked_count(name: str, value: Any) -> int:
     if number < 0:
         raise ValueError(f"{name} must not be negative, got {value!r}.")
     return number
+
+
+class _OpenedLoader:
+    """Tells whether the user has loaded a state into a loader of no known library, and still yields all of its pass.
+
+    Such a loader does not say so, and skipping it a second time would silently lose batches. So this fetches one batch,
+    and sees how far the counters in the loader's ``state_dict()`` had already got.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+        before = dict(_counters(deepcopy(loader.state_dict())))
+        rest = map(next, repeat(iter(loader)))  # this never calls iter() again, which could rewind the loader
+        first = list(islice(rest, 1))
+        self._batches = chain(first, rest) if first else iter(())
+        if first:
+            behind = _batches_behind(before, dict(_counters(loader.state_dict())))
+            length = torch_loader.length(loader)
+            self.was_restored = behind > 0 and (length is None or behind < length)
+        else:  # it was restored to the epoch's end, or is empty
+            self.was_restored = any(before.values())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
+
+
+def _batches_behind(before: dict[str, int], after: dict[str, int]) -> int:
+    """Estimate how many batches a loader had behind it, from its counters before and after one fetch.
+
+    A counter that went from 12 to 16 had 3 behind it. One that fell was reset by a new epoch.
+    """
+    moved = [(before[path], after[path]) for path in before.keys() & after.keys() if before[path] != after[path]]
+    return min((old // (new - old) if new > old else 0 for old, new in moved), default=0)
+
+
+def _counters(state: Any, path: str = "") -> Iterator[tuple[str, int]]:
+    """Yield the path and value of each integer in a loader's state that could count samples or batches."""
+    items: Iterable[tuple[object, object]] = ()
+    if isinstance(state, Mapping):
+        items = state.items()
+    elif isinstance(state, list | tuple):
+        items = enumerate(state) if len(state) <= _MAX_SEARCHED_LIST else ()
+    else:
+        with suppress(TypeError):
+            yield path, operator.index(state)
+    for key, value in items:
+        if not _NOT_A_POSITION.search(str(key)):
+            yield from _counters(value, f"{path}/{key}")
