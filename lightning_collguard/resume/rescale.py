@@ -31,14 +31,13 @@ class ChosenState(NamedTuple):
 
 def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
     """Return this rank's state from a checkpoint's entry, or the best substitute. ``content`` may be ``None``."""
-    if content is None:
-        reason = f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}"
-        return ChosenState(None, world_size, world_size, reason)
-    try:
-        return choose_from(StoredStates.read(content), rank, world_size)
-    except ValueError as error:
-        reason = f"the checkpoint's ExactResume state cannot be used: {error}. {_WITHOUT_GENERATORS}"
-        return ChosenState(None, world_size, world_size, reason)
+    cause = "the checkpoint was saved without ExactResume"
+    if content is not None:
+        try:
+            return choose_from(StoredStates.read(content), rank, world_size)
+        except ValueError as error:
+            cause = f"the checkpoint's ExactResume state cannot be used: {error}"
+    return ChosenState(None, world_size, world_size, f"{cause}. {_WITHOUT_GENERATORS}")
 
 
 def choose_from(entry: StoredStates, rank: int, world_size: int, *, own_counters: bool = False) -> ChosenState:

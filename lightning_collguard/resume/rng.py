@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +14,6 @@ import torch
 from lightning_collguard.resume import attributes, epoch_counters
 from lightning_collguard.resume.attributes import FoundAttribute
 from lightning_collguard.resume.serialization import pack
-
-T = TypeVar("T")
 
 RngStates = dict[str, Any]
 """Generators' states, each in its library's own form. The keys are part of the checkpoint format.
@@ -162,12 +159,6 @@ class RngSources:
         for path in states.keys() & self._slots.keys():
             with suppress(TypeError, ValueError, RuntimeError, LookupError):
                 _set_state(self._slots[path], states[path])
-
-    def watch(self, work: Callable[[], T]) -> tuple[T, bool]:
-        """Return ``work()``, and whether it drew from any source."""
-        before = self.capture()
-        result = work()
-        return result, bool(changed_since(before, self.capture()))
 
 
 def changed_since(before: RngStates, now: RngStates) -> RngStates:

@@ -25,11 +25,11 @@ from lightning_collguard.resume.position import LoaderState, Position
 from lightning_collguard.resume.progress import TASK_NAME
 from lightning_collguard.resume.restorer import Arrival, PassRestorer, SkipMethod
 from lightning_collguard.resume.rng import RngSources, is_unused
+from lightning_collguard.resume.workers.draw_watch import WATCHED_FETCHES, DrawWatch, WatchRng
 from lightning_collguard.resume.workers.pass_hooks import PassHooks
 
 T = TypeVar("T")
 
-_WATCHED_BATCHES = 8
 _END = object()
 _MAX_SEARCHED_LIST = 64
 """A longer list in a loader's state is data, such as a shuffled order, and holds no counter."""
@@ -90,10 +90,11 @@ def fast_forward(
             "epoch. If the count runs over several epochs, pass the batches done in the last of them, and its number "
             "as epoch=."
         )
-    rest = restorer.rest
-    may_miss_draws = restorer.watch is not None or restorer.method is SkipMethod.BY_INDEX
-    if batches and may_miss_draws and torch_loader.is_plain(source):
-        rest = chain(_watch_first_batches(source, restorer, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
+    rest, watch = restorer.rest, restorer.watch
+    if watch is None and restorer.method is SkipMethod.BY_INDEX:  # the restorer watches only workers
+        watch = DrawWatch(WatchRng.IN_FETCH)
+    if batches and watch is not None and torch_loader.is_plain(source):
+        rest = chain(_watch_first_batches(source, rest, watch, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
     rest = (shortest and shortest.begin_pass(inner, rest, batches)) or rest
     return rest if to_device is None else map(to_device, rest)
 
@@ -135,15 +136,16 @@ def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
     return True
 
 
-def _watch_first_batches(loader: DataLoader[Any], restorer: PassRestorer, warn: Callable[[], None]) -> Iterator[Any]:
-    """Yield the first few batches after a skip, and call ``warn`` if making them draws random numbers."""
-    sources = RngSources(loader.dataset, loader.collate_fn)
-    for _ in range(_WATCHED_BATCHES):
-        batch, drew_here = sources.watch(lambda: next(restorer.rest, _END))
+def _watch_first_batches(
+    loader: DataLoader[Any], batches: Iterator[Any], watch: DrawWatch, warn: Callable[[], None]
+) -> Iterator[Any]:
+    """Yield the first few of ``batches``, and call ``warn`` if making them draws random numbers."""
+    for _ in range(WATCHED_FETCHES):
+        with watch.active(loader):
+            batch = next(batches, _END)
         if batch is _END:
             return
-        drew = restorer.watch.drew if restorer.watch else drew_here and not loader.num_workers
-        if drew:
+        if watch.drew:
             warn()
         yield batch
 

@@ -41,11 +41,11 @@ class PassCounter:
         self._idle = 0
         """How many passes before the latest were idle."""
         self._updates_at_start: int | None = None
-        """When the latest pass began; ``None`` if it is not to be judged by its updates."""
+        """The count of updates when the latest pass began. It is ``None`` if that pass is not judged by updates."""
         self._is_known_idle = self._is_over = self._began_after_read = False
         self._was_read = self._was_loaded = False
         self._loaded_epoch: int | None = None
-        """While the opening passes are made again."""
+        """This is the checkpoint's epoch, while the opening passes are made again."""
         self._opening_left = 0
 
     @property
@@ -98,7 +98,7 @@ class PassCounter:
         self._loaded_epoch, self.opening, self._opening_left, self._was_loaded = epoch, opening, sum(opening), True
 
     def take_opening_pass(self) -> bool:
-        """Return whether the pass that is beginning is one of those."""
+        """Return whether the pass that is beginning is one of the expected opening passes."""
         self._opening_left -= 1
         return self._opening_left >= 0
 

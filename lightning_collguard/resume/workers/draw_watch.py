@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_collguard._internals.compat import dataloader
 from lightning_collguard.resume.loaders import torch_loader
-from lightning_collguard.resume.rng import RngSources
+from lightning_collguard.resume.rng import RngSources, changed_since
 
 if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
     from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
-_WATCHED_FETCHES = 4
+WATCHED_FETCHES = 8
 
 
 class WatchRng(Enum):
@@ -67,7 +67,7 @@ class DrawWatch:
 
     def _fetch(self, fetch: Callable[[Fetcher, Any], object], fetcher: Fetcher, indices: Any) -> object:
         self._fetches += 1
-        if self._fetches > _WATCHED_FETCHES:
+        if self._fetches > WATCHED_FETCHES:
             return fetch(fetcher, indices)
         collate = fetcher.collate_fn
         fetcher.collate_fn = lambda samples: self._watch_collate(collate, samples)
@@ -75,7 +75,7 @@ class DrawWatch:
             if self._where is WatchRng.IN_COLLATE:
                 return fetch(fetcher, indices)
             roots = (fetcher.dataset, collate) if self._where is WatchRng.IN_FETCH else ()
-            batch, drew = RngSources(*roots, shared=False).watch(lambda: fetch(fetcher, indices))
+            batch, drew = _watch(RngSources(*roots, shared=False), lambda: fetch(fetcher, indices))
         finally:
             fetcher.collate_fn = collate
         if drew:
@@ -83,7 +83,14 @@ class DrawWatch:
         return batch
 
     def _watch_collate(self, collate: Callable[[Any], object], samples: object) -> object:
-        batch, drew = RngSources(collate).watch(lambda: collate(samples))
+        batch, drew = _watch(RngSources(collate), lambda: collate(samples))
         if drew:
             self._drew.value = self._drew_in_collate.value = 1
         return batch
+
+
+def _watch(sources: RngSources, work: Callable[[], object]) -> tuple[object, bool]:
+    """Return ``work()``, and whether it drew from any of ``sources``."""
+    before = sources.capture()
+    result = work()
+    return result, bool(changed_since(before, sources.capture()))
