@@ -166,3 +166,25 @@ def test_workers_that_are_no_longer_persistent_go_unmentioned_if_nothing_is_draw
     position = tracker.mark()()._replace(shape=LoaderShape(22, 4, 2), workers_rng_at_start={"0": [{}, {}]})
     assert len(resume(DataLoader(Numbers(), 4), position)[1]) == 3
     assert "warning" not in capfd.readouterr().err
+
+
+class PosesAsItsLoader:
+    """Passes ``isinstance(..., DataLoader)`` without being one, as Accelerate's wrappers do."""
+
+    def __init__(self, loader):
+        self.inner = loader
+
+    __class__ = property(lambda self: DataLoader)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+def test_a_wrapper_that_poses_as_a_dataloader_resumes_with_other_workers():
+    tracker = track(PosesAsItsLoader(DataLoader(Numbers(), 4)))
+    take(iter(tracker), 5)
+    position = tracker.mark()()._replace(shape=LoaderShape(22, 4, 2))
+    assert resume(PosesAsItsLoader(DataLoader(Numbers(), 4)), position)[1] == [[20, 21]]
