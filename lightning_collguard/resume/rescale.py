@@ -7,9 +7,8 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from lightning_collguard._internals.utils.text import name_ranks
-from lightning_collguard.resume.counters import Counters, NextAction
 from lightning_collguard.resume.position import LoaderShape, Position
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 from lightning_collguard.resume.stored import StoredStates
 
 _WITHOUT_GENERATORS = "Batches are skipped by their count, but dropout and an unseeded shuffle will differ"
@@ -32,14 +31,13 @@ class ChosenState(NamedTuple):
 
 def choose_state(content: object, rank: int, world_size: int) -> ChosenState:
     """Return this rank's state from a checkpoint's entry, or the best substitute. ``content`` may be ``None``."""
-    if content is None:
-        reason = f"the checkpoint was saved without ExactResume. {_WITHOUT_GENERATORS}"
-        return ChosenState(None, world_size, world_size, reason)
-    try:
-        return choose_from(StoredStates.read(content), rank, world_size)
-    except ValueError as error:
-        reason = f"the checkpoint's ExactResume state cannot be used: {error}. {_WITHOUT_GENERATORS}"
-        return ChosenState(None, world_size, world_size, reason)
+    cause = "the checkpoint was saved without ExactResume"
+    if content is not None:
+        try:
+            return choose_from(StoredStates.read(content), rank, world_size)
+        except ValueError as error:
+            cause = f"the checkpoint's ExactResume state cannot be used: {error}"
+    return ChosenState(None, world_size, world_size, f"{cause}. {_WITHOUT_GENERATORS}")
 
 
 def choose_from(entry: StoredStates, rank: int, world_size: int, *, own_counters: bool = False) -> ChosenState:
@@ -76,13 +74,13 @@ def from_counters(state: ResumeState, lengths: Sequence[int | None], accumulate:
 
 
 def fit_to_loaders(
-    state: ResumeState, shapes: Sequence[LoaderShape], *, saved_world_size: int, world_size: int, accumulate: int
+    state: ResumeState, shapes: Sequence[LoaderShape], chosen: ChosenState, accumulate: int
 ) -> tuple[ResumeState, str | None]:
     """Return ``state`` scaled to the loaders as they are now, and a description of the first change in them."""
     counters = state.counters
     positions = []
     reason = None
-    world_changed = saved_world_size != world_size
+    world_changed = chosen.saved_world_size != chosen.world_size
     for index, (position, shape) in enumerate(zip(state.positions, shapes, strict=True)):
         changes = _changes(position.shape, shape)
         if world_changed:
@@ -91,8 +89,8 @@ def fit_to_loaders(
             reason = _describe_first(changes)
         if changes or world_changed:
             old_batch_size, new_batch_size = changes.get("batch_size", (1, 1))
-            old_samples = (old_batch_size or 1) * saved_world_size
-            new_samples = (new_batch_size or 1) * world_size
+            old_samples = (old_batch_size or 1) * chosen.saved_world_size
+            new_samples = (new_batch_size or 1) * chosen.world_size
             if index == 0:
                 counters = _move_to_batch(counters, counters.batch * old_samples // new_samples, accumulate)
             fetched = position.trained * old_samples // new_samples

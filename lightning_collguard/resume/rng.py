@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import random
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ import torch
 from lightning_collguard.resume import attributes, epoch_counters
 from lightning_collguard.resume.attributes import FoundAttribute
 from lightning_collguard.resume.serialization import pack
-
-T = TypeVar("T")
 
 RngStates = dict[str, Any]
 """Generators' states, each in its library's own form. The keys are part of the checkpoint format.
@@ -26,6 +24,9 @@ generators, newly seeded.
 """
 
 _GENERATOR_TYPES = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_GLOBAL_GENERATORS = (torch.default_generator, random._inst, np.random.mtrand._rand)
+_WIDER_REACH = 8
+_MAX_WIDELY_SEARCHED = 50_000
 _DEVICES_WITH_A_GENERATOR = ("cuda", "mps", "xpu")
 
 
@@ -141,18 +142,23 @@ class RngSources:
         self.search()
         return [path for path, state in states.items() if path not in self._slots and type(state) is not int]
 
+    def first_out_of_reach(self) -> str | None:
+        """Return the path of a generator that only a wider search finds. That is too slow to make in every pass."""
+        self.search()
+        known = {id(each) for each in (*self._values().values(), *_GLOBAL_GENERATORS)}
+        members = islice(attributes.walk(self._roots, is_generator, reach=_WIDER_REACH), _MAX_WIDELY_SEARCHED)
+        with suppress(Exception):  # it reaches objects that other threads may be changing
+            for each in members:
+                if is_generator(each.value) and id(each.value) not in known:
+                    return each.path
+        return None
+
     def put_back(self, states: RngStates) -> None:
         """Restore states that were captured since the latest search. This is much faster than :meth:`restore`."""
         restore_global(states)
         for path in states.keys() & self._slots.keys():
             with suppress(TypeError, ValueError, RuntimeError, LookupError):
                 _set_state(self._slots[path], states[path])
-
-    def watch(self, work: Callable[[], T]) -> tuple[T, bool]:
-        """Return ``work()``, and whether it drew from any source."""
-        before = self.capture()
-        result = work()
-        return result, bool(changed_since(before, self.capture()))
 
 
 def changed_since(before: RngStates, now: RngStates) -> RngStates:

@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
 from torch.utils.data import IterableDataset
 
 from lightning_collguard.resume.loaders import torch_loader
@@ -20,25 +17,6 @@ if TYPE_CHECKING:
     from lightning_collguard.resume.loaders.torch_loader import Fetcher
 
 T = TypeVar("T")
-
-
-class RunSeed:
-    """Holds the seed from which those of one rank's batches are derived. All its loaders share one.
-
-    Args:
-        get_rank: Returns this process's data-parallel rank.
-    """
-
-    def __init__(self, get_rank: Callable[[], int]) -> None:
-        self.value = torch.initial_seed()
-        """A resume sets it to the checkpoint's."""
-        self._get_rank = get_rank
-
-    def of_pass(self, loader: object, index: int, epoch: int, cycle: int) -> int:
-        """Return the seed of one pass over the run's loader number ``index``."""
-        # Ranks that share a sampler's rank, as under tensor parallelism, must get the very same batches.
-        rank = torch_loader.sampler_rank(loader)
-        return derive_seed(self.value, self._get_rank() if rank is None else rank, index, epoch, cycle)
 
 
 def batch_seed(pass_seed: int, restarts: int, number: int) -> int:
@@ -91,27 +69,15 @@ class LocalSeeding:
         self._number = first
         self._seeder = BatchSeeder(loader.dataset, loader.collate_fn)
 
-    @contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self) -> AbstractContextManager[None]:
         """Seed the batches that this thread makes in the block."""
-        caller = (os.getpid(), threading.get_ident())
+        return torch_loader.around_local_fetch(self._dataset, self._fetch)
 
-        def around(fetch: Callable[..., object], fetcher: Fetcher, indices: object) -> object:
-            if fetcher.dataset is not self._dataset or caller != (os.getpid(), threading.get_ident()):
-                return fetch(fetcher, indices)
-            return self._make(lambda: fetch(fetcher, indices))
-
-        undo = torch_loader.around_local_fetch(around, stream=isinstance(self._dataset, IterableDataset))
-        try:
-            yield
-        finally:
-            undo()
-
-    def _make(self, make_batch: Callable[[], object]) -> object:
+    def _fetch(self, fetch: Callable[..., object], fetcher: Fetcher, indices: object) -> object:
         seed = batch_seed(self._seed, 0, self._number)
         self._number += 1
         before = self._seeder.sources.capture()
         try:
-            return self._seeder.make(seed, make_batch)
+            return self._seeder.make(seed, lambda: fetch(fetcher, indices))
         finally:
             self._seeder.sources.put_back(before)

@@ -3,32 +3,37 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
+from copy import deepcopy
+from itertools import chain, islice, repeat
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, WeightedRandomSampler
+from torch.utils.data import DataLoader
 
 from lightning_collguard._internals.compat import backends
 from lightning_collguard._internals.store.gather import StoreGather, this_member
 from lightning_collguard.guarding.probes import activity
 from lightning_collguard.guarding.probes.activity import Task, TaskKind, track
-from lightning_collguard.resume import even_loader, skip
+from lightning_collguard.resume import even_loader
 from lightning_collguard.resume.loaders import adapter_for, lightning_wrappers, torch_loader
 from lightning_collguard.resume.loaders.adapter import is_stateful
-from lightning_collguard.resume.loaders.unknown_state import OpenedLoader
 from lightning_collguard.resume.position import LoaderState, Position
 from lightning_collguard.resume.progress import TASK_NAME
-from lightning_collguard.resume.restorer import Arrival, PassRestorer
+from lightning_collguard.resume.restorer import Arrival, PassRestorer, SkipMethod
 from lightning_collguard.resume.rng import RngSources, is_unused
+from lightning_collguard.resume.workers.draw_watch import WATCHED_FETCHES, DrawWatch, WatchRng
 from lightning_collguard.resume.workers.pass_hooks import PassHooks
 
 T = TypeVar("T")
 
-_WATCHED_BATCHES = 8
 _END = object()
+_MAX_SEARCHED_LIST = 64
+"""A longer list in a loader's state is data, such as a shuffled order, and holds no counter."""
+_NOT_A_POSITION = re.compile(r"epoch|seed|rng|random|generator", re.IGNORECASE)
 _AUGMENTED = (
     "warning: fast_forward is not exact: the loader draws random numbers as it makes a batch, and the skipped batches "
     "drew none. The samples are the right ones, but their augmentation differs. Pass replay=True to repeat the draws."
@@ -85,10 +90,11 @@ def fast_forward(
             "epoch. If the count runs over several epochs, pass the batches done in the last of them, and its number "
             "as epoch=."
         )
-    rest, strategy = restorer.rest, restorer.strategy
-    may_miss_draws = strategy.in_workers is not None or isinstance(strategy, skip.ByIndex)
-    if batches and may_miss_draws and torch_loader.is_plain(source):
-        rest = chain(_watch_first_batches(source, strategy, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
+    rest, watch = restorer.rest, restorer.watch
+    if watch is None and restorer.method is SkipMethod.BY_INDEX:  # the restorer watches only workers
+        watch = DrawWatch(WatchRng.IN_FETCH)
+    if batches and watch is not None and torch_loader.is_plain(source):
+        rest = chain(_watch_first_batches(source, rest, watch, lambda: gather.log_once("augmented", _AUGMENTED)), rest)
     rest = (shortest and shortest.begin_pass(inner, rest, batches)) or rest
     return rest if to_device is None else map(to_device, rest)
 
@@ -107,7 +113,7 @@ def _position_in(loader: Iterable[Any], batches: int, epoch: int | None) -> tupl
     if batches and is_stateful(loader) and not adapter.shows_loaded_state:
         if epoch is not None:
             lightning_wrappers.set_every_epoch(loader, epoch)
-        opened = OpenedLoader(loader)
+        opened = _OpenedLoader(loader)
         return opened, Position(batches, state=LoaderState(None, batches) if opened.was_restored else None)
     return loader, Position(batches)
 
@@ -125,22 +131,21 @@ def _enter_epoch(loader: Iterable[Any], epoch: int) -> bool:
             torch_loader.advance_rng_one_epoch(loader)
     sampler = getattr(torch_loader.index_source(loader), "sampler", loader.sampler)
     counts_epochs = lightning_wrappers.set_every_epoch(loader, epoch)
-    if isinstance(sampler, RandomSampler | WeightedRandomSampler | SubsetRandomSampler):
+    if isinstance(sampler, torch_loader.RANDOM_SAMPLERS):
         return counts_epochs or sampler.generator is not None
     return True
 
 
 def _watch_first_batches(
-    loader: DataLoader[Any], strategy: skip.SkipStrategy, warn: Callable[[], None]
+    loader: DataLoader[Any], batches: Iterator[Any], watch: DrawWatch, warn: Callable[[], None]
 ) -> Iterator[Any]:
-    """Yield the first few batches after a skip, and call ``warn`` if making them draws random numbers."""
-    sources = RngSources(loader.dataset, loader.collate_fn)
-    for _ in range(_WATCHED_BATCHES):
-        batch, drew_here = sources.watch(lambda: next(strategy.iterator, _END))
+    """Yield the first few of ``batches``, and call ``warn`` if making them draws random numbers."""
+    for _ in range(WATCHED_FETCHES):
+        with watch.active(loader):
+            batch = next(batches, _END)
         if batch is _END:
             return
-        drew = strategy.in_workers.drew if strategy.in_workers else drew_here and not loader.num_workers
-        if drew:
+        if watch.drew:
             warn()
         yield batch
 
@@ -161,3 +166,51 @@ def _checked_count(name: str, value: Any) -> int:
     if number < 0:
         raise ValueError(f"{name} must not be negative, got {value!r}.")
     return number
+
+
+class _OpenedLoader:
+    """Tells whether the user has loaded a state into a loader of no known library, and still yields all of its pass.
+
+    Such a loader does not say so, and skipping it a second time would silently lose batches. So this fetches one batch,
+    and sees how far the counters in the loader's ``state_dict()`` had already got.
+    """
+
+    def __init__(self, loader: Any) -> None:
+        self.state_dict, self.load_state_dict = loader.state_dict, loader.load_state_dict
+        before = dict(_counters(deepcopy(loader.state_dict())))
+        rest = map(next, repeat(iter(loader)))  # this never calls iter() again, which could rewind the loader
+        first = list(islice(rest, 1))
+        self._batches = chain(first, rest) if first else iter(())
+        if first:
+            behind = _batches_behind(before, dict(_counters(loader.state_dict())))
+            length = torch_loader.length(loader)
+            self.was_restored = behind > 0 and (length is None or behind < length)
+        else:  # it was restored to the epoch's end, or is empty
+            self.was_restored = any(before.values())
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._batches
+
+
+def _batches_behind(before: dict[str, int], after: dict[str, int]) -> int:
+    """Estimate how many batches a loader had behind it, from its counters before and after one fetch.
+
+    A counter that went from 12 to 16 had 3 behind it. One that fell was reset by a new epoch.
+    """
+    moved = [(before[path], after[path]) for path in before.keys() & after.keys() if before[path] != after[path]]
+    return min((old // (new - old) if new > old else 0 for old, new in moved), default=0)
+
+
+def _counters(state: Any, path: str = "") -> Iterator[tuple[str, int]]:
+    """Yield the path and value of each integer in a loader's state that could count samples or batches."""
+    items: Iterable[tuple[object, object]] = ()
+    if isinstance(state, Mapping):
+        items = state.items()
+    elif isinstance(state, list | tuple):
+        items = enumerate(state) if len(state) <= _MAX_SEARCHED_LIST else ()
+    else:
+        with suppress(TypeError):
+            yield path, operator.index(state)
+    for key, value in items:
+        if not _NOT_A_POSITION.search(str(key)):
+            yield from _counters(value, f"{path}/{key}")

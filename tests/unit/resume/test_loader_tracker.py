@@ -9,11 +9,10 @@ from torch.utils.data import DataLoader
 from harness.data import LOADERS, Numbers, OwnLoader, values
 from lightning_collguard._internals.store.gather import StoreGather, sole_member
 from lightning_collguard.resume import stored
-from lightning_collguard.resume.counters import Counters, NextAction
+from lightning_collguard.resume.checks import Notices
 from lightning_collguard.resume.loader_tracker import LoaderTracker, RunContext
-from lightning_collguard.resume.notices import Notices
 from lightning_collguard.resume.position import LoaderShape, StateKind
-from lightning_collguard.resume.state import ResumeState
+from lightning_collguard.resume.state import Counters, NextAction, ResumeState
 
 IN_EPOCH = Counters(NextAction.BATCH, 0, 0, 0, 0, is_last_batch=False)
 BETWEEN_EPOCHS = Counters(NextAction.EPOCH_START, 1, 0, 0, 0, is_last_batch=False)
@@ -21,7 +20,7 @@ BETWEEN_EPOCHS = Counters(NextAction.EPOCH_START, 1, 0, 0, 0, is_last_batch=Fals
 
 def track(loader, **options):
     gather = StoreGather("test", sole_member())
-    return LoaderTracker(loader, RunContext(Notices(lambda: gather), lambda: 0, **options))
+    return LoaderTracker(loader, RunContext(Notices(lambda: gather), lambda: 0, lambda: 0, **options))
 
 
 def take(batches, count):
@@ -39,7 +38,7 @@ def resume(loader, position, counters=IN_EPOCH, **options):
     tracker.resume(position, counters)
     batches = iter(tracker)
     tracker.end_resume()
-    tracker.restore_rng(position.rng_now)
+    tracker.sources.restore(position.rng_now)
     return tracker, list(map(values, batches))
 
 
@@ -87,7 +86,7 @@ def test_a_map_style_loader_needs_no_state_and_loads_no_skipped_sample():
     tracker = track(DataLoader(Numbers(), 4))
     take(iter(tracker), 5)
     position = tracker.mark()()
-    assert (position.state_kind, position.shape) == (StateKind.NONE, LoaderShape(22, 4, None))
+    assert (position.state_kind, position.shape) == (StateKind.NONE, LoaderShape(22, 4, 0))
     assert resume(DataLoader(Numbers(), 4), position)[0].loader.dataset.loaded == [20, 21]
     assert len(resume(DataLoader(Numbers(), 4), position, replay=True)[0].loader.dataset.loaded) == 22
 
@@ -141,3 +140,51 @@ def test_a_released_pass_yields_no_more():
     next(batches)
     tracker.release()
     assert list(batches) == []
+
+
+def nested(depth):
+    return [nested(depth - 1)] if depth else random.Random(0)
+
+
+@pytest.mark.parametrize(
+    ("transforms", "is_said"),
+    [(nested(6), False), (nested(12), True), ([*range(40), nested(0)], True), ([*range(40), random.choice], False)],
+    ids=["near", "deep", "in a long list", "the global one"],
+)
+def test_a_generator_that_is_out_of_reach_is_named(transforms, is_said, capfd):
+    loader = DataLoader(Numbers(), 4)
+    loader.dataset.transforms = transforms
+    tracker = track(loader)
+    take(iter(tracker), 2)
+    resume(loader, tracker.mark()())
+    assert ("could not be checked: the loader's generator dataset.transforms." in capfd.readouterr().err) is is_said
+
+
+def test_workers_that_are_no_longer_persistent_go_unmentioned_if_nothing_is_drawn(capfd):
+    tracker = track(DataLoader(Numbers(), 4))
+    take(iter(tracker), 3)
+    position = tracker.mark()()._replace(shape=LoaderShape(22, 4, 2), workers_rng_at_start={"0": [{}, {}]})
+    assert len(resume(DataLoader(Numbers(), 4), position)[1]) == 3
+    assert "warning" not in capfd.readouterr().err
+
+
+class PosesAsItsLoader:
+    """Passes ``isinstance(..., DataLoader)`` without being one, as Accelerate's wrappers do."""
+
+    def __init__(self, loader):
+        self.inner = loader
+
+    __class__ = property(lambda self: DataLoader)
+
+    def __getattr__(self, name):
+        return getattr(self.inner, name)
+
+    def __iter__(self):
+        return iter(self.inner)
+
+
+def test_a_wrapper_that_poses_as_a_dataloader_resumes_with_other_workers():
+    tracker = track(PosesAsItsLoader(DataLoader(Numbers(), 4)))
+    take(iter(tracker), 5)
+    position = tracker.mark()()._replace(shape=LoaderShape(22, 4, 2))
+    assert resume(PosesAsItsLoader(DataLoader(Numbers(), 4)), position)[1] == [[20, 21]]
