@@ -2,7 +2,6 @@
 
 import functools
 
-import lightning as L
 import pytest
 import torch
 from hypothesis import given, settings
@@ -11,6 +10,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, OnExcep
 from torch.utils.data import DataLoader
 
 from harness import Rank, run
+from harness.abilities import OLD_LIGHTNING
 from harness.data import LOADERS, Numbers, StatefulStream, Stream, needs, stateful
 from harness.resuming import Run
 from harness.training import hardware, line_up, make_strategy
@@ -189,7 +189,7 @@ def test_a_resume_never_overwrites_its_checkpoint(tmp_path):
         path = tmp_path / "epoch=0-step=1.ckpt"
         before = path.stat().st_mtime_ns
         fit(resume, max_steps=3, checkpoint=path)
-        if resume or L.__version__ >= "2.6":  # Lightning 2.4 alone does not overwrite it either
+        if resume or not OLD_LIGHTNING:  # Lightning 2.4 alone does not overwrite it either
             assert (path.stat().st_mtime_ns == before) == bool(resume)
 
 

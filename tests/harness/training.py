@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -14,6 +15,12 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from harness.jobs import nccl_host
 from lightning_collguard import CollGuard, guard
+
+_SOURCES = [path for folder in ("tests", "benchmarks") for path in (Path(__file__).parents[2] / folder).rglob("*.py")]
+_READ = {
+    name for path in _SOURCES for name in re.findall(r'\b(?:rank|job)\.(?:call\(")?(\w+)', path.read_text("utf-8"))
+}
+"""The hooks that some job calls, and the settings that some hook reads."""
 
 
 class Rank:
@@ -130,6 +137,7 @@ def train(api="fabric", *, kind="ddp", guarded=True, timeout=1800, options=None,
     (each step; ``False`` leaves the loop), ``epoch_end`` and ``end``. ``make_module`` returns another model, and
     ``configure`` more arguments for the Trainer.
     """
+    assert rest.keys() <= _READ, f"nothing uses {rest.keys() - _READ}, so that may be mistyped"
     hooks = {name: value for name, value in rest.items() if callable(value)}
     defaults = {
         "steps": 10,
