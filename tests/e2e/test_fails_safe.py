@@ -7,16 +7,22 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
+import torch.distributed as dist
 from lightning.fabric.plugins import TorchCheckpointIO
 from lightning.pytorch.loggers import TensorBoardLogger
 
-from harness import containers, start, train
+from harness import containers, run, start, train
 from harness.abilities import GLOO_TIMEOUTS
 from harness.gallery import sleeps
+from harness.jobs import until
 from harness.twins import DEADLINE, ENDING, TIMEOUT, assert_ended_in_time, assert_timed_out, both_finish, twins
+from lightning_collguard.guarding.leader.reporter import Reporter
+from lightning_collguard.guarding.monitor import monitor
 
 MOUNT = "dead-mount"
 HANG = {"timeout": TIMEOUT, "deadline": DEADLINE, "step": sleeps}
@@ -126,9 +132,29 @@ def is_late(rank):
     time.sleep(2.5 if rank.at(4, 1) else 0)
 
 
-@pytest.mark.parametrize("output", ["stderr", "report_dir, from the start"])
+@pytest.mark.parametrize("output", ["stderr", "report_dir, from the start", "log handler"])
 def test_a_healthy_job_finishes_though_an_output_is_blocked(output):
     both_finish(**{"options": TALKATIVE, "step": is_late, **BLOCKED[output]})
+
+
+def times_out_during_a_warning(rank):
+    """Rank 1 hangs. The warning about that is still being reported when rank 0 exits with its group's own timeout."""
+    if rank.at(0):
+        rank.group = dist.new_group(timeout=timedelta(seconds=TIMEOUT))
+        announce = Reporter._announce
+
+        def finish_late(*arguments):
+            announce(*arguments)
+            until(lambda: monitor.instance.runtime.disconnecting, DEADLINE)
+
+        Reporter._announce = finish_late
+    if rank.strikes(6):
+        block()
+    dist.all_reduce(torch.ones(1), group=rank.group)
+
+
+def test_a_warning_from_before_an_error_does_not_pass_for_the_verdict_on_it():
+    run(train, step=times_out_during_a_warning, options=TALKATIVE, deadline=DEADLINE).verdict("stalled", [1])
 
 
 def refuse_the_guards_threads(rank):

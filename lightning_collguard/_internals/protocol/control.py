@@ -61,8 +61,9 @@ class ControlMessage(Message, frozen=True):
     incident_pending: bool = False
     """A verdict is on its way, so a leader that lives is not to be replaced."""
     verdicts_given: int = 0
+    """How many warnings have taken some rank's end into account. An exiting rank stays for the next one."""
     stalls_warned_of: int = 0
-    """How many of those verdicts were warnings of a standstill."""
+    """How many warnings of a standstill have been given."""
     warned: tuple[str, ...] = ()
     """Digests of the places in the code that have had a warning."""
     silent_faults: tuple[SilentFault, ...] = ()

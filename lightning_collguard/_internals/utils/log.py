@@ -5,6 +5,7 @@ Standard error can be a full pipe, and a user's log handler can hang. So one bac
 
 from __future__ import annotations
 
+import atexit
 import logging
 import os
 import shutil
@@ -21,6 +22,8 @@ from lightning_collguard._internals.utils.worker import Worker
 
 WRITE_TIMEOUT = 0.5
 """How long a caller waits for its message to be written, which keeps it in order with the caller's own output."""
+_HANDLER_AT_EXIT = 2.0
+"""How long an exiting process waits for a user's handler that is still writing one of the guard's messages."""
 
 logger = logging.getLogger("lightning_collguard")
 
@@ -155,6 +158,18 @@ class _ScreenHandler(logging.Handler):
         return True
 
 
+def _abandon_stuck_handlers() -> None:
+    """Keep ``logging.shutdown`` from waiting for ever for a handler in which the console thread is stuck."""
+    for handler in [*logger.handlers, *(logging.root.handlers if logger.propagate else ())]:
+        if handler.lock is None or not _console.busy:
+            continue
+        if handler.lock.acquire(timeout=_HANDLER_AT_EXIT):
+            handler.lock.release()
+        else:
+            handler.createLock()
+            vars(handler).update(flush=lambda: None, close=lambda: None)  # they would block as well
+
+
 def _new_console_after_fork() -> None:
     global _console
     _console = Worker("console")
@@ -166,5 +181,6 @@ if not logger.handlers:  # a program that has given the logger handlers keeps it
     logger.propagate = False
 if logger.level == logging.NOTSET:
     logger.setLevel(logging.INFO)
+atexit.register(_abandon_stuck_handlers)  # it runs after the guard's own exit hooks, and before that of logging
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_new_console_after_fork)

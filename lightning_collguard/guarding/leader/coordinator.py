@@ -281,10 +281,12 @@ class Coordinator:
         else:
             self._standing.add(_subject(verdict))
             self.incident = None
+            # A rank may have failed while this was being reported, and its own verdict is then still to come.
+            saw_an_end = any(view.gone or not view.running for view in ranks)
             self.control = replace(
                 self.control,
                 warned=(*self.control.warned, _place(verdict, ranks))[-_MAX_WARNED:],
-                verdicts_given=self.control.verdicts_given + 1,
+                verdicts_given=self.control.verdicts_given + saw_an_end,
                 stalls_warned_of=self.control.stalls_warned_of + (verdict.finding.limit is not None),
                 incident_pending=False,
                 evidence_level=EvidenceLevel.STACKS,
