@@ -112,7 +112,9 @@ def test_the_fabric_guide_trains_exports_and_rolls_back(tmp_path):
     run(runs_fabrics, **settings).finished(quiet=True)
     weights = torch.load((tmp_path / "weights.pt").rename(tmp_path / "first.pt"))
     shutil.move(tmp_path / "checkpoints/step-00000004-final.ckpt", tmp_path / "unwanted")
-    assert "resuming from checkpoints/step-00000003-periodic.ckpt" in run(runs_fabrics, **settings).finished().output
+    output = run(runs_fabrics, **settings).finished().output
+    assert "resuming from checkpoints/step-00000003-periodic.ckpt" in output
+    assert (tmp_path / re.findall(r"reports (?:are )?in (\S+)", output)[-1] / "status.json").exists()
     torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), weights, rtol=0, atol=0)
 
 

@@ -19,7 +19,7 @@ from lightning_collguard._internals.compat.patches import PatchSet
 from lightning_collguard._internals.protocol.messages import START_UP, RankState
 from lightning_collguard._internals.store import client
 from lightning_collguard._internals.utils.exits import at_exit, exit_now
-from lightning_collguard._internals.utils.log import warn_on_error
+from lightning_collguard._internals.utils.log import log, warn_on_error
 from lightning_collguard._internals.utils.worker import SpareThreads
 from lightning_collguard.guarding.leader.reporter import Reporter
 from lightning_collguard.guarding.monitor import signals
@@ -33,6 +33,7 @@ from lightning_collguard.guarding.monitor.shutdown_steps import ShutdownSteps
 from lightning_collguard.guarding.monitor.watchdog import Watchdog
 from lightning_collguard.guarding.probes import activity, open_files, workers
 from lightning_collguard.guarding.probes.fetches import FetchHook
+from lightning_collguard.report import console
 from lightning_collguard.report.paths import ReportPaths
 from lightning_collguard.runner import link
 from lightning_collguard.stragglers import step_hooks
@@ -283,7 +284,11 @@ class Monitor:
         paths = ReportPaths.find(session.options, session.paths.loggers)
         self.sessions[-1] = replace(session, paths=paths)
         self._reporter.move_to(session.options, paths)
-        if is_old_folder_unused and paths.report_dir != session.paths.report_dir:
+        if paths.report_dir == session.paths.report_dir:
+            return
+        if self.runtime.rank == 0 and self.runtime.world_size > 1:  # that rank has printed the old folder
+            log(f"the logger continues the earlier run, so reports are in {console.relative_to_cwd(paths.report_dir)}")
+        if is_old_folder_unused:
             self._reporter.remove_version(session.paths.report_dir)
 
     def patch_torch(self) -> None:
